@@ -1,0 +1,198 @@
+//! Naming device memory for other processes, and opening such names.
+//!
+//! Today's `aclrtIpcMem*` calls and CANN 8.1's `rtIpc*` calls work on the same driver objects.
+
+use std::ffi::{CStr, CString};
+use std::sync::Arc;
+use std::{fmt, ptr};
+
+use crate::error::OrIfMissing;
+use crate::functions::{Raw, ServerPid};
+use crate::memory::Origin;
+use crate::{Acl, Context, DeviceMemory, Error, Result};
+
+/// The least that the driver accepts, the closing NUL included.
+const NAME_BUFFER: usize = 65;
+/// No flag: an export keeps its whitelist, and an import stays on its own device.
+const NO_FLAGS: u64 = 0;
+
+/// The driver's name for exported memory. It need not be text, and it stays out of `Debug`.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub struct IpcName(CString);
+
+impl IpcName {
+    /// Takes a name without its closing NUL.
+    pub fn new(bytes: &[u8]) -> Result<Self> {
+        CString::new(bytes)
+            .ok()
+            .filter(|_| (1..NAME_BUFFER).contains(&bytes.len()))
+            .map(Self)
+            .ok_or(Error::Unusable("an IPC name has 1 to 64 bytes, none of them zero"))
+    }
+
+    pub fn as_bytes(&self) -> &[u8] {
+        self.0.as_bytes()
+    }
+
+    /// The driver copies a whole buffer's length, however short the name.
+    fn padded(&self) -> [u8; NAME_BUFFER] {
+        let mut buffer = [0; NAME_BUFFER];
+        buffer[..self.as_bytes().len()].copy_from_slice(self.as_bytes());
+        buffer
+    }
+
+    /// CANN's messages may quote the name.
+    fn redact(&self, mut error: Error) -> Error {
+        if let Error::Call { message, .. } = &mut error {
+            let quoted = self.0.to_string_lossy().split_whitespace().collect::<Vec<_>>().join(" ");
+            *message = message.replace(&quoted, "<name>");
+        }
+        error
+    }
+
+    pub(crate) fn close(&self, acl: &Acl, mapping: Raw) -> Result<()> {
+        let name = self.padded();
+        // SAFETY: the name is a C string, and `mapping` came from opening it.
+        unsafe {
+            call!(acl, aclrtIpcMemClose(name.as_ptr().cast()))
+                .or_if_missing(|| call!(acl, rtIpcCloseMemory(mapping.0)))
+        }
+        .map_err(|error| self.redact(error))
+    }
+}
+
+impl fmt::Debug for IpcName {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str("IpcName(..)")
+    }
+}
+
+/// A name for memory of this process. Dropping it destroys the name, and on most chips unmaps
+/// every importer. It keeps the memory, which must outlive its name.
+pub struct Export {
+    memory: Arc<DeviceMemory>,
+    name: IpcName,
+}
+
+impl Export {
+    /// Names all of `memory`, which must start on a page. Name a range only once at a time.
+    pub fn new(memory: &Arc<DeviceMemory>) -> Result<Self> {
+        let acl = memory.context.enter()?;
+        let range = memory.range(0, memory.size)?;
+        let mut buffer = [0_u8; NAME_BUFFER];
+        let output = buffer.as_mut_ptr().cast();
+        // SAFETY: the output has the stated length.
+        unsafe {
+            call!(
+                acl,
+                aclrtIpcMemGetExportKey(range.address, range.size, output, NAME_BUFFER, NO_FLAGS)
+            )
+            .or_if_missing(|| {
+                call!(acl, rtIpcSetMemoryName(range.address, memory.size, output, 65))
+            })
+        }?;
+        let name = CStr::from_bytes_until_nul(&buffer).map_or(&buffer[..], CStr::to_bytes);
+        Ok(Self { memory: memory.clone(), name: IpcName::new(name)? })
+    }
+
+    pub fn name(&self) -> &IpcName {
+        &self.name
+    }
+
+    /// Lets a process of this host open the name. That cannot be taken back.
+    pub fn allow(&self, bare_tgid: u32) -> Result<()> {
+        let (acl, name) = (self.memory.context.enter()?, self.name.padded());
+        let mut tgid = real_tgid(bare_tgid)?;
+        let (name, tgids) = (name.as_ptr().cast(), &raw mut tgid);
+        // SAFETY: the name is a C string, and the list has one entry.
+        unsafe {
+            call!(acl, aclrtIpcMemSetImportPid(name, tgids, 1))
+                .or_if_missing(|| call!(acl, rtSetIpcMemPid(name, tgids, 1)))
+        }
+        .map_err(|error| self.name.redact(error))
+    }
+
+    /// Lets a process of the super pod's server that holds device `sdid` open the name. The
+    /// driver waits for that server's answer.
+    pub fn allow_in_super_pod(&self, sdid: u32, bare_tgid: u32) -> Result<()> {
+        let (acl, name) = (self.memory.context.enter()?, self.name.padded());
+        let mut tgid = real_tgid(bare_tgid)?;
+        let (name, tgids) = (name.as_ptr().cast(), &raw mut tgid);
+        let mut server = ServerPid { sdid, tgids, count: 1 };
+        // SAFETY: the name is a C string, and both lists have one entry.
+        unsafe {
+            call!(acl, aclrtIpcMemImportPidInterServer(name, &mut server, 1))
+                .or_if_missing(|| call!(acl, rtSetIpcMemorySuperPodPid(name, sdid, tgids, 1)))
+        }
+        .map_err(|error| self.name.redact(error))
+    }
+}
+
+impl Drop for Export {
+    fn drop(&mut self) {
+        let name = self.name.padded();
+        let name = name.as_ptr().cast();
+        self.memory.context.release(|acl| {
+            // SAFETY: the name is a C string.
+            unsafe {
+                call!(acl, aclrtIpcMemClose(name))
+                    .or_if_missing(|| call!(acl, rtIpcDestroyMemoryName(name)))
+            }
+            .map_err(|error| self.name.redact(error))
+        });
+    }
+}
+
+/// 0 is "not visible from here", and 0xFFFFFFFF is the driver's "unknown".
+fn real_tgid(bare_tgid: u32) -> Result<i32> {
+    i32::try_from(bare_tgid)
+        .ok()
+        .filter(|&tgid| tgid > 0)
+        .ok_or(Error::Unusable("that TGID names no process"))
+}
+
+impl DeviceMemory {
+    /// Opens another process's name on the context's device. The driver tells no size: `size`
+    /// is the exporter's word, which [`mapped_size`](Self::mapped_size) may be able to check.
+    pub fn import(context: &Arc<Context>, name: &IpcName, size: u64) -> Result<Self> {
+        let (acl, padded) = (context.enter()?, name.padded());
+        let mut address = ptr::null_mut();
+        let (output, key) = (&raw mut address, padded.as_ptr().cast());
+        // SAFETY: the name is a C string, and the output is a live local.
+        unsafe {
+            call!(acl, aclrtIpcMemImportByKey(output, key, NO_FLAGS))
+                .or_if_missing(|| call!(acl, rtIpcOpenMemory(output, key)))
+        }
+        .map_err(|error| name.redact(error))?;
+        Ok(Self {
+            context: context.clone(),
+            address: Raw(address),
+            size,
+            origin: Origin::Imported(name.clone()),
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn tgids_that_name_no_process_are_refused() {
+        assert!(real_tgid(0).is_err());
+        assert!(real_tgid(u32::MAX).is_err());
+        assert_eq!(real_tgid(1).unwrap(), 1);
+    }
+
+    #[test]
+    fn a_name_stays_out_of_errors() {
+        let name = IpcName::new(b"0123\xfe\xff").unwrap();
+        let message = format!("open {} refused", String::from_utf8_lossy(name.as_bytes()));
+        let error =
+            name.redact(Error::Call { function: "rtIpcOpenMemory", code: 507_899, message });
+        assert_eq!(
+            error.to_string(),
+            "rtIpcOpenMemory failed with 507899 (ACL_ERROR_RT_DRV_INTERNAL_ERROR): open <name> refused"
+        );
+    }
+}

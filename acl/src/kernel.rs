@@ -1,0 +1,141 @@
+//! Kernel objects and launches, through today's calls or CANN 8.1's.
+
+use std::ffi::{CStr, CString};
+use std::ptr;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use crate::functions::{DevBinary, LoadOption, LoadOptions, Raw};
+use crate::{Acl, Context, Error, Result};
+
+const OPTION_MAGIC: u32 = 2;
+
+/// Which cores an object's code is for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Magic {
+    AiCore = 0x4355_4245,
+    Vector = 0x4141_5246,
+    Cube = 0x4149_4343,
+}
+
+/// A loaded kernel object. It serves every context of the device that loaded it.
+pub struct Module {
+    context: Arc<Context>,
+    handle: Raw,
+    /// Present on the `rt*` path, where CANN may keep pointers to what it was given.
+    registration: Option<Registration>,
+}
+
+struct Registration {
+    _object: Box<[u8]>,
+    names: Mutex<Vec<CString>>,
+}
+
+impl Module {
+    /// Loads an ELF object. CANN parses it in this process and checks little: check it first.
+    pub fn load(context: &Arc<Context>, object: &[u8], magic: Magic) -> Result<Arc<Self>> {
+        let acl = context.enter()?;
+        let mut handle = ptr::null_mut();
+        let functions = &acl.functions;
+        let registration = if functions.aclrtBinaryLoadFromData.is_some()
+            && functions.aclrtLaunchKernelWithHostArgs.is_some()
+        {
+            let mut option = LoadOption { kind: OPTION_MAGIC, value: [magic as u32, 0, 0, 0] };
+            let options = LoadOptions { options: &mut option, count: 1 };
+            let data = object.as_ptr().cast();
+            // SAFETY: all pointers are live for the call, which copies the object.
+            unsafe {
+                call!(acl, aclrtBinaryLoadFromData(data, object.len(), &options, &mut handle))
+            }?;
+            None
+        } else {
+            let object = Box::<[u8]>::from(object);
+            let (data, length) = (object.as_ptr().cast(), object.len() as u64);
+            let descriptor = DevBinary { magic: magic as u32, version: 0, data, length };
+            // SAFETY: all pointers are live, and the object is kept until it is unregistered.
+            unsafe { call!(acl, rtDevBinaryRegister(&descriptor, &mut handle)) }?;
+            Some(Registration { _object: object, names: Mutex::default() })
+        };
+        Ok(Arc::new(Self { context: context.clone(), handle: Raw(handle), registration }))
+    }
+
+    /// Finds a function by its symbol, without any `_mix_aic` or `_mix_aiv` ending.
+    pub fn kernel(self: &Arc<Self>, symbol: &CStr) -> Result<Kernel> {
+        let acl = self.context.enter()?;
+        let Some(registration) = &self.registration else {
+            let mut handle = ptr::null_mut();
+            // SAFETY: all pointers are live for the call.
+            unsafe {
+                call!(acl, aclrtBinaryGetFunction(self.handle.0, symbol.as_ptr(), &mut handle))
+            }?;
+            return Ok(Kernel { module: self.clone(), handle: Raw(handle) });
+        };
+        // The stub and its name must both be unique in the process. The address of a string
+        // that lives as long as the module is, and the name is made from it.
+        let symbol = symbol.to_owned();
+        let stub = symbol.as_ptr().cast();
+        let stub_name = CString::new(format!("npud_{stub:p}")).unwrap_or_default();
+        // SAFETY: both strings are kept until the module is unregistered.
+        unsafe {
+            call!(acl, rtFunctionRegister(self.handle.0, stub, stub_name.as_ptr(), stub, 0))
+        }?;
+        registration
+            .names
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .extend([symbol, stub_name]);
+        Ok(Kernel { module: self.clone(), handle: Raw(stub.cast_mut()) })
+    }
+}
+
+impl Drop for Module {
+    fn drop(&mut self) {
+        // SAFETY: the handle is released once, by the counterpart of the call that made it.
+        self.context.release(|acl| unsafe {
+            match self.registration {
+                Some(_) => call!(acl, rtDevBinaryUnRegister(self.handle.0)),
+                None => call!(acl, aclrtBinaryUnLoad(self.handle.0)),
+            }
+        });
+    }
+}
+
+/// A function of a [`Module`], which it keeps loaded.
+pub struct Kernel {
+    module: Arc<Module>,
+    handle: Raw,
+}
+
+impl Kernel {
+    #[inline]
+    pub(crate) fn launch(
+        &self,
+        acl: &Acl,
+        stream: Raw,
+        blocks: u16,
+        arguments: &mut [u8],
+    ) -> Result<()> {
+        let size = u32::try_from(arguments.len())
+            .map_err(|_| Error::Unusable("the arguments are too long"))?;
+        let (function, blocks, null) = (self.handle.0, blocks.into(), ptr::null_mut());
+        let args = arguments.as_mut_ptr().cast();
+        // SAFETY: the handles are live, and both calls copy the arguments before they return.
+        unsafe {
+            match self.module.registration {
+                Some(_) => call!(acl, rtKernelLaunch(function, blocks, args, size, null, stream.0)),
+                None => call!(
+                    acl,
+                    aclrtLaunchKernelWithHostArgs(
+                        function,
+                        blocks,
+                        stream.0,
+                        null,
+                        args,
+                        arguments.len(),
+                        null,
+                        0
+                    )
+                ),
+            }
+        }
+    }
+}

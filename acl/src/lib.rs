@@ -1,0 +1,35 @@
+//! Ascend CANN's runtime, loaded at run time, under safe wrappers.
+//!
+//! [`load`] fills a [`Functions`] table from CANN's libraries, and [`Acl::init`] starts it. Every
+//! object keeps alive what it was made from, so dropping them in any order releases them in the
+//! order that CANN demands. Each wrapper makes its own context current on the calling thread,
+//! and remembers that: do not mix them with raw CANN calls on one thread.
+//!
+//! The wrappers protect host memory. Keeping *device* memory and modules alive under queued work
+//! is the caller's job, because CANN frees without waiting for any stream.
+
+#![allow(unsafe_code)]
+
+#[macro_use]
+mod functions;
+
+mod context;
+mod error;
+mod event;
+mod ipc;
+mod kernel;
+mod loader;
+mod memory;
+mod runtime;
+mod stream;
+
+pub use context::{Context, Device};
+pub use error::{Error, Result, code};
+pub use event::{Event, EventKind};
+pub use functions::Functions;
+pub use ipc::{Export, IpcName};
+pub use kernel::{Kernel, Magic, Module};
+pub use loader::{LoadError, load};
+pub use memory::{DeviceMemory, DeviceRange, Pages, PinnedMemory};
+pub use runtime::{Acl, DeviceAttribute, MemoryInfo, UserId};
+pub use stream::Stream;

@@ -1,0 +1,244 @@
+//! Device memory, pinned host memory, and the copies that need no stream.
+
+use std::ffi::c_void;
+use std::marker::PhantomData;
+use std::ops::Range;
+use std::ptr;
+use std::sync::Arc;
+
+use crate::error::OrIfMissing;
+use crate::functions::{Handle, Raw};
+use crate::{Context, Error, IpcName, Result};
+
+pub(crate) const HOST_TO_DEVICE: u32 = 1;
+pub(crate) const DEVICE_TO_HOST: u32 = 2;
+pub(crate) const DEVICE_TO_DEVICE: u32 = 3;
+
+const NORMAL_PAGE: u64 = 4 << 10;
+const HUGE_PAGE: u64 = 2 << 20;
+
+const HUGE_FIRST: u32 = 0;
+const HUGE_ONLY: u32 = 1;
+const NORMAL_ONLY: u32 = 2;
+/// Added to a policy, it gives the form that peers can reach on a 310P.
+const P2P: u32 = 3;
+
+const OUT_OF_BOUNDS: Error = Error::Unusable("the range lies outside its memory");
+
+/// How an allocation sits in the device's pages.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pages {
+    /// It may share a page with others.
+    Any,
+    /// It has whole pages to itself, as sharing needs: an importer maps whole pages.
+    Whole,
+}
+
+/// Device memory that this process allocated or imported. New memory is not zeroed.
+pub struct DeviceMemory {
+    pub(crate) context: Arc<Context>,
+    pub(crate) address: Raw,
+    pub(crate) size: u64,
+    pub(crate) origin: Origin,
+}
+
+pub(crate) enum Origin {
+    Allocated { base: Raw },
+    Imported(IpcName),
+    Borrowed,
+}
+
+impl DeviceMemory {
+    /// Allocates at least `size` bytes.
+    pub fn allocate(context: &Arc<Context>, size: u64, pages: Pages) -> Result<Self> {
+        if pages == Pages::Any {
+            return Self::malloc(context, size, HUGE_FIRST);
+        }
+        // HUGE_FIRST falls back silently, and then the page size would be unknown.
+        if size > HUGE_PAGE / 2 {
+            match Self::whole_pages(context, size, HUGE_PAGE, HUGE_ONLY) {
+                Err(error) if error.code() == Some(crate::code::RT_MEMORY_ALLOCATION) => {}
+                outcome => return outcome,
+            }
+        }
+        Self::whole_pages(context, size, NORMAL_PAGE, NORMAL_ONLY)
+    }
+
+    fn whole_pages(context: &Arc<Context>, size: u64, page: u64, policy: u32) -> Result<Self> {
+        let size = size.checked_next_multiple_of(page).ok_or(OUT_OF_BOUNDS)?;
+        let memory = Self::malloc(context, size, policy)?;
+        if memory.address().is_multiple_of(page) {
+            return Ok(memory);
+        }
+        // Only 64-byte alignment is promised: take a page more, and use the aligned part.
+        drop(memory);
+        let mut memory = Self::malloc(context, size.saturating_add(page), policy)?;
+        let skipped = memory.address().next_multiple_of(page) - memory.address();
+        memory.address = Raw(memory.range(skipped, size)?.address);
+        memory.size = size;
+        Ok(memory)
+    }
+
+    fn malloc(context: &Arc<Context>, size: u64, mut policy: u32) -> Result<Self> {
+        let acl = context.enter()?;
+        if acl.soc_name().is_some_and(|soc| soc.starts_with("Ascend310P")) {
+            policy += P2P;
+        }
+        let bytes = usize::try_from(size).map_err(|_| OUT_OF_BOUNDS)?;
+        let mut base = ptr::null_mut();
+        let output = &raw mut base;
+        // SAFETY: the output is a live local.
+        unsafe {
+            // Kernels may rely on aclrtMalloc's 32 spare bytes; whole pages cannot afford them.
+            if policy % P2P == HUGE_FIRST {
+                call!(acl, aclrtMalloc(output, bytes, policy))
+            } else {
+                call!(acl, aclrtMallocAlign32(output, bytes, policy))
+                    .or_if_missing(|| call!(acl, aclrtMalloc(output, bytes, policy)))
+            }
+        }?;
+        let base = Raw(base);
+        Ok(Self {
+            context: context.clone(),
+            address: base,
+            size,
+            origin: Origin::Allocated { base },
+        })
+    }
+
+    /// Wraps memory that other code of this process allocated, and will free.
+    ///
+    /// # Safety
+    ///
+    /// The range must be device memory of the context's device, for as long as the result lives.
+    pub unsafe fn borrow(context: &Arc<Context>, address: *mut c_void, size: u64) -> Self {
+        Self { context: context.clone(), address: Raw(address), size, origin: Origin::Borrowed }
+    }
+
+    /// The device address, which means nothing to another process.
+    pub fn address(&self) -> u64 {
+        self.address.0 as u64
+    }
+
+    pub fn size(&self) -> u64 {
+        self.size
+    }
+
+    #[inline]
+    pub fn range(&self, offset: u64, size: u64) -> Result<DeviceRange<'_>> {
+        if offset.checked_add(size).is_none_or(|end| end > self.size) {
+            return Err(OUT_OF_BOUNDS);
+        }
+        let (Ok(offset), Ok(size)) = (usize::try_from(offset), usize::try_from(size)) else {
+            return Err(OUT_OF_BOUNDS);
+        };
+        let address = self.address.0.wrapping_byte_add(offset);
+        Ok(DeviceRange { address, size, memory: PhantomData })
+    }
+
+    /// Copies to the device at once, ahead of anything queued on any stream.
+    pub fn write(&self, offset: u64, data: &[u8]) -> Result<()> {
+        let dst = self.range(offset, data.len() as u64)?;
+        let (acl, src) = (self.context.enter()?, data.as_ptr().cast());
+        // SAFETY: both ranges have `dst.size` bytes, and the copy ends with the call.
+        unsafe { call!(acl, aclrtMemcpy(dst.address, dst.size, src, dst.size, HOST_TO_DEVICE)) }
+    }
+
+    /// Copies from the device at once, ahead of anything queued on any stream.
+    pub fn read(&self, offset: u64, data: &mut [u8]) -> Result<()> {
+        let src = self.range(offset, data.len() as u64)?;
+        let (acl, dst) = (self.context.enter()?, data.as_mut_ptr().cast());
+        // SAFETY: both ranges have `src.size` bytes, and the copy ends with the call.
+        unsafe { call!(acl, aclrtMemcpy(dst, src.size, src.address, src.size, DEVICE_TO_HOST)) }
+    }
+
+    /// Sets each byte of a range at once, ahead of anything queued on any stream.
+    pub fn fill(&self, offset: u64, size: u64, value: u8) -> Result<()> {
+        let (dst, acl) = (self.range(offset, size)?, self.context.enter()?);
+        // SAFETY: the range is device memory.
+        unsafe { call!(acl, aclrtMemset(dst.address, dst.size, value.into(), dst.size)) }
+    }
+
+    /// How many bytes CANN says are mapped from this memory's address on. CANN 8.1 cannot tell.
+    pub fn mapped_size(&self) -> Result<u64> {
+        let acl = self.context.enter()?;
+        let (mut base, mut size) = (ptr::null_mut(), 0);
+        // SAFETY: the outputs are live locals.
+        unsafe { call!(acl, aclrtMemGetAddressRange(self.address.0, &mut base, &mut size)) }?;
+        Ok((base as u64).saturating_add(size as u64).saturating_sub(self.address()))
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        match &self.origin {
+            // SAFETY: `base` came from aclrtMalloc, and is freed once.
+            Origin::Allocated { base } => {
+                self.context.release(|acl| unsafe { call!(acl, aclrtFree(base.0)) })
+            }
+            Origin::Imported(name) => self.context.release(|acl| name.close(acl, self.address)),
+            Origin::Borrowed => {}
+        }
+    }
+}
+
+/// A checked range of a [`DeviceMemory`].
+#[derive(Clone, Copy)]
+pub struct DeviceRange<'a> {
+    pub(crate) address: Handle,
+    pub(crate) size: usize,
+    memory: PhantomData<&'a DeviceMemory>,
+}
+
+/// Page-locked host memory, the only kind that a stream copies without blocking.
+///
+/// The device may write it at any time, so it is only ever copied in and out, never borrowed.
+pub struct PinnedMemory {
+    context: Arc<Context>,
+    address: Raw,
+    size: usize,
+}
+
+impl PinnedMemory {
+    pub(crate) fn allocate(context: &Arc<Context>, size: usize) -> Result<Self> {
+        let acl = context.enter()?;
+        let mut address = ptr::null_mut();
+        // SAFETY: the output is a live local.
+        unsafe { call!(acl, aclrtMallocHost(&mut address, size)) }?;
+        // SAFETY: the block has `size` bytes, and nothing else knows it yet.
+        unsafe { address.cast::<u8>().write_bytes(0, size) };
+        Ok(Self { context: context.clone(), address: Raw(address), size })
+    }
+
+    pub(crate) fn start_of(&self, range: &Range<usize>) -> Result<*mut u8> {
+        if range.start > range.end || range.end > self.size {
+            return Err(OUT_OF_BOUNDS);
+        }
+        Ok(self.address.0.cast::<u8>().wrapping_add(range.start))
+    }
+
+    pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<()> {
+        let dst = self.start_of(&(offset..offset.saturating_add(data.len())))?;
+        // SAFETY: the range was checked, and no reference into the block exists.
+        unsafe { dst.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
+        Ok(())
+    }
+
+    pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
+        let src = self.start_of(&range)?;
+        let mut data = Vec::with_capacity(range.len());
+        // SAFETY: the range was checked and is initialised, and `data` has room for it.
+        unsafe {
+            src.copy_to_nonoverlapping(data.as_mut_ptr(), range.len());
+            data.set_len(range.len());
+        }
+        Ok(data)
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: its stream owns it, and drops it only when no copy can still be running.
+        self.context.release(|acl| unsafe { call!(acl, aclrtFreeHost(self.address.0)) });
+    }
+}

@@ -1,0 +1,178 @@
+//! Streams, and the work that is queued on them.
+
+use std::ptr;
+use std::sync::Arc;
+
+use crate::error::{OrIfMissing, report_release};
+use crate::functions::Raw;
+use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE};
+use crate::{Context, DeviceRange, Error, Event, Kernel, PinnedMemory, Result};
+
+const STOP_ON_FAILURE: u64 = 1;
+const STREAM_COMPLETE: u32 = 0;
+
+/// A device queue. Queuing blocks when about 2,000 tasks are unfinished, and dropping it waits
+/// for them: [`abort`](Self::abort) first.
+pub struct Stream {
+    context: Arc<Context>,
+    handle: Raw,
+    /// Owned here so that it cannot be freed under a queued copy.
+    staging: Option<PinnedMemory>,
+}
+
+impl Stream {
+    pub fn new(context: &Arc<Context>) -> Result<Self> {
+        let acl = context.enter()?;
+        let mut handle = ptr::null_mut();
+        // SAFETY: the output is a live local.
+        unsafe { call!(acl, aclrtCreateStream(&mut handle)) }?;
+        Ok(Self { context: context.clone(), handle: Raw(handle), staging: None })
+    }
+
+    pub fn context(&self) -> &Arc<Context> {
+        &self.context
+    }
+
+    /// Halts the stream at its first fault, which then poisons its whole context. By default
+    /// later tasks run on.
+    pub fn stop_on_failure(&mut self) -> Result<()> {
+        let acl = self.context.enter()?;
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { call!(acl, aclrtSetStreamFailureMode(self.handle.0, STOP_ON_FAILURE)) }
+    }
+
+    /// Gives the stream the pinned memory that its host copies go through, unless it has it.
+    pub fn allocate_staging(&mut self, size: usize) -> Result<()> {
+        if self.staging.is_none() {
+            self.staging = Some(PinnedMemory::allocate(&self.context, size)?);
+        }
+        Ok(())
+    }
+
+    pub fn has_staging(&self) -> bool {
+        self.staging.is_some()
+    }
+
+    pub fn staging(&mut self) -> Result<&mut PinnedMemory> {
+        self.staging.as_mut().ok_or(Error::Unusable("the stream has no staging memory"))
+    }
+
+    /// Queues a copy from the staging memory at `offset`.
+    pub fn upload(&mut self, dst: DeviceRange<'_>, offset: usize) -> Result<()> {
+        let src = self.staging()?.start_of(&(offset..offset.saturating_add(dst.size)))?.cast();
+        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
+        unsafe {
+            call!(
+                acl,
+                aclrtMemcpyAsync(dst.address, dst.size, src, dst.size, HOST_TO_DEVICE, stream)
+            )
+        }
+    }
+
+    /// Queues a copy into the staging memory at `offset`.
+    pub fn download(&mut self, offset: usize, src: DeviceRange<'_>) -> Result<()> {
+        let dst = self.staging()?.start_of(&(offset..offset.saturating_add(src.size)))?.cast();
+        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
+        unsafe {
+            call!(
+                acl,
+                aclrtMemcpyAsync(dst, src.size, src.address, src.size, DEVICE_TO_HOST, stream)
+            )
+        }
+    }
+
+    /// Queues a device copy. Within one chip both addresses must be 64-byte aligned; between
+    /// chips, peer access must be on.
+    pub fn copy(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {
+        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        // SAFETY: both ranges are device memory, and CANN compares their sizes.
+        unsafe {
+            call!(
+                acl,
+                aclrtMemcpyAsync(
+                    dst.address,
+                    dst.size,
+                    src.address,
+                    src.size,
+                    DEVICE_TO_DEVICE,
+                    stream
+                )
+            )
+        }
+    }
+
+    /// Queues a fill. On a 910B the calling thread first fills as much host memory.
+    pub fn fill(&mut self, dst: DeviceRange<'_>, value: u8) -> Result<()> {
+        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        // SAFETY: the range is device memory.
+        unsafe {
+            call!(acl, aclrtMemsetAsync(dst.address, dst.size, value.into(), dst.size, stream))
+        }
+    }
+
+    /// Queues a kernel. It can reach all of this process's memory on the chip.
+    pub fn launch(&mut self, kernel: &Kernel, blocks: u16, arguments: &mut [u8]) -> Result<()> {
+        kernel.launch(self.context.enter()?, self.handle, blocks, arguments)
+    }
+
+    pub fn record(&mut self, event: &Event) -> Result<()> {
+        let acl = self.context.enter()?;
+        // SAFETY: both handles live as long as their owners.
+        unsafe { call!(acl, aclrtRecordEvent(event.handle.0, self.handle.0)) }
+    }
+
+    /// Whether all queued work has completed, or the fault that stopped it. Never waits.
+    pub fn poll(&mut self) -> Result<bool> {
+        let acl = self.context.enter()?;
+        let mut status = STREAM_COMPLETE;
+        // SAFETY: the handle lives as long as `self`, and the output is a live local.
+        unsafe { call!(acl, aclrtStreamQuery(self.handle.0, &mut status)) }?;
+        if status != STREAM_COMPLETE {
+            return Ok(false);
+        }
+        // The query only compares queue positions. The outcome takes a synchronize, which has
+        // nothing left to wait for.
+        self.synchronize().map(|()| true)
+    }
+
+    /// Blocks until all queued work has completed.
+    pub fn synchronize(&mut self) -> Result<()> {
+        let acl = self.context.enter()?;
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { call!(acl, aclrtSynchronizeStream(self.handle.0)) }
+    }
+
+    /// Stops the running task and drops the rest, in 10 ms to 60 s. The stream then looks complete.
+    pub fn abort(&mut self) -> Result<()> {
+        let acl = self.context.enter()?;
+        // SAFETY: the handle lives as long as `self`.
+        unsafe { call!(acl, aclrtStreamAbort(self.handle.0)) }
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        let handle = self.handle.0;
+        // A stream halted by a fault never finishes, so it must not be waited for.
+        let finished = self.poll();
+        let halted = finished.is_err();
+        report_release(self.context.enter().map(drop));
+        let acl = self.context.acl();
+        // SAFETY: the handle is destroyed once.
+        let outcome = unsafe {
+            if halted {
+                call!(acl, aclrtDestroyStreamForce(handle))
+                    .or_if_missing(|| call!(acl, aclrtDestroyStream(handle)))
+            } else {
+                call!(acl, aclrtDestroyStream(handle))
+            }
+        };
+        if outcome.is_err() && matches!(finished, Ok(false)) {
+            // A copy may still be running, so its host memory must stay.
+            std::mem::forget(self.staging.take());
+        }
+        report_release(outcome);
+    }
+}
