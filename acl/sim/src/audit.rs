@@ -1,0 +1,45 @@
+//! Violations, leaks, and the census of live objects.
+
+use std::fmt::Display;
+use std::io::{self, Write};
+
+use crate::sim::Sim;
+
+impl Sim {
+    /// Records something that is undefined on hardware.
+    pub fn violation(&self, kind: &str, detail: impl Display) {
+        let detail = detail.to_string().replace('\n', " ");
+        let line = format!("{kind}: {detail} (process {})\n", self.host.known_tgid());
+        self.host.log_violation(&line);
+        let _ = io::stderr().write_all(format!("npud-sim: {line}").as_bytes());
+    }
+
+    pub fn report_leaks(&self, chip: Option<u32>, when: &str) {
+        for (kind, count) in self.census(chip) {
+            if count > 0 {
+                self.violation("leak", format_args!("{count} {kind} still alive {when}"));
+            }
+        }
+    }
+
+    /// Counts what the program made and has not released, on one chip or on all.
+    pub fn census(&self, chip: Option<u32>) -> [(&'static str, usize); 8] {
+        let on = |id: u32| chip.is_none_or(|chip| chip == id);
+        let chips = self.devices.open_chips().filter(|chip| on(chip.id));
+        let memory = chips.map(|chip| chip.heap.count()).sum();
+        let contexts = self.contexts.count(|c| !c.is_primary && on(c.chip.id));
+        let modules = self.kernels.count(|id| id.map_or(chip.is_none(), on));
+        let names = self.exports.lock().count(on);
+        let imports = self.imports.read().count(on);
+        [
+            ("memory", memory),
+            ("pinned_memory", self.pinned.count(on)),
+            ("stream", self.streams.count(|s| on(s.chip.id))),
+            ("event", self.events.count(|event| on(event.chip))),
+            ("context", contexts),
+            ("module", modules),
+            ("ipc_name", names),
+            ("ipc_import", imports),
+        ]
+    }
+}

@@ -1,0 +1,126 @@
+//! Contexts, and each thread's current one.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, OnceLock};
+
+use crate::device::Chip;
+use crate::error::{Failure, Result, ensure, failure};
+use crate::handles::Handle;
+use crate::sim::Sim;
+use crate::stream::Stream;
+
+thread_local! {
+    static CURRENT: Cell<Handle> = const { Cell::new(0) };
+}
+
+pub(crate) struct Context {
+    pub handle: Handle,
+    pub chip: Arc<Chip>,
+    /// Made by `aclrtSetDevice` rather than by the program.
+    pub is_primary: bool,
+    pub health: Arc<Health>,
+    pub default_stream: Arc<Stream>,
+}
+
+/// The status that a context shares with its streams and events.
+#[derive(Default)]
+pub(crate) struct Health {
+    stops_on_failure: AtomicBool,
+    poison: OnceLock<Failure>,
+    destroyed: AtomicBool,
+}
+
+impl Health {
+    pub fn stop_on_failure(&self) {
+        self.stops_on_failure.store(true, SeqCst);
+    }
+
+    pub fn note_fault(&self, fault: &Failure) {
+        if self.stops_on_failure.load(SeqCst) {
+            self.poison.get_or_init(|| fault.clone());
+        }
+    }
+
+    pub fn check(&self) -> Result {
+        match self.poison.get() {
+            Some(fault) if !self.destroyed.load(SeqCst) => Err(fault.clone()),
+            _ => Ok(()),
+        }
+    }
+}
+
+impl Sim {
+    pub fn current_context(&self) -> Result<Arc<Context>> {
+        let context = self.contexts.find(CURRENT.get());
+        context.ok_or_else(|| failure!(CONTEXT_NULL, "this thread has no current context"))
+    }
+
+    /// The current context, for a call that needs its device to answer.
+    pub fn working_context(&self) -> Result<Arc<Context>> {
+        let context = self.current_context()?;
+        self.devices.check_present(context.chip.id)?;
+        Ok(context)
+    }
+
+    pub fn set_current_context(&self, handle: Handle) -> Result {
+        CURRENT.set(self.context(handle)?.handle);
+        Ok(())
+    }
+
+    fn context(&self, handle: Handle) -> Result<Arc<Context>> {
+        self.contexts.find(handle).ok_or_else(|| {
+            if self.contexts.was_issued(handle) {
+                failure!(CONTEXT_NULL, "context {handle:#x} has been destroyed")
+            } else {
+                failure!(PARAM_INVALID, "{handle:#x} is not a context")
+            }
+        })
+    }
+
+    pub fn new_context(&self, chip: &Arc<Chip>, is_primary: bool) -> Result<Handle> {
+        let handle = self.contexts.reserve();
+        let health = Arc::default();
+        let context = Context {
+            handle,
+            chip: chip.clone(),
+            is_primary,
+            default_stream: self.new_stream(chip, handle, &health)?,
+            health,
+        };
+        self.contexts.insert(handle, Arc::new(context));
+        Ok(handle)
+    }
+
+    pub fn create_context(&'static self, user_id: i32) -> Result<Handle> {
+        let id = self.devices.physical_id(user_id)?;
+        let mut users = self.devices.users(id).lock();
+        let context = self.new_context(&self.open(id)?, false);
+        let handle = context.inspect_err(|_| self.close_if_unused(id, &users))?;
+        users.created_contexts += 1;
+        CURRENT.set(handle);
+        Ok(handle)
+    }
+
+    /// Destroys the context's streams too, once their work is done. Its memory and events stay.
+    pub fn destroy_context(&self, handle: Handle) -> Result {
+        let context = self.context(handle)?;
+        let created = !context.is_primary;
+        ensure!(created, CONTEXT_NULL, "the default context is not yours");
+        let streams = self.streams.remove_where(|s| s.context == handle);
+        for stream in streams.iter().chain([&context.default_stream]) {
+            stream.chip.engine.drain(&stream.queue);
+        }
+        let mut users = self.devices.users(context.chip.id).lock();
+        // A reset or another destroy may have taken it during the wait.
+        self.context(handle)?;
+        self.contexts.remove(handle)?;
+        for stream in streams.iter().chain([&context.default_stream]) {
+            self.retire_stream(stream);
+        }
+        context.health.destroyed.store(true, SeqCst);
+        users.created_contexts -= 1;
+        self.close_if_unused(context.chip.id, &users);
+        Ok(())
+    }
+}

@@ -1,0 +1,233 @@
+//! Chips: their ids, opening and closing them, peer links, and losing one.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::MAX_DEVICES;
+use crate::engine::Engine;
+use crate::error::{Result, ensure, failure};
+use crate::handles::Handle;
+use crate::memory::Heap;
+use crate::sim::Sim;
+
+/// A chip that this process has open.
+pub(crate) struct Chip {
+    /// The physical id.
+    pub id: u32,
+    pub heap: Heap,
+    pub engine: Arc<Engine>,
+    pub event_count: AtomicUsize,
+}
+
+/// What keeps a chip open.
+#[derive(Default)]
+pub(crate) struct Users {
+    sets: usize,
+    primary_context: Handle,
+    pub created_contexts: usize,
+}
+
+#[derive(Default)]
+struct Socket {
+    /// Held throughout opening and closing.
+    users: Mutex<Users>,
+    chip: RwLock<Option<Arc<Chip>>>,
+    /// A bit for each chip that this one may reach.
+    links: AtomicU32,
+}
+
+pub(crate) struct Devices {
+    /// Physical ids, by user id.
+    visible: Vec<u32>,
+    sockets: [Socket; MAX_DEVICES as usize],
+    /// A bit for each lost chip.
+    lost: AtomicU32,
+}
+
+impl Devices {
+    pub fn new(visible: Vec<u32>) -> Self {
+        Self { visible, sockets: Default::default(), lost: AtomicU32::new(0) }
+    }
+
+    fn socket(&self, chip: u32) -> &Socket {
+        &self.sockets[chip as usize]
+    }
+
+    pub fn count(&self) -> u32 {
+        self.visible.len().try_into().unwrap_or(MAX_DEVICES)
+    }
+
+    pub fn physical_id(&self, user_id: impl Into<i64>) -> Result<u32> {
+        let (user_id, count) = (user_id.into(), self.count());
+        let index = usize::try_from(user_id).ok();
+        let chip = index.and_then(|index| self.visible.get(index).copied());
+        chip.ok_or_else(|| failure!(INVALID_DEVICE_ID, "no device {user_id} among {count}"))
+    }
+
+    pub fn user_id(&self, chip: u32) -> i32 {
+        let mut ids = (0..).zip(&self.visible);
+        ids.find(|(_, id)| **id == chip).map_or(-1, |(id, _)| id)
+    }
+
+    pub fn users(&self, chip: u32) -> &Mutex<Users> {
+        &self.socket(chip).users
+    }
+
+    pub fn open_chip(&self, chip: u32) -> Option<Arc<Chip>> {
+        self.socket(chip).chip.read().clone()
+    }
+
+    pub fn open_chips(&self) -> impl Iterator<Item = Arc<Chip>> {
+        self.visible.iter().filter_map(|&id| self.open_chip(id))
+    }
+
+    pub fn check_present(&self, chip: u32) -> Result {
+        let lost = self.lost.load(SeqCst) & (1 << chip) != 0;
+        ensure!(!lost, LOST_HEARTBEAT, "device {chip} is lost");
+        Ok(())
+    }
+
+    pub fn check_link(&self, chip: u32, peer: u32) -> Result {
+        ensure!(
+            chip == peer || self.socket(chip).links.load(SeqCst) & (1 << peer) != 0,
+            DRV_INTERNAL_ERROR,
+            "peer access from device {chip} to device {peer} is not enabled"
+        );
+        Ok(())
+    }
+}
+
+impl Sim {
+    pub fn set_device(&'static self, user_id: i32) -> Result {
+        let id = self.devices.physical_id(user_id)?;
+        let mut users = self.devices.users(id).lock();
+        let chip = self.open(id)?;
+        if users.sets == 0 {
+            let context = self.new_context(&chip, true);
+            users.primary_context = context.inspect_err(|_| self.close_if_unused(id, &users))?;
+        }
+        users.sets += 1;
+        self.set_current_context(users.primary_context)
+    }
+
+    pub fn reset_device(&self, user_id: i32) -> Result {
+        let id = self.devices.physical_id(user_id)?;
+        let mut users = self.devices.users(id).lock();
+        let is_set = users.sets > 0;
+        ensure!(is_set, CONTEXT_RELEASE_ERROR, "device {user_id} is not set");
+        users.sets -= 1;
+        if users.sets == 0 {
+            *users = Users::default();
+            self.close_if_unused(id, &users);
+        }
+        Ok(())
+    }
+
+    /// The caller holds the chip's [`Users`].
+    pub fn open(&'static self, id: u32) -> Result<Arc<Chip>> {
+        self.devices.check_present(id)?;
+        if let Some(chip) = self.devices.open_chip(id) {
+            return Ok(chip);
+        }
+        let cannot = |error| failure!(DEV_SETUP_ERROR, "cannot open device {id}: {error}");
+        let chip = Arc::new(Chip {
+            id,
+            heap: Heap::new(id, self.machine.memory).map_err(cannot)?,
+            engine: Engine::start(self, id).map_err(cannot)?,
+            event_count: AtomicUsize::new(0),
+        });
+        *self.devices.socket(id).chip.write() = Some(chip.clone());
+        Ok(chip)
+    }
+
+    /// Closes the chip if nothing keeps it open. Whatever is left on it has leaked, and goes too.
+    pub fn close_if_unused(&self, id: u32, users: &Users) {
+        let unused = users.sets == 0 && users.created_contexts == 0;
+        let Some(chip) = self.devices.open_chip(id).filter(|_| unused) else {
+            return;
+        };
+        self.report_leaks(Some(id), &format!("when device {id} was closed"));
+        chip.engine.stop();
+        self.streams.remove_where(|stream| stream.chip.id == id);
+        self.contexts.remove_where(|context| context.chip.id == id);
+        self.events.remove_where(|event| event.chip == id);
+        self.kernels.unload_chip(id);
+        self.pinned.abandon_chip(id);
+        self.exports.lock().destroy_chip(id);
+        self.imports.write().close_chip(id);
+        *self.devices.socket(id).chip.write() = None;
+        self.host.release_chip(id);
+        self.devices.socket(id).links.store(0, SeqCst);
+        for socket in &self.devices.sockets {
+            socket.links.fetch_and(!(1 << id), SeqCst);
+        }
+    }
+
+    pub fn lose_chip(&self, id: u32) {
+        self.devices.lost.fetch_or(1 << id, SeqCst);
+        if let Some(chip) = self.devices.open_chip(id) {
+            chip.engine.stop();
+        }
+    }
+
+    pub fn can_access_peer(&self, user_id: i32, peer_user_id: i32) -> Result<bool> {
+        let distinct = user_id != peer_user_id;
+        ensure!(distinct, INVALID_PARAM, "a device is not its own peer");
+        let chip = self.devices.physical_id(user_id)?;
+        let peer = self.devices.physical_id(peer_user_id)?;
+        Ok(self.machine.soc.connects(chip, peer))
+    }
+
+    /// Enables or disables access from the current device to the peer.
+    pub fn set_peer_access(&self, peer_user_id: i32, enabled: bool) -> Result {
+        let chip = self.current_context()?.chip.id;
+        let peer = self.devices.physical_id(peer_user_id)?;
+        ensure!(chip != peer, INVALID_PARAM, "a device is not its own peer");
+        if enabled {
+            return self.link(chip, peer);
+        }
+        let links = &self.devices.socket(chip).links;
+        links.fetch_and(!(1 << peer), SeqCst);
+        Ok(())
+    }
+
+    pub fn link(&self, chip: u32, peer: u32) -> Result {
+        self.devices.check_present(chip)?;
+        self.devices.check_present(peer)?;
+        ensure!(
+            self.machine.soc.connects(chip, peer),
+            FEATURE_NOT_SUPPORT,
+            "there is no path from device {chip} to device {peer}"
+        );
+        self.devices.socket(chip).links.fetch_or(1 << peer, SeqCst);
+        Ok(())
+    }
+
+    pub fn device_info(&self, user_id: u32, module: i32, info: i32) -> Result<u32> {
+        const SYSTEM: i32 = 0;
+        const AI_CORE: i32 = 4;
+        const VECTOR_CORE: i32 = 7;
+        const CORE_COUNT: i32 = 3;
+        const SDID: i32 = 26;
+        const SERVER_ID: i32 = 27;
+        const SUPER_POD_ID: i32 = 29;
+
+        let chip = self.devices.physical_id(user_id)?;
+        self.devices.check_present(chip)?;
+        let machine = &self.machine;
+        match (module, info) {
+            (SYSTEM, SDID) => Ok(machine.sdid(chip)),
+            (SYSTEM, SERVER_ID) if machine.pod_dir.is_some() => Ok(machine.server()),
+            (SYSTEM, SERVER_ID) => Ok(machine.soc.no_server_id()),
+            (SYSTEM, SUPER_POD_ID) => Ok(self.host.pod_id()),
+            (AI_CORE, CORE_COUNT) => Ok(machine.soc.cube_cores()),
+            (VECTOR_CORE, CORE_COUNT) => Ok(machine.soc.vector_cores()),
+            _ => Err(failure!(
+                PARAM_INVALID,
+                "information {info} of module {module} is not simulated"
+            )),
+        }
+    }
+}

@@ -1,0 +1,131 @@
+//! Queued work, run one short step at a time.
+
+use std::ops::Range;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crate::error::{Failure, Result, code, failure};
+use crate::event::Record;
+use crate::kernel::Function;
+use crate::sim::Sim;
+
+/// The most bytes that one step moves, so that other streams get their turn.
+pub(crate) const STEP_BYTES: usize = 1 << 20;
+const KERNEL_TIMEOUT: Duration = Duration::from_secs(1091);
+
+/// Work holds addresses, not memory: as on hardware, nothing keeps its operands alive.
+#[derive(Clone)]
+pub(crate) enum Work {
+    Copy { to: usize, from: usize, len: usize },
+    Fill { to: usize, value: u8, len: usize },
+    Launch(Arc<Function>, Arc<[u8]>),
+    Record(Arc<Record>),
+}
+
+impl Work {
+    /// A kernel is taken to use any address that is among its aligned argument words.
+    pub fn uses(&self, memory: &Range<usize>) -> bool {
+        let overlaps = |start: usize, len: usize| start < memory.end && memory.start < start + len;
+        match self {
+            &Self::Copy { to, from, len } => overlaps(to, len) || overlaps(from, len),
+            &Self::Fill { to, len, .. } => overlaps(to, len),
+            Self::Launch(_, args) => {
+                let mut words = args.as_chunks().0.iter();
+                words.any(|&word| memory.contains(&usize::from_le_bytes(word)))
+            }
+            Self::Record(_) => false,
+        }
+    }
+
+    fn fault_code(&self) -> i32 {
+        match self {
+            Self::Copy { .. } | Self::Fill { .. } => code::SYS_DMA,
+            Self::Launch(..) => code::AICORE_EXCEPTION,
+            Self::Record(_) => code::INTERNAL_ERROR,
+        }
+    }
+}
+
+/// What a step leaves to do.
+pub(crate) enum Step {
+    Done,
+    /// Another step, which starts from this position.
+    Resume(usize),
+    /// Nothing but to hold the stream for this long.
+    Occupy(Duration),
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Stage {
+    At(usize),
+    Doomed,
+    Ending,
+    TimingOut,
+}
+
+#[derive(Clone)]
+pub(crate) struct Task {
+    pub(super) work: Work,
+    pub(super) stage: Stage,
+}
+
+impl Task {
+    pub fn new(work: Work, doomed: bool) -> Self {
+        let stage = if doomed { Stage::Doomed } else { Stage::At(0) };
+        Self { work, stage }
+    }
+
+    /// Runs one step. Gives the next stage and the pause before it, or `None` at the end.
+    pub(super) fn step(&self, sim: &Sim, chip: u32) -> Result<Option<(Stage, Duration)>> {
+        let position = match self.stage {
+            Stage::At(position) => position,
+            Stage::Doomed => return Err(Failure::new(self.work.fault_code(), "injected fault")),
+            Stage::Ending => return Ok(None),
+            Stage::TimingOut => return Err(failure!(AICORE_TIMEOUT, "a kernel timed out")),
+        };
+        let step = self.run(sim, chip, position);
+        let step = step.map_err(|fault| fault.with_code(self.work.fault_code()))?;
+        Ok(match step {
+            Step::Done => None,
+            Step::Resume(position) => Some((Stage::At(position), Duration::ZERO)),
+            Step::Occupy(time) if time < KERNEL_TIMEOUT => Some((Stage::Ending, time)),
+            Step::Occupy(_) => Some((Stage::TimingOut, KERNEL_TIMEOUT)),
+        })
+    }
+
+    fn run(&self, sim: &Sim, chip: u32, done: usize) -> Result<Step> {
+        // Pieces end on multiples of their size, so that whole pages stay whole.
+        let piece = |to: usize, len: usize, size: usize| {
+            let piece = (len - done).min(size - (to + done) % size);
+            let more = done + piece < len;
+            let next = if more { Step::Resume(done + piece) } else { Step::Done };
+            (piece, next)
+        };
+        match &self.work {
+            &Work::Copy { to, from, len } => {
+                let (piece, next) = piece(to, len, STEP_BYTES);
+                let source = sim.reach(chip, from + done, piece)?;
+                sim.reach(chip, to + done, piece)?.copy_from(&source);
+                Ok(next)
+            }
+            &Work::Fill { to, value, len } => {
+                // Zeroing only releases pages, which is much quicker than writing them.
+                let (piece, next) = piece(to, len, STEP_BYTES * if value == 0 { 16 } else { 1 });
+                sim.reach(chip, to + done, piece)?.fill(value);
+                Ok(next)
+            }
+            Work::Launch(function, args) => function.run(sim, chip, args, done),
+            Work::Record(record) => {
+                record.finish(Some(Instant::now()));
+                Ok(Step::Done)
+            }
+        }
+    }
+
+    /// Ends a task that will not run. An event behind it looks complete all the same.
+    pub(super) fn discard(self) {
+        if let Work::Record(record) = self.work {
+            record.finish(None);
+        }
+    }
+}

@@ -1,0 +1,160 @@
+//! Fault injection: rules that act on the Nth call of a function.
+
+use std::cell::Cell;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread;
+use std::time::Duration;
+
+use parking_lot::Mutex;
+
+use crate::error::{Failure, Result};
+use crate::ffi;
+use crate::sim::Sim;
+
+const QUEUEING_FUNCTIONS: [&str; 5] = [
+    "aclrtLaunchKernelWithHostArgs",
+    "aclrtMemcpyAsync",
+    "aclrtMemsetAsync",
+    "aclrtRecordEvent",
+    "rtKernelLaunch",
+];
+
+thread_local! {
+    /// Whether the task that the current call queues is to fault.
+    static DOOMED: Cell<bool> = const { Cell::new(false) };
+}
+
+#[derive(Clone, Copy)]
+enum Action {
+    Fail(i32),
+    Fault,
+    Delay(Duration),
+    Hang,
+    Lose(u32),
+}
+
+struct Rule {
+    function: String,
+    nth: u64,
+    repeats: bool,
+    action: Action,
+    calls: u64,
+}
+
+/// A parsed list of faults.
+#[derive(Default)]
+pub(crate) struct Plan {
+    rules: Vec<Rule>,
+    lose_now: Vec<u32>,
+}
+
+impl Plan {
+    pub fn parse(spec: &str, devices: u32) -> std::result::Result<Self, String> {
+        let mut plan = Self::default();
+        for item in spec.split(',').map(str::trim).filter(|s| !s.is_empty()) {
+            plan.add(item, devices).map_err(|reason| format!("{item:?}: {reason}"))?;
+        }
+        Ok(plan)
+    }
+
+    fn add(&mut self, item: &str, devices: u32) -> std::result::Result<(), &'static str> {
+        let [function, count, action] = item.split(':').collect::<Vec<_>>()[..] else {
+            let Some(Action::Lose(chip)) = parse_action(item, devices) else {
+                return Err("expected FUNCTION:N:ACTION, or lose=DEVICE with a device of the host");
+            };
+            self.lose_now.push(chip);
+            return Ok(());
+        };
+        if !ffi::takes_faults(function) {
+            return Err("the simulator has no such function that can fail");
+        }
+        let nth = count.strip_suffix('+').unwrap_or(count).parse().ok();
+        let nth = nth.filter(|&n| n > 0).ok_or("calls count from 1: N or N+")?;
+        let action = parse_action(action, devices).ok_or(
+            "the actions are fail=CODE, fault, delay=DURATION, hang, \
+             and lose=DEVICE with a device of the host",
+        )?;
+        if matches!(action, Action::Fault) && !QUEUEING_FUNCTIONS.contains(&function) {
+            return Err("this function queues no task that could fault");
+        }
+        self.rules.push(Rule {
+            function: function.to_owned(),
+            nth,
+            repeats: count.ends_with('+'),
+            action,
+            calls: 0,
+        });
+        Ok(())
+    }
+}
+
+fn parse_action(text: &str, devices: u32) -> Option<Action> {
+    Some(match text.split_once('=') {
+        None if text == "fault" => Action::Fault,
+        None if text == "hang" => Action::Hang,
+        Some(("fail", code)) => Action::Fail(code.parse().ok().filter(|&code| code != 0)?),
+        Some(("delay", time)) => Action::Delay(humantime::parse_duration(time).ok()?),
+        Some(("lose", chip)) => Action::Lose(chip.parse().ok().filter(|&chip| chip < devices)?),
+        _ => return None,
+    })
+}
+
+#[derive(Default)]
+pub(crate) struct Faults {
+    /// Spares calls the lock until there is a rule.
+    armed: AtomicBool,
+    rules: Mutex<Vec<Rule>>,
+}
+
+impl Faults {
+    /// Counts a call, and gives the actions that are due.
+    fn due(&self, function: &str) -> Vec<Action> {
+        let mut due = Vec::new();
+        for rule in self.rules.lock().iter_mut() {
+            if rule.function == function {
+                rule.calls += 1;
+                if rule.calls == rule.nth || (rule.repeats && rule.calls > rule.nth) {
+                    due.push(rule.action);
+                }
+            }
+        }
+        due
+    }
+}
+
+pub(crate) fn current_call_is_doomed() -> bool {
+    DOOMED.get()
+}
+
+impl Sim {
+    pub fn arm(&self, plan: Plan) {
+        if !plan.rules.is_empty() {
+            self.faults.rules.lock().extend(plan.rules);
+            self.faults.armed.store(true, Ordering::Release);
+        }
+        for chip in plan.lose_now {
+            self.lose_chip(chip);
+        }
+    }
+
+    /// Runs at the start of every call.
+    pub fn apply_faults(&self, function: &str) -> Result {
+        if !self.faults.armed.load(Ordering::Acquire) {
+            return Ok(());
+        }
+        DOOMED.set(false);
+        let mut outcome = Ok(());
+        for action in self.faults.due(function) {
+            match action {
+                Action::Fail(code) => outcome = Err(Failure::new(code, "injected failure")),
+                Action::Fault => DOOMED.set(true),
+                Action::Delay(time) => thread::sleep(time),
+                Action::Hang => loop {
+                    thread::park();
+                },
+                Action::Lose(chip) => self.lose_chip(chip),
+            }
+        }
+        outcome
+    }
+}

@@ -1,0 +1,103 @@
+//! CANN's C ABI. Each function checks its pointers, makes safe values of them, and calls `Sim`.
+//!
+//! Handles and device addresses are pointers in C and `usize` here, since they are never
+//! dereferenced. The caller's side of every `unsafe fn` is what CANN's headers demand.
+
+#![allow(non_snake_case)]
+
+mod device;
+mod ipc;
+mod kernel;
+mod memory;
+mod stream;
+mod symbols;
+
+use std::cell::Cell;
+use std::ffi::{CStr, CString, c_char};
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::{ptr, slice};
+
+pub use symbols::symbol;
+pub(crate) use symbols::takes_faults;
+
+use crate::error::{Failure, Result, code, failure};
+use crate::sim::Sim;
+
+/// An output parameter, which may be null.
+type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// The two layers of CANN report a null argument with different codes.
+const ACL: i32 = code::INVALID_PARAM;
+const RT: i32 = code::PARAM_INVALID;
+
+thread_local! {
+    static UNREAD_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
+    /// Keeps the text that `aclGetRecentErrMsg` last returned.
+    static READ_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
+}
+
+/// Runs the body of an exported function, and turns its outcome into a return code.
+fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
+    let outcome = catch_unwind(AssertUnwindSafe(|| {
+        let sim = Sim::get().map_err(|error| Failure::new(code::INVALID_PARAM, error))?;
+        sim.apply_faults(function)?;
+        body(sim)
+    }));
+    match outcome {
+        Ok(Ok(())) => 0,
+        Ok(Err(failure)) => report(function, failure),
+        Err(_) => report(function, failure!(INTERNAL_ERROR, "the simulator panicked")),
+    }
+}
+
+#[cold]
+fn report(function: &str, failure: Failure) -> i32 {
+    let message = CString::new(format!("{function}: {}", failure.message)).ok();
+    // The slot is gone if the call comes from a thread-local's destructor.
+    let _ = UNREAD_MESSAGE.try_with(|unread| unread.set(message));
+    failure.code
+}
+
+fn required<T>(argument: Option<T>, layer: i32) -> Result<T> {
+    argument.ok_or_else(|| Failure::new(layer, "a required argument is null or zero"))
+}
+
+fn nonzero(argument: usize, layer: i32) -> Result<usize> {
+    required((argument != 0).then_some(argument), layer)
+}
+
+/// Checks the output parameter, and only then produces its value.
+fn output<T>(out: Out<'_, T>, layer: i32, value: impl FnOnce() -> Result<T>) -> Result {
+    required(out, layer)?.write(value()?);
+    Ok(())
+}
+
+/// # Safety
+/// `text` is null, or a C string that lives for `'a`.
+unsafe fn c_bytes<'a>(text: *const c_char) -> Option<&'a [u8]> {
+    // SAFETY: the caller's promise.
+    (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())
+}
+
+/// # Safety
+/// `first` is null, or points to `len` values that live for `'a`.
+unsafe fn c_slice<'a, T>(first: *const T, len: usize) -> Option<&'a [T]> {
+    let possible = !first.is_null() && std::alloc::Layout::array::<T>(len).is_ok();
+    // SAFETY: the caller's promise.
+    possible.then(|| unsafe { slice::from_raw_parts(first, len) })
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclGetRecentErrMsg() -> *const c_char {
+    let message = UNREAD_MESSAGE.try_with(Cell::take).ok().flatten();
+    let text = message.as_deref().map_or(ptr::null(), CStr::as_ptr);
+    let kept = READ_MESSAGE.try_with(|read| read.set(message));
+    kept.map_or(ptr::null(), |()| text)
+}
+
+/// Marks the library as the simulator.
+#[unsafe(no_mangle)]
+extern "C" fn npudSimulated() -> i32 {
+    1
+}

@@ -1,0 +1,33 @@
+//! Looks into a simulated host from outside, without joining it.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+use std::{fs, io};
+
+use crate::host::{self, Request};
+
+/// Every violation and leak that any process of the host has recorded, oldest first.
+pub fn violations(dir: &Path) -> io::Result<Vec<String>> {
+    match fs::read_to_string(dir.join(host::VIOLATIONS_FILE)) {
+        Ok(text) => Ok(text.lines().map(str::to_owned).collect()),
+        Err(error) if error.kind() == io::ErrorKind::NotFound && dir.is_dir() => Ok(Vec::new()),
+        Err(error) => Err(error),
+    }
+}
+
+/// Counts the objects of a live process by kind: `open_device`, `memory`, `pinned_memory`,
+/// `stream`, `event`, `context`, `module`, `ipc_name` and `ipc_import`. Zeros are left out.
+pub fn live_objects(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
+    let parse = |item: &str| {
+        let (kind, count) = item.split_once('=')?;
+        Some((kind.to_owned(), count.parse().ok()?))
+    };
+    let reply = host::ask_process(dir, tgid, &Request::Objects)?;
+    let counts: Option<_> = reply.split_whitespace().map(parse).collect();
+    counts.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, reply))
+}
+
+/// Arms faults, written as for `NPUD_SIM_FAULTS`, in a live process. Calls count from now.
+pub fn inject(dir: &Path, tgid: u32, spec: &str) -> io::Result<()> {
+    host::ask_process(dir, tgid, &Request::Inject(spec.to_owned())).map(drop)
+}

@@ -1,0 +1,265 @@
+//! The exporter's side: names, whitelists, and admitting importers.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::sync::Arc;
+
+use super::{Name, Ticket, unknown_name};
+use crate::error::{Failure, Result, code, ensure, failure};
+use crate::host::Member;
+use crate::memory::{Arena, arena_offset, chip_of};
+use crate::profile::server_of;
+use crate::sim::Sim;
+use crate::sys;
+
+const PIDS_PER_CALL: usize = 31;
+/// The driver caches freed blocks up to this size without telling the kernel.
+const CACHED_BLOCK: usize = 32 << 20;
+
+/// Who asks to open a name.
+#[derive(Clone, Copy)]
+pub(crate) struct Importer {
+    pub tgid: u32,
+    pub sdid: u32,
+    /// Milliseconds after boot.
+    pub started: u64,
+}
+
+/// What an admitted importer may map.
+pub(crate) struct Admission {
+    pub ticket: Ticket,
+    pub offset: usize,
+    pub len: usize,
+    pub page: usize,
+}
+
+struct Opening {
+    ticket: Ticket,
+    /// `None` for this process.
+    process: Option<Member>,
+}
+
+/// Keeps the openings whose importers live and have not closed, and tells if there are any.
+fn prune(openings: &mut Vec<Opening>) -> bool {
+    openings.retain(|Opening { ticket, process }| {
+        if ticket.is_held() && process.is_some_and(|process| !process.is_alive()) {
+            ticket.release();
+        }
+        ticket.is_held()
+    });
+    !openings.is_empty()
+}
+
+struct Export {
+    arena: Arc<Arena>,
+    address: usize,
+    len: usize,
+    page: usize,
+    /// The starts of the allocations that it covers.
+    blocks: Vec<usize>,
+    /// When each (SDID on another server, TGID) was listed. `None` admits anyone.
+    whitelist: Option<HashMap<(Option<u32>, u32), u64>>,
+    openings: Vec<Opening>,
+    /// Its memory has gone back to the kernel.
+    unmapped: bool,
+}
+
+#[derive(Default)]
+pub(crate) struct Exports {
+    live: BTreeMap<Name, Export>,
+    by_block: BTreeMap<usize, BTreeSet<Name>>,
+    /// Destroyed names that importers still held.
+    lingering: HashMap<Name, Vec<Opening>>,
+    last_ticket: usize,
+}
+
+impl Exports {
+    pub fn count(&self, on: impl Fn(u32) -> bool) -> usize {
+        self.live.keys().filter(|name| on(name.chip)).count()
+    }
+
+    /// Tells whether the block that is being freed still has a name.
+    pub fn note_free(&mut self, block: usize, span: usize) -> bool {
+        let Some(names) = self.by_block.remove(&block) else {
+            return false;
+        };
+        for name in names.iter().filter(|_| span > CACHED_BLOCK) {
+            if let Some(export) = self.live.get_mut(name) {
+                export.unmapped = true;
+                export.openings.iter().for_each(|o| o.ticket.revoke());
+            }
+        }
+        true
+    }
+
+    fn destroy(&mut self, name: Name) -> Result {
+        let Some(mut export) = self.live.remove(&name) else {
+            let held = self.lingering.get_mut(&name).is_some_and(prune);
+            ensure!(!held, INVALID_HANDLE, "the name is destroyed, but still open");
+            return Err(unknown_name());
+        };
+        for block in &export.blocks {
+            if let Some(names) = self.by_block.get_mut(block) {
+                names.remove(&name);
+                if names.is_empty() {
+                    self.by_block.remove(block);
+                }
+            }
+        }
+        export.openings.iter().for_each(|o| o.ticket.revoke());
+        if prune(&mut export.openings) {
+            self.lingering.insert(name, export.openings);
+            if self.lingering.len().is_power_of_two() {
+                self.lingering.retain(|_, openings| prune(openings));
+            }
+        }
+        Ok(())
+    }
+
+    pub fn destroy_chip(&mut self, chip: u32) {
+        let names = self.live.keys().filter(|name| name.chip == chip);
+        for name in names.copied().collect::<Vec<_>>() {
+            let _ = self.destroy(name);
+        }
+        // Their tickets would keep the chip's memory committed.
+        self.lingering.retain(|name, _| name.chip != chip);
+    }
+}
+
+impl Sim {
+    pub fn export(&self, address: usize, len: usize, whitelisted: bool) -> Result<Vec<u8>> {
+        ensure!(len > 0, PARAM_INVALID, "cannot export 0 bytes");
+        self.working_context()?;
+        let refused = |why: &str| {
+            failure!(DRV_INTERNAL_ERROR, "cannot export {len} bytes at {address:#x}: {why}")
+        };
+        let chip = chip_of(address).and_then(|id| self.devices.open_chip(id));
+        let block = chip.and_then(|chip| Some((chip.heap.block_at(address)?, chip)));
+        let ((start, layout), chip) =
+            block.ok_or_else(|| refused("not allocated device memory"))?;
+        if !address.is_multiple_of(layout.page) {
+            return Err(refused(&format!("not aligned to its {}-byte page", layout.page)));
+        }
+        let end = address.saturating_add(len);
+        let blocks = if self.machine.soc.has_v3_memory() {
+            (end <= start + layout.size.next_multiple_of(32)).then(|| vec![start])
+        } else {
+            chip.heap.blocks_covering(address..end)
+        };
+        let blocks = blocks.ok_or_else(|| refused("it passes the end of the allocation"))?;
+
+        let name = Name {
+            tgid: self.host.bare_tgid(),
+            serial: self.host.next_name_serial(),
+            chip: chip.id,
+            sdid: self.machine.sdid(chip.id),
+        };
+        let mut exports = self.exports.lock();
+        let same_range = |name| {
+            let export = exports.live.get(name);
+            export.is_some_and(|e| (e.address, e.len) == (address, len))
+        };
+        if exports.by_block.get(&start).into_iter().flatten().any(same_range) {
+            let detail = format_args!("{len} bytes at {address:#x} already have an IPC name");
+            self.violation("double-export", detail);
+        }
+        for &block in &blocks {
+            exports.by_block.entry(block).or_default().insert(name);
+        }
+        let export = Export {
+            arena: chip.heap.arena.clone(),
+            address,
+            len,
+            page: layout.page,
+            blocks,
+            whitelist: whitelisted.then(HashMap::new),
+            openings: Vec::new(),
+            unmapped: false,
+        };
+        exports.live.insert(name, export);
+        Ok(name.encode(self.machine.soc))
+    }
+
+    pub fn destroy_name(&self, name: &[u8]) -> Result {
+        self.current_context()?;
+        let name = self.parse_name(name)?;
+        self.exports.lock().destroy(name)
+    }
+
+    /// The SDID, if it is another server's.
+    fn remote(&self, sdid: u32) -> Option<u32> {
+        (server_of(sdid) != self.machine.server()).then_some(sdid)
+    }
+
+    pub fn whitelist(&self, name: &[u8], sdid: Option<u32>, pids: &[i32]) -> Result {
+        let count = pids.len();
+        ensure!(
+            (1..=PIDS_PER_CALL).contains(&count),
+            PARAM_INVALID,
+            "a call lists 1 to {PIDS_PER_CALL} pids, not {count}"
+        );
+        self.working_context()?;
+        let name = self.parse_name(name)?;
+        let remote = sdid.and_then(|sdid| self.remote(sdid));
+        let own_tgid = self.host.bare_tgid();
+        let pids = pids.iter().map(|pid| pid.cast_unsigned());
+        let listed = pids.filter(|&pid| pid != 0 && (pid != own_tgid || remote.is_some()));
+        let entries: Vec<_> = listed.map(|pid| (remote, pid)).collect();
+
+        let mut exports = self.exports.lock();
+        let export = exports.live.get_mut(&name).ok_or_else(unknown_name)?;
+        let whitelist = export.whitelist.as_mut();
+        let whitelist = whitelist.ok_or_else(|| failure!(NO_PERMISSION, "the whitelist is off"))?;
+        if let Some(server) = remote.map(server_of) {
+            let reachable = self.host.pod_has_server(server);
+            ensure!(reachable, INVALID_HANDLE, "server {server} does not answer");
+        }
+        let any = !entries.is_empty();
+        ensure!(any, DRV_INTERNAL_ERROR, "only pid 0 or the caller was listed");
+        let limit = if self.machine.soc.has_v3_memory() { 65_535 } else { 32_768 };
+        let added = entries.iter().filter(|e| !whitelist.contains_key(e)).count();
+        let fits = whitelist.len() + added <= limit;
+        ensure!(fits, DRV_INTERNAL_ERROR, "a name takes {limit} pids at most");
+        let now = sys::millis_since_boot();
+        whitelist.extend(entries.into_iter().map(|entry| (entry, now)));
+        Ok(())
+    }
+
+    /// Decides on a request to open one of this process's names.
+    pub fn admit(
+        &self,
+        name: Name,
+        importer: Importer,
+        process: Option<Member>,
+    ) -> Result<Admission> {
+        let exports = &mut *self.exports.lock();
+        let export = exports.live.get_mut(&name).filter(|e| !e.unmapped);
+        let export = export.ok_or_else(unknown_name)?;
+        let remote = self.remote(importer.sdid);
+        let admitted = match &export.whitelist {
+            // Another server learns of a name only by a grant.
+            None => remote.is_none(),
+            Some(whitelist) => whitelist
+                .get(&(remote, importer.tgid))
+                .is_some_and(|&listed| importer.started <= listed),
+        };
+        if !admitted {
+            let v3 = self.machine.soc.has_v3_memory();
+            let code = if v3 { code::NO_PERMISSION } else { code::DRV_INTERNAL_ERROR };
+            let tgid = importer.tgid;
+            let message = format_args!("process {tgid} has not been whitelisted since it started");
+            return Err(Failure::new(code, message));
+        }
+        let ticket = Ticket::issue(&export.arena, &mut exports.last_ticket);
+        let ticket = ticket.ok_or_else(|| failure!(DRV_INTERNAL_ERROR, "too many open imports"))?;
+        if export.openings.len().is_power_of_two() {
+            prune(&mut export.openings);
+        }
+        export.openings.push(Opening { ticket: ticket.clone(), process });
+        Ok(Admission {
+            ticket,
+            offset: arena_offset(export.address),
+            len: export.len,
+            page: export.page,
+        })
+    }
+}

@@ -1,0 +1,232 @@
+//! The importer's side: opening and closing names.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::File;
+use std::io;
+use std::os::unix::fs::MetadataExt;
+use std::sync::{Arc, Weak};
+
+use super::{Admission, Importer, Name, Ticket, unknown_name};
+use crate::device::Chip;
+use crate::error::{Result, ensure, failure};
+use crate::host::Member;
+use crate::memory::{Arena, Home};
+use crate::profile::server_of;
+use crate::sim::Sim;
+use crate::{Soc, sys};
+
+/// One mapping of another process's memory.
+pub(crate) struct Import {
+    name: Name,
+    /// The chip that it was opened on.
+    pub chip: u32,
+    pub home: Home,
+    pub address: usize,
+    /// As exported.
+    pub len: usize,
+    /// Whole pages.
+    pub mapped_len: usize,
+    /// In the exporter's arena.
+    pub offset: usize,
+    pub ticket: Ticket,
+    /// `None` for this process.
+    exporter: Option<Member>,
+}
+
+impl Import {
+    pub fn check_mapped(&self, soc: Soc) -> Result {
+        let address = self.address;
+        ensure!(
+            self.ticket.is_valid() || soc.has_v3_memory(),
+            DRV_INTERNAL_ERROR,
+            "the import at {address:#x} is unmapped: its name was destroyed"
+        );
+        ensure!(
+            self.exporter.is_none_or(Member::is_alive),
+            DRV_INTERNAL_ERROR,
+            "the import at {address:#x} is unmapped: its exporter has died"
+        );
+        Ok(())
+    }
+}
+
+#[derive(Default)]
+pub(crate) struct Imports {
+    by_address: BTreeMap<usize, Arc<Import>>,
+    /// An address for each open that has not been closed.
+    opens: HashMap<Name, Vec<usize>>,
+    /// By inode: all imports from one chip of one process share a descriptor and a mapping.
+    arenas: HashMap<u64, Weak<Arena>>,
+}
+
+impl Imports {
+    pub fn count(&self, on: impl Fn(u32) -> bool) -> usize {
+        self.by_address.values().filter(|i| on(i.chip)).count()
+    }
+
+    pub fn at(&self, address: usize) -> Option<Arc<Import>> {
+        let (start, import) = self.by_address.range(..=address).next_back()?;
+        (address - start < import.mapped_len).then(|| import.clone())
+    }
+
+    fn latest(&self, name: Name) -> Option<&Arc<Import>> {
+        self.by_address.get(self.opens.get(&name)?.last()?)
+    }
+
+    pub fn map_arena(&mut self, file: File, size: usize) -> io::Result<Arc<Arena>> {
+        let inode = file.metadata()?.ino();
+        if let Some(arena) = self.arenas.get(&inode).and_then(Weak::upgrade) {
+            return Ok(arena);
+        }
+        let arena = Arc::new(Arena::map(file, size)?);
+        self.arenas.retain(|_, arena| arena.strong_count() > 0);
+        self.arenas.insert(inode, Arc::downgrade(&arena));
+        Ok(arena)
+    }
+
+    /// Under v2 a process maps a name once, and counts further opens.
+    fn reopen(&mut self, name: Name, chip: u32, soc: Soc) -> Result<Option<usize>> {
+        let Some(import) = self.latest(name).filter(|_| !soc.has_v3_memory()) else {
+            return Ok(None);
+        };
+        let (address, same_chip) = (import.address, import.chip == chip);
+        ensure!(same_chip, DRV_INTERNAL_ERROR, "the name is open on another device");
+        import.check_mapped(soc)?;
+        self.opens.entry(name).or_default().push(address);
+        Ok(Some(address))
+    }
+
+    /// Takes back one open, and tells whether that was the mapping's last.
+    fn count_close(&mut self, import: &Import) -> bool {
+        let Some(opens) = self.opens.get_mut(&import.name) else {
+            return false;
+        };
+        let Some(index) = opens.iter().rposition(|&open| open == import.address) else {
+            return false;
+        };
+        opens.remove(index);
+        let last = !opens.contains(&import.address);
+        if opens.is_empty() {
+            self.opens.remove(&import.name);
+        }
+        last
+    }
+
+    pub fn close_chip(&mut self, chip: u32) {
+        self.by_address.retain(|_, import| {
+            if import.chip == chip {
+                import.ticket.release();
+            }
+            import.chip != chip
+        });
+        self.opens.retain(|_, opens| {
+            opens.retain(|address| self.by_address.contains_key(address));
+            !opens.is_empty()
+        });
+    }
+}
+
+impl Sim {
+    pub fn import(&'static self, name: &[u8], enable_peer_access: bool) -> Result<usize> {
+        let chip = self.working_context()?.chip.clone();
+        let name = self.parse_name(name)?;
+        if let Some(address) = self.imports.write().reopen(name, chip.id, self.machine.soc)? {
+            return Ok(address);
+        }
+        let (admission, exporter) = self.seek_admission(name, chip.id)?;
+        let ticket = admission.ticket.clone();
+        self.map_import(name, &chip, admission, exporter, enable_peer_access)
+            .inspect_err(|_| ticket.release())
+    }
+
+    fn seek_admission(&'static self, name: Name, chip: u32) -> Result<(Admission, Option<Member>)> {
+        let importer = Importer {
+            tgid: self.host.bare_tgid(),
+            sdid: self.machine.sdid(chip),
+            started: sys::start_time().unwrap_or_default(),
+        };
+        let server = server_of(name.sdid);
+        let is_local = server == self.machine.server();
+        let mut outcome = Err(unknown_name());
+        if is_local && name.tgid == importer.tgid {
+            outcome = self.admit(name, importer, None).map(|a| (a, None));
+        }
+        // Processes whose bare TGID is unknown all have the same one.
+        for exporter in self.host.others_with_tgid((!is_local).then_some(server), name.tgid) {
+            outcome = outcome.or_else(|_| {
+                let admission = self.ask_to_open(exporter, name, importer)?;
+                Ok((admission, Some(exporter)))
+            });
+        }
+        outcome
+    }
+
+    fn map_import(
+        &self,
+        name: Name,
+        chip: &Chip,
+        admission: Admission,
+        exporter: Option<Member>,
+        enable_peer_access: bool,
+    ) -> Result<usize> {
+        let Admission { ticket, offset, len, page } = admission;
+        let is_local = server_of(name.sdid) == self.machine.server();
+        if is_local {
+            if enable_peer_access {
+                self.link(chip.id, name.chip)?;
+            }
+            self.devices.check_link(chip.id, name.chip)?;
+        }
+        let mut imports = self.imports.write();
+        // Another thread may have opened the name while this one was asking.
+        if let Some(address) = imports.reopen(name, chip.id, self.machine.soc)? {
+            ticket.release();
+            return Ok(address);
+        }
+        let mapped_len = len.next_multiple_of(page);
+        let address = chip.heap.import_addresses.lock().take(mapped_len, page);
+        let address = address.ok_or_else(|| failure!(MEMORY_ALLOCATION, "no addresses left"))?;
+        let import = Import {
+            name,
+            chip: chip.id,
+            home: if is_local { Home::Chip(name.chip) } else { Home::OtherServer },
+            address,
+            len,
+            mapped_len,
+            offset,
+            ticket,
+            exporter,
+        };
+        imports.by_address.insert(address, Arc::new(import));
+        imports.opens.entry(name).or_default().push(address);
+        Ok(address)
+    }
+
+    pub fn close_import(&self, address: usize) -> Result {
+        self.current_context()?;
+        let import = self.imports.read().by_address.get(&address).cloned();
+        let import = import.ok_or_else(|| failure!(PARAM_INVALID, "no import at {address:#x}"))?;
+        if !self.imports.write().count_close(&import) {
+            return Ok(());
+        }
+        let range = address..address + import.mapped_len;
+        self.audit_release("the import", range.clone());
+        self.imports.write().by_address.remove(&address);
+        import.ticket.release();
+        if let Some(chip) = self.devices.open_chip(import.chip) {
+            chip.heap.import_addresses.lock().give_back(range);
+        }
+        Ok(())
+    }
+
+    /// Closes one mapping if this process imported the name, and otherwise destroys the name.
+    pub fn close_name(&self, bytes: &[u8]) -> Result {
+        self.current_context()?;
+        let name = self.parse_name(bytes)?;
+        let imported = self.imports.read().latest(name).map(|i| i.address);
+        match imported {
+            Some(address) => self.close_import(address),
+            None => self.destroy_name(bytes),
+        }
+    }
+}

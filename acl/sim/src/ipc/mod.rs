@@ -1,0 +1,27 @@
+//! Device memory shared between processes by name.
+//!
+//! An importer asks the exporter's service thread once, and gets the exporter's arena and a
+//! ticket. From then on it needs nothing from that process but that it lives.
+
+mod export;
+mod import;
+mod name;
+mod ticket;
+
+pub(crate) use export::{Admission, Exports, Importer};
+pub(crate) use import::{Import, Imports};
+pub(crate) use name::{NAME_BUFFER, Name};
+pub(crate) use ticket::Ticket;
+
+use crate::error::{Failure, Result, failure};
+use crate::sim::Sim;
+
+fn unknown_name() -> Failure {
+    failure!(DRV_INTERNAL_ERROR, "the IPC name is unknown or destroyed")
+}
+
+impl Sim {
+    fn parse_name(&self, bytes: &[u8]) -> Result<Name> {
+        Name::decode(bytes, self.machine.soc).ok_or_else(unknown_name)
+    }
+}

@@ -1,0 +1,116 @@
+//! Memory that other threads and processes may change at any time. It is only ever copied or
+//! used atomically, never lent out as a Rust slice.
+
+use std::io;
+use std::marker::PhantomData;
+use std::os::fd::AsFd;
+use std::ptr;
+use std::sync::atomic::{AtomicU8, AtomicU64};
+
+use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+
+/// A readable and writable range of host memory.
+#[derive(Clone, Copy)]
+pub(crate) struct Bytes<'a> {
+    start: *mut u8,
+    len: usize,
+    memory: PhantomData<&'a mut [u8]>,
+}
+
+impl<'a> Bytes<'a> {
+    /// # Safety
+    /// For `'a`, the range must be valid for the reads and writes that are made through it.
+    pub unsafe fn from_raw(start: *mut u8, len: usize) -> Self {
+        let memory = PhantomData;
+        Self { start, len, memory }
+    }
+
+    pub fn of(buffer: &'a mut [u8]) -> Self {
+        // SAFETY: the buffer is borrowed exclusively for 'a.
+        unsafe { Self::from_raw(buffer.as_mut_ptr(), buffer.len()) }
+    }
+
+    pub fn address(self) -> usize {
+        self.start.expose_provenance()
+    }
+
+    pub fn len(self) -> usize {
+        self.len
+    }
+
+    pub fn slice(self, offset: usize, len: usize) -> Self {
+        assert!(offset <= self.len && len <= self.len - offset);
+        let start = self.start.wrapping_add(offset);
+        Self { start, len, ..self }
+    }
+
+    pub fn copy_from(self, source: Bytes<'_>) {
+        assert_eq!(self.len, source.len);
+        // SAFETY: both ranges are valid for this length, and may overlap.
+        unsafe { ptr::copy(source.start, self.start, self.len) }
+    }
+
+    pub fn fill(self, value: u8) {
+        // SAFETY: the range is valid for writes.
+        unsafe { ptr::write_bytes(self.start, value, self.len) }
+    }
+}
+
+/// A shared mapping, committed page by page as it is touched.
+pub(crate) struct Mapping {
+    start: *mut u8,
+    len: usize,
+}
+
+// SAFETY: the mapping belongs to no thread.
+unsafe impl Send for Mapping {}
+// SAFETY: it is reached only through raw copies and atomics.
+unsafe impl Sync for Mapping {}
+
+const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
+
+impl Mapping {
+    pub fn of_file(file: impl AsFd, len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let start =
+            unsafe { mm::mmap(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED, file, 0) }?;
+        // A core dump would otherwise commit the whole of a sparse file.
+        // SAFETY: the range was just mapped, and this advice leaves its contents alone.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontDump) };
+        let start = start.cast();
+        Ok(Self { start, len })
+    }
+
+    pub fn anonymous(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED) }?;
+        let start = start.cast();
+        Ok(Self { start, len })
+    }
+
+    pub fn bytes(&self) -> Bytes<'_> {
+        // SAFETY: the range stays mapped while `self` is borrowed.
+        unsafe { Bytes::from_raw(self.start, self.len) }
+    }
+
+    pub fn byte(&self, offset: usize) -> &AtomicU8 {
+        assert!(offset < self.len);
+        // SAFETY: the byte is in bounds, and stays mapped while `self` is borrowed.
+        unsafe { AtomicU8::from_ptr(self.start.add(offset)) }
+    }
+
+    /// The `index`th 8-byte word.
+    pub fn word(&self, index: usize) -> &AtomicU64 {
+        assert!(index < self.len / 8);
+        // SAFETY: as in `byte`; mappings start on a page, so the word is aligned.
+        unsafe { AtomicU64::from_ptr(self.start.add(index * 8).cast()) }
+    }
+}
+
+impl Drop for Mapping {
+    fn drop(&mut self) {
+        // SAFETY: nothing borrows the range any more.
+        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+    }
+}

@@ -1,0 +1,117 @@
+//! Device and pinned memory: allocating and freeing it.
+
+mod arena;
+mod copy;
+mod heap;
+mod pinned;
+mod ranges;
+mod region;
+
+use std::ops::Range;
+
+pub(crate) use arena::{Arena, TICKETS};
+pub(crate) use copy::{Operand, direction_of};
+use heap::Layout;
+pub(crate) use heap::{Heap, arena_offset, chip_of};
+pub(crate) use pinned::PinnedMemory;
+pub(crate) use region::{Home, Region};
+
+use crate::error::{Result, ensure, failure};
+use crate::host::Resource;
+use crate::sim::Sim;
+
+/// The device's page sizes, whatever the host's is.
+const PAGE: usize = 4 << 10;
+const HUGE_PAGE: usize = 2 << 20;
+const GIANT_PAGE: usize = 1 << 30;
+
+/// What new memory is full of.
+const JUNK: u8 = 0xA5;
+
+impl Sim {
+    pub fn malloc(&self, size: usize, policy: u32, padded: bool) -> Result<usize> {
+        let context = self.working_context()?;
+        let (chip, capacity) = (&context.chip, self.machine.memory);
+        let exhausted = || {
+            let (id, free) = (chip.id, self.free_memory(chip.id));
+            failure!(MEMORY_ALLOCATION, "cannot allocate {size} bytes: device {id} has {free} free")
+        };
+        if size > capacity {
+            return Err(exhausted());
+        }
+        let layout = Layout::new(size, policy, padded && !self.machine.soc.has_v3_memory());
+        let span = layout.span as u64;
+        if !self.host.claim(Resource::Memory, chip.id, span, capacity as u64) {
+            return Err(exhausted());
+        }
+        chip.heap.allocate(layout).ok_or_else(|| {
+            self.host.release(Resource::Memory, chip.id, span);
+            exhausted()
+        })
+    }
+
+    pub fn free(&self, address: usize) -> Result {
+        let unknown = || failure!(PARAM_INVALID, "{address:#x} does not start an allocation");
+        let chip = chip_of(address).and_then(|id| self.devices.open_chip(id));
+        let chip = chip.ok_or_else(unknown)?;
+        let block = chip.heap.block_at(address);
+        let (_, layout) = block.filter(|&(start, _)| start == address).ok_or_else(unknown)?;
+        // Before the removal, which could make that very work fault and leave the queue.
+        self.audit_release("device memory", address..address + layout.size);
+        let layout = chip.heap.remove(address).ok_or_else(unknown)?;
+        if self.exports.lock().note_free(address, layout.span) {
+            let detail = format_args!("{address:#x} was freed before its IPC name was destroyed");
+            self.violation("free-while-named", detail);
+        }
+        chip.heap.recycle(address..address + layout.span);
+        self.host.release(Resource::Memory, chip.id, layout.span as u64);
+        Ok(())
+    }
+
+    pub fn audit_release(&self, what: &str, memory: Range<usize>) {
+        if self.is_queued(|work| work.uses(&memory)) {
+            let detail = format_args!("{what} at {:#x} went under queued work", memory.start);
+            self.violation("free-in-use", detail);
+        }
+    }
+
+    pub fn malloc_host(&self, size: usize) -> Result<usize> {
+        self.pinned.allocate(self.working_context()?.chip.id, size)
+    }
+
+    pub fn free_host(&self, address: usize) -> Result {
+        let unknown = || failure!(PARAM_INVALID, "{address:#x} does not start pinned memory");
+        let block = self.pinned.find(address).filter(|&(_, offset)| offset == 0);
+        let len = block.ok_or_else(unknown)?.0.bytes().len();
+        self.audit_release("pinned memory", address..address + len);
+        self.pinned.free(address).ok_or_else(unknown)?;
+        Ok(())
+    }
+
+    fn free_memory(&self, chip: u32) -> usize {
+        let used = self.host.used(Resource::Memory, chip);
+        let used = usize::try_from(used).unwrap_or(usize::MAX);
+        self.machine.memory.saturating_sub(used)
+    }
+
+    /// Free and total bytes. Every attribute describes the one pool that a chip has.
+    pub fn memory_info(&self, attribute: u32) -> Result<(usize, usize)> {
+        let chip = self.working_context()?.chip.id;
+        let known = attribute <= 17;
+        ensure!(known, INVALID_MEMORY_TYPE, "no memory attribute {attribute}");
+        Ok((self.free_memory(chip), self.machine.memory))
+    }
+
+    /// The start and size of the allocation, or of the exported range, around an address.
+    pub fn address_range(&self, address: usize) -> Result<(usize, usize)> {
+        self.working_context()?;
+        let allocation = || {
+            let chip = self.devices.open_chip(chip_of(address)?)?;
+            let (start, layout) = chip.heap.block_at(address)?;
+            Some((start, layout.size))
+        };
+        let import = self.imports.read().at(address);
+        let range = import.map(|i| (i.address, i.len)).or_else(allocation);
+        range.ok_or_else(|| failure!(PARAM_INVALID, "{address:#x} is not device memory"))
+    }
+}

@@ -1,0 +1,59 @@
+//! Host memory from `aclrtMallocHost`.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use parking_lot::RwLock;
+
+use super::JUNK;
+use crate::error::{Result, failure};
+use crate::mapping::Mapping;
+
+/// Only this much of a new block is dirtied, so that a large one commits no memory.
+const DIRTIED: usize = 1 << 20;
+
+struct Block {
+    chip: u32,
+    mapping: Arc<Mapping>,
+}
+
+#[derive(Default)]
+pub(crate) struct PinnedMemory {
+    blocks: RwLock<BTreeMap<usize, Block>>,
+}
+
+impl PinnedMemory {
+    pub fn allocate(&self, chip: u32, size: usize) -> Result<usize> {
+        let mapping = Mapping::anonymous(size)
+            .map_err(|error| failure!(MEMORY_ALLOCATION, "cannot pin {size} bytes: {error}"))?;
+        mapping.bytes().slice(0, size.min(DIRTIED)).fill(JUNK);
+        let (address, mapping) = (mapping.bytes().address(), Arc::new(mapping));
+        self.blocks.write().insert(address, Block { chip, mapping });
+        Ok(address)
+    }
+
+    pub fn free(&self, address: usize) -> Option<Arc<Mapping>> {
+        Some(self.blocks.write().remove(&address)?.mapping)
+    }
+
+    /// The block that holds the address, and the offset in it.
+    pub fn find(&self, address: usize) -> Option<(Arc<Mapping>, usize)> {
+        let blocks = self.blocks.read();
+        let (start, Block { mapping, .. }) = blocks.range(..=address).next_back()?;
+        (address - start < mapping.bytes().len()).then(|| (mapping.clone(), address - start))
+    }
+
+    pub fn count(&self, on: impl Fn(u32) -> bool) -> usize {
+        self.blocks.read().values().filter(|b| on(b.chip)).count()
+    }
+
+    /// Forgets a chip's blocks but leaves them mapped, so that a leak is a report and no crash.
+    pub fn abandon_chip(&self, chip: u32) {
+        self.blocks.write().retain(|_, block| {
+            if block.chip == chip {
+                std::mem::forget(block.mapping.clone());
+            }
+            block.chip != chip
+        });
+    }
+}

@@ -1,0 +1,156 @@
+//! From an address and a length to the bytes behind them, with every check on the way.
+
+use std::sync::Arc;
+
+use super::arena::Arena;
+use super::heap::{arena_offset, chip_of, is_import};
+use crate::error::{Result, ensure, failure};
+use crate::ipc::Import;
+use crate::mapping::{Bytes, Mapping};
+use crate::sim::Sim;
+
+/// Where memory physically is.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Home {
+    Host,
+    Chip(u32),
+    OtherServer,
+}
+
+enum Backing<'a> {
+    Pageable(Bytes<'a>),
+    Pinned(Arc<Mapping>),
+    Allocated(u32, Arc<Arena>),
+    Imported(Arc<Import>),
+}
+
+/// A range that lies within one block of memory.
+pub(crate) struct Region<'a> {
+    backing: Backing<'a>,
+    offset: usize,
+    pub address: usize,
+    pub len: usize,
+}
+
+enum Storage<'a> {
+    Host(Bytes<'a>),
+    Device(&'a Arena),
+}
+
+impl<'a> Region<'a> {
+    pub fn pageable(bytes: Bytes<'a>) -> Self {
+        Self {
+            backing: Backing::Pageable(bytes),
+            offset: 0,
+            address: bytes.address(),
+            len: bytes.len(),
+        }
+    }
+
+    pub fn is_pageable(&self) -> bool {
+        matches!(self.backing, Backing::Pageable(_))
+    }
+
+    pub fn home(&self) -> Home {
+        match &self.backing {
+            Backing::Pageable(_) | Backing::Pinned(_) => Home::Host,
+            Backing::Allocated(chip, _) => Home::Chip(*chip),
+            Backing::Imported(import) => import.home,
+        }
+    }
+
+    /// Whether this is an import of another device's or server's memory.
+    pub fn is_foreign(&self) -> bool {
+        matches!(&self.backing, Backing::Imported(i) if i.home != Home::Chip(i.chip))
+    }
+
+    /// Fails if the memory is on a lost chip, or is an import that has been unmapped.
+    pub fn check_alive(&self, sim: &Sim) -> Result {
+        if let Home::Chip(chip) = self.home() {
+            sim.devices.check_present(chip)?;
+        }
+        match &self.backing {
+            Backing::Imported(import) => import.check_mapped(sim.machine.soc),
+            _ => Ok(()),
+        }
+    }
+
+    /// Fails unless tasks on the chip have a path to this memory.
+    pub fn check_path(&self, sim: &Sim, chip: u32) -> Result {
+        match (self.home(), chip_of(self.address)) {
+            (Home::Chip(home), _) => sim.devices.check_link(chip, home),
+            (Home::OtherServer, Some(importer)) => sim.devices.check_link(chip, importer),
+            _ => Ok(()),
+        }
+    }
+
+    fn storage(&self) -> Storage<'_> {
+        match &self.backing {
+            Backing::Pageable(bytes) => Storage::Host(*bytes),
+            Backing::Pinned(block) => Storage::Host(block.bytes().slice(self.offset, self.len)),
+            Backing::Allocated(_, arena) => Storage::Device(arena),
+            Backing::Imported(import) => Storage::Device(&import.ticket.arena),
+        }
+    }
+
+    pub fn copy_from(&self, source: &Region<'_>) {
+        match (self.storage(), source.storage()) {
+            (Storage::Host(to), Storage::Host(from)) => to.copy_from(from),
+            (Storage::Host(to), Storage::Device(from)) => from.read(source.offset, to),
+            (Storage::Device(to), Storage::Host(from)) => to.write(self.offset, from),
+            (Storage::Device(to), Storage::Device(from)) => {
+                to.copy_from(self.offset, from, source.offset, self.len);
+            }
+        }
+    }
+
+    pub fn fill(&self, value: u8) {
+        match self.storage() {
+            Storage::Host(bytes) => bytes.fill(value),
+            Storage::Device(arena) => arena.fill(self.offset, self.len, value),
+        }
+    }
+}
+
+impl Sim {
+    /// Finds device or pinned memory.
+    pub fn locate(&self, address: usize, len: usize) -> Result<Region<'static>> {
+        let found = self.backing_at(address);
+        let (backing, offset, room) =
+            found.ok_or_else(|| failure!(PARAM_INVALID, "{address:#x} is not allocated"))?;
+        ensure!(
+            len <= room,
+            PARAM_INVALID,
+            "{len} bytes at {address:#x} pass the end of the allocation, which has {room} left"
+        );
+        Ok(Region { backing, offset, address, len })
+    }
+
+    /// Gives the backing, the offset in its storage, and the bytes left in the block.
+    fn backing_at(&self, address: usize) -> Option<(Backing<'static>, usize, usize)> {
+        let Some(id) = chip_of(address) else {
+            let (block, offset) = self.pinned.find(address)?;
+            let room = block.bytes().len() - offset;
+            return Some((Backing::Pinned(block), offset, room));
+        };
+        if is_import(address) {
+            let import = self.imports.read().at(address)?;
+            let within = address - import.address;
+            let (offset, room) = (import.offset + within, import.mapped_len - within);
+            return Some((Backing::Imported(import), offset, room));
+        }
+        let chip = self.devices.open_chip(id)?;
+        let (start, layout) = chip.heap.block_at(address)?;
+        let room = (start + layout.size).saturating_sub(address);
+        let backing = Backing::Allocated(id, chip.heap.arena.clone());
+        Some((backing, arena_offset(address), room))
+    }
+
+    /// Finds memory for a task that is running on the chip.
+    pub fn reach(&self, chip: u32, address: usize, len: usize) -> Result<Region<'static>> {
+        let region = self.locate(address, len)?;
+        region.check_path(self, chip)?;
+        region.check_alive(self)?;
+        Ok(region)
+    }
+}

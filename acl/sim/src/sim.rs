@@ -1,0 +1,133 @@
+//! The one simulator of a process.
+
+use std::fs;
+use std::path::Path;
+use std::sync::OnceLock;
+
+use parking_lot::{Mutex, RwLock};
+
+use crate::config::Machine;
+use crate::context::Context;
+use crate::device::Devices;
+use crate::error::{Result, ensure};
+use crate::event::Event;
+use crate::faults::Faults;
+use crate::handles::Handles;
+use crate::host::Host;
+use crate::ipc::{Exports, Imports};
+use crate::kernel::Kernels;
+use crate::memory::PinnedMemory;
+use crate::stream::Stream;
+use crate::{Cann, Config, ConfigError, Latency};
+
+static SIM: OnceLock<Sim> = OnceLock::new();
+static STARTING: Mutex<()> = Mutex::new(());
+
+#[derive(PartialEq)]
+enum Phase {
+    New,
+    Initialized,
+    Finalized,
+}
+
+pub(crate) struct Sim {
+    pub machine: Machine,
+    pub latency: Latency,
+    pub seed: u64,
+    pub host: Host,
+    pub faults: Faults,
+    pub devices: Devices,
+    pub contexts: Handles<Context>,
+    pub streams: Handles<Stream>,
+    pub events: Handles<Event>,
+    pub kernels: Kernels,
+    pub pinned: PinnedMemory,
+    pub exports: Mutex<Exports>,
+    pub imports: RwLock<Imports>,
+    phase: Mutex<Phase>,
+}
+
+/// Sets the simulator up and joins its host. Call it before the first C call, which otherwise
+/// does the same from the environment. Later calls only check that they name the same directory.
+pub fn install(config: Config) -> std::result::Result<(), ConfigError> {
+    let dir = config.dir.clone();
+    let installed = start(|| Ok(config))?.host.dir();
+    let canonical = |dir: &Path| {
+        let resolved = fs::canonicalize(dir).or_else(|_| std::path::absolute(dir));
+        resolved.unwrap_or_else(|_| dir.to_owned())
+    };
+    if dir.as_deref().map(canonical) != installed.map(canonical) {
+        return Err(ConfigError::AlreadyInstalled(installed.map(Into::into)));
+    }
+    Ok(())
+}
+
+fn start(
+    config: impl FnOnce() -> std::result::Result<Config, ConfigError>,
+) -> std::result::Result<&'static Sim, ConfigError> {
+    let _starting = STARTING.lock();
+    if let Some(sim) = SIM.get() {
+        return Ok(sim);
+    }
+    let config = config()?;
+    config.check()?;
+    let (host, machine) = Host::join(&config)?;
+    let faults = config.fault_rules(machine.devices)?;
+    let sim = Sim {
+        devices: Devices::new(config.visible_chips(machine.devices)),
+        machine,
+        latency: config.latency.unwrap_or_default(),
+        seed: config.seed.unwrap_or_default(),
+        host,
+        faults: Faults::default(),
+        contexts: Handles::new("context"),
+        streams: Handles::new("stream"),
+        events: Handles::new("event"),
+        kernels: Kernels::new(),
+        pinned: PinnedMemory::default(),
+        exports: Mutex::default(),
+        imports: RwLock::default(),
+        phase: Mutex::new(Phase::New),
+    };
+    sim.arm(faults);
+    let sim = SIM.get_or_init(|| sim);
+    sim.answer_other_processes().map_err(ConfigError::Start)?;
+    Ok(sim)
+}
+
+impl Sim {
+    pub fn get() -> std::result::Result<&'static Self, ConfigError> {
+        SIM.get().map_or_else(|| start(Config::from_env), Ok)
+    }
+
+    /// The CANN version. It leaves [`install`] possible, unless only a host can tell the answer.
+    pub fn cann() -> Cann {
+        if SIM.get().is_none() {
+            let config = Config::from_env().unwrap_or_default();
+            if config.cann.is_some() || config.dir.is_none() {
+                return config.cann.unwrap_or_default();
+            }
+        }
+        Self::get().map(|sim| sim.machine.cann).unwrap_or_default()
+    }
+
+    pub fn init(&self, config_file: Option<&Path>) -> Result {
+        let mut phase = self.phase.lock();
+        let repeated = *phase == Phase::Initialized;
+        ensure!(!repeated, REPEAT_INITIALIZE, "already initialized");
+        if let Some(file) = config_file {
+            ensure!(file.is_file(), INVALID_FILE, "no file {}", file.display());
+        }
+        *phase = Phase::Initialized;
+        Ok(())
+    }
+
+    /// Like the real call, it leaves open devices usable.
+    pub fn finalize(&self) -> Result {
+        let before = std::mem::replace(&mut *self.phase.lock(), Phase::Finalized);
+        let repeated = before == Phase::Finalized;
+        ensure!(!repeated, REPEAT_FINALIZE, "already finalized");
+        self.report_leaks(None, "at aclFinalize");
+        Ok(())
+    }
+}

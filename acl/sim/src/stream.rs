@@ -1,0 +1,141 @@
+//! Streams: who may use one, and what its queries report.
+
+use std::sync::Arc;
+use std::thread;
+use std::time::Duration;
+
+use crate::context::Health;
+use crate::device::Chip;
+use crate::engine::{Queue, Task, Work};
+use crate::error::{Result, ensure};
+use crate::faults;
+use crate::handles::Handle;
+use crate::host::Resource;
+use crate::profile::STREAMS_PER_CHIP;
+use crate::sim::Sim;
+
+const ABORT_TIME: Duration = Duration::from_millis(10);
+
+pub(crate) struct Stream {
+    pub chip: Arc<Chip>,
+    pub context: Handle,
+    pub queue: Arc<Queue>,
+}
+
+impl Sim {
+    pub fn new_stream(
+        &self,
+        chip: &Arc<Chip>,
+        context: Handle,
+        health: &Arc<Health>,
+    ) -> Result<Arc<Stream>> {
+        let id = chip.id;
+        ensure!(
+            self.host.claim(Resource::Streams, id, 1, STREAMS_PER_CHIP),
+            NO_STREAM_RESOURCE,
+            "all {STREAMS_PER_CHIP} streams of device {id} are in use"
+        );
+        Ok(Arc::new(Stream {
+            chip: chip.clone(),
+            context,
+            queue: chip.engine.add_queue(health.clone()),
+        }))
+    }
+
+    /// Drops what is still queued, and gives the stream back to the chip.
+    pub fn retire_stream(&self, stream: &Stream) {
+        stream.chip.engine.remove_queue(&stream.queue);
+        self.host.release(Resource::Streams, stream.chip.id, 1);
+    }
+
+    /// The stream, for a call that any current context may make. Null is the default stream.
+    fn any_stream(&self, handle: Handle) -> Result<(Arc<Stream>, Handle)> {
+        let named = (handle != 0).then(|| self.streams.get(handle)).transpose()?;
+        let context = self.current_context()?;
+        let stream = named.unwrap_or_else(|| context.default_stream.clone());
+        Ok((stream, context.handle))
+    }
+
+    /// The stream, for a call that needs the stream's own context to be current.
+    pub fn own_stream(&self, handle: Handle) -> Result<Arc<Stream>> {
+        let (stream, current) = self.any_stream(handle)?;
+        ensure!(
+            stream.context == current,
+            STREAM_CONTEXT,
+            "stream {handle:#x} does not belong to the current context"
+        );
+        Ok(stream)
+    }
+
+    pub fn create_stream(&self) -> Result<Handle> {
+        let context = self.working_context()?;
+        let stream = self.new_stream(&context.chip, context.handle, &context.health)?;
+        Ok(self.streams.add(stream))
+    }
+
+    pub fn destroy_stream(&self, handle: Handle, force: bool) -> Result {
+        let stream = self.own_stream(handle)?;
+        if !force {
+            stream.chip.engine.drain(&stream.queue);
+        }
+        self.streams.remove(handle)?;
+        self.retire_stream(&stream);
+        Ok(())
+    }
+
+    /// Gives a lost device precedence over whatever its loss made a call report.
+    fn unless_lost<T>(&self, stream: &Stream, outcome: Result<T>) -> Result<T> {
+        self.devices.check_present(stream.chip.id)?;
+        outcome
+    }
+
+    pub fn submit(&self, stream: &Stream, work: Work) -> Result {
+        let task = Task::new(work, faults::current_call_is_doomed());
+        self.unless_lost(stream, stream.chip.engine.submit(&stream.queue, task))
+    }
+
+    pub fn wait_for(&self, stream: &Stream) -> Result {
+        self.unless_lost(stream, stream.chip.engine.synchronize(&stream.queue))
+    }
+
+    pub fn synchronize_stream(&self, handle: Handle) -> Result {
+        self.wait_for(&self.any_stream(handle)?.0)
+    }
+
+    pub fn stream_is_idle(&self, handle: Handle) -> Result<bool> {
+        let (stream, _) = self.any_stream(handle)?;
+        // Read first: a fault is published before the progress that it causes.
+        let idle = stream.queue.is_idle();
+        self.unless_lost(&stream, stream.queue.health.check().map(|()| idle))
+    }
+
+    pub fn abort_stream(&self, handle: Handle) -> Result {
+        let stream = self.own_stream(handle)?;
+        self.devices.check_present(stream.chip.id)?;
+        // Work goes on meanwhile: nothing is safe to free until the call returns.
+        thread::sleep(ABORT_TIME);
+        stream.chip.engine.abort(&stream.queue);
+        Ok(())
+    }
+
+    pub fn set_failure_mode(&self, handle: Handle, mode: u64) -> Result {
+        ensure!(mode <= 1, PARAM_INVALID, "{mode} is not a failure mode");
+        let stream = self.own_stream(handle)?;
+        self.devices.check_present(stream.chip.id)?;
+        if mode == 1 {
+            stream.queue.stop_on_failure();
+        }
+        ensure!(
+            mode == 1 || !stream.queue.stops_on_failure(),
+            FEATURE_NOT_SUPPORT,
+            "a stream cannot leave stop-on-failure mode"
+        );
+        Ok(())
+    }
+
+    /// Whether any stream of any chip holds such work, running or waiting.
+    pub fn is_queued(&self, matches: impl Fn(&Work) -> bool) -> bool {
+        let mut chips = self.devices.open_chips();
+        chips.any(|chip| chip.engine.holds(&matches))
+    }
+}
