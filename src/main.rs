@@ -1,1 +1,14 @@
-fn main(){}
+//! npud: a per-node daemon for Huawei Ascend NPUs, and its command-line tools.
+//!
+//! A request goes one way: `rpc`, `broker`, `device`, and then CANN.
+
+mod broker;
+mod cli;
+mod device;
+mod error;
+mod limits;
+mod rpc;
+
+fn main() -> std::process::ExitCode {
+    cli::run()
+}

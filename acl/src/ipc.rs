@@ -6,10 +6,10 @@ use std::ffi::{CStr, CString};
 use std::sync::Arc;
 use std::{fmt, ptr};
 
-use crate::error::OrIfMissing;
+use crate::error::{OrIfMissing, report_release};
 use crate::functions::{Raw, ServerPid};
 use crate::memory::Origin;
-use crate::{Acl, Context, DeviceMemory, Error, Result};
+use crate::{Acl, Context, DeviceMemory, Error, Result, code};
 
 /// The least that the driver accepts, the closing NUL included.
 const NAME_BUFFER: usize = 65;
@@ -72,6 +72,7 @@ impl fmt::Debug for IpcName {
 pub struct Export {
     memory: Arc<DeviceMemory>,
     name: IpcName,
+    destroyed: bool,
 }
 
 impl Export {
@@ -92,7 +93,7 @@ impl Export {
             })
         }?;
         let name = CStr::from_bytes_until_nul(&buffer).map_or(&buffer[..], CStr::to_bytes);
-        Ok(Self { memory: memory.clone(), name: IpcName::new(name)? })
+        Ok(Self { memory: memory.clone(), name: IpcName::new(name)?, destroyed: false })
     }
 
     pub fn name(&self) -> &IpcName {
@@ -126,20 +127,33 @@ impl Export {
         }
         .map_err(|error| self.name.redact(error))
     }
+
+    /// Destroys the name. After a failure it is still there, and this can be tried again.
+    pub fn destroy(&mut self) -> Result<()> {
+        if self.destroyed {
+            return Ok(());
+        }
+        let (acl, name) = (self.memory.context.enter()?, self.name.padded());
+        let name = name.as_ptr().cast();
+        // SAFETY: the name is a C string.
+        unsafe {
+            call!(acl, aclrtIpcMemClose(name))
+                .or_if_missing(|| call!(acl, rtIpcDestroyMemoryName(name)))
+        }
+        .map_err(|error| self.name.redact(error))?;
+        self.destroyed = true;
+        Ok(())
+    }
 }
 
 impl Drop for Export {
     fn drop(&mut self) {
-        let name = self.name.padded();
-        let name = name.as_ptr().cast();
-        self.memory.context.release(|acl| {
-            // SAFETY: the name is a C string.
-            unsafe {
-                call!(acl, aclrtIpcMemClose(name))
-                    .or_if_missing(|| call!(acl, rtIpcDestroyMemoryName(name)))
-            }
-            .map_err(|error| self.name.redact(error))
-        });
+        let outcome = self.destroy();
+        if outcome.as_ref().is_err_and(|error| error.code() != Some(code::RT_LOST_HEARTBEAT)) {
+            // Importers would see whatever was allocated there next, so it is never freed.
+            std::mem::forget(self.memory.clone());
+        }
+        report_release(outcome);
     }
 }
 

@@ -1,0 +1,127 @@
+//! npud's gRPC API, generated from the files in `npud/v1`.
+
+/// The package `npud.v1`.
+pub mod v1 {
+    tonic::include_proto!("npud.v1");
+}
+
+/// The API's encoded `FileDescriptorSet`, for reflection.
+pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descriptors.bin"));
+
+/// The metadata key by which a call names its lease, in decimal.
+pub const LEASE_KEY: &str = "npud-lease";
+/// The `domain` of each error's `google.rpc.ErrorInfo`.
+pub const ERROR_DOMAIN: &str = "npud";
+/// Where the service listens, unless told otherwise.
+pub const DEFAULT_SOCKET: &str = "/run/npud/npud.sock";
+
+/// The most that one request may encode to.
+pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
+/// The most that one `Write`, `Read` or upload chunk may carry.
+pub const MAX_INLINE_BYTES: usize = 2 << 20;
+
+/// HTTP/2 settings for both ends. The connection has room for several streams' windows, so that
+/// one stalled transfer cannot hold up the other calls.
+pub mod http2 {
+    pub const STREAM_WINDOW: u32 = 4 << 20;
+    pub const CONNECTION_WINDOW: u32 = 64 << 20;
+    pub const FRAME_BYTES: u32 = 1 << 20;
+}
+
+/// The element types of a [`v1::Tensor`], as safetensors spells them, and their bits.
+pub const DTYPES: [(&str, u64); 22] = [
+    ("BOOL", 8),
+    ("U8", 8),
+    ("I8", 8),
+    ("U16", 16),
+    ("I16", 16),
+    ("U32", 32),
+    ("I32", 32),
+    ("U64", 64),
+    ("I64", 64),
+    ("F4", 4),
+    ("F6_E2M3", 6),
+    ("F6_E3M2", 6),
+    ("F8_E4M3", 8),
+    ("F8_E5M2", 8),
+    ("F8_E8M0", 8),
+    ("F8_E4M3FNUZ", 8),
+    ("F8_E5M2FNUZ", 8),
+    ("F16", 16),
+    ("BF16", 16),
+    ("F32", 32),
+    ("F64", 64),
+    ("C64", 64),
+];
+
+pub fn dtype_bits(dtype: &str) -> Option<u64> {
+    DTYPES.iter().find(|(name, _)| *name == dtype).map(|(_, bits)| *bits)
+}
+
+impl v1::Address {
+    pub fn new(buffer: u64, offset_bytes: u64) -> Self {
+        Self { base: Some(v1::address::Base::Buffer(buffer)), offset_bytes }
+    }
+}
+
+impl v1::Command {
+    /// What this command counts against [`v1::Credits::bytes`].
+    pub fn credit_bytes(&self) -> u64 {
+        let returned = match &self.kind {
+            Some(v1::command::Kind::Read(read)) => read.size_bytes.min(MAX_INLINE_BYTES as u64),
+            _ => 0,
+        };
+        prost::Message::encoded_len(self) as u64 + returned
+    }
+}
+
+impl v1::Name {
+    /// A name of the caller's own.
+    pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
+        Self { namespace: namespace.into(), name: name.into(), owner_uid: None }
+    }
+
+    /// The same name in another user's namespaces.
+    pub fn of_user(self, uid: u32) -> Self {
+        Self { owner_uid: Some(uid), ..self }
+    }
+}
+
+/// A name in the default namespace.
+impl From<&str> for v1::Name {
+    fn from(name: &str) -> Self {
+        Self::new("", name)
+    }
+}
+
+impl v1::Grant {
+    pub fn new(who: v1::grantee::Who, access: v1::Access) -> Self {
+        Self { grantee: Some(v1::Grantee { who: Some(who) }), access: access.into() }
+    }
+
+    pub fn attach_by_lease(lease: u64) -> Self {
+        Self::new(v1::grantee::Who::Lease(lease), v1::Access::Attach)
+    }
+
+    pub fn attach_by_user(uid: u32) -> Self {
+        Self::new(v1::grantee::Who::Uid(uid), v1::Access::Attach)
+    }
+
+    pub fn attach_by_group(gid: u32) -> Self {
+        Self::new(v1::grantee::Who::Gid(gid), v1::Access::Attach)
+    }
+}
+
+impl v1::Tensor {
+    /// Its `stride`, with the row-major one filled in where that is empty.
+    pub fn strides(&self) -> Vec<u64> {
+        if !self.stride.is_empty() {
+            return self.stride.clone();
+        }
+        let mut strides = vec![1_u64; self.shape.len()];
+        for axis in (1..strides.len()).rev() {
+            strides[axis - 1] = strides[axis].saturating_mul(self.shape[axis].max(1));
+        }
+        strides
+    }
+}

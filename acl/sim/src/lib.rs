@@ -1,6 +1,6 @@
 //! A strict software Ascend NPU behind CANN's C ABI.
 //!
-//! Link it and find its functions with [`symbol`], or load `libnpud_sim.so` in place of CANN's
+//! Link it and take its [`functions`], or load `libnpud_sim.so` in place of CANN's
 //! libraries. `docs/simulator.md` describes what it models.
 //!
 //! `ffi` turns C arguments into safe values and calls a method of the process's one `Sim`. Those
@@ -35,7 +35,7 @@ mod stream;
 mod sys;
 
 pub use config::{Config, ConfigError, Latency};
-pub use ffi::symbol;
+pub use ffi::{functions, symbol};
 pub use kernel::{kernel_object, kernel_object_naming};
 pub use profile::{Cann, Soc};
 pub use sim::install;

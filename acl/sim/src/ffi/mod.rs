@@ -18,8 +18,8 @@ use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::{ptr, slice};
 
-pub use symbols::symbol;
 pub(crate) use symbols::takes_faults;
+pub use symbols::{functions, symbol};
 
 use crate::error::{Failure, Result, code, failure};
 use crate::sim::Sim;

@@ -102,6 +102,12 @@ pub fn symbol(name: &str) -> Option<*const c_void> {
     in_every_cann(name).or_else(|| absent_from_8_1(name).filter(|_| Sim::cann() != Cann::V8_1))
 }
 
+/// The function table of the linked-in simulator. Call [`install`](crate::install) first.
+pub fn functions() -> npud_acl::Functions {
+    // SAFETY: these are this crate's own functions, written to CANN's signatures.
+    unsafe { npud_acl::Functions::resolve(symbol) }
+}
+
 pub(crate) fn takes_faults(name: &str) -> bool {
     let exists = in_every_cann(name).or(absent_from_8_1(name)).is_some();
     exists && !matches!(name, "aclGetRecentErrMsg" | "npudSimulated")

@@ -1,0 +1,160 @@
+//! Device memory.
+
+use std::fmt;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+use npud_proto::MAX_INLINE_BYTES;
+use npud_proto::v1 as pb;
+
+use crate::command::{Command, into_data};
+use crate::handle::{Handle, Kind};
+use crate::{Client, Result};
+
+const UPLOAD_CHUNK: usize = 1 << 20;
+
+/// A buffer. One that this client allocated or imported is freed with its last clone.
+#[derive(Clone)]
+pub struct Buffer {
+    pub(crate) handle: Arc<Handle>,
+    info: pb::BufferInfo,
+}
+
+/// A place in a buffer. `&buffer` converts to its start.
+#[derive(Clone, Copy)]
+pub struct Address<'a> {
+    pub(crate) buffer: &'a Buffer,
+    pub(crate) offset: u64,
+}
+
+impl<'a> From<&'a Buffer> for Address<'a> {
+    fn from(buffer: &'a Buffer) -> Self {
+        buffer.at(0)
+    }
+}
+
+impl Address<'_> {
+    pub(crate) fn encode(self) -> Option<pb::Address> {
+        Some(pb::Address::new(self.buffer.handle(), self.offset))
+    }
+}
+
+impl Client {
+    /// A buffer that someone granted to this client, by the handle they gave it.
+    pub async fn buffer(&self, handle: u64) -> Result<Buffer> {
+        let described = self
+            .memory_service()
+            .describe_buffer(pb::DescribeBufferRequest { buffer: handle })
+            .await?;
+        Ok(Buffer::borrowed(self.clone(), described.into_inner().info.unwrap_or_default()))
+    }
+}
+
+impl Buffer {
+    pub(crate) fn owned(client: Client, info: pb::BufferInfo) -> Self {
+        Self { handle: Handle::new(client, Kind::Buffer, info.buffer), info }
+    }
+
+    pub(crate) fn borrowed(client: Client, info: pb::BufferInfo) -> Self {
+        let buffer = Self::owned(client, info);
+        buffer.handle.disown();
+        buffer
+    }
+
+    pub(crate) fn client(&self) -> &Client {
+        &self.handle.client
+    }
+
+    /// The number to give to a grantee.
+    pub fn handle(&self) -> u64 {
+        self.info.buffer
+    }
+
+    /// Its chip's physical id.
+    pub fn device(&self) -> u32 {
+        self.info.device
+    }
+
+    pub fn size(&self) -> u64 {
+        self.info.size_bytes
+    }
+
+    pub fn at(&self, offset: u64) -> Address<'_> {
+        Address { buffer: self, offset }
+    }
+
+    /// Writes any amount.
+    pub async fn write(&self, offset: u64, data: impl Into<Bytes>) -> Result<()> {
+        let data = data.into();
+        if data.len() <= MAX_INLINE_BYTES {
+            return Command::write(self.at(offset), data).call(self.client()).await.map(drop);
+        }
+        self.upload(offset, data.len() as u64, stream::iter([data])).await
+    }
+
+    /// Reads any amount.
+    pub async fn read(&self, offset: u64, size: u64) -> Result<Bytes> {
+        if size <= MAX_INLINE_BYTES as u64 {
+            return into_data(Command::read(self.at(offset), size).call(self.client()).await?);
+        }
+        let mut chunks = self.download(offset, size).await?;
+        let mut data = Vec::with_capacity(usize::try_from(size).unwrap_or_default());
+        while let Some(chunk) = chunks.try_next().await? {
+            data.extend_from_slice(&chunk);
+        }
+        Ok(data.into())
+    }
+
+    pub async fn fill(&self, offset: u64, size: u64, value: u8) -> Result<()> {
+        Command::fill(self.at(offset), size, value).call(self.client()).await.map(drop)
+    }
+
+    /// Writes `size` bytes as `pieces` gives them, without holding them all.
+    pub async fn upload(
+        &self,
+        offset: u64,
+        size: u64,
+        pieces: impl Stream<Item = Bytes> + Send + 'static,
+    ) -> Result<()> {
+        let header = pb::UploadRequest {
+            dst: self.at(offset).encode(),
+            size_bytes: size,
+            data: Bytes::new(),
+        };
+        let requests = pieces.flat_map(|piece| stream::iter(chunks(piece, UPLOAD_CHUNK)));
+        let requests = requests.map(|data| pb::UploadRequest { data, ..Default::default() });
+        self.client().memory_service().upload(stream::iter([header]).chain(requests)).await?;
+        Ok(())
+    }
+
+    /// Reads `size` bytes in order, without holding them all.
+    pub async fn download(
+        &self,
+        offset: u64,
+        size: u64,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
+        let request = pb::DownloadRequest { src: self.at(offset).encode(), size_bytes: size };
+        let responses = self.client().memory_service().download(request).await?.into_inner();
+        let lease = self.client().clone();
+        Ok(responses.map(move |response| {
+            let _held_until_the_last_chunk = &lease;
+            Ok(response?.data)
+        }))
+    }
+
+    /// Like dropping it, but waits for the daemon if this is the last clone.
+    pub async fn free(self) -> Result<()> {
+        self.handle.release().await
+    }
+}
+
+impl fmt::Debug for Buffer {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.info.fmt(formatter)
+    }
+}
+
+pub(crate) fn chunks(mut data: Bytes, most: usize) -> impl Iterator<Item = Bytes> + Send {
+    std::iter::from_fn(move || (!data.is_empty()).then(|| data.split_to(data.len().min(most))))
+}

@@ -1,0 +1,203 @@
+//! A connection to the daemon, and the lease that it holds.
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use npud_proto::http2;
+use npud_proto::v1::hold_response::Event as HoldEvent;
+use npud_proto::v1::{self as pb, lease_service_client::LeaseServiceClient};
+use tokio::runtime::Handle as Runtime;
+use tokio::task::AbortHandle;
+use tonic::metadata::{Ascii, MetadataValue};
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status, Streaming};
+
+use crate::command::{Command, Launch, Signal, Transfer, Wait};
+use crate::error::root_cause;
+use crate::notice::{Notice, Notices};
+use crate::{Error, ErrorKind, Identity, Result};
+
+pub(crate) type Transport = InterceptedService<Channel, NameLease>;
+
+#[derive(Clone)]
+pub(crate) struct NameLease(MetadataValue<Ascii>);
+
+impl Interceptor for NameLease {
+    fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
+        request.metadata_mut().insert(npud_proto::LEASE_KEY, self.0.clone());
+        Ok(request)
+    }
+}
+
+/// A connection and its lease. The lease ends when the last clone and the last handle made from
+/// it are dropped. It needs the tokio runtime that connected it to keep running.
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Connection>);
+
+pub(crate) struct Connection {
+    transport: Transport,
+    identity: Identity,
+    pub runtime: Runtime,
+    pub notices: Notices,
+    #[cfg(feature = "attach")]
+    pub exports: crate::local::Exports,
+    hold: AbortHandle,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.hold.abort();
+    }
+}
+
+macro_rules! services {
+    ($($accessor:ident: $module:ident::$client:ident,)*) => {
+        impl Client {
+            $(pub(crate) fn $accessor(&self) -> pb::$module::$client<Transport> {
+                pb::$module::$client::new(self.0.transport.clone())
+            })*
+        }
+    };
+}
+
+services! {
+    device_service: device_service_client::DeviceServiceClient,
+    event_service: event_service_client::EventServiceClient,
+    kernel_service: kernel_service_client::KernelServiceClient,
+    memory_service: memory_service_client::MemoryServiceClient,
+    set_service: set_service_client::SetServiceClient,
+    share_service: share_service_client::ShareServiceClient,
+    signal_service: signal_service_client::SignalServiceClient,
+    stream_service: stream_service_client::StreamServiceClient,
+}
+
+impl Client {
+    /// Connects to the socket that `NPUD_SOCKET` names, or else to the service's.
+    pub async fn connect() -> Result<Self> {
+        let named = std::env::var_os("NPUD_SOCKET").filter(|path| !path.is_empty());
+        Self::connect_unix(named.map_or(PathBuf::from(npud_proto::DEFAULT_SOCKET), PathBuf::from))
+            .await
+    }
+
+    pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self> {
+        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
+        Self::connect_to(format!("unix://{}", path.display())).await
+    }
+
+    /// Connects to a daemon's `--plain-tcp` address.
+    pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
+        Self::connect_to(format!("http://{address}")).await
+    }
+
+    async fn connect_to(target: String) -> Result<Self> {
+        let unreachable = |error: tonic::transport::Error| {
+            let message = format!("could not reach npud at {target}: {}", root_cause(&error));
+            Error::new(ErrorKind::Unavailable, "UNREACHABLE", message)
+        };
+        let channel = Endpoint::from_shared(target.clone())
+            .map_err(unreachable)?
+            .initial_stream_window_size(http2::STREAM_WINDOW)
+            .initial_connection_window_size(http2::CONNECTION_WINDOW)
+            .max_frame_size(http2::FRAME_BYTES)
+            .connect()
+            .await
+            .map_err(unreachable)?;
+        let mut events =
+            LeaseServiceClient::new(channel.clone()).hold(pb::HoldRequest {}).await?.into_inner();
+        let Some(pb::HoldResponse { event: Some(HoldEvent::Lease(lease)) }) =
+            events.message().await?
+        else {
+            return Err(Error::unexpected("no lease"));
+        };
+        let transport = InterceptedService::new(channel, NameLease(lease.into()));
+        let identity = LeaseServiceClient::new(transport.clone())
+            .who_am_i(pb::WhoAmIRequest {})
+            .await?
+            .into_inner();
+
+        let (made, connection) = tokio::sync::oneshot::channel();
+        let hold = tokio::spawn(async move {
+            if let Ok(connection) = connection.await {
+                follow_hold(connection, events).await;
+            }
+        });
+        let client = Self(Arc::new(Connection {
+            transport,
+            identity,
+            runtime: Runtime::current(),
+            notices: Notices::default(),
+            #[cfg(feature = "attach")]
+            exports: Default::default(),
+            hold: hold.abort_handle(),
+        }));
+        let _ = made.send(Arc::downgrade(&client.0));
+        Ok(client)
+    }
+
+    /// How the daemon sees this client: its lease, uid, bare TGID and rights.
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// Runs `work` to its end even if the caller stops waiting, so that what it makes gets an
+    /// owner, and is released.
+    pub(crate) async fn uncancellable<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.0
+            .runtime
+            .spawn(work(self.clone()))
+            .await
+            .map_err(|_| Error::disconnected("its tokio runtime has stopped"))?
+    }
+
+    /// Copies within or between chips, in no set order.
+    pub async fn copy(&self, transfers: &[Transfer<'_>]) -> Result<()> {
+        Command::copy(transfers).call(self).await.map(drop)
+    }
+
+    /// Runs a kernel to its end.
+    pub async fn launch(&self, launch: Launch) -> Result<()> {
+        Command::from(launch).call(self).await.map(drop)
+    }
+
+    pub async fn signal(&self, signal: Signal<'_>) -> Result<()> {
+        Command::from(signal).call(self).await.map(drop)
+    }
+
+    /// Copies, and raises the signal once the copies have completed.
+    pub async fn put_signal(&self, transfers: &[Transfer<'_>], signal: Signal<'_>) -> Result<()> {
+        Command::put_signal(transfers, signal).call(self).await.map(drop)
+    }
+
+    /// Gives the value that satisfied the wait.
+    pub async fn wait(&self, wait: Wait<'_>) -> Result<i32> {
+        crate::command::into_word(Command::from(wait).call(self).await?)
+    }
+}
+
+async fn follow_hold(connection: Weak<Connection>, mut events: Streaming<pb::HoldResponse>) {
+    loop {
+        let event = events.message().await;
+        let Some(client) = connection.upgrade().map(Client) else { return };
+        match event
+            .map_err(Error::from)
+            .and_then(|event| event.ok_or_else(|| Error::disconnected("its lease has ended")))
+        {
+            Ok(pb::HoldResponse { event: Some(HoldEvent::Notice(notice)) }) => {
+                client.0.notices.post(notice.into())
+            }
+            #[cfg(feature = "attach")]
+            Ok(pb::HoldResponse { event: Some(HoldEvent::Whitelist(order)) }) => {
+                tokio::spawn(crate::local::carry_out(client, order));
+            }
+            Ok(_) => {}
+            Err(cause) => return client.0.notices.post(Notice::Disconnected { cause }),
+        }
+    }
+}

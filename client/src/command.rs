@@ -1,0 +1,272 @@
+//! Commands, built once for both ways of sending them: as a call, or on a stream.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use npud_proto::v1::{self as pb, argument, command::Kind, command_result::Value};
+
+use crate::handle::Handle;
+use crate::{Address, Buffer, Client, Comparison, Error, Function, Result};
+
+/// One piece of a copy.
+#[derive(Clone, Copy)]
+pub struct Transfer<'a> {
+    dst: Address<'a>,
+    src: Address<'a>,
+    size: u64,
+}
+
+impl<'a> Transfer<'a> {
+    pub fn new(dst: impl Into<Address<'a>>, src: impl Into<Address<'a>>, size: u64) -> Self {
+        Self { dst: dst.into(), src: src.into(), size }
+    }
+}
+
+/// An update of a signal word: a 4-byte-aligned `i32` in device memory.
+#[derive(Clone, Copy)]
+pub struct Signal<'a> {
+    word: Address<'a>,
+    op: pb::SignalOp,
+    value: i32,
+}
+
+impl<'a> Signal<'a> {
+    pub fn set(word: impl Into<Address<'a>>, value: i32) -> Self {
+        Self { word: word.into(), op: pb::SignalOp::Set, value }
+    }
+
+    /// Wraps on overflow.
+    pub fn add(word: impl Into<Address<'a>>, value: i32) -> Self {
+        Self { word: word.into(), op: pb::SignalOp::Add, value }
+    }
+
+    fn encode(self) -> Option<pb::SignalUpdate> {
+        Some(pb::SignalUpdate { word: self.word.encode(), op: self.op.into(), value: self.value })
+    }
+}
+
+/// A wait for a signal word.
+#[derive(Clone, Copy)]
+pub struct Wait<'a> {
+    word: Address<'a>,
+    comparison: Comparison,
+    value: i32,
+    timeout: Option<Duration>,
+}
+
+impl<'a> Wait<'a> {
+    pub fn until(word: impl Into<Address<'a>>, comparison: Comparison, value: i32) -> Self {
+        Self { word: word.into(), comparison, value, timeout: None }
+    }
+
+    /// Zero tests once.
+    pub fn timeout(self, timeout: Duration) -> Self {
+        Self { timeout: Some(timeout), ..self }
+    }
+}
+
+/// A kernel's argument: `&Buffer`, an [`Address`], `u64`, `i32` or `f32`.
+pub struct Argument {
+    value: argument::Value,
+    buffer: Option<Arc<Handle>>,
+}
+
+impl From<Address<'_>> for Argument {
+    fn from(Address { buffer, offset }: Address<'_>) -> Self {
+        Self {
+            value: argument::Value::Address(pb::Address::new(buffer.handle(), offset)),
+            buffer: Some(buffer.handle.clone()),
+        }
+    }
+}
+
+impl From<&Buffer> for Argument {
+    fn from(buffer: &Buffer) -> Self {
+        buffer.at(0).into()
+    }
+}
+
+macro_rules! scalar_arguments {
+    ($($type:ty: $variant:ident),*) => {
+        $(impl From<$type> for Argument {
+            fn from(value: $type) -> Self {
+                Self { value: argument::Value::$variant(value), buffer: None }
+            }
+        })*
+    };
+}
+
+scalar_arguments!(u64: U64, i32: I32, f32: F32);
+
+/// A kernel launch. Arguments are packed in order, each at its natural alignment.
+#[derive(Clone)]
+pub struct Launch {
+    request: pb::LaunchRequest,
+    uses: Vec<Arc<Handle>>,
+}
+
+impl Launch {
+    pub fn new(function: &Function, block_dim: u32) -> Self {
+        let request =
+            pb::LaunchRequest { function: function.handle(), block_dim, ..Default::default() };
+        Self { request, uses: vec![function.module.clone()] }
+    }
+
+    pub fn arg(mut self, argument: impl Into<Argument>) -> Self {
+        let Argument { value, buffer } = argument.into();
+        self.request.arguments.push(pb::Argument { value: Some(value) });
+        self.uses.extend(buffer);
+        self
+    }
+
+    /// Counted from reaching the head of its stream, in place of the daemon's default.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.request.timeout = encode_duration(Some(timeout));
+        self
+    }
+}
+
+pub(crate) struct Command {
+    pub kind: Kind,
+    /// Held until the command has ended, so that a release cannot overtake it.
+    pub uses: Vec<Arc<Handle>>,
+}
+
+/// What a completed command returns, if anything.
+pub(crate) type Output = Option<Value>;
+
+impl Command {
+    fn at(address: Address<'_>, kind: Kind) -> Self {
+        Self { kind, uses: vec![address.buffer.handle.clone()] }
+    }
+
+    pub fn write(dst: Address<'_>, data: Bytes) -> Self {
+        Self::at(dst, Kind::Write(pb::WriteRequest { dst: dst.encode(), data, stream: 0 }))
+    }
+
+    pub fn read(src: Address<'_>, size_bytes: u64) -> Self {
+        Self::at(src, Kind::Read(pb::ReadRequest { src: src.encode(), size_bytes, stream: 0 }))
+    }
+
+    pub fn fill(dst: Address<'_>, size_bytes: u64, value: u8) -> Self {
+        Self::at(
+            dst,
+            Kind::Fill(pb::FillRequest {
+                dst: dst.encode(),
+                size_bytes,
+                value: value.into(),
+                stream: 0,
+            }),
+        )
+    }
+
+    pub fn copy(transfers: &[Transfer<'_>]) -> Self {
+        let (transfers, uses) = encode_transfers(transfers);
+        Self { kind: Kind::Copy(pb::CopyRequest { transfers, stream: 0 }), uses }
+    }
+
+    pub fn put_signal(transfers: &[Transfer<'_>], signal: Signal<'_>) -> Self {
+        let (transfers, mut uses) = encode_transfers(transfers);
+        uses.push(signal.word.buffer.handle.clone());
+        Self {
+            kind: Kind::PutSignal(pb::PutSignalRequest {
+                transfers,
+                update: signal.encode(),
+                stream: 0,
+            }),
+            uses,
+        }
+    }
+
+    /// Sends it as a call of its own, which shares no fate with any other.
+    pub async fn call(self, client: &Client) -> Result<Output> {
+        let Self { kind, uses: _held } = self;
+        Ok(match kind {
+            Kind::Read(request) => {
+                Some(Value::Data(client.memory_service().read(request).await?.into_inner().data))
+            }
+            Kind::Wait(request) => {
+                Some(Value::Word(client.signal_service().wait(request).await?.into_inner().value))
+            }
+            Kind::Write(request) => client.memory_service().write(request).await.map(|_| None)?,
+            Kind::Copy(request) => client.memory_service().copy(request).await.map(|_| None)?,
+            Kind::Fill(request) => client.memory_service().fill(request).await.map(|_| None)?,
+            Kind::Launch(request) => client.kernel_service().launch(request).await.map(|_| None)?,
+            Kind::Signal(request) => client.signal_service().signal(request).await.map(|_| None)?,
+            Kind::PutSignal(request) => {
+                client.signal_service().put_signal(request).await.map(|_| None)?
+            }
+            Kind::RecordEvent(request) => {
+                client.event_service().record_event(request).await.map(|_| None)?
+            }
+            Kind::WaitEvent(request) => {
+                client.event_service().wait_event(request).await.map(|_| None)?
+            }
+            Kind::Synchronize(request) => {
+                client.stream_service().synchronize(request).await.map(|_| None)?
+            }
+        })
+    }
+}
+
+impl From<Launch> for Command {
+    fn from(Launch { request, uses }: Launch) -> Self {
+        Self { kind: Kind::Launch(request), uses }
+    }
+}
+
+impl From<Signal<'_>> for Command {
+    fn from(signal: Signal<'_>) -> Self {
+        Self::at(
+            signal.word,
+            Kind::Signal(pb::SignalRequest { update: signal.encode(), stream: 0 }),
+        )
+    }
+}
+
+impl From<Wait<'_>> for Command {
+    fn from(Wait { word, comparison, value, timeout }: Wait<'_>) -> Self {
+        let (comparison, timeout) = (comparison.into(), encode_duration(timeout));
+        Self::at(
+            word,
+            Kind::Wait(pb::WaitRequest {
+                word: word.encode(),
+                comparison,
+                value,
+                timeout,
+                stream: 0,
+            }),
+        )
+    }
+}
+
+fn encode_transfers(transfers: &[Transfer<'_>]) -> (Vec<pb::Transfer>, Vec<Arc<Handle>>) {
+    let buffers = transfers.iter().flat_map(|transfer| [transfer.dst.buffer, transfer.src.buffer]);
+    let encode = |&Transfer { dst, src, size }| pb::Transfer {
+        dst: dst.encode(),
+        src: src.encode(),
+        size_bytes: size,
+    };
+    (transfers.iter().map(encode).collect(), buffers.map(|buffer| buffer.handle.clone()).collect())
+}
+
+pub(crate) fn encode_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
+    duration.map(|duration| {
+        duration.try_into().unwrap_or(prost_types::Duration { seconds: i64::MAX, nanos: 0 })
+    })
+}
+
+pub(crate) fn into_data(output: Output) -> Result<Bytes> {
+    match output {
+        Some(Value::Data(data)) => Ok(data),
+        _ => Err(Error::unexpected("no data for a read")),
+    }
+}
+
+pub(crate) fn into_word(output: Output) -> Result<i32> {
+    match output {
+        Some(Value::Word(word)) => Ok(word),
+        _ => Err(Error::unexpected("no value for a wait")),
+    }
+}

@@ -1,0 +1,120 @@
+//! A chip, and what can be made on it.
+
+use npud_proto::v1 as pb;
+
+use crate::{Buffer, Client, DeviceInfo, Error, ErrorKind, Result};
+
+/// The variable by which CANN renumbers a process's chips.
+pub const VISIBLE_DEVICES: &str = "ASCEND_RT_VISIBLE_DEVICES";
+
+#[derive(Clone)]
+pub struct Device {
+    pub(crate) client: Client,
+    id: u32,
+}
+
+impl Client {
+    /// All the chips that the daemon serves.
+    pub async fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        Ok(self
+            .device_service()
+            .list_devices(pb::ListDevicesRequest {})
+            .await?
+            .into_inner()
+            .devices)
+    }
+
+    /// A chip by its physical id, which means the same to every process.
+    pub fn physical_device(&self, id: u32) -> Device {
+        Device { client: self.clone(), id }
+    }
+
+    /// A chip as this process numbers them: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, device 0 is chip 4.
+    ///
+    /// Only its own CANN knows how a container renumbers chips, so with the feature `attach` that
+    /// is asked, where there is one.
+    pub async fn device(&self, index: u32) -> Result<Device> {
+        let devices = self.devices().await?;
+        #[cfg(feature = "attach")]
+        let own_numbering = crate::local::physical_ids(self).await;
+        #[cfg(not(feature = "attach"))]
+        let own_numbering: Option<Vec<u32>> = None;
+        let listed = std::env::var(VISIBLE_DEVICES).ok();
+        let served =
+            |matches: &dyn Fn(&DeviceInfo) -> bool| devices.iter().find(|device| matches(device));
+        let device = match (own_numbering, &listed) {
+            (Some(physical), _) => {
+                physical.get(index as usize).and_then(|&id| served(&|device| device.id == id))
+            }
+            (None, Some(listed)) => visible_logical_ids(listed)
+                .get(index as usize)
+                .and_then(|&id| served(&|device| device.logical_id.unwrap_or(device.id) == id)),
+            (None, None) => devices.get(index as usize),
+        };
+        device.map(|device| self.physical_device(device.id)).ok_or_else(|| {
+            let served: Vec<_> = devices.iter().map(|device| device.id).collect();
+            let listed = listed.map(|listed| format!(", and {VISIBLE_DEVICES} is {listed:?}")).unwrap_or_default();
+            let message = format!("this process has no device {index} that the daemon serves; it serves {served:?}{listed}");
+            Error::new(ErrorKind::NotFound, "UNKNOWN_DEVICE", message)
+        })
+    }
+}
+
+/// As CANN reads the list: up to the first bad item, and only if it ascends.
+fn visible_logical_ids(listed: &str) -> Vec<u32> {
+    let before_space = listed.split(' ').next().unwrap_or_default();
+    let ids: Vec<u32> = before_space.split(',').map_while(|item| item.parse().ok()).collect();
+    if ids.is_sorted_by(|earlier, later| earlier < later) { ids } else { Vec::new() }
+}
+
+impl Device {
+    /// The physical id.
+    pub fn id(&self) -> u32 {
+        self.id
+    }
+
+    pub async fn info(&self) -> Result<DeviceInfo> {
+        let found = self.client.devices().await?.into_iter().find(|device| device.id == self.id);
+        found.ok_or_else(|| {
+            Error::new(
+                ErrorKind::NotFound,
+                "UNKNOWN_DEVICE",
+                format!("there is no device {}", self.id),
+            )
+        })
+    }
+
+    /// Allocates a buffer of zeros.
+    pub async fn allocate(&self, size: u64) -> Result<Buffer> {
+        self.allocate_as(size, false).await
+    }
+
+    /// The same, with whole pages to itself, so that other processes can attach it.
+    pub async fn allocate_shareable(&self, size: u64) -> Result<Buffer> {
+        self.allocate_as(size, true).await
+    }
+
+    async fn allocate_as(&self, size_bytes: u64, shareable: bool) -> Result<Buffer> {
+        let device = self.id;
+        let allocate = async move |client: Client| {
+            let request = pb::AllocateRequest { device: Some(device), size_bytes, shareable };
+            let buffer = client.memory_service().allocate(request).await?.into_inner().buffer;
+            Ok(Buffer::owned(client, pb::BufferInfo { buffer, device, size_bytes, shareable }))
+        };
+        self.client.uncancellable(allocate).await
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::visible_logical_ids;
+
+    #[test]
+    fn the_visible_list_reads_as_cann_reads_it() {
+        assert_eq!(visible_logical_ids("4,5"), [4, 5]);
+        assert_eq!(visible_logical_ids("1,3,x,5"), [1, 3]);
+        assert_eq!(visible_logical_ids("1, 2"), [1]);
+        assert_eq!(visible_logical_ids("5,4"), []);
+        assert_eq!(visible_logical_ids(""), []);
+    }
+}

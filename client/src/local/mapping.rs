@@ -1,0 +1,118 @@
+//! Shared memory, mapped into this process.
+
+use std::ops::Deref;
+use std::sync::{Arc, Weak};
+
+use futures_util::future::{select_all, try_join_all};
+use npud_acl::{DeviceMemory, IpcName};
+
+use super::LocalMemory;
+use super::runtime::{self, Confined};
+use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
+
+/// A buffer in this process's address space. The memory stays until this is dropped or the
+/// process ends, even if its owner frees it. It may be dropped on any thread.
+pub struct Mapping {
+    memory: LocalMemory,
+    /// Dropped after the memory, through the same queue: the mapping closes before the detach.
+    attachment: Confined<Attachment>,
+}
+
+impl Buffer {
+    /// Has this process whitelisted, and opens the buffer's name with its own CANN: the one in
+    /// `NPUD_CANN_DIR`, or the simulator if the daemon runs `--sim`, or the one in the usual places.
+    ///
+    /// Attaching a buffer twice gives the same address, mapped until both are dropped.
+    pub async fn attach(&self) -> Result<Mapping> {
+        let attachment = self.whitelist(Importer::ThisProcess).await?;
+        runtime::run(move |runtime| {
+            let (name, device) = (IpcName::new(&attachment.ipc_name())?, attachment.details.device);
+            runtime.mappings.retain(|_, mapping| mapping.strong_count() > 0);
+            let memory = match runtime.mappings.get(&name).and_then(Weak::upgrade) {
+                Some(memory) => memory,
+                None => {
+                    let context = runtime.context(&attachment.handle.client, device)?;
+                    Arc::new(DeviceMemory::import(&context, &name, attachment.size())?)
+                }
+            };
+            runtime.mappings.insert(name, Arc::downgrade(&memory));
+            Ok(Mapping {
+                memory: LocalMemory::new(memory, device),
+                attachment: Confined::new(attachment),
+            })
+        })
+        .await
+    }
+}
+
+impl Mapping {
+    /// This process's id, as the driver knows it.
+    pub fn bare_tgid(&self) -> u32 {
+        self.attachment.bare_tgid()
+    }
+
+    /// See [`Attachment::lost`].
+    pub async fn lost(&self) -> Error {
+        self.attachment.lost().await
+    }
+
+    /// Like dropping it, but waits for the daemon.
+    pub async fn detach(self) -> Result<()> {
+        let Self { memory, attachment } = self;
+        drop(memory);
+        runtime::run(move |_| Ok(attachment.into_inner())).await?.detach().await
+    }
+}
+
+impl Deref for Mapping {
+    type Target = LocalMemory;
+
+    fn deref(&self) -> &LocalMemory {
+        &self.memory
+    }
+}
+
+/// A resident set in this process's address space.
+#[non_exhaustive]
+pub struct AttachedSet {
+    pub tensors: Vec<Tensor>,
+    /// In the order that [`Tensor::buffer_index`] counts.
+    pub mappings: Vec<Mapping>,
+}
+
+impl ResidentSet {
+    /// Maps all its buffers, and fetches its manifest. No tensor's bytes move.
+    pub async fn attach(&self) -> Result<AttachedSet> {
+        let (mappings, tensors) = tokio::try_join!(
+            try_join_all(self.buffers.iter().map(Buffer::attach)),
+            self.manifest()
+        )?;
+        Ok(AttachedSet { tensors, mappings })
+    }
+}
+
+impl AttachedSet {
+    /// The mapping that holds `tensor`, which must be one of this set's.
+    pub fn mapping_of(&self, tensor: &Tensor) -> &Mapping {
+        &self.mappings[tensor.buffer_index as usize]
+    }
+
+    /// The tensor's device address, for this process's own CANN calls.
+    pub fn address_of(&self, tensor: &Tensor) -> u64 {
+        self.mapping_of(tensor).address() + tensor.offset_bytes
+    }
+
+    pub async fn read(&self, tensor: &Tensor) -> Result<Vec<u8>> {
+        self.mapping_of(tensor).read(tensor.offset_bytes, tensor.size_bytes).await
+    }
+
+    /// Ends when any of its mappings is [lost](Mapping::lost).
+    pub async fn lost(&self) -> Error {
+        select_all(self.mappings.iter().map(|mapping| Box::pin(mapping.lost()))).await.0
+    }
+
+    /// Like dropping it, but waits for the daemon.
+    pub async fn detach(self) -> Result<()> {
+        try_join_all(self.mappings.into_iter().map(Mapping::detach)).await.map(drop)
+    }
+}

@@ -1,0 +1,166 @@
+//! This process's own memory, offered to others through the daemon.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+use std::time::Duration;
+
+use bytes::Bytes;
+use npud_acl::Export;
+use npud_proto::v1 as pb;
+use parking_lot::Mutex;
+
+use super::LocalMemory;
+use super::runtime::{self, Confined};
+use crate::command::encode_duration;
+use crate::{Buffer, Client, Device, Error, ErrorKind, Grant, Grantee, Name, Result};
+
+type SharedExport = Arc<Confined<Mutex<Export>>>;
+
+/// A client's published names. The daemon's orders can open no other.
+#[derive(Default)]
+pub struct Exports(Mutex<HashMap<Bytes, Weak<Confined<Mutex<Export>>>>>);
+
+/// Memory of this process that others can use and attach. The client whitelists each importer
+/// that the daemon admits, by itself.
+///
+/// Dropping it withdraws it in the background: the name and the memory go when the last importer has.
+pub struct Publication {
+    buffer: Buffer,
+    /// Absent once it has been withdrawn.
+    export: Option<SharedExport>,
+    memory: Arc<LocalMemory>,
+}
+
+impl Device {
+    /// Publishes all of `memory`, which is on this chip. With a `name`, grantees can
+    /// [look it up](Client::lookup).
+    pub async fn publish(
+        &self,
+        memory: LocalMemory,
+        name: Option<Name>,
+        grants: Vec<Grant>,
+    ) -> Result<Publication> {
+        let (device, size_bytes) = (self.id(), memory.size());
+        if memory.device() != device {
+            let message = format!("the memory is on device {}, not {device}", memory.device());
+            return Err(Error::new(ErrorKind::InvalidArgument, "WRONG_DEVICE", message));
+        }
+        let publish = async move |client: Client| {
+            let exported = memory.memory.clone();
+            let export = runtime::run(move |_| {
+                Ok(Arc::new(Confined::new(Mutex::new(Export::new(&exported)?))))
+            })
+            .await?;
+            let ipc_name = Bytes::copy_from_slice(export.lock().name().as_bytes());
+            {
+                let mut exports = client.0.exports.0.lock();
+                exports.retain(|_, export| export.strong_count() > 0);
+                exports.insert(ipc_name.clone(), Arc::downgrade(&export));
+            }
+            let request =
+                pb::PublishRequest { device: Some(device), ipc_name, size_bytes, name, grants };
+            let buffer = client.share_service().publish(request).await?.into_inner().buffer;
+            let buffer = Buffer::borrowed(
+                client,
+                pb::BufferInfo { buffer, device, size_bytes, shareable: true },
+            );
+            Ok(Publication { buffer, export: Some(export), memory: Arc::new(memory) })
+        };
+        self.client.uncancellable(publish).await
+    }
+}
+
+/// Whitelists the process that the daemon names, and reports back.
+pub async fn carry_out(client: Client, order: pb::WhitelistOrder) {
+    let export = client.0.exports.0.lock().get(&order.ipc_name).and_then(Weak::upgrade);
+    let outcome = runtime::run(move |_| {
+        let export =
+            export.ok_or_else(|| Error::unexpected("an order for a name that is not published"))?;
+        Ok(match order.sdid {
+            Some(sdid) => export.lock().allow_in_super_pod(sdid, order.bare_tgid),
+            None => export.lock().allow(order.bare_tgid),
+        }?)
+    });
+    let error = outcome.await.err().map(|error| error.to_string()).unwrap_or_default();
+    // The daemon may have given up on the order by now.
+    let _ = client
+        .share_service()
+        .answer_whitelist(pb::AnswerWhitelistRequest { order: order.order, error })
+        .await;
+}
+
+impl Publication {
+    /// The memory as the daemon's buffer, for commands. Change its grants through this type, which
+    /// destroys the name when it has to.
+    pub fn buffer(&self) -> &Buffer {
+        &self.buffer
+    }
+
+    pub fn memory(&self) -> &LocalMemory {
+        &self.memory
+    }
+
+    pub async fn grant(&self, grant: Grant) -> Result<()> {
+        self.change_grants(async move |buffer: Buffer| buffer.try_grant(grant).await).await
+    }
+
+    /// If the grant ever admitted a process, this ends the publication for everyone: the name is
+    /// destroyed, the importers are told, and all that is left is to withdraw it.
+    pub async fn revoke(&self, grantee: Grantee) -> Result<()> {
+        self.change_grants(async move |buffer: Buffer| buffer.try_revoke(grantee).await).await
+    }
+
+    async fn change_grants<F>(&self, change: impl FnOnce(Buffer) -> F) -> Result<()>
+    where
+        F: Future<Output = Result<bool>> + Send + 'static,
+    {
+        let (ended, export) = (change(self.buffer.clone()), self.export.clone());
+        let destroy_if_ended = async move |_| match (ended.await?, export) {
+            (true, Some(export)) => destroy(export).await,
+            _ => Ok(()),
+        };
+        self.buffer.client().uncancellable(destroy_if_ended).await
+    }
+
+    /// Admits nobody else, waits until the last importer and queued command have left, and
+    /// destroys the name. After a timeout it can be called again.
+    pub async fn withdraw(&mut self, timeout: Option<Duration>) -> Result<()> {
+        let Some(export) = self.export.clone() else { return Ok(()) };
+        wait_for_importers(&self.buffer, timeout).await?;
+        self.export = None;
+        destroy(export).await
+    }
+
+    /// Gives the memory back, if it has been withdrawn.
+    pub fn into_memory(self) -> Option<LocalMemory> {
+        let memory = self.export.is_none().then(|| self.memory.clone());
+        drop(self);
+        Arc::into_inner(memory?)
+    }
+}
+
+async fn destroy(export: SharedExport) -> Result<()> {
+    runtime::run(move |_| Ok(export.lock().destroy()?)).await
+}
+
+async fn wait_for_importers(buffer: &Buffer, timeout: Option<Duration>) -> Result<()> {
+    let request =
+        pb::WithdrawRequest { buffer: buffer.handle(), timeout: encode_duration(timeout) };
+    match buffer.client().share_service().withdraw(request).await.map_err(Error::from) {
+        // An earlier, cancelled call finished the job; or the lease has ended, and they have been told.
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        outcome => outcome.map(drop),
+    }
+}
+
+impl Drop for Publication {
+    fn drop(&mut self) {
+        if let Some(export) = self.export.take() {
+            let buffer = self.buffer.clone();
+            self.buffer.client().0.runtime.spawn(async move {
+                let _ = wait_for_importers(&buffer, None).await;
+                drop(export);
+            });
+        }
+    }
+}

@@ -1,0 +1,156 @@
+//! This process's CANN. All calls to it are made on one thread of this crate's own, so that the
+//! current context of the program's threads is never changed.
+
+use std::collections::HashMap;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock, Weak, mpsc};
+use std::thread;
+
+use npud_acl::{Acl, Context, Device, DeviceMemory, Functions, IpcName};
+use tokio::sync::oneshot;
+
+use crate::{Client, Error, ErrorKind, Result, VISIBLE_DEVICES};
+
+const CANN_DIR: &str = "NPUD_CANN_DIR";
+
+type Task = Box<dyn FnOnce(&mut Runtime) + Send>;
+
+#[derive(Default)]
+pub struct Runtime {
+    acl: Option<Arc<Acl>>,
+    /// By physical id. A chip is open only while something of this crate lives on it.
+    contexts: HashMap<u32, Weak<Context>>,
+    /// The driver gives a process one mapping of a name.
+    pub mappings: HashMap<IpcName, Weak<DeviceMemory>>,
+}
+
+/// Tasks run in the order they are posted.
+pub fn post(task: impl FnOnce(&mut Runtime) + Send + 'static) {
+    static TASKS: LazyLock<mpsc::Sender<Task>> = LazyLock::new(|| {
+        let (sender, tasks) = mpsc::channel::<Task>();
+        // If it cannot start, each task is dropped, and `run` says so.
+        let _ = thread::Builder::new().name("npud-cann".to_owned()).spawn(move || {
+            let mut runtime = Runtime::default();
+            tasks.into_iter().for_each(|task| task(&mut runtime));
+        });
+        sender
+    });
+    let _ = TASKS.send(Box::new(task));
+}
+
+pub async fn run<T: Send + 'static>(
+    task: impl FnOnce(&mut Runtime) -> Result<T> + Send + 'static,
+) -> Result<T> {
+    let (reply, outcome) = oneshot::channel();
+    post(move |runtime| drop(reply.send(task(runtime))));
+    outcome.await.unwrap_or_else(|_| Err(failure("the thread for CANN's calls is not running")))
+}
+
+/// Holds CANN objects, and drops them on CANN's thread wherever it is dropped itself.
+pub struct Confined<T: Send + 'static>(Option<T>);
+
+impl<T: Send> Confined<T> {
+    pub fn new(value: T) -> Self {
+        Self(Some(value))
+    }
+
+    pub fn into_inner(mut self) -> T {
+        self.0.take().expect("only taking it empties it")
+    }
+}
+
+impl<T: Send> std::ops::Deref for Confined<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("only taking it empties it")
+    }
+}
+
+impl<T: Send> Drop for Confined<T> {
+    fn drop(&mut self) {
+        if let Some(value) = self.0.take() {
+            post(move |_| drop(value));
+        }
+    }
+}
+
+fn failure(message: impl ToString) -> Error {
+    Error::new(ErrorKind::LocalRuntime, "LOCAL_CANN", message.to_string())
+}
+
+impl From<npud_acl::Error> for Error {
+    fn from(error: npud_acl::Error) -> Self {
+        failure(format_args!("in this process: {error}"))
+    }
+}
+
+impl Runtime {
+    fn acl(&mut self, client: &Client) -> Result<Arc<Acl>> {
+        if let Some(acl) = &self.acl {
+            return Ok(acl.clone());
+        }
+        let functions = match (std::env::var_os(CANN_DIR).map(PathBuf::from), simulator_dir(client))
+        {
+            (None, Some(dir)) => join_simulator(dir)?,
+            (folder, _) => {
+                let advice =
+                    |error| failure(format_args!("{error}. Name its folder in {CANN_DIR}"));
+                npud_acl::load(folder.as_deref()).map_err(advice)?.0
+            }
+        };
+        Ok(self.acl.insert(Acl::init(functions)?).clone())
+    }
+
+    /// A context on the chip with the physical id `device`.
+    pub fn context(&mut self, client: &Client, device: u32) -> Result<Arc<Context>> {
+        if let Some(context) = self.contexts.get(&device).and_then(Weak::upgrade) {
+            return Ok(context);
+        }
+        let acl = self.acl(client)?;
+        let user_id = acl
+            .devices()?
+            .into_iter()
+            .find(|&user_id| acl.physical_id(user_id).is_ok_and(|id| id == device));
+        let user_id = user_id.ok_or_else(|| {
+            failure(format_args!("this process cannot see chip {device}; check {VISIBLE_DEVICES} and its container's devices"))
+        })?;
+        let context = Context::new(&Device::open(&acl, user_id)?)?;
+        self.contexts.insert(device, Arc::downgrade(&context));
+        Ok(context)
+    }
+}
+
+fn simulator_dir(client: &Client) -> Option<&Path> {
+    Some(&client.identity().simulator_dir)
+        .filter(|dir| !dir.is_empty())
+        .map(|dir| Path::new(OsStr::from_bytes(dir)))
+}
+
+#[cfg(feature = "sim")]
+fn join_simulator(daemons_dir: &Path) -> Result<Functions> {
+    let mut config = npud_sim::Config::from_env().map_err(failure)?;
+    config.dir.get_or_insert_with(|| daemons_dir.to_owned());
+    npud_sim::install(config).map_err(failure)?;
+    Ok(npud_sim::functions())
+}
+
+#[cfg(not(feature = "sim"))]
+fn join_simulator(_: &Path) -> Result<Functions> {
+    Err(failure("the daemon's chips are simulated; build npud-client with its feature `sim`"))
+}
+
+/// The physical id of each of this process's devices, if it has a CANN of its own.
+pub async fn physical_ids(client: &Client) -> Option<Vec<u32>> {
+    if simulator_dir(client).is_some() || client.identity().uid.is_none() {
+        return None;
+    }
+    let client = client.clone();
+    let ids = run(move |runtime| {
+        let acl = runtime.acl(&client)?;
+        acl.devices()?.into_iter().map(|user_id| Ok(acl.physical_id(user_id)?)).collect()
+    });
+    ids.await.ok()
+}

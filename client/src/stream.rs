@@ -1,0 +1,207 @@
+//! An ordered queue of commands, sent in batches through `Submit`.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::sync::atomic::Ordering;
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use npud_proto::MAX_INLINE_BYTES;
+use npud_proto::v1::{self as pb, command::Kind};
+use tokio::sync::oneshot;
+
+use crate::buffer::chunks;
+use crate::command::{Command, Output, into_data, into_word};
+use crate::handle::{self, Handle};
+use crate::submission::Submission;
+use crate::{
+    Address, Client, Device, Error, ErrorKind, Event, Launch, Result, Signal, Transfer, Wait,
+};
+
+/// A stream. Its methods return once the command is queued, and wait only for credit.
+///
+/// A failure drops every later command, and each method returns it until it is
+/// [acknowledged](Self::acknowledge). Dropping the stream cancels what has not completed, so
+/// [`synchronize`](Self::synchronize) first.
+pub struct Stream {
+    handle: Arc<Handle>,
+    device: u32,
+    submission: Arc<Submission>,
+}
+
+/// The result of a queued command. Dropping it does not cancel the command.
+#[must_use = "await it for the result"]
+pub struct Pending<T> {
+    outcome: oneshot::Receiver<Result<Output>>,
+    convert: fn(Output) -> Result<T>,
+}
+
+impl<T> Future for Pending<T> {
+    type Output = Result<T>;
+
+    fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        self.outcome
+            .poll_unpin(context)
+            .map(|outcome| (self.convert)(outcome.unwrap_or_else(|_| Err(dropped()))?))
+    }
+}
+
+fn dropped() -> Error {
+    Error::new(ErrorKind::Cancelled, "CANCELLED", "the stream was dropped")
+}
+
+impl Device {
+    pub async fn create_stream(&self) -> Result<Stream> {
+        let device = self.id();
+        let create = async move |client: Client| {
+            let mut service = client.stream_service();
+            let id = service
+                .create_stream(pb::CreateStreamRequest { device: Some(device) })
+                .await?
+                .into_inner()
+                .stream;
+            let submission = Submission::new(id);
+            let stream = Stream {
+                handle: Handle::new(client, handle::Kind::Stream, id),
+                device,
+                submission: submission.clone(),
+            };
+            let sending = submission.clone();
+            let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
+            let mut responses = service.submit(batches).await?.into_inner();
+            tokio::spawn(async move {
+                loop {
+                    match responses.message().await {
+                        Ok(Some(response)) => submission.receive(response),
+                        Ok(None) => {
+                            return submission.end(Error::disconnected("the Submit call ended"));
+                        }
+                        Err(status) => return submission.end(status.into()),
+                    }
+                }
+            });
+            Ok(stream)
+        };
+        self.client.uncancellable(create).await
+    }
+}
+
+impl Stream {
+    pub fn handle(&self) -> u64 {
+        self.handle.id
+    }
+
+    async fn queue(&self, command: Command) -> Result<()> {
+        self.submission.push(command, None, || ()).await
+    }
+
+    async fn queue_for<T>(
+        &self,
+        command: Command,
+        convert: fn(Output) -> Result<T>,
+    ) -> Result<Pending<T>> {
+        let (reply, outcome) = oneshot::channel();
+        self.submission.push(command, Some(reply), || ()).await?;
+        Ok(Pending { outcome, convert })
+    }
+
+    /// Writes any amount, as one command for each 2 MiB.
+    pub async fn write(&self, dst: impl Into<Address<'_>>, data: impl Into<Bytes>) -> Result<()> {
+        let (mut dst, data) = (dst.into(), data.into());
+        // The first pieces must not land if the last would be refused.
+        let (size, limit) = (data.len() as u64, dst.buffer.size());
+        if data.len() > MAX_INLINE_BYTES
+            && dst.offset.checked_add(size).is_none_or(|end| end > limit)
+        {
+            let message = format!(
+                "{size} bytes at offset {} pass the end of a {limit}-byte buffer",
+                dst.offset
+            );
+            return Err(Error::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message));
+        }
+        for piece in chunks(data, MAX_INLINE_BYTES) {
+            let next = dst.offset.saturating_add(piece.len() as u64);
+            self.queue(Command::write(dst, piece)).await?;
+            dst.offset = next;
+        }
+        Ok(())
+    }
+
+    /// Reads up to 2 MiB.
+    pub async fn read(&self, src: impl Into<Address<'_>>, size: u64) -> Result<Pending<Bytes>> {
+        self.queue_for(Command::read(src.into(), size), into_data).await
+    }
+
+    pub async fn fill(&self, dst: impl Into<Address<'_>>, size: u64, value: u8) -> Result<()> {
+        self.queue(Command::fill(dst.into(), size, value)).await
+    }
+
+    pub async fn copy(&self, transfers: &[Transfer<'_>]) -> Result<()> {
+        self.queue(Command::copy(transfers)).await
+    }
+
+    pub async fn launch(&self, launch: Launch) -> Result<()> {
+        self.queue(launch.into()).await
+    }
+
+    /// Raises the signal once everything before it has completed.
+    pub async fn signal(&self, signal: Signal<'_>) -> Result<()> {
+        self.queue(signal.into()).await
+    }
+
+    pub async fn put_signal(&self, transfers: &[Transfer<'_>], signal: Signal<'_>) -> Result<()> {
+        self.queue(Command::put_signal(transfers, signal)).await
+    }
+
+    /// Holds back the later commands until the wait is satisfied.
+    pub async fn wait(&self, wait: Wait<'_>) -> Result<Pending<i32>> {
+        self.queue_for(wait.into(), into_word).await
+    }
+
+    pub async fn record(&self, event: &Event) -> Result<()> {
+        // The daemon would not count a recording that it refuses, and later waits would hang.
+        if event.device != self.device || !event.belongs_to(&self.handle.client) {
+            let message =
+                format!("the event is not this client's, on the stream's device {}", self.device);
+            return Err(Error::new(ErrorKind::InvalidArgument, "WRONG_DEVICE", message));
+        }
+        let count = || _ = event.recordings.fetch_add(1, Ordering::Relaxed);
+        self.submission.push(event.record_command(), None, count).await
+    }
+
+    /// Holds back the later commands until the event's latest recording, or its first if there has
+    /// been none, has been passed.
+    pub async fn wait_event(&self, event: &Event, timeout: Option<Duration>) -> Result<()> {
+        self.queue(event.wait_command(timeout)).await
+    }
+
+    /// Waits until everything queued so far has completed.
+    pub async fn synchronize(&self) -> Result<()> {
+        let command = Command {
+            kind: Kind::Synchronize(pb::SynchronizeRequest::default()),
+            uses: Vec::new(),
+        };
+        self.queue_for(command, |_| Ok(())).await?.await
+    }
+
+    /// Stops the running command and drops the rest. That is a failure, to be acknowledged.
+    pub async fn cancel(&self) -> Result<()> {
+        let request = pb::CancelStreamRequest { stream: self.handle.id };
+        self.handle.client.stream_service().cancel_stream(request).await?;
+        self.submission.failed().await;
+        Ok(())
+    }
+
+    /// Clears the failure that a method has returned, and gives it. The buffers are unharmed.
+    pub fn acknowledge(&self) -> Option<Error> {
+        self.submission.acknowledge()
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.submission.end(dropped());
+    }
+}

@@ -1,0 +1,40 @@
+//! Events' handles.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use npud_proto::v1 as pb;
+
+use super::Call;
+use super::handles::Object;
+use crate::device::Event;
+use crate::error::Result;
+
+fn as_event(object: &Object) -> Option<Arc<Event>> {
+    match object {
+        Object::Event(event) => Some(event.clone()),
+        _ => None,
+    }
+}
+
+impl Call {
+    pub(super) fn event(&self, handle: u64) -> Result<Arc<Event>> {
+        self.owned("event", handle, as_event)
+    }
+
+    pub async fn create_event(&self, request: pb::CreateEventRequest) -> Result<u64> {
+        self.add(Object::Event(Event::new(self.broker.host.chip(request.device)?.open().await?)))
+    }
+
+    pub fn destroy_event(&self, handle: u64) -> Result<()> {
+        self.take("event", handle, as_event).map(|event| event.destroy())
+    }
+
+    pub async fn elapsed_time(&self, request: pb::ElapsedTimeRequest) -> Result<Duration> {
+        let (start, end) = (
+            self.owned("start", request.start, as_event)?,
+            self.owned("end", request.end, as_event)?,
+        );
+        end.since(&start).await
+    }
+}

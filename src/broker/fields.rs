@@ -1,0 +1,34 @@
+//! Checks of single request fields.
+
+use std::time::Duration;
+
+use crate::error::{Error, Result};
+
+pub fn required<T>(value: Option<T>, field: &str) -> Result<T> {
+    value.ok_or_else(|| Error::missing(field))
+}
+
+pub fn duration(value: Option<prost_types::Duration>, field: &str) -> Result<Option<Duration>> {
+    let Some(prost_types::Duration { seconds, nanos }) = value else { return Ok(None) };
+    match (u64::try_from(seconds), u32::try_from(nanos)) {
+        (Ok(seconds), Ok(nanos @ ..1_000_000_000)) => Ok(Some(Duration::new(seconds, nanos))),
+        _ => Err(Error::invalid(
+            field,
+            format_args!("is negative or malformed: {seconds} s and {nanos} ns"),
+        )),
+    }
+}
+
+/// Runs `future` to its end, or gives `None` once `timeout` has passed.
+pub async fn within<T>(timeout: Option<Duration>, future: impl Future<Output = T>) -> Option<T> {
+    match timeout {
+        Some(timeout) => tokio::time::timeout(timeout, future).await.ok(),
+        None => Some(future.await),
+    }
+}
+
+/// A client's text for a message: quoted, escaped and kept short.
+pub fn quoted(text: &str) -> String {
+    let start: String = text.chars().take(120).collect();
+    format!("{start:?}{}", if start.len() < text.len() { "..." } else { "" })
+}

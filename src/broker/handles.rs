@@ -1,0 +1,188 @@
+//! The table of handles. Someone else's handle looks the same as one that does not exist.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
+
+use dashmap::DashMap;
+use npud_proto::v1::Access;
+
+use super::Call;
+use super::grants::Grants;
+use super::identity::User;
+use super::lease::Lease;
+use super::publications::Withdrawal;
+use super::sets::{Draft, ResidentSet};
+use super::share::Share;
+use super::streams::NamedStream;
+use crate::device::{Buffer, Event, Function};
+use crate::error::{Code, Error, Result};
+use crate::limits;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Owner {
+    Lease(u64),
+    /// Of a resident set and its buffers.
+    User(User),
+}
+
+#[derive(Clone)]
+pub enum Object {
+    Buffer(HeldBuffer),
+    /// Its functions' handles.
+    Module(Arc<[u64]>),
+    Function(Arc<Function>),
+    Stream(Arc<NamedStream>),
+    Event(Arc<Event>),
+    Withdrawal(Arc<Withdrawal>),
+    Draft(Arc<Draft>),
+    Set(Arc<ResidentSet>),
+}
+
+#[derive(Clone)]
+pub struct HeldBuffer {
+    pub buffer: Arc<Buffer>,
+    pub grants: Arc<Grants>,
+    /// Present if other processes can attach it.
+    pub share: Option<Arc<Share>>,
+}
+
+pub struct Entry {
+    pub owner: Owner,
+    pub object: Object,
+}
+
+pub struct Handles {
+    entries: DashMap<u64, Entry>,
+    next: AtomicU64,
+}
+
+impl Handles {
+    pub fn new() -> Self {
+        // Making a handle takes over a nanosecond, so a restarted daemon begins past all the old ones.
+        let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
+        Self {
+            entries: DashMap::new(),
+            next: AtomicU64::new(u64::try_from(now).unwrap_or(0).max(1)),
+        }
+    }
+
+    pub fn mint(&self) -> u64 {
+        self.next.fetch_add(1, Ordering::Relaxed)
+    }
+
+    /// Adds all of `objects` to a lease, or none.
+    pub fn insert(
+        &self,
+        lease: &Lease,
+        objects: impl ExactSizeIterator<Item = (u64, Object)>,
+    ) -> Result<()> {
+        let mut owned = lease.handles.lock();
+        let owned = owned.as_mut().ok_or_else(|| lease.ending())?;
+        if owned.len() + objects.len() > limits::LEASE_HANDLES.most {
+            return Err(limits::LEASE_HANDLES.reached());
+        }
+        for (handle, object) in objects {
+            owned.insert(handle);
+            self.entries.insert(handle, Entry { owner: Owner::Lease(lease.id), object });
+        }
+        Ok(())
+    }
+
+    /// Looks at an entry, whoever owns it. `look` must not use the table.
+    pub fn peek<T>(&self, handle: u64, look: impl FnOnce(&Entry) -> Option<T>) -> Option<T> {
+        look(&*self.entries.get(&handle)?)
+    }
+
+    /// Changes an entry, whoever owns it. `change` must not use the table.
+    pub fn change<T>(
+        &self,
+        handle: u64,
+        change: impl FnOnce(&mut Entry) -> Option<T>,
+    ) -> Option<T> {
+        change(&mut *self.entries.get_mut(&handle)?)
+    }
+
+    /// For an entry that is in no lease.
+    pub fn remove(&self, handle: u64) -> Option<Object> {
+        self.entries.remove(&handle).map(|(_, entry)| entry.object)
+    }
+
+    pub fn remove_all_of(&self, lease: &Lease) -> Vec<Object> {
+        let owned = lease.handles.lock().take().unwrap_or_default();
+        owned.into_iter().filter_map(|handle| self.remove(handle)).collect()
+    }
+
+    pub fn clear(&self) {
+        self.entries.clear();
+    }
+}
+
+pub fn unknown(kind: &'static str, handle: u64) -> Error {
+    if handle == 0 {
+        return Error::missing(kind);
+    }
+    let message = format!("there is no {kind} {handle}: it has been released, or is not yours");
+    Code::NotFound.because("UNKNOWN_HANDLE", message).with(kind, handle)
+}
+
+impl Call {
+    pub(super) fn add(&self, object: Object) -> Result<u64> {
+        let handle = self.broker.handles.mint();
+        self.broker.handles.insert(&self.lease, std::iter::once((handle, object)))?;
+        Ok(handle)
+    }
+
+    pub(super) fn owns(&self, owner: Owner) -> bool {
+        owner == Owner::Lease(self.lease.id) || owner == Owner::User(self.peer.user())
+    }
+
+    /// What `pick` takes from an object of the caller's, if it is of the right kind.
+    pub(super) fn owned<T>(
+        &self,
+        kind: &'static str,
+        handle: u64,
+        pick: impl FnOnce(&Object) -> Option<T>,
+    ) -> Result<T> {
+        let picked = self
+            .broker
+            .handles
+            .peek(handle, |entry| self.owns(entry.owner).then(|| pick(&entry.object))?);
+        picked.ok_or_else(|| unknown(kind, handle))
+    }
+
+    /// Removes an object of the caller's lease, if `pick` accepts it.
+    pub(super) fn take<T>(
+        &self,
+        kind: &'static str,
+        handle: u64,
+        pick: impl FnOnce(&Object) -> Option<T>,
+    ) -> Result<T> {
+        let mut owned = self.lease.handles.lock();
+        let owned = owned
+            .as_mut()
+            .filter(|owned| owned.contains(&handle))
+            .ok_or_else(|| unknown(kind, handle))?;
+        let picked = self.owned(kind, handle, pick)?;
+        owned.remove(&handle);
+        self.broker.handles.remove(handle);
+        Ok(picked)
+    }
+
+    /// What `pick` takes from a buffer that the caller owns or was granted.
+    pub(super) fn reachable_buffer<T>(
+        &self,
+        handle: u64,
+        pick: impl FnOnce(&HeldBuffer, Owner) -> T,
+    ) -> Result<T> {
+        let picked = self.broker.handles.peek(handle, |entry| match &entry.object {
+            Object::Buffer(held)
+                if self.owns(entry.owner) || held.grants.allow(self.grantee(), Access::Use) =>
+            {
+                Some(pick(held, entry.owner))
+            }
+            _ => None,
+        });
+        picked.ok_or_else(|| unknown("buffer", handle))
+    }
+}

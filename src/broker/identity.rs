@@ -1,0 +1,142 @@
+//! Who is at the other end of a connection, and what they may do.
+
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use super::process::{Process, status_field};
+use crate::error::{Code, Result};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum User {
+    Uid(u32),
+    /// Whoever connects to the plain TCP port. They cannot be told apart.
+    PlainTcp,
+}
+
+/// Leases belong to an identity.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Identity {
+    pub user: User,
+    container: Container,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+enum Container {
+    /// The daemon's own pid and mount namespaces.
+    Daemons,
+    /// Mount ids are reused, so the cgroup tells a later container from an earlier one.
+    Other {
+        namespaces: Namespaces,
+        cgroup: Vec<u8>,
+    },
+    Unknown,
+}
+
+/// Read from files that anyone may read: the links in `/proc/PID/ns` are closed to a daemon that
+/// is not root.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+struct Namespaces {
+    /// A mount's id belongs to one mount namespace.
+    first_mount: Vec<u8>,
+    pid_depth: usize,
+}
+
+impl Namespaces {
+    fn of(pid: &str) -> Option<Self> {
+        let mut first_mount = Vec::new();
+        BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?)
+            .read_until(b' ', &mut first_mount)
+            .ok()?;
+        let pid_depth =
+            status_field(pid, "NSpid").map_or(1, |pids| pids.split_whitespace().count());
+        Some(Self { first_mount, pid_depth })
+    }
+}
+
+impl Container {
+    fn of(process: &Process) -> Option<Self> {
+        let pid = process.key().pid.to_string();
+        let namespaces = Namespaces::of(&pid)?;
+        let container = if Some(&namespaces) == Namespaces::of("self").as_ref() {
+            Self::Daemons
+        } else {
+            Self::Other {
+                namespaces,
+                cgroup: fs::read(format!("/proc/{pid}/cgroup")).unwrap_or_default(),
+            }
+        };
+        // Otherwise those files may have been another process's.
+        process.is_alive().then_some(container)
+    }
+}
+
+/// What a connection's credentials say. They are read once, when it is accepted.
+pub struct Peer {
+    pub(super) identity: Identity,
+    pub(super) gids: Arc<[u32]>,
+    /// Absent over TCP, and for a process that the daemon's pid namespace does not show.
+    pub(super) process: Option<Arc<Process>>,
+    pub(super) admin: bool,
+}
+
+impl Peer {
+    pub fn local(uid: u32, gids: Vec<u32>, pid: u32, pidfd: Option<OwnedFd>) -> Self {
+        let process = Process::pin(pid, pidfd);
+        let container = process.as_deref().and_then(Container::of).unwrap_or(Container::Unknown);
+        // Most pods run as uid 0, so root counts only in the daemon's own namespaces.
+        let admin = container == Container::Daemons
+            && (uid == 0 || uid == rustix::process::geteuid().as_raw());
+        Self {
+            identity: Identity { user: User::Uid(uid), container },
+            gids: gids.into(),
+            process,
+            admin,
+        }
+    }
+
+    pub fn plain_tcp() -> Self {
+        let identity = Identity { user: User::PlainTcp, container: Container::Unknown };
+        Self { identity, gids: Arc::default(), process: None, admin: false }
+    }
+
+    pub(super) fn user(&self) -> User {
+        self.identity.user
+    }
+
+    pub(super) fn may_launch(&self) -> bool {
+        self.admin || self.user() == User::PlainTcp
+    }
+
+    pub(super) fn check_may_launch(&self) -> Result<()> {
+        if self.may_launch() {
+            return Ok(());
+        }
+        let message = "kernels need the `launch` right, which root and the daemon's user have, \
+                       from the daemon's own pid and mount namespaces";
+        Err(Code::PermissionDenied.because("MISSING_RIGHT", message).with("right", "launch"))
+    }
+
+    /// The caller's process, checked to be alive now: a forked child's socket still names its parent.
+    pub(super) fn live_process(&self) -> Result<&Arc<Process>> {
+        let why = match (&self.process, self.user()) {
+            (Some(process), _) if process.is_alive() => return Ok(process),
+            (Some(_), _) => "the process that opened this connection has ended",
+            (None, User::PlainTcp) => {
+                "a caller over TCP has no TGID on this host; use the Unix socket"
+            }
+            (None, User::Uid(_)) => "the daemon cannot see the caller's process in /proc",
+        };
+        Err(Code::FailedPrecondition.because("NO_TGID", why))
+    }
+}
+
+impl User {
+    pub fn uid(self) -> Option<u32> {
+        match self {
+            Self::Uid(uid) => Some(uid),
+            Self::PlainTcp => None,
+        }
+    }
+}

@@ -1,0 +1,215 @@
+//! Leases, which own what clients make, and the calls that run under them.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+use std::time::Instant;
+
+use dashmap::DashMap;
+use npud_proto::v1::{self as pb, hold_response::Event as HoldEvent};
+use parking_lot::Mutex;
+use tokio::sync::{Semaphore, SetOnce, mpsc};
+
+use super::identity::Identity;
+use super::{Broker, Peer};
+use crate::device::Tenant;
+use crate::error::{Code, Error, Result};
+use crate::limits;
+
+/// What a `Hold` call may leave unread.
+const HOLD_BACKLOG: usize = 4096;
+
+pub type HoldEvents = mpsc::Sender<Result<pb::HoldResponse>>;
+
+#[derive(Default)]
+pub struct Leases {
+    by_id: DashMap<u64, Arc<Lease>>,
+    defaults: Mutex<HashMap<Identity, Arc<Lease>>>,
+}
+
+pub struct Lease {
+    pub id: u64,
+    identity: Identity,
+    pub tenant: Arc<Tenant>,
+    /// `None` once the lease has ended, so that nothing can be added behind the clean-up.
+    pub handles: Mutex<Option<HashSet<u64>>>,
+    pub commands: Arc<Semaphore>,
+    /// Absent for a default lease.
+    pub hold: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
+    pub ended: SetOnce<Error>,
+    activity: Mutex<Activity>,
+}
+
+struct Activity {
+    calls: usize,
+    last_call: Instant,
+}
+
+/// One call's view of the broker. Its lease is not idle while this lives.
+pub struct Call {
+    pub(super) broker: Arc<Broker>,
+    pub(super) peer: Arc<Peer>,
+    pub(super) lease: Arc<Lease>,
+}
+
+impl Drop for Call {
+    fn drop(&mut self) {
+        let mut activity = self.lease.activity.lock();
+        *activity = Activity { calls: activity.calls - 1, last_call: Instant::now() };
+    }
+}
+
+impl Lease {
+    /// Why it takes no more calls.
+    pub fn ending(&self) -> Error {
+        self.ended.get().cloned().unwrap_or_else(Error::stopping)
+    }
+}
+
+impl Broker {
+    /// Starts a call under the lease that it names, or else under its caller's default lease.
+    pub fn call(self: &Arc<Self>, peer: Arc<Peer>, lease: Option<u64>) -> Result<Call> {
+        if self.stopping.is_cancelled() {
+            return Err(Error::stopping());
+        }
+        let begin = |lease: &Arc<Lease>| {
+            lease.activity.lock().calls += 1;
+            Call { broker: self.clone(), peer: peer.clone(), lease: lease.clone() }
+        };
+        if let Some(id) = lease {
+            let lease = self.leases.by_id.get(&id).filter(|lease| lease.identity == peer.identity);
+            return lease.map(|lease| begin(&lease)).ok_or_else(|| {
+                Code::NotFound
+                    .because("UNKNOWN_LEASE", format!("lease {id} has ended, or is not yours"))
+                    .with("lease", id)
+            });
+        }
+        let mut defaults = self.leases.defaults.lock();
+        if let Some(lease) = defaults.get(&peer.identity) {
+            return Ok(begin(lease));
+        }
+        let lease = self.new_lease(&peer, None)?;
+        defaults.insert(peer.identity.clone(), lease.clone());
+        Ok(begin(&lease))
+    }
+
+    /// Makes a lease that lasts while the receiver is held and the peer's process lives.
+    pub fn hold(
+        self: &Arc<Self>,
+        peer: Arc<Peer>,
+    ) -> Result<mpsc::Receiver<Result<pb::HoldResponse>>> {
+        let (events, receiver) = mpsc::channel(HOLD_BACKLOG);
+        let lease = self.new_lease(&peer, Some(&events))?;
+        let _ = events.try_send(Ok(pb::HoldResponse { event: Some(HoldEvent::Lease(lease.id)) }));
+        let broker = self.clone();
+        tokio::spawn(async move {
+            let process = async {
+                let Some(process) = &peer.process else { return std::future::pending().await };
+                tokio::select! {
+                    () = process.ended() => {}
+                    () = broker.notices.deliver(process.key(), &events) => {}
+                }
+            };
+            let cause = tokio::select! {
+                () = events.closed() => lease_ended("its Hold call ended"),
+                () = process => lease_ended("its process ended"),
+                () = broker.stopping.cancelled() => Error::stopping(),
+            };
+            broker.end_lease(&lease, &cause);
+            let _ = events.send(Err(cause)).await;
+        });
+        Ok(receiver)
+    }
+
+    fn new_lease(&self, peer: &Peer, hold: Option<&HoldEvents>) -> Result<Arc<Lease>> {
+        if self.leases.by_id.len() >= limits::LEASES.most {
+            return Err(limits::LEASES.reached());
+        }
+        let lease = Arc::new(Lease {
+            id: unguessable_id()?,
+            identity: peer.identity.clone(),
+            tenant: Tenant::new(),
+            handles: Mutex::new(Some(HashSet::new())),
+            commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
+            hold: hold.map(HoldEvents::downgrade),
+            ended: SetOnce::new(),
+            activity: Mutex::new(Activity { calls: 0, last_call: Instant::now() }),
+        });
+        self.leases.by_id.insert(lease.id, lease.clone());
+        tracing::debug!(user = ?peer.user(), held = hold.is_some(), "lease began");
+        Ok(lease)
+    }
+
+    fn end_lease(&self, lease: &Lease, cause: &Error) {
+        if lease.ended.set(cause.clone()).is_err() {
+            return;
+        }
+        self.leases.by_id.remove(&lease.id);
+        lease.tenant.end(&self.host, cause.clone());
+        let objects = self.handles.remove_all_of(lease);
+        tracing::debug!(user = ?lease.identity.user, handles = objects.len(), %cause, "lease ended");
+        for object in objects {
+            self.announce_owner_gone(&object);
+        }
+    }
+
+    pub(super) fn end_idle_leases(&self) {
+        let is_idle = |lease: &Lease| {
+            let activity = lease.activity.lock();
+            activity.calls == 0 && activity.last_call.elapsed() >= self.settings.lease_idle_time
+        };
+        let idle: Vec<_> =
+            self.leases.defaults.lock().extract_if(|_, lease| is_idle(lease)).collect();
+        for (_, lease) in idle {
+            self.end_lease(&lease, &lease_ended("it was idle for too long"));
+        }
+    }
+
+    pub(super) fn end_all_leases(&self, cause: &Error) {
+        let leases: Vec<_> = self.leases.by_id.iter().map(|lease| lease.clone()).collect();
+        for lease in leases {
+            self.end_lease(&lease, cause);
+        }
+    }
+}
+
+impl Call {
+    /// For work that waits outside a worker: it ends early if the lease does.
+    pub(super) async fn while_leased<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            outcome = work => outcome,
+            cause = self.lease.ended.wait() => Err(cause.clone()),
+        }
+    }
+
+    pub fn who_am_i(&self) -> pb::WhoAmIResponse {
+        let Self { broker, peer, lease } = self;
+        let process = broker.check_pid_namespace().ok().and(peer.process.as_ref());
+        pb::WhoAmIResponse {
+            uid: peer.user().uid(),
+            gids: peer.gids.to_vec(),
+            bare_tgid: process.map(|process| process.key().pid),
+            lease: lease.id,
+            may_launch: peer.may_launch(),
+            admin: peer.admin,
+            daemon_uid: rustix::process::geteuid().as_raw(),
+            daemon_bare_tgid: broker.host.bare_tgid.as_ref().ok().copied(),
+            simulator_dir: broker.settings.simulator_dir.clone(),
+        }
+    }
+}
+
+fn lease_ended(why: &str) -> Error {
+    Code::Aborted.because("LEASE_ENDED", format!("the lease has ended: {why}"))
+}
+
+/// Callers over plain TCP share one identity, so only its id keeps their leases apart.
+fn unguessable_id() -> Result<u64> {
+    let mut bytes = [0; 8];
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty()).map_err(
+        |error| {
+            Code::Internal.because("NO_RANDOMNESS", format!("could not make a lease id: {error}"))
+        },
+    )?;
+    // Within i64, for languages with no unsigned type.
+    Ok((u64::from_ne_bytes(bytes) >> 1).max(1))
+}

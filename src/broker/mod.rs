@@ -1,0 +1,133 @@
+//! The rules: who owns what, who may reach it, and when it goes.
+//!
+//! Each transport identifies its [`Peer`], starts a [`Call`] under a lease, and hands over the
+//! decoded request.
+
+mod attachments;
+mod directory;
+mod events;
+mod fields;
+mod grants;
+mod handles;
+mod identity;
+mod kernel_object;
+mod kernels;
+mod lease;
+mod manifest;
+mod memory;
+mod notices;
+mod process;
+mod publications;
+mod resolver;
+mod sets;
+mod share;
+mod streams;
+mod submit;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::join_all;
+use npud_proto::v1 as pb;
+use tokio_util::sync::CancellationToken;
+
+pub use identity::Peer;
+pub use lease::Call;
+
+use crate::device::Host;
+use crate::error::{Code, Error, Result};
+
+pub struct Settings {
+    /// For a launch that states none.
+    pub launch_timeout: Duration,
+    pub lease_idle_time: Duration,
+    pub chip_idle_time: Duration,
+    /// Passed on to clients as it is.
+    pub simulator_dir: Bytes,
+}
+
+pub struct Broker {
+    host: Host,
+    settings: Settings,
+    leases: lease::Leases,
+    handles: handles::Handles,
+    attachments: attachments::Attachments,
+    notices: notices::NoticeBoard,
+    relay: publications::Relay,
+    publication_names: Arc<directory::Directory>,
+    set_names: Arc<directory::Directory>,
+    stopping: CancellationToken,
+}
+
+impl Broker {
+    pub fn start(host: Host, settings: Settings) -> Arc<Self> {
+        let broker = Arc::new(Self {
+            host,
+            settings,
+            leases: Default::default(),
+            handles: handles::Handles::new(),
+            attachments: Default::default(),
+            notices: Default::default(),
+            relay: Default::default(),
+            publication_names: Default::default(),
+            set_names: Default::default(),
+            stopping: CancellationToken::new(),
+        });
+        let for_leases = broker.clone();
+        tokio::spawn(async move {
+            while for_leases.pause_within(for_leases.settings.lease_idle_time).await {
+                for_leases.end_idle_leases();
+            }
+        });
+        // A task for each chip, so that a stuck driver call holds up no other.
+        for chip in broker.host.chips() {
+            let (broker, chip) = (broker.clone(), chip.clone());
+            tokio::spawn(async move {
+                while broker.pause_within(broker.settings.chip_idle_time).await {
+                    chip.close_if_idle(broker.settings.chip_idle_time).await;
+                }
+            });
+        }
+        broker
+    }
+
+    /// Sleeps for a small part of `period`. Returns whether the daemon is still running.
+    async fn pause_within(&self, period: Duration) -> bool {
+        let pause = (period / 8).clamp(Duration::from_millis(10), Duration::from_secs(5));
+        self.stopping.run_until_cancelled(tokio::time::sleep(pause)).await.is_some()
+    }
+
+    pub async fn list_devices(&self) -> Vec<pb::Device> {
+        join_all(self.host.chips().iter().map(|chip| chip.describe())).await
+    }
+
+    /// Socket credentials give a bare TGID only to a process in the host's initial pid namespace.
+    pub fn check_pid_namespace(&self) -> Result<u32> {
+        let own = std::process::id();
+        let found = match &self.host.bare_tgid {
+            Ok(bare) if *bare == own => return Ok(own),
+            Ok(bare) => format!("its pid is {own}, but its bare TGID is {bare}"),
+            Err(error) => error.to_string(),
+        };
+        Err(Code::FailedPrecondition.because(
+            "NOT_IN_HOST_PID_NAMESPACE",
+            format!(
+                "the daemon cannot tell other processes' bare TGIDs from outside the host's initial pid \
+                 namespace ({found}); run it on the host, or in a container with the host's pids"
+            ),
+        ))
+    }
+
+    /// Ends every lease, wait, attachment and resident set, and refuses new calls.
+    pub fn stop(&self) {
+        self.stopping.cancel();
+        self.end_all_leases(&Error::stopping());
+        self.handles.clear();
+    }
+
+    /// After [`stop`](Self::stop): ends when every chip is closed.
+    pub async fn closed(&self) {
+        self.host.close().await;
+    }
+}

@@ -1,0 +1,271 @@
+//! One `Submit` call: numbers its commands, bounds them by credits, and reports their progress.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures_util::{Stream, StreamExt};
+use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
+use tokio::sync::mpsc;
+
+use super::Call;
+use super::fields::required;
+use super::resolver::stream_of;
+use super::streams::{NamedStream, already_bound};
+use crate::device::{Command, Failure, Job, Output, Progress, Reply};
+use crate::error::{Error, Result};
+use crate::limits::{SUBMIT_BYTES, SUBMIT_COMMANDS};
+
+/// Keeps a response under the 4 MiB that gRPC clients accept by default.
+const RESPONSE_DATA_BYTES: usize = 3 << 20;
+/// The worker starts on the first commands of a batch while the rest are resolved.
+const JOBS_PER_MESSAGE: usize = 256;
+
+type Responses = mpsc::Sender<Result<pb::SubmitResponse>>;
+
+impl Call {
+    pub fn submit(
+        self,
+        requests: impl Stream<Item = Result<pb::SubmitRequest>> + Send + 'static,
+    ) -> mpsc::Receiver<Result<pb::SubmitResponse>> {
+        let (responses, receiver) = mpsc::channel(1);
+        tokio::spawn(async move {
+            let outcome = self.while_leased(async {
+                let mut requests = pin!(requests);
+                let first =
+                    requests.next().await.unwrap_or_else(|| Err(Error::missing("stream")))?;
+                Submission::bind(&self, first)?.run(requests, &responses).await
+            });
+            if let Err(error) = outcome.await {
+                let _ = responses.send(Err(error)).await;
+            }
+        });
+        receiver
+    }
+}
+
+struct Submission<'a> {
+    call: &'a Call,
+    handle: u64,
+    named: Arc<NamedStream>,
+    progress: mpsc::UnboundedReceiver<Progress>,
+    /// What has been received, and waits for credit.
+    batch: VecDeque<pb::Command>,
+    next_number: u64,
+    /// The byte cost of each command whose end has not been reported, up to `next_number`.
+    costs: VecDeque<u64>,
+    bytes_out: u64,
+    greeted: bool,
+    completed_through: u64,
+    reported_through: u64,
+    outputs: VecDeque<(u64, Output)>,
+    failure: Option<Failure>,
+    failure_reported: bool,
+}
+
+impl<'a> Submission<'a> {
+    fn bind(call: &'a Call, first: pb::SubmitRequest) -> Result<Self> {
+        let named = call.stream(first.stream)?;
+        if std::mem::replace(&mut *named.bound.lock(), true) {
+            return Err(already_bound("it takes one at a time"));
+        }
+        let mut submission = Self {
+            call,
+            handle: first.stream,
+            progress: named.stream.bind(),
+            named,
+            batch: VecDeque::new(),
+            next_number: 1,
+            costs: VecDeque::new(),
+            bytes_out: 0,
+            greeted: false,
+            completed_through: 0,
+            reported_through: 0,
+            outputs: VecDeque::new(),
+            failure: None,
+            failure_reported: false,
+        };
+        submission.receive(first)?;
+        Ok(submission)
+    }
+
+    async fn run(
+        mut self,
+        mut requests: impl Stream<Item = Result<pb::SubmitRequest>> + Unpin,
+        responses: &Responses,
+    ) -> Result<()> {
+        let mut half_closed = false;
+        loop {
+            self.admit();
+            let has_news = self.has_news();
+            if half_closed && !has_news && self.costs.is_empty() {
+                return self.failure.take().map_or(Ok(()), |failure| Err(failure.error));
+            }
+            tokio::select! {
+                biased;
+                progress = self.progress.recv() => self.absorb(progress.unwrap_or_else(|| Progress::Ended(self.gone())))?,
+                slot = responses.reserve(), if has_news => match slot {
+                    Ok(slot) => slot.send(Ok(self.report())),
+                    Err(_) => return Ok(()),
+                },
+                request = requests.next(), if !half_closed && self.batch.is_empty() => match request {
+                    Some(request) => self.receive(request?)?,
+                    None => half_closed = true,
+                },
+                () = responses.closed() => return Ok(()),
+            }
+        }
+    }
+
+    fn gone(&self) -> Error {
+        super::handles::unknown("stream", self.handle)
+    }
+
+    fn receive(&mut self, request: pb::SubmitRequest) -> Result<()> {
+        self.check_stream(request.stream)?;
+        if request.first_number != 0 && request.first_number != self.next_number {
+            let problem = format_args!(
+                "is {}, but the next number is {}",
+                request.first_number, self.next_number
+            );
+            return Err(Error::invalid("first_number", problem));
+        }
+        // Only a failure that the client has been told of can be acknowledged.
+        if request.acknowledge && self.failure_reported {
+            drop(self.named.stream.acknowledge());
+            (self.failure, self.failure_reported) = (None, false);
+        }
+        self.batch = request.commands.into();
+        Ok(())
+    }
+
+    fn check_stream(&self, stream: u64) -> Result<()> {
+        if stream == 0 || stream == self.handle {
+            return Ok(());
+        }
+        Err(Error::invalid(
+            "stream",
+            format_args!("is {stream}, but this call is bound to stream {}", self.handle),
+        ))
+    }
+
+    /// Hands the worker as many received commands as the credits allow.
+    fn admit(&mut self) {
+        if self.failure.is_some() {
+            return self.drop_batch();
+        }
+        loop {
+            let mut jobs = Vec::with_capacity(self.batch.len().min(JOBS_PER_MESSAGE));
+            while jobs.len() < JOBS_PER_MESSAGE
+                && let Some(command) = self.next_with_credit()
+            {
+                let command = self.resolve(command).unwrap_or_else(Command::Refused);
+                jobs.push(Job { command, reply: Reply::Numbered(self.next_number) });
+                self.next_number += 1;
+            }
+            if jobs.is_empty() {
+                return;
+            }
+            self.named.stream.enqueue(jobs);
+        }
+    }
+
+    fn next_with_credit(&mut self) -> Option<pb::Command> {
+        let cost = self.batch.front()?.credit_bytes();
+        if self.costs.len() == SUBMIT_COMMANDS.most
+            || self.bytes_out + cost > SUBMIT_BYTES.most as u64
+        {
+            return None;
+        }
+        self.costs.push_back(cost);
+        self.bytes_out += cost;
+        self.batch.pop_front()
+    }
+
+    fn resolve(&self, command: pb::Command) -> Result<Command> {
+        let kind = required(command.kind, "kind")?;
+        self.check_stream(stream_of(&kind))?;
+        self.call.resolve(kind, Some(self.named.stream.chip()))
+    }
+
+    fn drop_batch(&mut self) {
+        for command in std::mem::take(&mut self.batch) {
+            self.next_number += 1;
+            // A dropped recording still counts, and fails whoever waits for it.
+            if matches!(command.kind, Some(Kind::RecordEvent(_))) {
+                drop(self.resolve(command));
+            }
+        }
+    }
+
+    fn absorb(&mut self, progress: Progress) -> Result<()> {
+        match progress {
+            Progress::Completed { through, outputs } => {
+                self.completed_through = through;
+                self.outputs.extend(outputs);
+            }
+            Progress::Failed(failure) => {
+                self.failure = Some(failure);
+                (self.costs, self.bytes_out) = Default::default();
+            }
+            Progress::Ended(cause) => return Err(cause),
+        }
+        Ok(())
+    }
+
+    fn has_news(&self) -> bool {
+        !self.greeted
+            || self.completed_through != self.reported_through
+            || (self.failure.is_some() && !self.failure_reported)
+    }
+
+    /// Credit returns only here, so results cannot pile up for a client that does not read them.
+    fn report(&mut self) -> pb::SubmitResponse {
+        let mut response = pb::SubmitResponse::default();
+        if !std::mem::replace(&mut self.greeted, true) {
+            response.credits = Some(pb::Credits {
+                commands: SUBMIT_COMMANDS.most as u64,
+                bytes: SUBMIT_BYTES.most as u64,
+            });
+        }
+        let mut data_bytes = 0;
+        let mut fits = |(_, output): &mut (u64, Output)| {
+            data_bytes += if let Output::Data(data) = output { data.len() } else { 0 };
+            data_bytes <= RESPONSE_DATA_BYTES
+        };
+        while let Some((number, output)) = self.outputs.pop_front_if(&mut fits) {
+            let value = match output {
+                Output::Word(word) => Value::Word(word),
+                data => Value::Data(data.into_data()),
+            };
+            response.results.push(pb::CommandResult { number, value: Some(value) });
+        }
+        self.reported_through =
+            self.outputs.front().map_or(self.completed_through, |(unsent, _)| unsent - 1);
+        response.completed_through = self.reported_through;
+        while self.next_number - (self.costs.len() as u64) <= self.reported_through
+            && let Some(cost) = self.costs.pop_front()
+        {
+            self.bytes_out -= cost;
+        }
+        if let Some(failure) =
+            self.failure.as_ref().filter(|_| self.outputs.is_empty() && !self.failure_reported)
+        {
+            self.failure_reported = true;
+            response.failure = Some(pb::StreamFailure {
+                error: Some((&failure.error).into()),
+                completed_through: failure.completed_through,
+                submitted_through: failure.submitted_through,
+                command: failure.command.unwrap_or(0),
+            });
+        }
+        response
+    }
+}
+
+impl Drop for Submission<'_> {
+    fn drop(&mut self) {
+        self.named.stream.unbind();
+        *self.named.bound.lock() = false;
+    }
+}

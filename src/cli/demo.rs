@@ -1,0 +1,218 @@
+//! `npud demo`: the main job, across three processes, on simulated chips.
+
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use npud_client::{Client, Comparison, Grant, Launch, Signal, Transfer, Wait};
+use rustix::process::{Pid, kill_process};
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines};
+use tokio::process::{Child, ChildStdout, Command};
+
+const ELEMENTS: u16 = 1024;
+const VECTOR_BYTES: u64 = ELEMENTS as u64 * 4;
+/// The signal word follows the sum, in the same buffer.
+const WORD: u64 = VECTOR_BYTES;
+const PATIENCE: Duration = Duration::from_secs(30);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Plays the second process, for this buffer
+    #[arg(long, hide = true, requires = "socket")]
+    import: Option<u64>,
+    #[arg(long, hide = true, requires = "import")]
+    socket: Option<PathBuf>,
+}
+
+macro_rules! say {
+    ($($text:tt)*) => { writeln!(io::stdout(), $($text)*)? };
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    if let (Some(buffer), Some(socket)) = (args.import, &args.socket) {
+        return second_process(socket, buffer).await;
+    }
+    let folder = tempfile::Builder::new()
+        .prefix("npud-demo-")
+        .tempdir()
+        .context("could not make a temporary folder")?;
+    let (socket, simulator) = (folder.path().join("npud.sock"), folder.path().join("sim"));
+    let mut daemon = npud()?
+        .args(["serve", "--sim", "--sim-devices", "2", "--socket"])
+        .arg(&socket)
+        .env("NPUD_SIM_DIR", &simulator)
+        .env("NPUD_LOG", "warn")
+        .spawn()?;
+    tokio::select! {
+        outcome = tokio::time::timeout(PATIENCE, main_job(&socket)) => outcome.context("the demo ran out of time")??,
+        status = daemon.wait() => bail!("the daemon ended early, with {}", status?),
+        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+    }
+    let pid = daemon
+        .id()
+        .and_then(|pid| Pid::from_raw(pid.cast_signed()))
+        .context("the daemon has gone")?;
+    kill_process(pid, rustix::process::Signal::TERM)?;
+    ensure!(daemon.wait().await?.success(), "the daemon did not stop cleanly");
+    let violations = npud_sim::inspect::violations(&simulator)?;
+    ensure!(violations.is_empty(), "the simulator saw: {}", violations.join("; "));
+    say!("9. Stopped the daemon. The simulator saw no misuse of CANN, and no leak.");
+    say!("ok");
+    Ok(())
+}
+
+fn npud() -> Result<Command> {
+    let mut command = Command::new(std::env::current_exe()?);
+    command
+        .env_remove("ASCEND_RT_VISIBLE_DEVICES")
+        .env_remove("NPUD_CANN_DIR")
+        .env_remove("NPUD_SIM_DIR")
+        .kill_on_drop(true);
+    Ok(command)
+}
+
+async fn main_job(socket: &Path) -> Result<()> {
+    let client = loop {
+        match Client::connect_unix(socket).await {
+            Ok(client) => break client,
+            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+        }
+    };
+    let devices = client.devices().await?;
+    ensure!(devices.len() == 2, "the daemon has {} chips, not 2", devices.len());
+    say!("1. Started a daemon with 2 simulated {} chips. No NPU is involved.", devices[0].soc_name);
+    let (first, second) = (client.physical_device(0), client.physical_device(1));
+
+    let a: Vec<f32> = (0..ELEMENTS).map(f32::from).collect();
+    let b: Vec<f32> = a.iter().map(|a| 1000.0 - a / 4.0).collect();
+    let expected: Vec<f32> = a.iter().zip(&b).map(|(a, b)| a + b).collect();
+    let (left, right, sum) = tokio::try_join!(
+        first.allocate(VECTOR_BYTES),
+        first.allocate(VECTOR_BYTES),
+        first.allocate(VECTOR_BYTES)
+    )?;
+    left.write(0, to_bytes(&a)).await?;
+    right.write(0, to_bytes(&b)).await?;
+    say!("2. Uploaded two vectors to chip 0: a = {}, b = {}", preview(&a), preview(&b));
+
+    let module = first.load_module(npud_sim::kernel_object(), None).await?;
+    let add = module.function("add_f32")?;
+    client
+        .launch(Launch::new(&add, 1).arg(&sum).arg(&left).arg(&right).arg(u64::from(ELEMENTS)))
+        .await?;
+    check("the sum on chip 0", &to_floats(&sum.read(0, VECTOR_BYTES).await?), &expected)?;
+    say!("3. Launched add_f32: a + b = {}", preview(&expected));
+
+    let shared = second.allocate_shareable(VECTOR_BYTES + 4).await?;
+    shared
+        .grant(Grant::attach_by_user(client.identity().uid.context("the daemon sees no uid")?))
+        .await?;
+    let mut importer = Importer::start(socket, shared.handle())?;
+    let bare_tgid: u32 = importer.report().await?.parse()?;
+    ensure!(
+        Some(bare_tgid) == importer.process.id(),
+        "the daemon whitelisted {bare_tgid}, which is not the second process"
+    );
+    say!(
+        "4. A second process attached a shareable buffer on chip 1, by its bare TGID {bare_tgid}."
+    );
+
+    client
+        .put_signal(&[Transfer::new(&shared, &sum, VECTOR_BYTES)], Signal::set(shared.at(WORD), 1))
+        .await?;
+    say!("5. Put the sum into that buffer, with a signal.");
+    let seen: Vec<f32> = serde_json::from_str(&importer.report().await?)?;
+    check("the sum in the second process", &seen, &expected)?;
+    say!(
+        "6. It woke, and read {} with aclrtMemcpy on its own mapping. All {ELEMENTS} values match.",
+        preview(&seen)
+    );
+
+    shared.free().await?;
+    let held = second.info().await?.allocated_bytes;
+    ensure!(
+        held == VECTOR_BYTES + 4,
+        "chip 1 has {held} bytes allocated while the buffer is still attached"
+    );
+    say!(
+        "7. Freed the buffer. Chip 1 still has {held} bytes allocated: the attachment holds them."
+    );
+    importer.process.kill().await?;
+    let killed = Instant::now();
+    while second.info().await?.allocated_bytes != 0 {
+        ensure!(
+            killed.elapsed() < Duration::from_secs(2),
+            "the memory did not come back within 2 s"
+        );
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    say!(
+        "8. Killed the second process with SIGKILL. Chip 1 has 0 bytes allocated, {:.1?} later.",
+        killed.elapsed()
+    );
+    Ok(())
+}
+
+struct Importer {
+    process: Child,
+    reports: Lines<BufReader<ChildStdout>>,
+}
+
+impl Importer {
+    fn start(socket: &Path, buffer: u64) -> Result<Self> {
+        let mut process = npud()?
+            .args(["demo", "--import", &buffer.to_string(), "--socket"])
+            .arg(socket)
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .spawn()?;
+        let reports = BufReader::new(process.stdout.take().context("no pipe")?).lines();
+        Ok(Self { process, reports })
+    }
+
+    async fn report(&mut self) -> Result<String> {
+        self.reports.next_line().await?.context("the second process ended early")
+    }
+}
+
+async fn second_process(socket: &Path, buffer: u64) -> Result<()> {
+    let client = Client::connect_unix(socket).await?;
+    let shared = client.buffer(buffer).await?;
+    let mapping = shared.attach().await?;
+    say!("{}", mapping.bare_tgid());
+    client.wait(Wait::until(shared.at(WORD), Comparison::Eq, 1).timeout(PATIENCE)).await?;
+    say!("{}", serde_json::to_string(&to_floats(&mapping.read(0, VECTOR_BYTES).await?))?);
+    // Stays attached until it is killed, or until the demo has gone.
+    tokio::io::stdin().read_to_end(&mut Vec::new()).await?;
+    Ok(())
+}
+
+fn check(what: &str, seen: &[f32], expected: &[f32]) -> Result<()> {
+    ensure!(
+        seen.len() == expected.len(),
+        "{what} has {} values, not {}",
+        seen.len(),
+        expected.len()
+    );
+    match seen.iter().zip(expected).position(|(seen, expected)| seen != expected) {
+        Some(index) => {
+            bail!("{what} has {} at index {index}, not {}", seen[index], expected[index])
+        }
+        None => Ok(()),
+    }
+}
+
+fn to_bytes(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+fn to_floats(bytes: &[u8]) -> Vec<f32> {
+    bytes.as_chunks().0.iter().copied().map(f32::from_le_bytes).collect()
+}
+
+fn preview(values: &[f32]) -> String {
+    let start: Vec<_> = values.iter().take(3).map(f32::to_string).collect();
+    format!("[{}, ...]", start.join(", "))
+}

@@ -1,0 +1,42 @@
+//! `npud evict`
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use npud_client::{Eviction, Name};
+
+use super::options::{SetName, Socket};
+use super::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    name: SetName,
+    /// Do not wait: take the memory from under the processes that have it attached, and tell them
+    #[arg(long)]
+    force: bool,
+    /// Give up after this long, and leave the set as it is
+    #[arg(long, conflicts_with = "force", value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Option<Duration>,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let (client, name) = (args.socket.connect().await?, Name::from(args.name));
+    let set = client.lookup_set(name.clone(), None).await?.summary;
+    if set.importers > 0 && !args.force {
+        eprintln!(
+            "Waiting for the processes that have it attached ({}); --force does not wait.",
+            set.importers
+        );
+    }
+    let eviction = if args.force { Eviction::Force } else { Eviction::Wait(args.timeout) };
+    client.evict_set(name.clone(), eviction).await?;
+    Ok(writeln!(
+        io::stdout(),
+        "Evicted {} ({}).",
+        table::printable(&name.name),
+        table::size(set.size_bytes)
+    )?)
+}

@@ -1,0 +1,133 @@
+//! `npud inspect`
+
+use std::collections::BTreeMap;
+use std::io::{self, BufWriter, Write};
+
+use npud_client::Tensor;
+use serde::Serialize;
+
+use super::ls::{self, Row};
+use super::options::{SetName, Socket};
+use super::table;
+
+const FORMAT_ND: i32 = 2;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    name: SetName,
+    /// Print a JSON object
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    socket: Socket,
+}
+
+#[derive(Serialize)]
+struct Report {
+    #[serde(flatten)]
+    set: Row,
+    buffers: Vec<BufferRow>,
+    metadata: BTreeMap<String, String>,
+    tensors: Vec<TensorRow>,
+}
+
+#[derive(Serialize)]
+struct BufferRow {
+    /// As text, like protobuf's JSON: many readers keep only 53 bits of a number.
+    buffer: String,
+    device: u32,
+    size_bytes: u64,
+}
+
+#[derive(Serialize)]
+struct TensorRow {
+    name: String,
+    dtype: String,
+    shape: Vec<u64>,
+    stride: Vec<u64>,
+    npu_format: i32,
+    buffer_index: u32,
+    offset_bytes: u64,
+    size_bytes: u64,
+}
+
+impl From<Tensor> for TensorRow {
+    fn from(tensor: Tensor) -> Self {
+        let stride = tensor.strides();
+        let Tensor {
+            name, dtype, shape, npu_format, buffer_index, offset_bytes, size_bytes, ..
+        } = tensor;
+        Self {
+            name,
+            dtype,
+            shape,
+            stride,
+            npu_format: npu_format.unwrap_or(FORMAT_ND),
+            buffer_index,
+            offset_bytes,
+            size_bytes,
+        }
+    }
+}
+
+pub async fn run(args: Args) -> anyhow::Result<()> {
+    let set = args.socket.connect().await?.lookup_set(args.name, None).await?;
+    let tensors = set.manifest().await?.into_iter().map(TensorRow::from).collect();
+    let buffers = set.buffers.iter().map(|buffer| BufferRow {
+        buffer: buffer.handle().to_string(),
+        device: buffer.device(),
+        size_bytes: buffer.size(),
+    });
+    let report = Report {
+        buffers: buffers.collect(),
+        set: set.summary.into(),
+        metadata: set.metadata,
+        tensors,
+    };
+    let mut output = BufWriter::new(io::stdout());
+    if args.json {
+        writeln!(output, "{}", serde_json::to_string_pretty(&report)?)?;
+    } else {
+        write_tables(&mut output, report)?;
+    }
+    Ok(output.flush()?)
+}
+
+fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
+    ls::write_table(output, &[report.set])?;
+    writeln!(output)?;
+    let buffers = report.buffers.into_iter().enumerate().map(|(index, row)| {
+        [index.to_string(), row.buffer, row.device.to_string(), table::size(row.size_bytes)]
+    });
+    table::write(output, ["BUFFER", "HANDLE", "DEVICE", "SIZE"], buffers)?;
+    if !report.metadata.is_empty() {
+        writeln!(output)?;
+        table::write(output, ["KEY", "VALUE"], report.metadata.into_iter().map(Into::into))?;
+    }
+    writeln!(output)?;
+    let tensors = report.tensors.into_iter().map(|row| {
+        let TensorRow {
+            name,
+            dtype,
+            shape,
+            stride,
+            npu_format,
+            buffer_index,
+            offset_bytes,
+            size_bytes,
+        } = row;
+        let [format, buffer, offset, bytes] = [
+            npu_format.to_string(),
+            buffer_index.to_string(),
+            offset_bytes.to_string(),
+            size_bytes.to_string(),
+        ];
+        [name, dtype, format!("{shape:?}"), format!("{stride:?}"), format, buffer, offset, bytes]
+    });
+    table::write(
+        output,
+        ["TENSOR", "DTYPE", "SHAPE", "STRIDE", "FORMAT", "BUFFER", "OFFSET", "BYTES"],
+        tensors,
+    )
+}

@@ -1,0 +1,73 @@
+//! The command line: a file for each subcommand.
+
+mod checkpoint;
+mod demo;
+mod evict;
+mod inspect;
+mod load;
+mod ls;
+mod options;
+mod serve;
+mod sim;
+mod table;
+
+use std::io;
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
+#[derive(Parser)]
+#[command(version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the daemon
+    Serve(serve::Args),
+    /// Show the main job on simulated chips, and check every value
+    Demo(demo::Args),
+    /// Load a safetensors checkpoint into a resident set
+    Load(load::Args),
+    /// List resident sets
+    Ls(ls::Args),
+    /// Show a resident set's buffers, metadata and tensors
+    Inspect(inspect::Args),
+    /// Remove a resident set, once no process has it attached
+    Evict(evict::Args),
+    /// Tools for the simulator
+    #[command(subcommand)]
+    Sim(sim::Command),
+}
+
+pub fn run() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(args) => serve::run(args),
+        Command::Demo(args) => as_client(demo::run(args)),
+        Command::Load(args) => as_client(load::run(args)),
+        Command::Ls(args) => as_client(ls::run(args)),
+        Command::Inspect(args) => as_client(inspect::run(args)),
+        Command::Evict(args) => as_client(evict::run(args)),
+        Command::Sim(command) => sim::run(command),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            // As in `npud inspect NAME | head`.
+            if error
+                .downcast_ref::<io::Error>()
+                .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
+            {
+                eprintln!("npud: {}", table::printable(&format!("{error:#}")));
+            }
+            ExitCode::FAILURE
+        }
+    }
+}
+
+fn as_client(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+}

@@ -1,0 +1,150 @@
+//! Steps that happen off a stream's own device queue, while the stream is held.
+//!
+//! Each is a future that the worker polls. One that changes memory is a single bounded piece,
+//! because a stream that fails still has to let it end.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use tokio::sync::oneshot;
+
+use super::pool::BorrowedQueue;
+use super::worker::Message;
+use super::{Buffer, Command, Event, OpenChip, Output, Place, Tenant, Transfer, Update, Wait};
+use crate::error::{Error, Result};
+
+pub struct Detour {
+    pub future: BoxFuture<'static, Result<Resumed>>,
+    /// It changes nothing, so it can be dropped at any moment.
+    pub only_waits: bool,
+    pub deadline: Option<Instant>,
+}
+
+/// What the stream does after a detour.
+pub enum Resumed {
+    /// The job is complete.
+    Finish(Output),
+    /// The job goes on from its cursor.
+    Continue,
+    /// The same, now with a device queue.
+    ContinueOn(BorrowedQueue),
+}
+
+impl Detour {
+    fn working(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
+        Self { future: Box::pin(future), only_waits: false, deadline: None }
+    }
+
+    pub fn waiting(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
+        Self { only_waits: true, ..Self::working(future) }
+    }
+
+    fn finishing(outcome: impl Future<Output = Result<Output>> + Send + 'static) -> Self {
+        Self::working(async { outcome.await.map(Resumed::Finish) })
+    }
+
+    fn continuing<T>(outcome: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self::working(async { outcome.await.map(|_| Resumed::Continue) })
+    }
+}
+
+pub fn signal(update: Update, tenant: &Arc<Tenant>) -> Detour {
+    if update.word.is_remote() {
+        return write(update.word, Bytes::copy_from_slice(&update.value.to_le_bytes()), tenant);
+    }
+    let (reply, outcome) = oneshot::channel();
+    update.word.chip().worker.clone().send(Message::Update(update, reply));
+    Detour::finishing(async {
+        outcome.await.map_err(|_| Error::stopping())?.map(|()| Output::Nothing)
+    })
+}
+
+pub fn wait(wait: Wait) -> Detour {
+    let (reply, outcome) = oneshot::channel();
+    wait.word.chip().worker.clone().send(Message::Wait(wait, reply));
+    Detour::waiting(async {
+        Ok(Resumed::Finish(Output::Word(outcome.await.map_err(|_| Error::stopping())??)))
+    })
+}
+
+pub fn wait_event(event: Arc<Event>, recording: u64, timeout: Option<Duration>) -> Detour {
+    let wait =
+        async move { event.wait(recording).await.map(|()| Resumed::Finish(Output::Nothing)) };
+    Detour {
+        deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
+        ..Detour::waiting(wait)
+    }
+}
+
+pub fn link(one: &Arc<OpenChip>, other: &Arc<OpenChip>) -> Detour {
+    let chips = (one.clone(), other.clone());
+    Detour::continuing(one.side.run(move || chips.0.surroundings.links.link(&chips.0, &chips.1)))
+}
+
+/// Writes to a buffer that this stream's queue cannot reach from the host.
+pub fn write(dst: Place, data: Bytes, tenant: &Arc<Tenant>) -> Detour {
+    Detour::finishing(write_anywhere(dst, data, tenant.clone()))
+}
+
+pub fn read(src: Place, size: usize, tenant: &Arc<Tenant>) -> Detour {
+    Detour::finishing(read_anywhere(src, size, tenant.clone()))
+}
+
+pub fn fill_piece(dst: Place, size: u64, value: u8, tenant: &Arc<Tenant>) -> Detour {
+    if !dst.is_remote() {
+        return Detour::continuing(dst.buffer.fill_aside(dst.offset, size, value));
+    }
+    let tenant = tenant.clone();
+    Detour::continuing(async move {
+        let src = bounce_buffer(&dst, size).await?;
+        src.buffer.fill_aside(0, size, value).await?;
+        copy(vec![Transfer { dst, src, size }], &tenant).await
+    })
+}
+
+/// Has the source's chip run transfers that do not touch this stream's.
+pub fn copy_elsewhere(transfers: Vec<Transfer>, tenant: &Arc<Tenant>) -> Detour {
+    Detour::continuing(copy(transfers, tenant))
+}
+
+/// For chips with no peer path.
+pub fn copy_through_host(dst: Place, src: Place, size: usize, tenant: &Arc<Tenant>) -> Detour {
+    let tenant = tenant.clone();
+    Detour::continuing(async move {
+        let data = read_anywhere(src, size, tenant.clone()).await?.into_data();
+        write_anywhere(dst, data, tenant).await
+    })
+}
+
+fn copy(
+    transfers: Vec<Transfer>,
+    tenant: &Arc<Tenant>,
+) -> impl Future<Output = Result<Output>> + Send + use<> {
+    Command::Copy { transfers, signal: None }.run(tenant, None)
+}
+
+/// Only a device copy reaches another server's memory, so host data passes through the chip.
+async fn bounce_buffer(beside: &Place, size: u64) -> Result<Place> {
+    Ok(Place { buffer: Buffer::allocate(beside.chip().clone(), size, false).await?, offset: 0 })
+}
+
+async fn write_anywhere(dst: Place, data: Bytes, tenant: Arc<Tenant>) -> Result<Output> {
+    if !dst.is_remote() {
+        return Command::Write { dst, data }.run(&tenant, None).await;
+    }
+    let size = data.len() as u64;
+    let src = bounce_buffer(&dst, size).await?;
+    Command::Write { dst: src.clone(), data }.run(&tenant, None).await?;
+    copy(vec![Transfer { dst, src, size }], &tenant).await
+}
+
+async fn read_anywhere(mut src: Place, size: usize, tenant: Arc<Tenant>) -> Result<Output> {
+    if src.is_remote() {
+        let dst = bounce_buffer(&src, size as u64).await?;
+        copy(vec![Transfer { dst: dst.clone(), src, size: size as u64 }], &tenant).await?;
+        src = dst;
+    }
+    Command::Read { src, size }.run(&tenant, None).await
+}

@@ -1,0 +1,374 @@
+//! A stream as its worker sees it: jobs go from `waiting` to `issued`, and complete in order.
+//!
+//! A call that names no stream gets a lane to itself, which borrows a device queue only if it
+//! needs one.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::task::{Context, Poll, Waker};
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use tokio::sync::Semaphore;
+
+use super::detour::{Detour, Resumed};
+use super::issue::{Cursor, Issuer, Step};
+use super::pool::{BorrowedQueue, Slot};
+use super::queue::Polled;
+use super::reporter::Reporter;
+use super::worker::LaneMessage;
+use super::{Command, Job, OpenChip, Output, Reply, Tenant};
+use crate::error::{Code, Error, Result};
+
+/// A turn ends after about this long, so that other tenants get theirs.
+const TURN: Duration = Duration::from_micros(200);
+/// Launches are too quick to read the clock after each.
+const LAUNCHES_PER_CLOCK_READ: usize = 32;
+
+pub enum LaneKind {
+    Named(Slot),
+    /// It counts against this, its tenant's share of the pool.
+    Alone(Arc<Semaphore>),
+}
+
+/// What a lane needs after its turn.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Need {
+    /// Another turn soon: it has work on the device, or more to issue.
+    Turn,
+    /// Nothing until it is woken, or until this time.
+    Wake(Option<Instant>),
+    Removal,
+}
+
+pub struct Lane {
+    chip: Arc<OpenChip>,
+    tenant: Arc<Tenant>,
+    kind: LaneKind,
+    waker: Waker,
+    /// Only the first may be partly issued, as far as `cursor`.
+    waiting: VecDeque<Job>,
+    cursor: Cursor,
+    /// Whether the first waiting job may have had an effect.
+    head_started: bool,
+    /// Why the first waiting job cannot go on. It fails once those before it have completed.
+    head_error: Option<Error>,
+    detour: Option<Detour>,
+    issued: VecDeque<Job>,
+    queue: Option<BorrowedQueue>,
+    failure: Option<Error>,
+    /// What a failure left running. Later jobs wait for it, so that it cannot overwrite them.
+    leftovers: Vec<BoxFuture<'static, ()>>,
+    reporter: Reporter,
+}
+
+/// Which jobs get a failure's own error. The others were dropped behind it.
+enum Blame {
+    /// The first waiting job; nothing is on the device.
+    Head,
+    /// This many of the oldest issued jobs.
+    Oldest(usize),
+    /// Whatever has started.
+    Started,
+    All,
+}
+
+impl Lane {
+    pub fn new(
+        chip: Arc<OpenChip>,
+        tenant: Arc<Tenant>,
+        kind: LaneKind,
+        queue: Option<BorrowedQueue>,
+        waker: Waker,
+    ) -> Self {
+        Self {
+            chip,
+            tenant,
+            kind,
+            waker,
+            waiting: VecDeque::new(),
+            cursor: Cursor::default(),
+            head_started: false,
+            head_error: None,
+            detour: None,
+            issued: VecDeque::new(),
+            queue,
+            failure: None,
+            leftovers: Vec::new(),
+            reporter: Reporter::default(),
+        }
+    }
+
+    /// Returns whether the lane lives on.
+    pub fn receive(&mut self, message: LaneMessage) -> bool {
+        match message {
+            LaneMessage::Enqueue(jobs) => match &self.failure {
+                None => self.waiting.extend(jobs),
+                Some(failure) => jobs
+                    .into_iter()
+                    .for_each(|job| Reporter::refuse(job.reply, unacknowledged(failure))),
+            },
+            LaneMessage::Bind(reports) => {
+                self.reporter = Reporter::bound_to(reports, self.failure.as_ref())
+            }
+            LaneMessage::Unbind => {
+                if self.issued.iter().chain(&self.waiting).any(|job| number_of(job).is_some()) {
+                    let message = "the Submit call broke with commands unfinished";
+                    self.fail(Code::Cancelled.because("CANCELLED", message), Blame::All);
+                }
+                self.reporter = Reporter::default();
+            }
+            LaneMessage::Cancel => self
+                .fail(Code::Cancelled.because("CANCELLED", "the stream was cancelled"), Blame::All),
+            LaneMessage::Acknowledge(reply) => drop(reply.send(self.failure.take())),
+            LaneMessage::Wake => {}
+            LaneMessage::Close(cause) => {
+                self.reporter.end(cause.clone());
+                self.fail(cause, Blame::All);
+                return false;
+            }
+        }
+        true
+    }
+
+    /// Returns whether anything moved, and what the lane needs next.
+    pub fn turn(&mut self, now: Instant) -> (bool, Need) {
+        let retired = self.retire(now);
+        let advanced = self.leftovers_have_ended() && self.advance(now);
+        self.reporter.flush();
+        let on_device = self.queue.as_ref().is_some_and(|queue| !queue.is_idle());
+        let held = self.detour.is_some() || !self.leftovers.is_empty();
+        let need = match &self.kind {
+            LaneKind::Alone(_) if self.waiting.is_empty() && self.issued.is_empty() => {
+                Need::Removal
+            }
+            _ if on_device || (!held && !self.waiting.is_empty()) => Need::Turn,
+            _ => Need::Wake(self.detour.as_ref().and_then(|detour| detour.deadline)),
+        };
+        (retired || advanced, need)
+    }
+
+    /// Completes the jobs that the device has finished.
+    fn retire(&mut self, now: Instant) -> bool {
+        let mut moved = false;
+        while let Some(queue) = &mut self.queue {
+            match queue.poll(now) {
+                Ok(Polled::Running) => break,
+                Ok(Polled::Completed { jobs, mut data }) => {
+                    for job in self.issued.drain(..jobs) {
+                        let data = if matches!(job.command, Command::Read { .. }) {
+                            data.take()
+                        } else {
+                            None
+                        };
+                        self.reporter.complete(job, data.map_or(Output::Nothing, Output::Data));
+                    }
+                }
+                Ok(Polled::TimedOut { jobs, error }) => self.fail(error, Blame::Oldest(jobs)),
+                Err(error) => self.fail(error, Blame::Started),
+            }
+            moved = true;
+        }
+        moved
+    }
+
+    fn leftovers_have_ended(&mut self) -> bool {
+        let mut context = Context::from_waker(&self.waker);
+        self.leftovers.retain_mut(|leftover| leftover.poll_unpin(&mut context).is_pending());
+        self.leftovers.is_empty()
+    }
+
+    /// Issues as much as the device and the turn allow.
+    fn advance(&mut self, now: Instant) -> bool {
+        let mut steps = 0;
+        while let Some(head) = self.waiting.front() {
+            let is_launch = matches!(head.command, Command::Launch(_));
+            let is_refused = matches!(head.command, Command::Refused(_));
+            if self.head_error.is_some() {
+                // A fault among the earlier jobs comes first, and may be the real cause.
+                if self.queue.as_ref().is_none_or(|queue| queue.is_idle())
+                    && let Some(error) = self.head_error.take()
+                {
+                    self.fail(error, Blame::Head);
+                    steps += 1;
+                }
+                break;
+            }
+            let moved = if self.detour.is_some() { self.resume(now) } else { self.step() };
+            match moved {
+                Ok(true) => steps += 1,
+                Ok(false) => break,
+                Err(error) => {
+                    // The runtime may have refused it after queuing a part.
+                    self.head_started |= !is_refused;
+                    self.head_error = Some(error);
+                }
+            }
+            if (!is_launch || steps % LAUNCHES_PER_CLOCK_READ == 0)
+                && now.elapsed() > TURN
+                && self.detour.is_none()
+            {
+                break;
+            }
+        }
+        steps > 0
+    }
+
+    fn step(&mut self) -> Result<bool> {
+        let Some(job) = self.waiting.front_mut() else { return Ok(false) };
+        let queue = self.queue.as_deref_mut();
+        let mut issuer =
+            Issuer { chip: &self.chip, tenant: &self.tenant, queue, cursor: &mut self.cursor };
+        match issuer.step(&mut job.command)? {
+            Step::Blocked => return Ok(false),
+            Step::Advanced => self.head_started = true,
+            Step::Finished(output) => self.finish_head(output),
+            Step::Issued => {
+                let awaited = matches!(job.reply, Reply::Call(..))
+                    || matches!(job.command, Command::Synchronize | Command::RecordEvent(_));
+                self.queue.iter_mut().for_each(|queue| queue.end_job(awaited));
+                let job = self.pop_head();
+                self.issued.extend(job);
+            }
+            Step::NeedsQueue { staging } => self.detour = Some(self.fetch_queue(staging)),
+            Step::Detour(detour) => {
+                // The detour may need a pooled queue itself.
+                if matches!(self.kind, LaneKind::Alone(_)) {
+                    self.queue = None;
+                }
+                self.head_started = true;
+                self.detour = Some(detour);
+            }
+        }
+        Ok(true)
+    }
+
+    fn fetch_queue(&mut self, staging: bool) -> Detour {
+        let (chip, queue) = (self.chip.clone(), self.queue.take());
+        let (mut slots, shares) = match &self.kind {
+            LaneKind::Named(slot) => (vec![slot.clone()], vec![]),
+            LaneKind::Alone(share) => (vec![], vec![share.clone(), chip.pooled_slots.clone()]),
+        };
+        Detour::waiting(async move {
+            let queue = match queue {
+                Some(queue) => queue,
+                None => {
+                    for share in shares {
+                        slots.push(Arc::new(
+                            share.acquire_owned().await.map_err(|_| Error::stopping())?,
+                        ));
+                    }
+                    BorrowedQueue::take(chip, slots).await?
+                }
+            };
+            Ok(Resumed::ContinueOn(if staging { queue.with_staging().await? } else { queue }))
+        })
+    }
+
+    fn resume(&mut self, now: Instant) -> Result<bool> {
+        let Some(mut detour) = self.detour.take() else { return Ok(true) };
+        let mut context = Context::from_waker(&self.waker);
+        match detour.future.poll_unpin(&mut context) {
+            Poll::Ready(resumed) => match resumed? {
+                Resumed::Finish(output) => self.finish_head(output),
+                Resumed::Continue => {}
+                Resumed::ContinueOn(queue) => self.queue = Some(queue),
+            },
+            Poll::Pending if detour.deadline.is_some_and(|deadline| deadline <= now) => {
+                return Err(Code::DeadlineExceeded.because("WAIT_TIMEOUT", "the wait timed out"));
+            }
+            Poll::Pending => {
+                if let (LaneKind::Alone(_), true) = (&self.kind, detour.only_waits)
+                    && let Some(Job { reply: Reply::Call(reply, _), .. }) = self.waiting.front_mut()
+                    && reply.poll_closed(&mut context).is_ready()
+                {
+                    return Err(Code::Cancelled.because("CANCELLED", "the caller has left"));
+                }
+                self.detour = Some(detour);
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn pop_head(&mut self) -> Option<Job> {
+        (self.cursor, self.head_started, self.head_error) = Default::default();
+        self.waiting.pop_front()
+    }
+
+    fn finish_head(&mut self, output: Output) {
+        if let Some(job) = self.pop_head() {
+            self.reporter.complete(job, output);
+        }
+    }
+
+    /// Marks the stream failed, drops every job, and only then aborts: an aborted stream looks
+    /// complete, so it is never polled again.
+    fn fail(&mut self, error: Error, blame: Blame) {
+        if self.failure.is_some() {
+            return;
+        }
+        let head_started = self.head_started || matches!(blame, Blame::Head);
+        let mut started = std::mem::take(&mut self.issued);
+        let mut dropped = VecDeque::new();
+        match self.pop_head() {
+            Some(head) if head_started => started.push_back(head),
+            head => dropped.extend(head),
+        }
+        dropped.append(&mut self.waiting);
+        let blamed = match blame {
+            Blame::Head | Blame::Started => started.len(),
+            Blame::Oldest(jobs) => jobs,
+            Blame::All => usize::MAX,
+        };
+        let mut suspects =
+            started.iter().take(blamed).filter(|job| !matches!(job.command, Command::Synchronize));
+        let culprit = match blame {
+            Blame::Head => started.front(),
+            Blame::All => None,
+            Blame::Oldest(_) | Blame::Started => {
+                suspects.next().filter(|_| suspects.next().is_none())
+            }
+        };
+        let culprit = culprit.and_then(number_of);
+        self.reporter.fail(error.clone(), started.iter().rev().find_map(number_of), culprit);
+
+        let (mut commands, mut replies): (Vec<_>, Vec<_>) =
+            started.into_iter().map(|job| (job.command, job.reply)).unzip();
+        replies.extend(dropped.into_iter().map(|job| job.reply));
+        for command in &commands {
+            if let Command::RecordEvent(recording) = command {
+                recording.fail();
+            }
+        }
+        if let Some(detour) = self.detour.take().filter(|detour| !detour.only_waits) {
+            self.leftovers.push(detour.future.map(drop).boxed());
+        }
+        if let Some(queue) = self.queue.take_if(|queue| !queue.is_idle()) {
+            self.leftovers.push(queue.scrap(std::mem::take(&mut commands)).boxed());
+        }
+        drop(commands);
+        let behind = dropped_behind(&error);
+        for (index, reply) in replies.into_iter().enumerate() {
+            Reporter::refuse(reply, if index < blamed { &error } else { &behind }.clone());
+        }
+        self.failure = Some(error);
+    }
+}
+
+fn number_of(job: &Job) -> Option<u64> {
+    match job.reply {
+        Reply::Numbered(number) => Some(number),
+        Reply::Call(..) => None,
+    }
+}
+
+fn dropped_behind(failure: &Error) -> Error {
+    Code::Aborted.because("DROPPED", format!("an earlier command on the stream failed: {failure}"))
+}
+
+fn unacknowledged(failure: &Error) -> Error {
+    Code::FailedPrecondition
+        .because("STREAM_FAILED", format!("the stream has a failure to acknowledge: {failure}"))
+}

@@ -1,0 +1,31 @@
+//! The NPUs: one worker thread each, which runs commands and never waits on the device.
+//!
+//! Commands arrive here resolved: they hold their buffers, and their ranges are in bounds.
+
+mod buffer;
+mod chip;
+mod command;
+mod detour;
+mod event;
+mod host;
+mod import_guard;
+mod issue;
+mod lane;
+mod module;
+mod peers;
+mod pool;
+mod queue;
+mod reporter;
+mod side;
+mod staging;
+mod stream;
+mod words;
+mod worker;
+
+pub use buffer::{Buffer, BufferKind, Importer};
+pub use chip::OpenChip;
+pub use command::{Command, Comparison, Launch, Output, Place, Transfer, Update, UpdateOp, Wait};
+pub use event::Event;
+pub use host::Host;
+pub use module::Function;
+pub use stream::{Failure, Job, Progress, Reply, Stream, Tenant};

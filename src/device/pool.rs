@@ -1,0 +1,108 @@
+//! Where device queues come from, and where they go: back to the pool, or to be torn down.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+use std::thread;
+
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::queue::DeviceQueue;
+use super::{Command, OpenChip};
+use crate::error::Result;
+
+const MOST_IDLE_QUEUES: usize = 16;
+
+/// Making a context is slow, so healthy queues are kept for the next call.
+pub type IdleQueues = Mutex<Vec<DeviceQueue>>;
+
+/// A share of a chip's hardware streams. It is returned when the queue is.
+pub type Slot = Arc<OwnedSemaphorePermit>;
+
+/// A queue in use. Dropping it is quick on any thread.
+pub struct BorrowedQueue {
+    queue: Option<DeviceQueue>,
+    pub chip: Arc<OpenChip>,
+    _slots: Vec<Slot>,
+}
+
+impl BorrowedQueue {
+    pub async fn take(chip: Arc<OpenChip>, slots: Vec<Slot>) -> Result<Self> {
+        let idle = chip.idle_queues.lock().pop();
+        if idle.is_some() {
+            return Ok(Self { queue: idle, chip, _slots: slots });
+        }
+        let open = chip.clone();
+        let creation = chip.side.run(move || {
+            Ok(Self {
+                queue: Some(DeviceQueue::new(open.root.device())?),
+                chip: open,
+                _slots: slots,
+            })
+        });
+        creation.await
+    }
+
+    /// Lends the idle queue to the side thread, to get its pinned memory.
+    pub async fn with_staging(mut self) -> Result<Self> {
+        if self.stream.has_staging() {
+            return Ok(self);
+        }
+        self.chip.clone().side.run(move || self.allocate_staging().map(|()| self)).await
+    }
+
+    /// Stops whatever is queued, destroys the queue and its context, and only then drops
+    /// `commands`, whose memory the device may be using. The future ends after that.
+    ///
+    /// This gets a thread of its own: an abort can take a minute, and a chip that cannot abort
+    /// takes as long as its kernel.
+    pub fn scrap(mut self, commands: Vec<Command>) -> impl Future<Output = ()> + Send + use<> {
+        let (done, scrapped) = oneshot::channel::<()>();
+        let chip = self.chip.clone();
+        let teardown = move || {
+            if let Some(mut queue) = self.queue.take()
+                && let Err(error) = queue.stream.abort()
+            {
+                tracing::warn!(device = self.chip.id, %error, "could not abort a stream; its memory stays until it ends");
+                // An error means that the stream has halted, which serves as well.
+                let _ = queue.stream.synchronize();
+            }
+            drop((commands, self, done));
+        };
+        // A thread that cannot start drops its closure, so the work waits in a shared slot.
+        let teardown = Arc::new(Mutex::new(Some(teardown)));
+        let run = move || teardown.lock().take().into_iter().for_each(|teardown| teardown());
+        if thread::Builder::new().name(format!("npu{}-abort", chip.id)).spawn(run.clone()).is_err()
+        {
+            chip.side.post(run);
+        }
+        async move { scrapped.await.unwrap_or_default() }
+    }
+}
+
+impl Deref for BorrowedQueue {
+    type Target = DeviceQueue;
+
+    fn deref(&self) -> &DeviceQueue {
+        self.queue.as_ref().expect("only teardown takes the queue")
+    }
+}
+
+impl DerefMut for BorrowedQueue {
+    fn deref_mut(&mut self) -> &mut DeviceQueue {
+        self.queue.as_mut().expect("only teardown takes the queue")
+    }
+}
+
+impl Drop for BorrowedQueue {
+    fn drop(&mut self) {
+        let Some(queue) = self.queue.take() else { return };
+        let mut idle = self.chip.idle_queues.lock();
+        if queue.is_idle() && idle.len() < MOST_IDLE_QUEUES {
+            idle.push(queue);
+        } else {
+            let in_order = (queue, self.chip.clone());
+            self.chip.side.post(move || drop(in_order));
+        }
+    }
+}

@@ -1,0 +1,177 @@
+//! How the layers above hand commands to a worker, and hear of their outcome.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+
+use super::pool::BorrowedQueue;
+use super::worker::{LaneMessage, Message};
+use super::{Command, OpenChip, Output};
+use crate::error::{Code, Error, Result};
+use crate::limits;
+
+/// Whose work it is. A worker takes turns between tenants.
+pub struct Tenant {
+    pub(super) id: u64,
+    pub(super) ended: OnceLock<Error>,
+}
+
+impl Tenant {
+    pub fn new() -> Arc<Self> {
+        Arc::new(Self { id: next_id(), ended: OnceLock::new() })
+    }
+
+    /// Cancels all its work, and refuses what is still on the way.
+    pub fn end(&self, host: &super::Host, cause: Error) {
+        let _ = self.ended.set(cause.clone());
+        for chip in host.chips() {
+            chip.worker.send(Message::EndTenant(self.id, cause.clone()));
+        }
+    }
+}
+
+pub(super) fn next_id() -> u64 {
+    static NEXT: AtomicU64 = AtomicU64::new(1);
+    NEXT.fetch_add(1, Ordering::Relaxed)
+}
+
+/// A command, with the slot that its outcome travels back through.
+pub struct Job {
+    pub command: Command,
+    pub reply: Reply,
+}
+
+pub enum Reply {
+    /// A call of its own. The permit counts it for as long as it is queued.
+    Call(oneshot::Sender<Result<Output>>, Option<OwnedSemaphorePermit>),
+    /// Reported as [`Progress`], by this number.
+    Numbered(u64),
+}
+
+/// What a stream tells the `Submit` call that is bound to it.
+pub enum Progress {
+    Completed {
+        through: u64,
+        outputs: Vec<(u64, Output)>,
+    },
+    Failed(Failure),
+    /// The stream no longer exists.
+    Ended(Error),
+}
+
+#[derive(Clone)]
+pub struct Failure {
+    pub error: Error,
+    pub completed_through: u64,
+    pub submitted_through: u64,
+    pub command: Option<u64>,
+}
+
+fn call(
+    command: Command,
+    permit: Option<OwnedSemaphorePermit>,
+) -> (Job, impl Future<Output = Result<Output>> + Send) {
+    let (reply, outcome) = oneshot::channel();
+    let job = Job { command, reply: Reply::Call(reply, permit) };
+    (job, async move { outcome.await.unwrap_or_else(|_| Err(destroyed())) })
+}
+
+fn destroyed() -> Error {
+    Code::Aborted.because("STREAM_DESTROYED", "the stream was destroyed")
+}
+
+impl Command {
+    /// Runs by itself, in no stream's order. Dropping the future ends a wait; other work runs on.
+    pub fn run(
+        self,
+        tenant: &Arc<Tenant>,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> impl Future<Output = Result<Output>> + Send + use<> {
+        let outcome = self.home().cloned().map(|chip| {
+            let (job, outcome) = call(self, permit);
+            let worker = chip.worker.clone();
+            worker.send(Message::RunAlone { chip, tenant: tenant.clone(), job });
+            outcome
+        });
+        async move { outcome.ok_or_else(|| Error::missing("stream"))?.await }
+    }
+}
+
+/// An ordered queue of commands on one chip.
+pub struct Stream {
+    chip: Arc<OpenChip>,
+    lane: u64,
+}
+
+impl Stream {
+    pub async fn create(chip: Arc<OpenChip>, tenant: Arc<Tenant>) -> Result<Self> {
+        let slot = chip
+            .stream_slots
+            .clone()
+            .try_acquire_owned()
+            .map_err(|_| limits::CHIP_STREAMS.reached())?;
+        let slot = Arc::new(slot);
+        let queue = BorrowedQueue::take(chip.clone(), vec![slot.clone()]).await?;
+        let lane = next_id();
+        chip.worker.send(Message::OpenLane { lane, tenant, queue, slot });
+        Ok(Self { chip, lane })
+    }
+
+    pub fn chip(&self) -> &Arc<OpenChip> {
+        &self.chip
+    }
+
+    fn send(&self, message: LaneMessage) {
+        self.chip.worker.send(Message::Lane(self.lane, message));
+    }
+
+    /// Queues a command. It keeps its place even if the future is dropped: later commands rely on it.
+    pub fn run(
+        &self,
+        command: Command,
+        permit: OwnedSemaphorePermit,
+    ) -> impl Future<Output = Result<Output>> + Send + use<> {
+        let (job, outcome) = call(command, Some(permit));
+        self.enqueue(vec![job]);
+        outcome
+    }
+
+    pub fn enqueue(&self, jobs: Vec<Job>) {
+        self.send(LaneMessage::Enqueue(jobs));
+    }
+
+    /// Starts reporting numbered jobs, counted afresh.
+    pub fn bind(&self) -> mpsc::UnboundedReceiver<Progress> {
+        let (reports, progress) = mpsc::unbounded_channel();
+        self.send(LaneMessage::Bind(reports));
+        progress
+    }
+
+    /// Stops reporting. Numbered jobs that are unfinished fail the stream.
+    pub fn unbind(&self) {
+        self.send(LaneMessage::Unbind);
+    }
+
+    pub fn cancel(&self) {
+        self.send(LaneMessage::Cancel);
+    }
+
+    /// Clears the stream's failure now. The future gives what it was.
+    pub fn acknowledge(&self) -> impl Future<Output = Result<Option<Error>>> + Send + use<> {
+        let (reply, failure) = oneshot::channel();
+        self.send(LaneMessage::Acknowledge(reply));
+        async move { failure.await.map_err(|_| destroyed()) }
+    }
+
+    /// Ends the stream at once, even while calls still hold it.
+    pub fn destroy(&self) {
+        self.send(LaneMessage::Close(destroyed()));
+    }
+}
+
+impl Drop for Stream {
+    fn drop(&mut self) {
+        self.destroy();
+    }
+}

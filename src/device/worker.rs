@@ -1,0 +1,270 @@
+//! The thread that drives one NPU. It submits, polls, and sleeps when there is nothing to poll.
+
+use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::sync::Arc;
+use std::task::{Wake, Waker};
+use std::time::{Duration, Instant};
+use std::{io, thread};
+
+use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use tokio::sync::{Semaphore, mpsc, oneshot};
+
+use super::lane::{Lane, LaneKind, Need};
+use super::pool::{BorrowedQueue, Slot};
+use super::stream::next_id;
+use super::words::Words;
+use super::{Job, OpenChip, Progress, Tenant, Update, Wait};
+use crate::error::{Error, Result};
+use crate::limits;
+
+/// How long it keeps yielding after the last sign of life, before it sleeps.
+const SPIN: Duration = Duration::from_micros(100);
+/// Then it polls the device at an eighth of the time that has passed, but at least this often.
+const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A flood of messages must not keep the lanes from their turns.
+const MESSAGES_PER_ROUND: usize = 64;
+
+pub enum Message {
+    RunAlone { chip: Arc<OpenChip>, tenant: Arc<Tenant>, job: Job },
+    OpenLane { lane: u64, tenant: Arc<Tenant>, queue: BorrowedQueue, slot: Slot },
+    Lane(u64, LaneMessage),
+    EndTenant(u64, Error),
+    Update(Update, oneshot::Sender<Result<()>>),
+    Wait(Wait, oneshot::Sender<Result<i32>>),
+}
+
+pub enum LaneMessage {
+    Enqueue(Vec<Job>),
+    Bind(mpsc::UnboundedSender<Progress>),
+    Unbind,
+    Cancel,
+    Acknowledge(oneshot::Sender<Option<Error>>),
+    Wake,
+    Close(Error),
+}
+
+/// The way to a worker. Sending never blocks; credits and call limits bound what is sent.
+#[derive(Clone)]
+pub struct Inbox(Sender<Message>);
+
+impl Inbox {
+    pub fn send(&self, message: Message) {
+        // The worker runs for as long as the process.
+        let _ = self.0.send(message);
+    }
+}
+
+struct LaneWaker(Inbox, u64);
+
+impl Wake for LaneWaker {
+    fn wake(self: Arc<Self>) {
+        self.0.send(Message::Lane(self.1, LaneMessage::Wake));
+    }
+}
+
+pub fn start(name: String) -> io::Result<Inbox> {
+    let (sender, messages) = crossbeam_channel::unbounded();
+    thread::Builder::new().name(name).spawn(move || Worker::default().run(&messages))?;
+    Ok(Inbox(sender))
+}
+
+#[derive(Default)]
+struct Worker {
+    lanes: HashMap<u64, Scheduled>,
+    tenants: HashMap<u64, TenantLanes>,
+    /// The tenants that have a lane in need of a turn.
+    rotation: VecDeque<u64>,
+    timers: BTreeSet<(Instant, u64)>,
+    words: Words,
+}
+
+struct Scheduled {
+    lane: Lane,
+    tenant: u64,
+    need: Need,
+}
+
+struct TenantLanes {
+    all: HashSet<u64>,
+    in_need: VecDeque<u64>,
+    in_rotation: bool,
+    pool_share: Arc<Semaphore>,
+}
+
+impl Worker {
+    fn run(&mut self, messages: &Receiver<Message>) {
+        let mut last_moved = Instant::now();
+        loop {
+            let received = messages
+                .try_iter()
+                .take(MESSAGES_PER_ROUND)
+                .map(|message| self.receive(message))
+                .count();
+            let now = Instant::now();
+            self.fire_timers(now);
+            self.words.poll_if_due(now);
+            if self.give_turns() || received > 0 {
+                last_moved = now;
+                continue;
+            }
+            let quiet = now - last_moved;
+            if quiet < SPIN {
+                thread::yield_now();
+                continue;
+            }
+            let device_poll =
+                (!self.rotation.is_empty()).then(|| now + (quiet / 8).min(LONGEST_POLL_INTERVAL));
+            let timer = self.timers.first().map(|&(due, _)| due);
+            let message =
+                match [device_poll, timer, self.words.next_poll()].into_iter().flatten().min() {
+                    Some(due) => messages.recv_deadline(due),
+                    None => messages.recv().map_err(RecvTimeoutError::from),
+                };
+            match message {
+                Ok(message) => {
+                    self.receive(message);
+                    last_moved = Instant::now();
+                }
+                Err(RecvTimeoutError::Timeout) => {}
+                Err(RecvTimeoutError::Disconnected) => return,
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::RunAlone { chip, tenant, job } => {
+                let kind = LaneKind::Alone(self.lanes_of(tenant.id).pool_share.clone());
+                self.open(next_id(), chip, tenant, kind, None, vec![job]);
+            }
+            Message::OpenLane { lane, tenant, queue, slot } => {
+                self.open(
+                    lane,
+                    queue.chip.clone(),
+                    tenant,
+                    LaneKind::Named(slot),
+                    Some(queue),
+                    vec![],
+                );
+            }
+            Message::Lane(lane, message) => self.deliver(lane, message),
+            Message::EndTenant(tenant, cause) => {
+                for lane in
+                    self.tenants.get(&tenant).map(|lanes| lanes.all.clone()).unwrap_or_default()
+                {
+                    self.deliver(lane, LaneMessage::Close(cause.clone()));
+                }
+            }
+            Message::Update(update, reply) => {
+                let outcome = self.words.update(&update);
+                drop(update);
+                let _ = reply.send(outcome);
+            }
+            Message::Wait(wait, reply) => self.words.wait(wait, reply),
+        }
+    }
+
+    fn lanes_of(&mut self, tenant: u64) -> &mut TenantLanes {
+        self.tenants.entry(tenant).or_insert_with(|| TenantLanes {
+            all: HashSet::new(),
+            in_need: VecDeque::new(),
+            in_rotation: false,
+            pool_share: Arc::new(Semaphore::new(limits::LEASE_POOLED_STREAMS.most)),
+        })
+    }
+
+    fn open(
+        &mut self,
+        id: u64,
+        chip: Arc<OpenChip>,
+        tenant: Arc<Tenant>,
+        kind: LaneKind,
+        queue: Option<BorrowedQueue>,
+        jobs: Vec<Job>,
+    ) {
+        let waker = Waker::from(Arc::new(LaneWaker(chip.worker.clone(), id)));
+        let lane = Lane::new(chip, tenant.clone(), kind, queue, waker);
+        self.lanes.insert(id, Scheduled { lane, tenant: tenant.id, need: Need::Wake(None) });
+        self.lanes_of(tenant.id).all.insert(id);
+        self.deliver(id, LaneMessage::Enqueue(jobs));
+        if let Some(cause) = tenant.ended.get() {
+            self.deliver(id, LaneMessage::Close(cause.clone()));
+        }
+    }
+
+    /// A message for a lane that has gone is dropped, which answers any call in it.
+    fn deliver(&mut self, id: u64, message: LaneMessage) {
+        if let Some(scheduled) = self.lanes.get_mut(&id) {
+            let lives = scheduled.lane.receive(message);
+            self.reschedule(id, if lives { Need::Turn } else { Need::Removal });
+        }
+    }
+
+    fn reschedule(&mut self, id: u64, need: Need) {
+        let Some(scheduled) = self.lanes.get_mut(&id) else { return };
+        let (before, tenant) = (std::mem::replace(&mut scheduled.need, need), scheduled.tenant);
+        if let Need::Wake(Some(due)) = before {
+            self.timers.remove(&(due, id));
+        }
+        match need {
+            Need::Turn if before == Need::Turn => {}
+            Need::Turn => {
+                let lanes = self.lanes_of(tenant);
+                lanes.in_need.push_back(id);
+                if !std::mem::replace(&mut lanes.in_rotation, true) {
+                    self.rotation.push_back(tenant);
+                }
+            }
+            Need::Wake(due) => self.timers.extend(due.map(|due| (due, id))),
+            Need::Removal => {
+                self.lanes.remove(&id);
+                let lanes = self.lanes_of(tenant);
+                lanes.all.remove(&id);
+                if lanes.all.is_empty() && !lanes.in_rotation {
+                    self.tenants.remove(&tenant);
+                }
+            }
+        }
+    }
+
+    fn fire_timers(&mut self, now: Instant) {
+        while let Some(&(_, lane)) = self.timers.first().filter(|(due, _)| *due <= now) {
+            self.reschedule(lane, Need::Turn);
+        }
+    }
+
+    /// Goes once round the tenants. Returns whether anything moved.
+    fn give_turns(&mut self) -> bool {
+        let mut moved = false;
+        for _ in 0..self.rotation.len() {
+            let Some(tenant) = self.rotation.pop_front() else { break };
+            moved |= self.give_turn(tenant);
+            let lanes = self.lanes_of(tenant);
+            lanes.in_rotation = !lanes.in_need.is_empty();
+            if lanes.in_rotation {
+                self.rotation.push_back(tenant);
+            } else if lanes.all.is_empty() {
+                self.tenants.remove(&tenant);
+            }
+        }
+        moved
+    }
+
+    /// Tries a tenant's lanes until one moves, so that more streams do not buy more turns.
+    fn give_turn(&mut self, tenant: u64) -> bool {
+        for _ in 0..self.lanes_of(tenant).in_need.len() {
+            let Some(id) = self.lanes_of(tenant).in_need.pop_front() else { break };
+            let Some(scheduled) = self.lanes.get_mut(&id) else { continue };
+            let (moved, need) = scheduled.lane.turn(Instant::now());
+            if need == Need::Turn {
+                self.lanes_of(tenant).in_need.push_back(id);
+            } else {
+                self.reschedule(id, need);
+            }
+            if moved {
+                return true;
+            }
+        }
+        false
+    }
+}

@@ -1,0 +1,70 @@
+//! The limit on each count and size that a client controls. docs/api.md lists them.
+
+use crate::error::{Code, Error, Result};
+
+#[derive(Clone, Copy)]
+pub struct Limit {
+    pub most: usize,
+    what: &'static str,
+}
+
+const fn limit(most: usize, what: &'static str) -> Limit {
+    Limit { most, what }
+}
+
+pub const MESSAGE_BYTES: Limit = limit(npud_proto::MAX_MESSAGE_BYTES, "bytes in one request");
+pub const INLINE_BYTES: Limit = limit(
+    npud_proto::MAX_INLINE_BYTES,
+    "bytes in one write, read or chunk (Upload and Download take any size)",
+);
+pub const TRANSFERS: Limit = limit(65_536, "transfers in one command");
+pub const ARGUMENT_BYTES: Limit = limit(4096, "bytes of kernel arguments");
+pub const MODULE_FUNCTIONS: Limit = limit(4096, "functions in one module");
+pub const SYMBOL_BYTES: Limit = limit(512, "bytes in a function's name");
+
+pub const CONNECTIONS: Limit = limit(4096, "connections");
+pub const CONNECTION_CALLS: Limit = limit(8192, "open calls on one connection");
+pub const LEASES: Limit = limit(8192, "leases");
+pub const LEASE_HANDLES: Limit = limit(1 << 20, "handles in one lease");
+pub const LEASE_CALLS: Limit = limit(4096, "unfinished unary commands in one lease");
+pub const SUBMIT_COMMANDS: Limit = limit(8192, "unfinished commands in one Submit call");
+pub const SUBMIT_BYTES: Limit = limit(16 << 20, "bytes of unfinished commands in one Submit call");
+
+// A stream with its context takes two of a chip's 1,984 hardware streams.
+pub const CHIP_STREAMS: Limit = limit(512, "streams on one chip");
+pub const CHIP_POOLED_STREAMS: Limit = limit(256, "pooled streams at work on one chip");
+pub const LEASE_POOLED_STREAMS: Limit =
+    limit(16, "pooled streams at work for one lease on one chip");
+
+pub const GRANTS: Limit = limit(1024, "grants on one buffer or set");
+pub const ATTACHMENTS: Limit = limit(32_768, "attachments of one buffer");
+pub const NAME_BYTES: Limit = limit(255, "bytes in a name or a namespace");
+pub const SETS: Limit = limit(4096, "resident sets and drafts");
+pub const SET_BUFFERS: Limit = limit(1024, "buffers in one set");
+pub const SET_TENSORS: Limit = limit(1 << 20, "tensors in one set");
+pub const MANIFEST_BYTES: Limit = limit(128 << 20, "bytes in one manifest");
+pub const TENSOR_NAME_BYTES: Limit = limit(1024, "bytes in a tensor's name");
+pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
+pub const METADATA_BYTES: Limit = limit(1 << 20, "bytes of a set's metadata");
+
+impl Limit {
+    /// Returns `value`, if it is within the limit.
+    pub fn check(self, value: impl TryInto<usize> + std::fmt::Display + Copy) -> Result<usize> {
+        match value.try_into() {
+            Ok(value) if value <= self.most => Ok(value),
+            _ => Err(self.refusal(format!("{value} is over")).with("value", value)),
+        }
+    }
+
+    /// The error for one more than the limit allows.
+    pub fn reached(self) -> Error {
+        self.refusal("this would pass".to_owned())
+    }
+
+    fn refusal(self, subject: String) -> Error {
+        let Self { most, what } = self;
+        Code::ResourceExhausted
+            .because("OVER_LIMIT", format!("{subject} the limit of {most} {what}"))
+            .with("limit", most)
+    }
+}

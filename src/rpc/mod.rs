@@ -1,0 +1,102 @@
+//! The gRPC front: identifies the caller, hands the request to the broker, and encodes the reply.
+
+mod connection;
+mod credentials;
+mod listener;
+mod services;
+mod status;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use npud_proto::http2;
+use npud_proto::v1::device_service_server::{self, DeviceServiceServer};
+use npud_proto::v1::event_service_server::{self, EventServiceServer};
+use npud_proto::v1::kernel_service_server::{self, KernelServiceServer};
+use npud_proto::v1::lease_service_server::{self, LeaseServiceServer};
+use npud_proto::v1::memory_service_server::{self, MemoryServiceServer};
+use npud_proto::v1::set_service_server::{self, SetServiceServer};
+use npud_proto::v1::share_service_server::{self, ShareServiceServer};
+use npud_proto::v1::signal_service_server::{self, SignalServiceServer};
+use npud_proto::v1::stream_service_server::{self, StreamServiceServer};
+use tonic::transport::Server;
+use tonic_health::ServingStatus;
+use tower::util::MapResponseLayer;
+
+pub use listener::Listeners;
+
+use crate::broker::Broker;
+use crate::limits;
+
+/// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
+const DRAIN_TIME: Duration = Duration::from_secs(1);
+/// What the health service answers for. The empty name is the daemon as a whole.
+const SERVICES: [&str; 10] = [
+    "",
+    device_service_server::SERVICE_NAME,
+    event_service_server::SERVICE_NAME,
+    kernel_service_server::SERVICE_NAME,
+    lease_service_server::SERVICE_NAME,
+    memory_service_server::SERVICE_NAME,
+    set_service_server::SERVICE_NAME,
+    share_service_server::SERVICE_NAME,
+    signal_service_server::SERVICE_NAME,
+    stream_service_server::SERVICE_NAME,
+];
+
+/// Serves until `stop` ends, and then stops the broker.
+pub async fn serve(
+    broker: Arc<Broker>,
+    listeners: Listeners,
+    stop: impl Future<Output = ()>,
+) -> anyhow::Result<()> {
+    let (health, health_service) = tonic_health::server::health_reporter();
+    let report = async |status| {
+        for service in SERVICES {
+            health.set_service_status(service, status).await;
+        }
+    };
+    report(ServingStatus::Serving).await;
+    let reflection = || {
+        tonic_reflection::server::Builder::configure()
+            .register_encoded_file_descriptor_set(npud_proto::DESCRIPTORS)
+            .register_encoded_file_descriptor_set(tonic_health::pb::FILE_DESCRIPTOR_SET)
+            // So that grpcurl can print an error's details.
+            .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
+    };
+    let api = Arc::new(services::Api(broker.clone()));
+    let (drain, draining) = tokio::sync::oneshot::channel::<()>();
+    let server = Server::builder()
+        .initial_stream_window_size(http2::STREAM_WINDOW)
+        .initial_connection_window_size(http2::CONNECTION_WINDOW)
+        .max_frame_size(http2::FRAME_BYTES)
+        .max_concurrent_streams(u32::try_from(limits::CONNECTION_CALLS.most).ok())
+        .layer(MapResponseLayer::new(status::explain_undecodable))
+        .add_service(health_service)
+        .add_service(reflection().build_v1()?)
+        .add_service(reflection().build_v1alpha()?)
+        .add_service(DeviceServiceServer::from_arc(api.clone()))
+        .add_service(EventServiceServer::from_arc(api.clone()))
+        .add_service(KernelServiceServer::from_arc(api.clone()))
+        .add_service(LeaseServiceServer::from_arc(api.clone()))
+        .add_service(MemoryServiceServer::from_arc(api.clone()))
+        .add_service(SetServiceServer::from_arc(api.clone()))
+        .add_service(ShareServiceServer::from_arc(api.clone()))
+        .add_service(SignalServiceServer::from_arc(api.clone()))
+        .add_service(StreamServiceServer::from_arc(api))
+        .serve_with_incoming_shutdown(listeners.incoming(), async {
+            draining.await.unwrap_or_default()
+        });
+    let mut server = tokio::spawn(server);
+    tokio::select! {
+        () = stop => {}
+        outcome = &mut server => return Ok(outcome??),
+    }
+    report(ServingStatus::NotServing).await;
+    broker.stop();
+    drop(drain);
+    if tokio::time::timeout(DRAIN_TIME, &mut server).await.is_err() {
+        server.abort();
+    }
+    Ok(())
+}

@@ -1,0 +1,206 @@
+//! Each RPC, as one call of the broker.
+
+use std::sync::Arc;
+
+use futures_util::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
+use npud_proto::v1::command::Kind;
+use npud_proto::v1::*;
+use tokio::sync::mpsc;
+use tokio_stream::wrappers::ReceiverStream;
+use tonic::{Request, Response, Status, Streaming};
+
+use super::status::broken_stream;
+use crate::broker::{Broker, Call, Peer};
+use crate::device::Output;
+use crate::error::{Code, Error, Result};
+
+type Responses<T> = BoxStream<'static, std::result::Result<T, Status>>;
+
+pub struct Api(pub Arc<Broker>);
+
+/// A request's caller, who may or may not need a lease.
+struct Caller<'a> {
+    broker: &'a Arc<Broker>,
+    peer: Arc<Peer>,
+    lease: Option<u64>,
+}
+
+impl Api {
+    fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
+        let peer = request.extensions().get::<Arc<Peer>>().cloned();
+        let peer = peer
+            .ok_or_else(|| Code::Internal.because("NO_PEER", "the connection has no identity"))?;
+        let lease = request.metadata().get(npud_proto::LEASE_KEY).map(|lease| {
+            let lease = lease.to_str().ok().and_then(|lease| lease.parse().ok());
+            lease.ok_or_else(|| {
+                Error::invalid(npud_proto::LEASE_KEY, "is not a lease id in decimal")
+            })
+        });
+        Ok(Caller { broker: &self.0, peer, lease: lease.transpose()? })
+    }
+}
+
+impl Caller<'_> {
+    fn call(self) -> Result<Call> {
+        self.broker.call(self.peer, self.lease)
+    }
+
+    async fn execute(self, command: Kind) -> Result<Output> {
+        self.call()?.execute(command).await
+    }
+}
+
+fn requests<T>(stream: Streaming<T>) -> impl Stream<Item = Result<T>> {
+    stream.map_err(broken_stream)
+}
+
+fn responses<T: Send + 'static>(receiver: mpsc::Receiver<Result<T>>) -> Responses<T> {
+    ReceiverStream::new(receiver).map_err(Status::from).boxed()
+}
+
+/// Implements a service from one expression for each RPC, which has the caller and the request.
+macro_rules! service {
+    ($service:path {
+        $(type $name:ident = $type:ty;)*
+        $(fn $method:ident($caller:ident, $request:tt: $input:ty) -> $output:ty = $body:expr;)*
+    }) => {
+        #[tonic::async_trait]
+        impl $service for Api {
+            $(type $name = $type;)*
+            $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
+                let $caller = self.identify(&request)?;
+                let $request = request.into_inner();
+                Ok(Response::new($body))
+            })*
+        }
+    };
+}
+
+/// The response of an RPC that has nothing to say.
+fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
+    Empty::default()
+}
+
+service!(device_service_server::DeviceService {
+    fn list_devices(caller, _: ListDevicesRequest) -> ListDevicesResponse =
+        ListDevicesResponse { devices: caller.broker.list_devices().await };
+});
+
+service!(lease_service_server::LeaseService {
+    type HoldStream = Responses<HoldResponse>;
+    fn hold(caller, _: HoldRequest) -> Self::HoldStream =
+        responses(caller.broker.hold(caller.peer)?);
+    fn who_am_i(caller, _: WhoAmIRequest) -> WhoAmIResponse =
+        caller.call()?.who_am_i();
+});
+
+service!(memory_service_server::MemoryService {
+    type DownloadStream = Responses<DownloadResponse>;
+    fn allocate(caller, request: AllocateRequest) -> AllocateResponse =
+        AllocateResponse { buffer: caller.call()?.allocate(request).await? };
+    fn free(caller, request: FreeRequest) -> FreeResponse =
+        caller.call()?.free(request.buffer).map(empty)?;
+    fn describe_buffer(caller, request: DescribeBufferRequest) -> DescribeBufferResponse =
+        DescribeBufferResponse { info: Some(caller.call()?.describe_buffer(request.buffer)?) };
+    fn write(caller, request: WriteRequest) -> WriteResponse =
+        caller.execute(Kind::Write(request)).await.map(empty)?;
+    fn read(caller, request: ReadRequest) -> ReadResponse =
+        ReadResponse { data: caller.execute(Kind::Read(request)).await?.into_data() };
+    fn copy(caller, request: CopyRequest) -> CopyResponse =
+        caller.execute(Kind::Copy(request)).await.map(empty)?;
+    fn fill(caller, request: FillRequest) -> FillResponse =
+        caller.execute(Kind::Fill(request)).await.map(empty)?;
+    fn upload(caller, chunks: Streaming<UploadRequest>) -> UploadResponse =
+        caller.call()?.upload(requests(chunks)).await.map(empty)?;
+    fn download(caller, request: DownloadRequest) -> Self::DownloadStream =
+        responses(caller.call()?.download(request)?);
+});
+
+service!(kernel_service_server::KernelService {
+    fn load_module(caller, request: LoadModuleRequest) -> LoadModuleResponse =
+        caller.call()?.load_module(request).await?;
+    fn unload_module(caller, request: UnloadModuleRequest) -> UnloadModuleResponse =
+        caller.call()?.unload_module(request.module).map(empty)?;
+    fn launch(caller, request: LaunchRequest) -> LaunchResponse =
+        caller.execute(Kind::Launch(request)).await.map(empty)?;
+});
+
+service!(signal_service_server::SignalService {
+    fn signal(caller, request: SignalRequest) -> SignalResponse =
+        caller.execute(Kind::Signal(request)).await.map(empty)?;
+    fn put_signal(caller, request: PutSignalRequest) -> PutSignalResponse =
+        caller.execute(Kind::PutSignal(request)).await.map(empty)?;
+    fn wait(caller, request: WaitRequest) -> WaitResponse =
+        WaitResponse { value: caller.execute(Kind::Wait(request)).await?.into_word() };
+});
+
+service!(event_service_server::EventService {
+    fn create_event(caller, request: CreateEventRequest) -> CreateEventResponse =
+        CreateEventResponse { event: caller.call()?.create_event(request).await? };
+    fn destroy_event(caller, request: DestroyEventRequest) -> DestroyEventResponse =
+        caller.call()?.destroy_event(request.event).map(empty)?;
+    fn record_event(caller, request: RecordEventRequest) -> RecordEventResponse =
+        caller.execute(Kind::RecordEvent(request)).await.map(empty)?;
+    fn wait_event(caller, request: WaitEventRequest) -> WaitEventResponse =
+        caller.execute(Kind::WaitEvent(request)).await.map(empty)?;
+    fn elapsed_time(caller, request: ElapsedTimeRequest) -> ElapsedTimeResponse =
+        ElapsedTimeResponse { elapsed: caller.call()?.elapsed_time(request).await?.try_into().ok() };
+});
+
+service!(stream_service_server::StreamService {
+    type SubmitStream = Responses<SubmitResponse>;
+    fn create_stream(caller, request: CreateStreamRequest) -> CreateStreamResponse =
+        CreateStreamResponse { stream: caller.call()?.create_stream(request).await? };
+    fn destroy_stream(caller, request: DestroyStreamRequest) -> DestroyStreamResponse =
+        caller.call()?.destroy_stream(request.stream).map(empty)?;
+    fn synchronize(caller, request: SynchronizeRequest) -> SynchronizeResponse =
+        caller.execute(Kind::Synchronize(request)).await.map(empty)?;
+    fn cancel_stream(caller, request: CancelStreamRequest) -> CancelStreamResponse =
+        caller.call()?.cancel_stream(request.stream).map(empty)?;
+    fn acknowledge(caller, request: AcknowledgeRequest) -> AcknowledgeResponse =
+        AcknowledgeResponse { error: caller.call()?.acknowledge(request.stream).await?.as_ref().map(Into::into) };
+    fn submit(caller, batches: Streaming<SubmitRequest>) -> Self::SubmitStream =
+        responses(caller.call()?.submit(requests(batches)));
+});
+
+service!(share_service_server::ShareService {
+    fn attach(caller, request: AttachRequest) -> AttachResponse =
+        caller.call()?.attach(request).await?;
+    fn detach(caller, request: DetachRequest) -> DetachResponse =
+        caller.broker.detach(&caller.peer, request.attachment).map(empty)?;
+    fn renew_attachment(caller, request: RenewAttachmentRequest) -> RenewAttachmentResponse =
+        caller.broker.renew_attachment(&caller.peer, request).map(empty)?;
+    fn grant(caller, request: GrantRequest) -> GrantResponse =
+        caller.call()?.grant(request).await?;
+    fn revoke(caller, request: RevokeRequest) -> RevokeResponse =
+        caller.call()?.revoke(request).await?;
+    fn publish(caller, request: PublishRequest) -> PublishResponse =
+        PublishResponse { buffer: caller.call()?.publish(request).await? };
+    fn answer_whitelist(caller, request: AnswerWhitelistRequest) -> AnswerWhitelistResponse =
+        caller.call()?.answer_whitelist(request).map(empty)?;
+    fn withdraw(caller, request: WithdrawRequest) -> WithdrawResponse =
+        caller.call()?.withdraw(request).await.map(empty)?;
+    fn lookup(caller, request: LookupRequest) -> LookupResponse =
+        LookupResponse { info: Some(caller.call()?.lookup(request).await?) };
+    fn import(caller, request: ImportRequest) -> ImportResponse =
+        ImportResponse { buffer: caller.call()?.import(request).await? };
+});
+
+service!(set_service_server::SetService {
+    fn create_set(caller, request: CreateSetRequest) -> CreateSetResponse =
+        CreateSetResponse { set: caller.call()?.create_set(request).await? };
+    fn extend_set(caller, request: ExtendSetRequest) -> ExtendSetResponse =
+        caller.call()?.extend_set(request).map(empty)?;
+    fn commit_set(caller, request: CommitSetRequest) -> CommitSetResponse =
+        caller.call()?.commit_set(request).await.map(empty)?;
+    fn discard_set(caller, request: DiscardSetRequest) -> DiscardSetResponse =
+        caller.call()?.discard_set(request.set).map(empty)?;
+    fn lookup_set(caller, request: LookupSetRequest) -> LookupSetResponse =
+        caller.call()?.lookup_set(request).await?;
+    fn read_manifest(caller, request: ReadManifestRequest) -> ReadManifestResponse =
+        caller.call()?.read_manifest(&request)?;
+    fn list_sets(caller, request: ListSetsRequest) -> ListSetsResponse =
+        ListSetsResponse { sets: caller.call()?.list_sets(&request.namespace) };
+    fn evict_set(caller, request: EvictSetRequest) -> EvictSetResponse =
+        caller.call()?.evict_set(request).await.map(empty)?;
+});
