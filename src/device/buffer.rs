@@ -167,6 +167,16 @@ impl Buffer {
         self.backing.loss.get().map_or(Ok(()), |cause| Err(cause.clone()))
     }
 
+    /// The driver unmaps a dying owner's memory before the daemon hears of the death.
+    pub(super) fn access_failure(&self, error: npud_acl::Error) -> Error {
+        let is_import = matches!(self.kind, BufferKind::Published | BufferKind::Remote);
+        if is_import && error.code() == Some(npud_acl::code::RT_DRV_INTERNAL_ERROR) {
+            let error = Error::from(error).or_explained(Code::Aborted, "OWNER_GONE");
+            return error.during("the buffer's owner has ended, or has destroyed its name");
+        }
+        Error::fault(error)
+    }
+
     /// Ends when the memory has been freed, or the import closed. It does not hold the buffer.
     pub fn released(&self) -> impl Future<Output = ()> + Send + use<> {
         let mut released = self.backing.released.get_or_init(|| watch::Sender::new(())).subscribe();

@@ -1,0 +1,194 @@
+//! Hangs, faults and refusals: who is told, and what must not run.
+
+use std::time::Instant;
+
+use npud_client::{Comparison, ErrorKind, Launch, Signal, Transfer, Wait};
+
+use crate::support::*;
+
+#[tokio::test]
+async fn a_hung_kernel_ends_at_its_timeout_and_holds_up_nobody_else() {
+    on_both_back_ends(async |daemon| {
+        let (client, other) = (daemon.client().await, daemon.client().await);
+        let device = client.physical_device(0);
+        let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+        let word = device.allocate(4).await.unwrap();
+        let started = Instant::now();
+        stream.launch(kernels.plain("hang").timeout(millis(1500))).await.unwrap();
+        stream.signal(Signal::set(&word, 1)).await.unwrap();
+        let unary = client.launch(kernels.plain("hang").timeout(millis(1500)));
+
+        let others = async {
+            for chip in [1, 0] {
+                let device = other.physical_device(chip);
+                let buffer = device.allocate(MIB).await.unwrap();
+                buffer.write(0, floats(&[2.0; 1 << 18])).await.unwrap();
+                other.launch(Kernels::load(&device).await.add().arg(&buffer).arg(&buffer).arg(&buffer).arg(1_u64)).await.unwrap();
+                assert_eq!(buffer.read(0, 8).await.unwrap(), floats(&[4.0, 2.0]));
+            }
+        };
+        let mut hung = Box::pin(async { tokio::join!(stream.synchronize(), unary) });
+        tokio::select! { () = others => {}, _ = &mut hung => panic!("the others had to wait for the timeout") }
+        let (streamed, unary) = hung.await;
+        assert!(started.elapsed() >= millis(1500));
+        refusal(unary, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT");
+        assert_eq!(refusal(streamed, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT").commands().unwrap().command, Some(1));
+
+        stream.acknowledge();
+        stream.launch(kernels.plain("nop")).await.unwrap();
+        stream.synchronize().await.unwrap();
+        assert_eq!(word.read(0, 4).await.unwrap(), [0; 4].as_slice(), "the signal behind it fired");
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_timeout_counts_from_the_head_of_the_stream_and_has_a_default() {
+    let daemon = Setup::default().args(&["--launch-timeout", "700ms"]).start().await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+    for _ in 0..10 {
+        stream.launch(kernels.sleep_ms(100)).await.unwrap();
+    }
+    stream.launch(kernels.plain("nop").timeout(millis(500))).await.unwrap();
+    stream.synchronize().await.unwrap();
+    refusal(
+        client.launch(kernels.plain("hang")).await,
+        ErrorKind::DeadlineExceeded,
+        "KERNEL_TIMEOUT",
+    );
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn nothing_runs_behind_a_refusal_or_a_fault_in_a_batch() {
+    on_both_back_ends(async |daemon| {
+        let device = daemon.client().await.physical_device(0);
+        let kernels = Kernels::load(&device).await;
+        let cases = [
+            (Launch::new(&kernels.function("nop"), 0), ErrorKind::InvalidArgument, "INVALID_FIELD"),
+            (kernels.plain("fault"), ErrorKind::Aborted, "DEVICE_FAULT"),
+        ];
+        for (culprit, kind, reason) in cases {
+            let (stream, marks) =
+                (device.create_stream().await.unwrap(), device.allocate(8).await.unwrap());
+            stream.launch(kernels.sleep_ms(20)).await.unwrap();
+            stream.fill(marks.at(0), 1, 1).await.unwrap();
+            stream.launch(culprit).await.unwrap();
+            stream.fill(marks.at(1), 1, 1).await.unwrap();
+            stream.write(marks.at(2), vec![1]).await.unwrap();
+            stream.signal(Signal::set(marks.at(4), 1)).await.unwrap();
+            let failed = refusal(stream.synchronize().await, kind, reason).commands().unwrap();
+            assert!(
+                failed.completed_through < 3 && (3..6).contains(&failed.submitted_through),
+                "{failed:?}"
+            );
+            assert!(failed.command == Some(3) || kind == ErrorKind::Aborted, "{failed:?}");
+            refusal(stream.fill(marks.at(3), 1, 1).await, kind, reason);
+
+            stream.acknowledge();
+            stream.launch(kernels.plain("nop")).await.unwrap();
+            assert_eq!(
+                stream.read(&marks, 8).await.unwrap().await.unwrap(),
+                [1, 0, 0, 0, 0, 0, 0, 0].as_slice()
+            );
+        }
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn nothing_runs_behind_a_fault_on_a_chip_with_no_stop_mode() {
+    let daemon = Setup::default()
+        .env("NPUD_SIM_FAULTS", "aclrtSetStreamFailureMode:1+:fail=207000")
+        .start()
+        .await;
+    let device = daemon.client().await.physical_device(0);
+    let (stream, mark) = (device.create_stream().await.unwrap(), device.allocate(1).await.unwrap());
+    stream.launch(Kernels::load(&device).await.plain("fault")).await.unwrap();
+    stream.fill(&mark, 1, 1).await.unwrap();
+    refusal(stream.synchronize().await, ErrorKind::Aborted, "DEVICE_FAULT");
+    assert_eq!(mark.read(0, 1).await.unwrap(), [0].as_slice());
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_chip_that_cannot_abort_replies_at_the_deadline_and_keeps_the_memory() {
+    let daemon = Setup::default()
+        .env("NPUD_SIM_FAULTS", "aclrtStreamAbort:1+:fail=207000")
+        .expecting_warnings()
+        .start()
+        .await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let buffer = device.allocate(64).await.unwrap();
+    let slow = Kernels::load(&device).await.sleep_ms(1000).arg(&buffer).timeout(millis(20));
+    refusal(client.launch(slow).await, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT");
+    buffer.free().await.unwrap();
+    assert_eq!(allocated(&device).await, 64);
+    memory_returns(&device).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_put_that_fails_raises_no_signal() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    let source = client.physical_device(0).allocate(64).await.unwrap();
+    let target = client.physical_device(1).allocate(128).await.unwrap();
+    let put = async || {
+        client
+            .put_signal(&[Transfer::new(&target, &source, 64)], Signal::add(target.at(64), 1))
+            .await
+    };
+    for fault in ["fault", "fail=507013"] {
+        daemon.inject(&format!("aclrtMemcpyAsync:1:{fault}"));
+        let error = refusal(put().await, ErrorKind::Aborted, "DEVICE_FAULT");
+        assert_eq!(error.metadata()["cann_code_name"], "ACL_ERROR_RT_SYS_DMA");
+    }
+    put().await.unwrap();
+    assert_eq!(client.wait(Wait::until(target.at(64), Comparison::Ne, 0)).await.unwrap(), 1);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_kernel_with_no_twin_fails_and_says_so() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    let module = client
+        .physical_device(0)
+        .load_module(npud_sim::kernel_object_naming(&["softmax"]), None)
+        .await
+        .unwrap();
+    let launched = client.launch(Launch::new(&module.function("softmax").unwrap(), 1)).await;
+    assert!(
+        refusal(launched, ErrorKind::Unimplemented, "UNSUPPORTED").to_string().contains("twin")
+    );
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_chip_that_is_lost_or_will_not_open_leaves_the_others_serving() {
+    let setup = Setup::default()
+        .env("NPUD_SIM_FAULTS", "aclrtSetDevice:1:fail=507033")
+        .expecting_warnings();
+    let daemon = setup.start().await;
+    let client = daemon.client().await;
+    refusal(
+        client.physical_device(0).allocate(4).await,
+        ErrorKind::Unavailable,
+        "DEVICE_UNAVAILABLE",
+    );
+    let (doomed, safe) = (
+        client.physical_device(0).allocate(4).await.unwrap(),
+        client.physical_device(1).allocate(4).await.unwrap(),
+    );
+    let mut wait = Box::pin(client.wait(Wait::until(&doomed, Comparison::Eq, 1)));
+    stays_pending(&mut wait).await;
+    daemon.inject("lose=0");
+    refusal(wait.await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
+    refusal(doomed.fill(0, 4, 1).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
+    safe.fill(0, 4, 1).await.unwrap();
+    daemon.stop().await;
+}

@@ -1,0 +1,114 @@
+//! Who may reach another's buffer.
+
+use npud_client::{Access, ErrorKind, Grant, Grantee, Importer};
+
+use crate::attaching::attach;
+use crate::support::*;
+
+#[tokio::test]
+async fn a_grant_gives_its_access_and_no_say_over_the_buffer() {
+    let daemon = Daemon::start().await;
+    let (owner, guest) = (daemon.client().await, daemon.client().await);
+    let who = Grantee::Lease(guest.identity().lease);
+    let buffer = owner.physical_device(0).allocate_shareable(4).await.unwrap();
+    buffer.grant(Grant::new(who, Access::Use)).await.unwrap();
+    let granted = guest.buffer(buffer.handle()).await.unwrap();
+    granted.write(0, vec![1, 2]).await.unwrap();
+    assert_eq!(buffer.read(0, 2).await.unwrap(), [1, 2].as_slice());
+
+    refusal(
+        granted.whitelist(Importer::ThisProcess).await,
+        ErrorKind::PermissionDenied,
+        "NOT_GRANTED",
+    );
+    refusal(
+        granted.grant(Grant::new(who, Access::Attach)).await,
+        ErrorKind::PermissionDenied,
+        "NOT_THE_OWNER",
+    );
+    refusal(granted.revoke(who).await, ErrorKind::PermissionDenied, "NOT_THE_OWNER");
+    buffer.grant(Grant::new(who, Access::Attach)).await.unwrap();
+    refusal(
+        granted.whitelist(Importer::Process { bare_tgid: 1 }).await,
+        ErrorKind::PermissionDenied,
+        "NOT_THE_OWNER",
+    );
+
+    buffer.revoke(who).await.unwrap();
+    refusal(granted.read(0, 1).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn users_and_groups_are_granted_by_their_credentials() {
+    if !is_root() {
+        return;
+    }
+    let daemon = Daemon::start().await;
+    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
+    buffer.write(0, pattern(1, 64)).await.unwrap();
+    buffer.grant(Grant::attach_by_user(4001)).await.unwrap();
+    buffer.grant(Grant::attach_by_group(5000)).await.unwrap();
+    for (uid, gids) in [(4001, "4001"), (4002, "5000"), (4003, "4003,77,5000")] {
+        attach(&mut Actor::as_user(&daemon, uid, gids).await, &buffer).await;
+    }
+    let mut outsider = Actor::as_user(&daemon, 5000, "4001").await;
+    for order in ["read", "attach"] {
+        assert_eq!(outsider.ask(format!("{order} {}", buffer.handle())).await, "UNKNOWN_HANDLE");
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn revoking_destroys_the_name_for_all_and_keeps_the_memory_until_they_are_gone() {
+    on_each_profile(async |daemon| {
+        let device = daemon.client().await.physical_device(0);
+        let buffer = device.allocate_shareable(64).await.unwrap();
+        buffer.write(0, pattern(1, 64)).await.unwrap();
+        let (mut revoked, mut innocent) = (Actor::start(daemon).await, Actor::start(daemon).await);
+        for importer in [&mut revoked, &mut innocent] {
+            buffer.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
+            attach(importer, &buffer).await;
+        }
+        // A grant that admitted nobody goes quietly.
+        buffer.grant(Grant::attach_by_group(5000)).await.unwrap();
+        buffer.revoke(Grantee::Gid(5000)).await.unwrap();
+        innocent.must("holds 1").await;
+
+        buffer.revoke(Grantee::Lease(revoked.lease)).await.unwrap();
+        assert_eq!([revoked.ask("lost").await, innocent.ask("lost").await], ["REVOKED"; 2]);
+        assert_eq!(
+            revoked.ask("holds 1").await,
+            if daemon.has("950") { "ok" } else { "LOCAL_CANN" }
+        );
+        assert_eq!(revoked.ask(format!("attach {}", buffer.handle())).await, "UNKNOWN_HANDLE");
+        innocent.must("detach").await;
+        attach(&mut innocent, &buffer).await;
+        innocent.must("detach").await;
+
+        buffer.free().await.unwrap();
+        assert_eq!(allocated(&device).await, 64);
+        revoked.kill().await;
+        memory_returns(&device).await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_process_that_detached_cannot_open_the_name_again_after_a_revoke() {
+    let daemon = Daemon::start().await;
+    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
+    buffer.write(0, pattern(1, 64)).await.unwrap();
+    let mut importer = Actor::start(&daemon).await;
+    buffer.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
+    attach(&mut importer, &buffer).await;
+    importer.must("detach").await;
+    let name = spelled(&buffer.whitelist(Importer::ThisProcess).await.unwrap().ipc_name());
+
+    // A revoke that the driver fails says so, and can be repeated.
+    daemon.inject("aclrtIpcMemClose:1:fail=507899");
+    refusal(buffer.revoke(Grantee::Lease(importer.lease)).await, ErrorKind::Internal, "CANN_ERROR");
+    buffer.revoke(Grantee::Lease(importer.lease)).await.unwrap();
+    assert_eq!(importer.ask(format!("open {name} 64")).await, "code 507899");
+    daemon.stop().await;
+}

@@ -1,0 +1,17 @@
+//! Tests of the real binary, each on a private socket and a simulated host of its own.
+
+mod support;
+
+mod attaching;
+mod bad_input;
+mod checkpoints;
+mod faults;
+mod grants;
+mod leases;
+mod memory;
+mod publishing;
+mod serving;
+mod sets;
+mod signals;
+mod streams;
+mod topology;

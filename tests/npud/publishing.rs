@@ -1,0 +1,170 @@
+//! Memory that a client owns.
+
+use npud_client::{Comparison, ErrorKind, Name, Signal, Transfer, Wait};
+use rustix::process::Signal as OsSignal;
+
+use crate::support::*;
+
+/// An owner of `pattern(1)` named `job/weights`, and a process that has it attached.
+async fn owner_and_importer(daemon: &Daemon) -> (Actor, Actor) {
+    let (mut owner, mut importer) = (Actor::start(daemon).await, Actor::start(daemon).await);
+    // The look-up waits for the name.
+    importer.tell("attach-named job weights").await;
+    owner.must("publish job weights 5000 1").await;
+    assert_eq!(importer.answer().await, "ok");
+    importer.must("holds 1").await;
+    (owner, importer)
+}
+
+#[tokio::test]
+async fn a_publication_is_reached_by_importers_copies_and_signals() {
+    on_each_profile(async |daemon| {
+        let (mut owner, mut importer) = owner_and_importer(daemon).await;
+        importer.must("put 2").await;
+        owner.must("publication-holds 2").await;
+
+        let client = daemon.client().await;
+        let published = client.lookup(Name::new("job", "weights"), None).await.unwrap();
+        assert_eq!(published.size(), 8192, "what was really exported");
+        assert_eq!(allocated(&client.physical_device(0)).await, 0);
+        let source = client.physical_device(1).allocate(8192).await.unwrap();
+        let data = pattern(3, 8192);
+        source.write(0, data.clone()).await.unwrap();
+        let last_word = i32::from_le_bytes(data[8188..].try_into().unwrap());
+        client
+            .put_signal(
+                &[Transfer::new(&published, &source, 8188)],
+                Signal::set(published.at(8188), last_word),
+            )
+            .await
+            .unwrap();
+        owner.must("publication-holds 3").await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn two_jobs_that_publish_the_same_name_do_not_meet() {
+    let daemon = Daemon::start().await;
+    let mut owners = [Actor::start(&daemon).await, Actor::start(&daemon).await];
+    owners[0].must("publish first rank0 4096 1").await;
+    assert_eq!(owners[1].ask("publish first rank0 4096 2").await, "NAME_TAKEN");
+    owners[1].must("publish second rank0 4096 2").await;
+    let mut importer = Actor::start(&daemon).await;
+    for (job, seed) in [("first", 1), ("second", 2)] {
+        importer.must(format!("attach-named {job} rank0")).await;
+        importer.must(format!("holds {seed}")).await;
+    }
+    refusal(daemon.client().await.lookup("rank0", None).await, ErrorKind::NotFound, "UNKNOWN_NAME");
+    assert_eq!(owners[0].ask("attach-named first rank0").await, "OWN_PUBLICATION");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn withdrawing_waits_for_importers() {
+    on_each_profile(async |daemon| {
+        let (mut owner, mut importer) = owner_and_importer(daemon).await;
+        assert_eq!(owner.ask("withdraw 50").await, "STILL_IN_USE");
+        refusal(
+            daemon.client().await.lookup(Name::new("job", "weights"), None).await,
+            ErrorKind::NotFound,
+            "UNKNOWN_NAME",
+        );
+        owner.tell("withdraw 20000").await;
+        importer.must("holds 1").await;
+        importer.must("detach").await;
+        assert_eq!(owner.answer().await, "ok");
+        assert_eq!(daemon.live("ipc_import"), 0);
+        owner.must("publication-holds 1").await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn a_dropped_publication_stays_until_its_importer_has_left() {
+    let daemon = Daemon::start().await;
+    let (mut owner, mut importer) = owner_and_importer(&daemon).await;
+    owner.must("drop-publication").await;
+    tokio::time::sleep(millis(100)).await;
+    importer.must("holds 1").await;
+    importer.kill().await;
+    let owners_objects =
+        || npud_sim::inspect::live_objects(&daemon.path("sim"), owner.bare_tgid).unwrap();
+    within(PATIENCE, "the owner's clean-up", async || owners_objects().is_empty()).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_stopped_owner_gives_a_timely_error_and_a_dead_one_is_announced() {
+    on_each_profile(async |daemon| {
+        let (owner, mut importer) = owner_and_importer(daemon).await;
+        let (client, mut latecomer) = (daemon.client().await, Actor::start(daemon).await);
+        let published = client.lookup(Name::new("job", "weights"), None).await.unwrap();
+        let mut wait = Box::pin(client.wait(Wait::until(&published, Comparison::Eq, 0)));
+        stays_pending(&mut wait).await;
+        owner.signal(OsSignal::STOP);
+        if daemon.has("910B") {
+            assert_eq!(latecomer.ask("attach-named job weights").await, "OWNER_SILENT");
+        }
+        latecomer.tell("attach-named job weights").await;
+        stays_pending(latecomer.answer()).await;
+        owner.kill().await;
+        assert_eq!([importer.ask("lost").await, latecomer.answer().await], ["OWNER_GONE"; 2]);
+        refusal(wait.await, ErrorKind::Aborted, "OWNER_GONE");
+        importer.must("detach").await;
+        within(PATIENCE, "the daemon's import closing", async || daemon.live("ipc_import") == 0)
+            .await;
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn revoking_ends_a_publication() {
+    let daemon = Daemon::start().await;
+    let (mut owner, mut importer) = owner_and_importer(&daemon).await;
+    owner.must("revoke").await;
+    assert_eq!(
+        [importer.ask("lost").await, importer.ask("holds 1").await],
+        ["REVOKED", "LOCAL_CANN"]
+    );
+    importer.must("detach").await;
+    owner.must("withdraw 20000").await;
+    owner.must("publication-holds 1").await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn an_overstated_size_is_refused_where_cann_can_tell() {
+    let daemon = Daemon::start().await;
+    assert_eq!(Actor::start(&daemon).await.ask("overstate 4096 8192").await, "SIZE_OVERSTATED");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn elsewhere_an_overrun_harms_only_its_own_stream() {
+    let daemon = Setup::default().env("NPUD_SIM_CANN", "8.1").start().await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let source = device.allocate(MIB).await.unwrap();
+    source.write(0, pattern(1, MIB)).await.unwrap();
+    let mut liar = Actor::start(&daemon).await;
+    let overstated = client.buffer(liar.get(format!("overstate 4096 {MIB}")).await).await.unwrap();
+    let (unlucky, bystander) =
+        (device.create_stream().await.unwrap(), device.create_stream().await.unwrap());
+    bystander.launch(Kernels::load(&device).await.sleep_ms(50)).await.unwrap();
+    unlucky.copy(&[Transfer::new(&overstated, &source, MIB)]).await.unwrap();
+    assert!(unlucky.synchronize().await.is_err());
+    assert_same(
+        &bystander.read(&source, MIB).await.unwrap().await.unwrap(),
+        &pattern(1, MIB),
+        "the bystander",
+    );
+
+    // Whether or not the next import lands within the stated range, it cannot be read through it.
+    let mut victim = Actor::start(&daemon).await;
+    victim.must("publish job secret 4096 1").await;
+    for offset in (4096..MIB).step_by(4096) {
+        assert!(overstated.read(offset, 1).await.is_err(), "{offset}");
+    }
+    daemon.stop().await;
+}

@@ -1,0 +1,114 @@
+//! What the tests share.
+
+mod actor;
+mod daemon;
+mod stage;
+#[allow(unsafe_code)]
+mod system;
+
+use std::fmt::Debug;
+use std::time::{Duration, Instant};
+
+pub use actor::Actor;
+pub use daemon::{Daemon, Setup, npud, on_both_back_ends, on_each_profile};
+use npud_client::{Device, ErrorKind, Function, Launch, Module};
+pub use system::{can_unshare, is_root};
+
+pub const MIB: u64 = 1 << 20;
+/// For what should happen at once. It only bounds a test that has failed.
+pub const PATIENCE: Duration = Duration::from_secs(20);
+
+pub fn millis(count: u64) -> Duration {
+    Duration::from_millis(count)
+}
+
+/// Bytes that differ from place to place, and from seed to seed.
+pub fn pattern(seed: u64, size: u64) -> Vec<u8> {
+    // A prime period keeps a misplaced piece from matching.
+    let period: Vec<u8> = (0..65_521_u64)
+        .map(|index| ((index + seed).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
+        .collect();
+    let size = usize::try_from(size).unwrap();
+    let mut bytes = period.repeat(size.div_ceil(period.len()));
+    bytes.truncate(size);
+    bytes
+}
+
+/// An IPC name as one word, for an actor's `open`.
+pub fn spelled(name: &[u8]) -> String {
+    name.iter().map(u8::to_string).collect::<Vec<_>>().join(",")
+}
+
+pub fn floats(values: &[f32]) -> Vec<u8> {
+    values.iter().flat_map(|value| value.to_le_bytes()).collect()
+}
+
+/// Waits for `condition`, and fails the test after `limit`.
+pub async fn within(limit: Duration, what: &str, mut condition: impl AsyncFnMut() -> bool) {
+    let start = Instant::now();
+    while !condition().await {
+        assert!(start.elapsed() < limit, "still waiting after {limit:?}: {what}");
+        tokio::time::sleep(millis(5)).await;
+    }
+}
+
+pub async fn allocated(device: &Device) -> u64 {
+    device.info().await.unwrap().allocated_bytes
+}
+
+/// Memory comes back within two seconds of its last user's end.
+pub async fn memory_returns(device: &Device) {
+    within(Duration::from_secs(2), "the memory's return", async || allocated(device).await == 0)
+        .await;
+}
+
+/// Fails the test if `future` ends soon.
+pub async fn stays_pending<T>(future: impl Future<Output = T>) {
+    assert!(tokio::time::timeout(millis(100), future).await.is_err(), "it ended too early");
+}
+
+#[track_caller]
+pub fn refusal<T>(
+    outcome: npud_client::Result<T>,
+    kind: ErrorKind,
+    reason: &str,
+) -> npud_client::Error {
+    let Err(error) = outcome else { panic!("expected {reason}, but it succeeded") };
+    assert_eq!((error.kind(), error.reason()), (kind, reason), "{error}");
+    error
+}
+
+#[track_caller]
+pub fn assert_same(seen: &[u8], expected: &[u8], what: impl Debug) {
+    assert_eq!(seen.len(), expected.len(), "{what:?}");
+    if seen != expected {
+        let index = seen.iter().zip(expected).position(|(seen, expected)| seen != expected);
+        panic!("{what:?}: the bytes differ from {index:?} on");
+    }
+}
+
+/// The simulator's built-in kernels, on one chip.
+pub struct Kernels(Module);
+
+impl Kernels {
+    pub async fn load(device: &Device) -> Self {
+        Self(device.load_module(npud_sim::kernel_object(), None).await.unwrap())
+    }
+
+    pub fn function(&self, name: &str) -> Function {
+        self.0.function(name).unwrap()
+    }
+
+    /// `nop`, `fault` or `hang`.
+    pub fn plain(&self, name: &str) -> Launch {
+        Launch::new(&self.function(name), 1).arg(0_u64)
+    }
+
+    pub fn sleep_ms(&self, milliseconds: u64) -> Launch {
+        Launch::new(&self.function("sleep_us"), 1).arg(milliseconds * 1000)
+    }
+
+    pub fn add(&self) -> Launch {
+        Launch::new(&self.function("add_f32"), 1)
+    }
+}

@@ -1,0 +1,81 @@
+//! The system calls that the tests need and no safe wrapper offers.
+
+use std::io;
+use std::process::{Command, Stdio};
+
+pub fn is_root() -> bool {
+    let is_root = rustix::process::geteuid().is_root();
+    if !is_root {
+        eprintln!("skipped: only root can act as other users");
+    }
+    is_root
+}
+
+pub fn can_unshare() -> bool {
+    let unshare = Command::new("unshare")
+        .args(["-pf", "--mount-proc", "true"])
+        .stderr(Stdio::null())
+        .status();
+    let can = unshare.is_ok_and(|status| status.success());
+    if !can {
+        eprintln!("skipped: pid namespaces cannot be made here");
+    }
+    can
+}
+
+/// The first of `gids` is the primary group.
+pub fn become_user(uid: u32, gids: &[u32]) {
+    // SAFETY: the list has the stated length.
+    let outcomes = unsafe {
+        [libc::setgroups(gids.len(), gids.as_ptr()), libc::setgid(gids[0]), libc::setuid(uid)]
+    };
+    assert_eq!(outcomes, [0; 3]);
+}
+
+/// Forks a child that only keeps this process's descriptors open, for half a minute at most.
+pub fn fork_sleeper() -> i32 {
+    // SAFETY: the child calls only async-signal-safe functions.
+    unsafe {
+        let pid = libc::fork();
+        if pid == 0 {
+            libc::sleep(30);
+            libc::_exit(0);
+        }
+        pid
+    }
+}
+
+/// Makes the command's process see a kernel from before pidfds.
+pub fn deny_pidfds(command: &mut tokio::process::Command) {
+    const SO_PEERPIDFD: u32 = 77;
+    let instruction =
+        |code: u32, jt, jf, k| libc::sock_filter { code: code.try_into().unwrap(), jt, jf, k };
+    let load = |offset| instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, offset);
+    let unless = |value: i64, skip| {
+        instruction(libc::BPF_JMP | libc::BPF_JEQ, 0, skip, value.try_into().unwrap())
+    };
+    let fail = |errno: i32| {
+        instruction(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ERRNO | errno.cast_unsigned())
+    };
+    let mut filter = [
+        load(0),
+        unless(libc::SYS_pidfd_open, 1),
+        fail(libc::ENOSYS),
+        unless(libc::SYS_getsockopt, 3),
+        load(16 + 2 * 8),
+        unless(SO_PEERPIDFD.into(), 1),
+        fail(libc::ENOPROTOOPT),
+        instruction(libc::BPF_RET, 0, 0, libc::SECCOMP_RET_ALLOW),
+    ];
+    let install = move || {
+        let program = libc::sock_fprog { len: 8, filter: filter.as_mut_ptr() };
+        // SAFETY: the program has the stated length, and outlives the call.
+        let failed = unsafe {
+            libc::prctl(libc::PR_SET_NO_NEW_PRIVS, 1, 0, 0, 0) != 0
+                || libc::prctl(libc::PR_SET_SECCOMP, libc::SECCOMP_MODE_FILTER, &program) != 0
+        };
+        if failed { Err(io::Error::last_os_error()) } else { Ok(()) }
+    };
+    // SAFETY: the closure only makes system calls.
+    unsafe { command.pre_exec(install) };
+}
