@@ -172,8 +172,8 @@ impl DeviceMemory {
 impl Drop for DeviceMemory {
     fn drop(&mut self) {
         match &self.origin {
-            // SAFETY: `base` came from aclrtMalloc, and is freed once.
             Origin::Allocated { base } => {
+                // SAFETY: `base` came from aclrtMalloc, and is freed once.
                 self.context.release(|acl| unsafe { call!(acl, aclrtFree(base.0)) })
             }
             Origin::Imported(name) => self.context.release(|acl| name.close(acl, self.address)),

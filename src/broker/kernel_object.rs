@@ -43,7 +43,7 @@ impl KernelObject {
             FileHeader64::<LE>::parse(object).ok().filter(|header| header.is_little_endian());
         let header =
             header.ok_or_else(|| bad_object("it has no 64-bit little-endian ELF header"))?;
-        let machine = u16::from(header.e_machine(LE).0);
+        let machine = header.e_machine(LE).0;
         if machine != ASCEND_MACHINE {
             return Err(bad_object(format_args!(
                 "its ELF machine is {machine:#x}, not {ASCEND_MACHINE:#x}"

@@ -156,11 +156,17 @@ impl Place {
     /// A synchronous copy, for a few bytes that nothing queued is about to touch.
     pub(super) fn read_now(&self, data: &mut [u8]) -> Result<()> {
         self.buffer.check_usable()?;
-        self.buffer.memory().read(self.offset, data).map_err(|error| self.buffer.access_failure(error))
+        self.buffer
+            .memory()
+            .read(self.offset, data)
+            .map_err(|error| self.buffer.access_failure(error))
     }
 
     pub(super) fn write_now(&self, data: &[u8]) -> Result<()> {
         self.buffer.check_usable()?;
-        self.buffer.memory().write(self.offset, data).map_err(|error| self.buffer.access_failure(error))
+        self.buffer
+            .memory()
+            .write(self.offset, data)
+            .map_err(|error| self.buffer.access_failure(error))
     }
 }
