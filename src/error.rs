@@ -45,6 +45,10 @@ struct Details {
 }
 
 impl Error {
+    pub fn code(&self) -> Code {
+        self.0.code
+    }
+
     pub fn with(mut self, key: &'static str, value: impl Display) -> Self {
         Arc::make_mut(&mut self.0).metadata.push((key, value.to_string()));
         self

@@ -26,15 +26,25 @@ pub const CONNECTIONS: Limit = limit(4096, "connections");
 pub const CONNECTION_CALLS: Limit = limit(8192, "open calls on one connection");
 pub const LEASES: Limit = limit(8192, "leases");
 pub const LEASE_HANDLES: Limit = limit(1 << 20, "handles in one lease");
-pub const LEASE_CALLS: Limit = limit(4096, "unfinished unary commands in one lease");
+pub const LEASE_CALLS: Limit = limit(
+    4096,
+    "unfinished unary commands in one lease, where each 64 KiB that one carries counts as another",
+);
 pub const SUBMIT_COMMANDS: Limit = limit(8192, "unfinished commands in one Submit call");
+pub const BATCH_COMMANDS: Limit = limit(8192, "commands in one batch");
 pub const SUBMIT_BYTES: Limit = limit(16 << 20, "bytes of unfinished commands in one Submit call");
 
 // A stream with its context takes two of a chip's 1,984 hardware streams.
 pub const CHIP_STREAMS: Limit = limit(512, "streams on one chip");
-pub const CHIP_POOLED_STREAMS: Limit = limit(256, "pooled streams at work on one chip");
-pub const LEASE_POOLED_STREAMS: Limit =
-    limit(16, "pooled streams at work for one lease on one chip");
+pub const CHIP_POOLED_LAUNCHES: Limit = limit(256, "launches with no stream on one chip");
+pub const LEASE_POOLED_LAUNCHES: Limit =
+    limit(16, "launches with no stream of one lease on one chip");
+pub const CHIP_POOLED_COPIES: Limit = limit(16, "copies with no stream on one chip");
+
+pub const CONDITIONS: Limit = limit(4096, "conditions in one wait or test");
+pub const REQUEST_ID_BYTES: Limit = limit(128, "bytes in a request id");
+pub const TEAM_PES: Limit = limit(1024, "PEs in one team");
+pub const HEAP_BLOCKS: Limit = limit(65_536, "blocks in one symmetric heap");
 
 pub const GRANTS: Limit = limit(1024, "grants on one buffer or set");
 pub const ATTACHMENTS: Limit = limit(32_768, "attachments of one buffer");
@@ -45,7 +55,8 @@ pub const SET_TENSORS: Limit = limit(1 << 20, "tensors in one set");
 pub const MANIFEST_BYTES: Limit = limit(128 << 20, "bytes in one manifest");
 pub const TENSOR_NAME_BYTES: Limit = limit(1024, "bytes in a tensor's name");
 pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
-pub const METADATA_BYTES: Limit = limit(1 << 20, "bytes of a set's metadata");
+pub const METADATA_BYTES: Limit =
+    limit(npud_proto::MAX_METADATA_BYTES, "bytes of a set's metadata");
 
 impl Limit {
     /// Returns `value`, if it is within the limit.

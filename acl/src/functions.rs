@@ -145,6 +145,15 @@ functions! {
         stream: Handle,
     ) -> i32;
 
+    fn aclrtReduceAsync(
+        dst: Handle, src: *const c_void, count: u64, kind: u32,
+        data_type: i32, stream: Handle, reserved: Handle,
+    ) -> i32;
+    fn rtReduceAsync(
+        dst: Handle, dst_max: u64, src: *const c_void, count: u64,
+        kind: u32, data_type: u32, stream: Handle,
+    ) -> i32;
+
     fn aclrtCreateEventExWithFlag(event: *mut Handle, flag: u32) -> i32;
     fn aclrtDestroyEvent(event: Handle) -> i32;
     fn aclrtRecordEvent(event: Handle, stream: Handle) -> i32;

@@ -10,6 +10,10 @@ use crate::{Context, DeviceRange, Error, Event, Kernel, PinnedMemory, Result};
 
 const STOP_ON_FAILURE: u64 = 1;
 const STREAM_COMPLETE: u32 = 0;
+const REDUCE_SUM: u32 = 10;
+/// The two layers number their types differently.
+const ACL_INT32: i32 = 3;
+const RT_INT32: u32 = 5;
 
 /// A device queue. Queuing blocks when about 2,000 tasks are unfinished, and dropping it waits
 /// for them: [`abort`](Self::abort) first.
@@ -109,6 +113,23 @@ impl Stream {
         // SAFETY: the range is device memory.
         unsafe {
             call!(acl, aclrtMemsetAsync(dst.address, dst.size, value.into(), dst.size, stream))
+        }
+    }
+
+    /// Queues `dst += src` over int32s, both on this stream's chip. Not every chip can.
+    pub fn add_i32(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {
+        let (acl, stream, size) =
+            (self.context.enter()?, self.handle.0, dst.size.min(src.size) as u64);
+        let (dst, src) = (dst.address, src.address);
+        // SAFETY: both ranges are device memory of at least `size` bytes.
+        unsafe {
+            call!(
+                acl,
+                aclrtReduceAsync(dst, src, size, REDUCE_SUM, ACL_INT32, stream, ptr::null_mut())
+            )
+            .or_if_missing(|| {
+                call!(acl, rtReduceAsync(dst, size, src, size, REDUCE_SUM, RT_INT32, stream))
+            })
         }
     }
 

@@ -5,8 +5,9 @@ mod commands;
 mod direct;
 mod measure;
 mod sharing;
+mod signals;
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
@@ -19,10 +20,10 @@ async fn main() -> Result<()> {
         return bare_tonic::serve(socket.as_ref()).await;
     }
     let folder = tempfile::tempdir()?;
-    let daemon = Daemon::start(folder.path(), &[]).await?;
+    let daemon = Daemon::start(folder.path()).await?;
     // The direct rows run on the daemon's simulated host, as a second process.
     npud_sim::install(npud_sim::Config {
-        dir: Some(folder.path().join("sim")),
+        dir: Some(daemon.simulator_dir.clone()),
         ..Default::default()
     })?;
     let mut direct = direct::Direct::open()?;
@@ -32,7 +33,8 @@ async fn main() -> Result<()> {
     measure::print_header();
     commands::run(&daemon.client, &mut direct, &mut bare).await?;
     sharing::run(&daemon).await?;
-    let violations = npud_sim::inspect::violations(&folder.path().join("sim"))?;
+    signals::run(&daemon, &mut direct).await?;
+    let violations = npud_sim::inspect::violations(&daemon.simulator_dir)?;
     ensure!(violations.is_empty(), "{violations:?}");
     Ok(())
 }
@@ -40,22 +42,27 @@ async fn main() -> Result<()> {
 pub struct Daemon {
     pub client: Client,
     pub pid: u32,
+    pub simulator_dir: PathBuf,
     _process: Child,
 }
 
 impl Daemon {
-    async fn start(folder: &Path, env: &[(&str, &str)]) -> Result<Self> {
-        let socket = folder.join("npud.sock");
+    async fn start(folder: &Path) -> Result<Self> {
+        let (socket, simulator_dir) = (folder.join("npud.sock"), folder.join("sim"));
         let process = Command::new(env!("CARGO_BIN_EXE_npud"))
             .args(["serve", "--sim", "--socket"])
             .arg(&socket)
-            .env("NPUD_SIM_DIR", folder.join("sim"))
+            .env("NPUD_SIM_DIR", &simulator_dir)
             .env("NPUD_LOG", "warn")
-            .envs(env.iter().copied())
             .kill_on_drop(true)
             .spawn()?;
         let client = once_listening(async || Client::connect_unix(&socket).await).await?;
-        Ok(Self { client, pid: process.id().context("the daemon has gone")?, _process: process })
+        Ok(Self {
+            client,
+            pid: process.id().context("the daemon has gone")?,
+            simulator_dir,
+            _process: process,
+        })
     }
 }
 

@@ -10,7 +10,7 @@ use npud_proto::v1 as pb;
 
 use crate::command::{Command, into_data};
 use crate::handle::{Handle, Kind};
-use crate::{Client, Result};
+use crate::{Client, Error, Result};
 
 const UPLOAD_CHUNK: usize = 1 << 20;
 
@@ -21,11 +21,15 @@ pub struct Buffer {
     info: pb::BufferInfo,
 }
 
-/// A place in a buffer. `&buffer` converts to its start.
+/// A place in a buffer, or in a PE's heap. `&buffer` converts to its start.
 #[derive(Clone, Copy)]
 pub struct Address<'a> {
-    pub(crate) buffer: &'a Buffer,
+    /// The buffer's, or the team's.
+    pub(crate) handle: &'a Arc<Handle>,
+    pub(crate) pe: Option<u32>,
     pub(crate) offset: u64,
+    /// The size of the buffer or the heap.
+    pub(crate) limit: u64,
 }
 
 impl<'a> From<&'a Buffer> for Address<'a> {
@@ -36,7 +40,19 @@ impl<'a> From<&'a Buffer> for Address<'a> {
 
 impl Address<'_> {
     pub(crate) fn encode(self) -> Option<pb::Address> {
-        Some(pb::Address::new(self.buffer.handle(), self.offset))
+        Some(match self.pe {
+            Some(pe) => pb::Address::in_heap(self.handle.id, pe, self.offset),
+            None => pb::Address::new(self.handle.id, self.offset),
+        })
+    }
+
+    /// For work that is sent in pieces, whose first must not land if its last would be refused.
+    pub(crate) fn check_room(self, size: u64) -> Result<()> {
+        Error::check_bounds(self.offset, size, self.limit)
+    }
+
+    pub(crate) fn advanced(self, bytes: u64) -> Self {
+        Self { offset: self.offset.saturating_add(bytes), ..self }
     }
 }
 
@@ -81,7 +97,7 @@ impl Buffer {
     }
 
     pub fn at(&self, offset: u64) -> Address<'_> {
-        Address { buffer: self, offset }
+        Address { handle: &self.handle, pe: None, offset, limit: self.size() }
     }
 
     /// Writes any amount.

@@ -15,10 +15,10 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 
-use crate::command::{Command, Launch, Signal, Transfer, Wait};
+use crate::command::{Command, Launch, Signal, Transfer, Wait, into_word, into_words};
 use crate::error::root_cause;
 use crate::notice::{Notice, Notices};
-use crate::{Error, ErrorKind, Identity, Result};
+use crate::{Address, Error, ErrorKind, Identity, Quorum, Result, Satisfied};
 
 pub(crate) type Transport = InterceptedService<Channel, NameLease>;
 
@@ -72,6 +72,7 @@ services! {
     share_service: share_service_client::ShareServiceClient,
     signal_service: signal_service_client::SignalServiceClient,
     stream_service: stream_service_client::StreamServiceClient,
+    team_service: team_service_client::TeamServiceClient,
 }
 
 impl Client {
@@ -177,7 +178,22 @@ impl Client {
 
     /// Gives the value that satisfied the wait.
     pub async fn wait(&self, wait: Wait<'_>) -> Result<i32> {
-        crate::command::into_word(Command::from(wait).call(self).await?)
+        into_word(Command::from(wait).call(self).await?)
+    }
+
+    /// Waits for any, or for all, of several conditions. Gives those that held.
+    pub async fn wait_many(&self, quorum: Quorum, waits: &[Wait<'_>]) -> Result<Vec<Satisfied>> {
+        into_words(Command::wait_many(waits, quorum).call(self).await?)
+    }
+
+    /// Gives the conditions that hold now, perhaps none.
+    pub async fn test(&self, conditions: &[Wait<'_>]) -> Result<Vec<Satisfied>> {
+        into_words(Command::test(conditions).call(self).await?)
+    }
+
+    /// Reads a signal word.
+    pub async fn fetch(&self, word: impl Into<Address<'_>>) -> Result<i32> {
+        into_word(Command::fetch(word.into()).call(self).await?)
     }
 }
 

@@ -7,38 +7,53 @@ use bytes::Bytes;
 use npud_proto::v1::{self as pb, argument, command::Kind, command_result::Value};
 
 use crate::handle::Handle;
-use crate::{Address, Buffer, Client, Comparison, Error, Function, Result};
+use crate::{Address, Buffer, Client, Comparison, Error, Function, Quorum, Result, Satisfied};
 
 /// One piece of a copy.
-#[derive(Clone, Copy)]
+#[derive(Clone)]
 pub struct Transfer<'a> {
-    dst: Address<'a>,
-    src: Address<'a>,
-    size: u64,
+    pub(crate) dst: Address<'a>,
+    src: Option<Address<'a>>,
+    pub(crate) data: Bytes,
+    pub(crate) size: u64,
 }
 
 impl<'a> Transfer<'a> {
     pub fn new(dst: impl Into<Address<'a>>, src: impl Into<Address<'a>>, size: u64) -> Self {
-        Self { dst: dst.into(), src: src.into(), size }
+        Self { dst: dst.into(), src: Some(src.into()), data: Bytes::new(), size }
+    }
+
+    /// A piece of up to 2 MiB. All of a command's must fit in one 4 MiB request.
+    pub fn from_host(dst: impl Into<Address<'a>>, data: impl Into<Bytes>) -> Self {
+        let (dst, data) = (dst.into(), data.into());
+        // On the wire, no data means that there is a device source.
+        Self { dst, src: data.is_empty().then_some(dst), size: data.len() as u64, data }
     }
 }
 
 /// An update of a signal word: a 4-byte-aligned `i32` in device memory.
 #[derive(Clone, Copy)]
 pub struct Signal<'a> {
-    word: Address<'a>,
+    pub(crate) word: Address<'a>,
     op: pb::SignalOp,
     value: i32,
+    pub(crate) request_id: &'a str,
 }
 
 impl<'a> Signal<'a> {
     pub fn set(word: impl Into<Address<'a>>, value: i32) -> Self {
-        Self { word: word.into(), op: pb::SignalOp::Set, value }
+        Self { word: word.into(), op: pb::SignalOp::Set, value, request_id: "" }
     }
 
     /// Wraps on overflow.
     pub fn add(word: impl Into<Address<'a>>, value: i32) -> Self {
-        Self { word: word.into(), op: pb::SignalOp::Add, value }
+        Self { op: pb::SignalOp::Add, ..Self::set(word, value) }
+    }
+
+    /// Makes it safe to send again, with its put if it has one: of this client's requests with one
+    /// id, only one is applied.
+    pub fn request_id(self, request_id: &'a str) -> Self {
+        Self { request_id, ..self }
     }
 
     fn encode(self) -> Option<pb::SignalUpdate> {
@@ -46,13 +61,13 @@ impl<'a> Signal<'a> {
     }
 }
 
-/// A wait for a signal word.
+/// A condition on a signal word, to wait for or to test.
 #[derive(Clone, Copy)]
 pub struct Wait<'a> {
     word: Address<'a>,
     comparison: Comparison,
     value: i32,
-    timeout: Option<Duration>,
+    pub(crate) timeout: Option<Duration>,
 }
 
 impl<'a> Wait<'a> {
@@ -60,7 +75,7 @@ impl<'a> Wait<'a> {
         Self { word: word.into(), comparison, value, timeout: None }
     }
 
-    /// Zero tests once.
+    /// Zero tests once. A wait for several conditions takes the shortest of their timeouts.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
     }
@@ -73,10 +88,10 @@ pub struct Argument {
 }
 
 impl From<Address<'_>> for Argument {
-    fn from(Address { buffer, offset }: Address<'_>) -> Self {
+    fn from(address: Address<'_>) -> Self {
         Self {
-            value: argument::Value::Address(pb::Address::new(buffer.handle(), offset)),
-            buffer: Some(buffer.handle.clone()),
+            value: argument::Value::Address(address.encode().unwrap_or_default()),
+            buffer: Some(address.handle.clone()),
         }
     }
 }
@@ -138,7 +153,7 @@ pub(crate) type Output = Option<Value>;
 
 impl Command {
     fn at(address: Address<'_>, kind: Kind) -> Self {
-        Self { kind, uses: vec![address.buffer.handle.clone()] }
+        Self { kind, uses: vec![address.handle.clone()] }
     }
 
     pub fn write(dst: Address<'_>, data: Bytes) -> Self {
@@ -163,23 +178,48 @@ impl Command {
 
     pub fn copy(transfers: &[Transfer<'_>]) -> Self {
         let (transfers, uses) = encode_transfers(transfers);
-        Self { kind: Kind::Copy(pb::CopyRequest { transfers, stream: 0 }), uses }
+        Self { kind: Kind::Copy(pb::CopyRequest { transfers, ..Default::default() }), uses }
     }
 
     pub fn put_signal(transfers: &[Transfer<'_>], signal: Signal<'_>) -> Self {
         let (transfers, mut uses) = encode_transfers(transfers);
-        uses.push(signal.word.buffer.handle.clone());
+        uses.push(signal.word.handle.clone());
+        let (update, request_id) = (signal.encode(), signal.request_id.to_owned());
         Self {
             kind: Kind::PutSignal(pb::PutSignalRequest {
                 transfers,
-                update: signal.encode(),
+                update,
+                request_id,
+                ..Default::default()
+            }),
+            uses,
+        }
+    }
+
+    pub fn wait_many(waits: &[Wait<'_>], quorum: Quorum) -> Self {
+        let (conditions, uses) = encode_conditions(waits);
+        let timeout = encode_duration(waits.iter().filter_map(|wait| wait.timeout).min());
+        Self {
+            kind: Kind::WaitMany(pb::WaitManyRequest {
+                conditions,
+                quorum: quorum.into(),
+                timeout,
                 stream: 0,
             }),
             uses,
         }
     }
 
-    /// Sends it as a call of its own, which shares no fate with any other.
+    pub fn test(waits: &[Wait<'_>]) -> Self {
+        let (conditions, uses) = encode_conditions(waits);
+        Self { kind: Kind::Test(pb::TestRequest { conditions, stream: 0 }), uses }
+    }
+
+    pub fn fetch(word: Address<'_>) -> Self {
+        Self::at(word, Kind::Fetch(pb::FetchRequest { word: word.encode(), stream: 0 }))
+    }
+
+    /// Sends it as a call of its own.
     pub async fn call(self, client: &Client) -> Result<Output> {
         let Self { kind, uses: _held } = self;
         Ok(match kind {
@@ -189,6 +229,20 @@ impl Command {
             Kind::Wait(request) => {
                 Some(Value::Word(client.signal_service().wait(request).await?.into_inner().value))
             }
+            Kind::Fetch(request) => {
+                Some(Value::Word(client.signal_service().fetch(request).await?.into_inner().value))
+            }
+            Kind::Test(request) => {
+                Some(Value::Words(client.signal_service().test(request).await?.into_inner()))
+            }
+            Kind::WaitMany(request) => {
+                let satisfied =
+                    client.signal_service().wait_many(request).await?.into_inner().satisfied;
+                Some(Value::Words(pb::TestResponse { satisfied }))
+            }
+            Kind::Fence(request) => client.team_service().fence(request).await.map(|_| None)?,
+            Kind::Quiet(request) => client.team_service().quiet(request).await.map(|_| None)?,
+            Kind::Barrier(request) => client.team_service().barrier(request).await.map(|_| None)?,
             Kind::Write(request) => client.memory_service().write(request).await.map(|_| None)?,
             Kind::Copy(request) => client.memory_service().copy(request).await.map(|_| None)?,
             Kind::Fill(request) => client.memory_service().fill(request).await.map(|_| None)?,
@@ -218,9 +272,10 @@ impl From<Launch> for Command {
 
 impl From<Signal<'_>> for Command {
     fn from(signal: Signal<'_>) -> Self {
+        let (update, request_id) = (signal.encode(), signal.request_id.to_owned());
         Self::at(
             signal.word,
-            Kind::Signal(pb::SignalRequest { update: signal.encode(), stream: 0 }),
+            Kind::Signal(pb::SignalRequest { update, request_id, ..Default::default() }),
         )
     }
 }
@@ -242,13 +297,28 @@ impl From<Wait<'_>> for Command {
 }
 
 fn encode_transfers(transfers: &[Transfer<'_>]) -> (Vec<pb::Transfer>, Vec<Arc<Handle>>) {
-    let buffers = transfers.iter().flat_map(|transfer| [transfer.dst.buffer, transfer.src.buffer]);
-    let encode = |&Transfer { dst, src, size }| pb::Transfer {
+    let encode = |Transfer { dst, src, data, size }: &Transfer<'_>| pb::Transfer {
         dst: dst.encode(),
-        src: src.encode(),
-        size_bytes: size,
+        src: src.and_then(Address::encode),
+        size_bytes: *size,
+        data: data.clone(),
     };
-    (transfers.iter().map(encode).collect(), buffers.map(|buffer| buffer.handle.clone()).collect())
+    let addresses =
+        transfers.iter().flat_map(|transfer| [Some(transfer.dst), transfer.src]).flatten();
+    (
+        transfers.iter().map(encode).collect(),
+        addresses.map(|address| address.handle.clone()).collect(),
+    )
+}
+
+fn encode_conditions(waits: &[Wait<'_>]) -> (Vec<pb::Condition>, Vec<Arc<Handle>>) {
+    let encode = |&Wait { word, comparison, value, .. }: &Wait<'_>| {
+        (
+            pb::Condition { word: word.encode(), comparison: comparison.into(), value },
+            word.handle.clone(),
+        )
+    };
+    waits.iter().map(encode).unzip()
 }
 
 pub(crate) fn encode_duration(duration: Option<Duration>) -> Option<prost_types::Duration> {
@@ -268,5 +338,12 @@ pub(crate) fn into_word(output: Output) -> Result<i32> {
     match output {
         Some(Value::Word(word)) => Ok(word),
         _ => Err(Error::unexpected("no value for a wait")),
+    }
+}
+
+pub(crate) fn into_words(output: Output) -> Result<Vec<Satisfied>> {
+    match output {
+        Some(Value::Words(words)) => Ok(words.satisfied),
+        _ => Err(Error::unexpected("no values for a test")),
     }
 }

@@ -77,6 +77,15 @@ impl Error {
         Self::new(ErrorKind::Internal, "UNEXPECTED_RESPONSE", format!("the daemon sent {what}"))
     }
 
+    pub(crate) fn check_bounds(offset: u64, size: u64, limit: u64) -> Result<()> {
+        if offset.checked_add(size).is_some_and(|end| end <= limit) {
+            return Ok(());
+        }
+        let message =
+            format!("{size} bytes at offset {offset} pass the end of {limit} bytes of memory");
+        Err(Self::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message))
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }

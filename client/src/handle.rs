@@ -15,6 +15,7 @@ pub(crate) enum Kind {
     Event,
     Attachment,
     Draft,
+    Team,
 }
 
 pub(crate) struct Handle {
@@ -76,6 +77,9 @@ async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
             .map(drop),
         Kind::Draft => {
             client.set_service().discard_set(pb::DiscardSetRequest { set: id }).await.map(drop)
+        }
+        Kind::Team => {
+            client.team_service().leave_team(pb::LeaveTeamRequest { team: id }).await.map(drop)
         }
         Kind::Attachment => {
             let outcome =

@@ -39,6 +39,8 @@ mod set;
 mod share;
 mod stream;
 mod submission;
+mod symmetric;
+mod team;
 
 pub use buffer::{Address, Buffer};
 pub use client::Client;
@@ -52,9 +54,11 @@ pub use module::{Function, Module};
 pub use notice::Notice;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
-    Access, Comparison, Device as DeviceInfo, Grant, Name, SetSummary, Tensor,
-    WhoAmIResponse as Identity,
+    Access, Comparison, Device as DeviceInfo, Grant, Name, Quorum, Satisfied, SetSummary,
+    SharedUser, Tensor, WhoAmIResponse as Identity,
 };
 pub use set::{DraftSet, Eviction, ResidentSet};
 pub use share::{Attachment, Importer};
 pub use stream::{Pending, Stream};
+pub use symmetric::{Bits, Element, Source, Symmetric};
+pub use team::{Team, TeamShape};

@@ -165,7 +165,10 @@ impl ResidentSet {
     pub async fn revoke(&self, grantee: Grantee) -> Result<()> {
         let target = Some(pb::revoke_request::Target::Set(self.summary.set));
         let grantee = Some(pb::Grantee { who: Some(grantee) });
-        self.client.share_service().revoke(pb::RevokeRequest { target, grantee }).await?;
+        self.client
+            .share_service()
+            .revoke(pb::RevokeRequest { target, grantee, destroy_name: false })
+            .await?;
         Ok(())
     }
 }

@@ -45,7 +45,13 @@ impl Buffer {
 
     /// If the grant ever admitted a process, this destroys the buffer's name for all importers.
     pub async fn revoke(&self, grantee: Grantee) -> Result<()> {
-        self.try_revoke(grantee).await.map(drop)
+        self.try_revoke(Some(grantee)).await.map(drop)
+    }
+
+    /// Shuts out all importers so far. It is the way to revoke a process that was
+    /// [whitelisted](Self::whitelist) by its TGID.
+    pub async fn destroy_name(&self) -> Result<()> {
+        self.try_revoke(None).await.map(drop)
     }
 
     /// Returns whether that ended a publication, as does [`try_revoke`](Self::try_revoke).
@@ -57,10 +63,14 @@ impl Buffer {
         Ok(self.client().share_service().grant(request).await?.into_inner().publication_ended)
     }
 
-    pub(crate) async fn try_revoke(&self, grantee: Grantee) -> Result<bool> {
+    /// With no grantee it destroys the name.
+    pub(crate) async fn try_revoke(&self, who: Option<Grantee>) -> Result<bool> {
         let target = Some(pb::revoke_request::Target::Buffer(self.handle()));
-        let request =
-            pb::RevokeRequest { target, grantee: Some(pb::Grantee { who: Some(grantee) }) };
+        let request = pb::RevokeRequest {
+            target,
+            grantee: who.map(|_| pb::Grantee { who }),
+            destroy_name: who.is_none(),
+        };
         Ok(self.client().share_service().revoke(request).await?.into_inner().publication_ended)
     }
 

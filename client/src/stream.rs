@@ -13,22 +13,33 @@ use npud_proto::v1::{self as pb, command::Kind};
 use tokio::sync::oneshot;
 
 use crate::buffer::chunks;
-use crate::command::{Command, Output, into_data, into_word};
+use crate::command::{Command, Output, into_data, into_word, into_words};
 use crate::handle::{self, Handle};
 use crate::submission::Submission;
 use crate::{
-    Address, Client, Device, Error, ErrorKind, Event, Launch, Result, Signal, Transfer, Wait,
+    Address, Client, Device, Error, ErrorKind, Event, Launch, Quorum, Result, Satisfied, Signal,
+    Transfer, Wait,
 };
 
 /// A stream. Its methods return once the command is queued, and wait only for credit.
 ///
 /// A failure drops every later command, and each method returns it until it is
-/// [acknowledged](Self::acknowledge). Dropping the stream cancels what has not completed, so
+/// [acknowledged](Self::acknowledge). Dropping the last clone cancels what has not completed, so
 /// [`synchronize`](Self::synchronize) first.
+#[derive(Clone)]
 pub struct Stream {
     handle: Arc<Handle>,
     device: u32,
     submission: Arc<Submission>,
+    _closer: Arc<Closer>,
+}
+
+struct Closer(Arc<Submission>);
+
+impl Drop for Closer {
+    fn drop(&mut self) {
+        self.0.close();
+    }
 }
 
 /// The result of a queued command. Dropping it does not cancel the command.
@@ -56,44 +67,56 @@ impl Device {
     pub async fn create_stream(&self) -> Result<Stream> {
         let device = self.id();
         let create = async move |client: Client| {
-            let mut service = client.stream_service();
-            let id = service
+            let created = client
+                .stream_service()
                 .create_stream(pb::CreateStreamRequest { device: Some(device) })
-                .await?
-                .into_inner()
-                .stream;
-            let submission = Submission::new(id);
-            let stream = Stream {
-                handle: Handle::new(client, handle::Kind::Stream, id),
+                .await?;
+            Stream::bind(
+                Handle::new(client, handle::Kind::Stream, created.into_inner().stream),
                 device,
-                submission: submission.clone(),
-            };
-            let sending = submission.clone();
-            let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
-            let mut responses = service.submit(batches).await?.into_inner();
-            tokio::spawn(async move {
-                loop {
-                    match responses.message().await {
-                        Ok(Some(response)) => submission.receive(response),
-                        Ok(None) => {
-                            return submission.end(Error::disconnected("the Submit call ended"));
-                        }
-                        Err(status) => return submission.end(status.into()),
-                    }
-                }
-            });
-            Ok(stream)
+            )
+            .await
         };
         self.client.uncancellable(create).await
     }
 }
 
 impl Stream {
+    /// Opens the stream's `Submit` call.
+    pub(crate) async fn bind(handle: Arc<Handle>, device: u32) -> Result<Self> {
+        let submission = Submission::new(handle.id);
+        let closer = Arc::new(Closer(submission.clone()));
+        let stream = Self {
+            handle: handle.clone(),
+            device,
+            submission: submission.clone(),
+            _closer: closer,
+        };
+        let sending = submission.clone();
+        let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
+        let mut responses = handle.client.stream_service().submit(batches).await?.into_inner();
+        tokio::spawn(async move {
+            // The stream is destroyed only once the daemon has had every batch: it counts the
+            // recordings of events among them, as this end has.
+            let _handle = handle;
+            loop {
+                match responses.message().await {
+                    Ok(Some(response)) => submission.receive(response),
+                    Ok(None) => {
+                        return submission.end(Error::disconnected("the Submit call ended"));
+                    }
+                    Err(status) => return submission.end(status.into()),
+                }
+            }
+        });
+        Ok(stream)
+    }
+
     pub fn handle(&self) -> u64 {
         self.handle.id
     }
 
-    async fn queue(&self, command: Command) -> Result<()> {
+    pub(crate) async fn queue(&self, command: Command) -> Result<()> {
         self.submission.push(command, None, || ()).await
     }
 
@@ -110,21 +133,13 @@ impl Stream {
     /// Writes any amount, as one command for each 2 MiB.
     pub async fn write(&self, dst: impl Into<Address<'_>>, data: impl Into<Bytes>) -> Result<()> {
         let (mut dst, data) = (dst.into(), data.into());
-        // The first pieces must not land if the last would be refused.
-        let (size, limit) = (data.len() as u64, dst.buffer.size());
-        if data.len() > MAX_INLINE_BYTES
-            && dst.offset.checked_add(size).is_none_or(|end| end > limit)
-        {
-            let message = format!(
-                "{size} bytes at offset {} pass the end of a {limit}-byte buffer",
-                dst.offset
-            );
-            return Err(Error::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message));
+        if data.len() > MAX_INLINE_BYTES {
+            dst.check_room(data.len() as u64)?;
         }
         for piece in chunks(data, MAX_INLINE_BYTES) {
-            let next = dst.offset.saturating_add(piece.len() as u64);
+            let next = dst.advanced(piece.len() as u64);
             self.queue(Command::write(dst, piece)).await?;
-            dst.offset = next;
+            dst = next;
         }
         Ok(())
     }
@@ -160,6 +175,25 @@ impl Stream {
         self.queue_for(wait.into(), into_word).await
     }
 
+    /// Holds back the later commands until any, or all, of the conditions are satisfied.
+    pub async fn wait_many(
+        &self,
+        quorum: Quorum,
+        waits: &[Wait<'_>],
+    ) -> Result<Pending<Vec<Satisfied>>> {
+        self.queue_for(Command::wait_many(waits, quorum), into_words).await
+    }
+
+    /// Gives the conditions that hold once everything before it has completed.
+    pub async fn test(&self, conditions: &[Wait<'_>]) -> Result<Pending<Vec<Satisfied>>> {
+        self.queue_for(Command::test(conditions), into_words).await
+    }
+
+    /// Reads a signal word once everything before it has completed.
+    pub async fn fetch(&self, word: impl Into<Address<'_>>) -> Result<Pending<i32>> {
+        self.queue_for(Command::fetch(word.into()), into_word).await
+    }
+
     pub async fn record(&self, event: &Event) -> Result<()> {
         // The daemon would not count a recording that it refuses, and later waits would hang.
         if event.device != self.device || !event.belongs_to(&self.handle.client) {
@@ -187,21 +221,18 @@ impl Stream {
     }
 
     /// Stops the running command and drops the rest. That is a failure, to be acknowledged.
-    pub async fn cancel(&self) -> Result<()> {
-        let request = pb::CancelStreamRequest { stream: self.handle.id };
-        self.handle.client.stream_service().cancel_stream(request).await?;
-        self.submission.failed().await;
-        Ok(())
+    pub async fn cancel(&self) {
+        self.submission.cancel();
+        self.failure().await;
+    }
+
+    /// Ends when the stream has a failure to acknowledge, and gives it.
+    pub async fn failure(&self) -> Error {
+        self.submission.failure().await
     }
 
     /// Clears the failure that a method has returned, and gives it. The buffers are unharmed.
     pub fn acknowledge(&self) -> Option<Error> {
         self.submission.acknowledge()
-    }
-}
-
-impl Drop for Stream {
-    fn drop(&mut self) {
-        self.submission.end(dropped());
     }
 }

@@ -40,6 +40,8 @@ struct State {
     failure: Option<Error>,
     /// The call is over, so the failure is for good.
     ended: bool,
+    /// Nothing follows what is unsent.
+    closed: bool,
 }
 
 struct Unfinished {
@@ -97,7 +99,7 @@ impl Submission {
     pub fn poll_batch(&self, context: &Context<'_>) -> Poll<Option<pb::SubmitRequest>> {
         let mut state = self.state.lock();
         match state.unsent.pop_front() {
-            None if !state.ended => {
+            None if !state.ended && !state.closed => {
                 state.sender = Some(context.waker().clone());
                 Poll::Pending
             }
@@ -140,11 +142,22 @@ impl Submission {
         self.changed.notify_waiters();
     }
 
-    pub async fn failed(&self) {
+    pub fn close(&self) {
+        let mut state = self.state.lock();
+        state.request_cancel();
+        state.closed = true;
+        state.wake_sender();
+    }
+
+    pub fn cancel(&self) {
+        self.state.lock().request_cancel();
+    }
+
+    pub async fn failure(&self) -> Error {
         loop {
             let changed = self.changed.notified();
-            if self.state.lock().failure.is_some() {
-                return;
+            if let Some(failure) = &self.state.lock().failure {
+                return failure.clone();
             }
             changed.await;
         }
@@ -184,6 +197,16 @@ impl State {
             batch.commands.push(command);
         }
         self.wake_sender();
+    }
+
+    /// It travels with the batches, so it cannot overtake an acknowledgement.
+    fn request_cancel(&mut self) {
+        if self.failure.is_none() {
+            self.unsent.push_back(pb::SubmitRequest { cancel: true, ..Default::default() });
+            // Later commands belong behind it, in a batch of their own.
+            self.newest_batch_bytes = BATCH_BYTES;
+            self.wake_sender();
+        }
     }
 
     fn wake_sender(&mut self) {

@@ -20,6 +20,13 @@ pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
 /// The most that one `Write`, `Read` or upload chunk may carry.
 pub const MAX_INLINE_BYTES: usize = 2 << 20;
 
+/// The most that [`metadata_bytes`] may give for a resident set.
+pub const MAX_METADATA_BYTES: usize = 1 << 20;
+
+pub fn metadata_bytes(metadata: &std::collections::BTreeMap<String, String>) -> usize {
+    metadata.iter().map(|(key, value)| key.len() + value.len() + 8).sum()
+}
+
 /// HTTP/2 settings for both ends. The connection has room for several streams' windows, so that
 /// one stalled transfer cannot hold up the other calls.
 pub mod http2 {
@@ -62,6 +69,10 @@ impl v1::Address {
     pub fn new(buffer: u64, offset_bytes: u64) -> Self {
         Self { base: Some(v1::address::Base::Buffer(buffer)), offset_bytes }
     }
+
+    pub fn in_heap(team: u64, pe: u32, offset_bytes: u64) -> Self {
+        Self { base: Some(v1::address::Base::Heap(v1::Heap { team, pe })), offset_bytes }
+    }
 }
 
 impl v1::Command {
@@ -78,7 +89,7 @@ impl v1::Command {
 impl v1::Name {
     /// A name of the caller's own.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
-        Self { namespace: namespace.into(), name: name.into(), owner_uid: None }
+        Self { namespace: namespace.into(), name: name.into(), ..Self::default() }
     }
 
     /// The same name in another user's namespaces.

@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
-use npud_proto::v1 as pb;
+use npud_proto::v1::{self as pb, SharedUser};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -32,7 +32,17 @@ impl fmt::Display for Name {
 
 impl From<&Name> for pb::Name {
     fn from(Name { owner, namespace, name }: &Name) -> Self {
-        Self { namespace: namespace.clone(), name: name.clone(), owner_uid: owner.uid() }
+        let (owner_uid, owner_shared) = match owner {
+            User::Uid(uid) => (Some(*uid), SharedUser::Unspecified),
+            User::ContainerRoot => (None, SharedUser::ContainerRoot),
+            User::PlainTcp => (None, SharedUser::PlainTcp),
+        };
+        Self {
+            namespace: namespace.clone(),
+            name: name.clone(),
+            owner_uid,
+            owner_shared: owner_shared.into(),
+        }
     }
 }
 
@@ -50,7 +60,7 @@ impl Name {
 impl Call {
     /// A name to look for.
     pub(super) fn name(&self, name: Option<pb::Name>) -> Result<Name> {
-        let pb::Name { namespace, name, owner_uid } = required(name, "name")?;
+        let pb::Name { namespace, name, owner_uid, owner_shared } = required(name, "name")?;
         let namespace = if namespace.is_empty() { DEFAULT_NAMESPACE.to_owned() } else { namespace };
         if name.is_empty() {
             return Err(Error::missing("name.name"));
@@ -64,7 +74,18 @@ impl Call {
                 ));
             }
         }
-        Ok(Name { owner: owner_uid.map_or(self.peer.user(), User::Uid), namespace, name })
+        let owner = match (owner_uid, SharedUser::try_from(owner_shared)) {
+            (uid, Ok(SharedUser::Unspecified)) => uid.map_or(self.peer.user(), User::Uid),
+            (None, Ok(SharedUser::ContainerRoot)) => User::ContainerRoot,
+            (None, Ok(SharedUser::PlainTcp)) => User::PlainTcp,
+            _ => {
+                return Err(Error::invalid(
+                    "name.owner_shared",
+                    "is unknown, or is set beside `owner_uid`",
+                ));
+            }
+        };
+        Ok(Name { owner, namespace, name })
     }
 
     /// A name to take.

@@ -31,10 +31,7 @@ impl Call {
     }
 
     pub async fn elapsed_time(&self, request: pb::ElapsedTimeRequest) -> Result<Duration> {
-        let (start, end) = (
-            self.owned("start", request.start, as_event)?,
-            self.owned("end", request.end, as_event)?,
-        );
+        let (start, end) = (self.event(request.start)?, self.event(request.end)?);
         end.since(&start).await
     }
 }

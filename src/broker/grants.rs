@@ -45,6 +45,10 @@ impl Grants {
         })
     }
 
+    pub fn clear(&self) {
+        self.0.write().clear();
+    }
+
     fn add(&self, grant: pb::Grant) -> Result<()> {
         let who = who(grant.grantee)?;
         let access = match Access::try_from(grant.access) {
@@ -107,8 +111,13 @@ impl Call {
             pb::revoke_request::Target::Buffer(buffer) => self.buffer_target(buffer),
             pb::revoke_request::Target::Set(set) => self.set_target(set),
         }?;
-        let who = who(request.grantee)?;
-        target.grants.0.write().retain(|(other, _)| *other != who);
+        if request.grantee.is_some() || !request.destroy_name {
+            let who = who(request.grantee)?;
+            target.grants.0.write().retain(|(other, _)| *other != who);
+        }
+        if request.destroy_name {
+            target.shares.iter().for_each(|share| share.taint_name());
+        }
         self.enforce(&target.grants, &target.shares).await?;
         Ok(pb::RevokeResponse { publication_ended: target.is_ended_publication() })
     }

@@ -15,6 +15,7 @@ use super::publications::Withdrawal;
 use super::sets::{Draft, ResidentSet};
 use super::share::Share;
 use super::streams::NamedStream;
+use super::teams::Member;
 use crate::device::{Buffer, Event, Function};
 use crate::error::{Code, Error, Result};
 use crate::limits;
@@ -37,6 +38,7 @@ pub enum Object {
     Withdrawal(Arc<Withdrawal>),
     Draft(Arc<Draft>),
     Set(Arc<ResidentSet>),
+    Member(Arc<Member>),
 }
 
 #[derive(Clone)]

@@ -11,6 +11,8 @@ use crate::error::{Code, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum User {
     Uid(u32),
+    /// uid 0 outside the daemon's namespaces. Most pods run as that, so it is not the host's root.
+    ContainerRoot,
     /// Whoever connects to the plain TCP port. They cannot be told apart.
     PlainTcp,
 }
@@ -85,15 +87,14 @@ impl Peer {
     pub fn local(uid: u32, gids: Vec<u32>, pid: u32, pidfd: Option<OwnedFd>) -> Self {
         let process = Process::pin(pid, pidfd);
         let container = process.as_deref().and_then(Container::of).unwrap_or(Container::Unknown);
-        // Most pods run as uid 0, so root counts only in the daemon's own namespaces.
+        let user = if uid == 0 && container != Container::Daemons {
+            User::ContainerRoot
+        } else {
+            User::Uid(uid)
+        };
         let admin = container == Container::Daemons
             && (uid == 0 || uid == rustix::process::geteuid().as_raw());
-        Self {
-            identity: Identity { user: User::Uid(uid), container },
-            gids: gids.into(),
-            process,
-            admin,
-        }
+        Self { identity: Identity { user, container }, gids: gids.into(), process, admin }
     }
 
     pub fn plain_tcp() -> Self {
@@ -126,7 +127,7 @@ impl Peer {
             (None, User::PlainTcp) => {
                 "a caller over TCP has no TGID on this host; use the Unix socket"
             }
-            (None, User::Uid(_)) => "the daemon cannot see the caller's process in /proc",
+            (None, _) => "the daemon cannot see the caller's process in /proc",
         };
         Err(Code::FailedPrecondition.because("NO_TGID", why))
     }
@@ -136,6 +137,7 @@ impl User {
     pub fn uid(self) -> Option<u32> {
         match self {
             Self::Uid(uid) => Some(uid),
+            Self::ContainerRoot => Some(0),
             Self::PlainTcp => None,
         }
     }

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce, mpsc};
 
 use super::identity::Identity;
+use super::request_ids::RequestIds;
 use super::{Broker, Peer};
 use crate::device::Tenant;
 use crate::error::{Code, Error, Result};
@@ -33,6 +34,7 @@ pub struct Lease {
     /// `None` once the lease has ended, so that nothing can be added behind the clean-up.
     pub handles: Mutex<Option<HashSet<u64>>>,
     pub commands: Arc<Semaphore>,
+    pub request_ids: Mutex<RequestIds>,
     /// Absent for a default lease.
     pub hold: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
     pub ended: SetOnce<Error>,
@@ -130,6 +132,7 @@ impl Broker {
             tenant: Tenant::new(),
             handles: Mutex::new(Some(HashSet::new())),
             commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
+            request_ids: Mutex::default(),
             hold: hold.map(HoldEvents::downgrade),
             ended: SetOnce::new(),
             activity: Mutex::new(Activity { calls: 0, last_call: Instant::now() }),

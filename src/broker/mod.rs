@@ -4,6 +4,8 @@
 //! decoded request.
 
 mod attachments;
+mod bulk;
+mod claims;
 mod directory;
 mod events;
 mod fields;
@@ -18,11 +20,14 @@ mod memory;
 mod notices;
 mod process;
 mod publications;
+mod request_ids;
 mod resolver;
 mod sets;
 mod share;
 mod streams;
 mod submit;
+mod teams;
+mod unary;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -55,8 +60,10 @@ pub struct Broker {
     attachments: attachments::Attachments,
     notices: notices::NoticeBoard,
     relay: publications::Relay,
+    claims: Arc<claims::Claims>,
     publication_names: Arc<directory::Directory>,
     set_names: Arc<directory::Directory>,
+    forming_teams: teams::Lobby,
     stopping: CancellationToken,
 }
 
@@ -70,8 +77,10 @@ impl Broker {
             attachments: Default::default(),
             notices: Default::default(),
             relay: Default::default(),
+            claims: Default::default(),
             publication_names: Default::default(),
             set_names: Default::default(),
+            forming_teams: Default::default(),
             stopping: CancellationToken::new(),
         });
         let for_leases = broker.clone();

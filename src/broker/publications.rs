@@ -6,13 +6,14 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use dashmap::{DashMap, DashSet};
+use dashmap::DashMap;
 use futures_util::FutureExt;
 use futures_util::future::{BoxFuture, Shared};
 use npud_acl::IpcName;
 use npud_proto::v1::{self as pb, hold_response::Event as HoldEvent};
 use tokio::sync::oneshot;
 
+use super::claims::Claimant;
 use super::directory::{Listing, not_found};
 use super::fields::{duration, quoted, within};
 use super::grants::{Grants, not_the_owner};
@@ -22,23 +23,16 @@ use super::memory::check_not_empty;
 use super::process::ProcessKey;
 use super::share::Share;
 use super::{Broker, Call};
-use crate::device::{Buffer, BufferKind, Importer};
+use crate::device::{BufferKind, Importer};
 use crate::error::{Code, Error, Result};
 
 /// How long an owner has to answer an order.
 const OWNER_PATIENCE: Duration = Duration::from_secs(3);
-/// How long the owner has to destroy a name after it has withdrawn it.
-const DESTROY_GRACE: Duration = Duration::from_secs(60);
 
 #[derive(Default)]
 pub struct Relay {
     /// The orders that await an answer, each with the lease that must give it.
     orders: DashMap<u64, (u64, oneshot::Sender<String>)>,
-    /// Names that the daemon is, or may be, whitelisted for. Names can be guessed, so without
-    /// this one tenant could have the daemon open another's.
-    claims: DashMap<IpcName, Option<ProcessKey>>,
-    /// Those that are open now. The driver gives a process one mapping of a name.
-    open: DashSet<IpcName>,
 }
 
 pub struct Publication {
@@ -46,8 +40,6 @@ pub struct Publication {
     lease: Arc<Lease>,
     ipc_name: IpcName,
     listing: Option<Listing>,
-    /// Sent when the owner has withdrawn it, and so is about to destroy the name.
-    withdrawn: parking_lot::Mutex<Option<oneshot::Sender<()>>>,
 }
 
 /// A publication that is waiting for its last user.
@@ -134,34 +126,13 @@ impl Call {
             }
             None => None,
         };
-        let opened = broker.claim(&ipc_name, Some(process.key()))?;
-        let (withdrawn, was_withdrawn) = oneshot::channel();
-        let publication = Publication {
-            owner: process.key(),
-            lease: self.lease.clone(),
-            ipc_name: ipc_name.clone(),
-            listing,
-            withdrawn: Some(withdrawn).into(),
-        };
-        // The claim lasts for as long as the name may, whatever becomes of this call.
-        let (claimed, name) = (broker.clone(), ipc_name.clone());
-        tokio::spawn(async move {
-            let destroyed = async {
-                match was_withdrawn.await {
-                    Ok(()) => tokio::time::sleep(DESTROY_GRACE).await,
-                    Err(_) => std::future::pending().await,
-                }
-            };
-            tokio::select! { () = process.ended() => {}, () = destroyed => {} }
-            claimed.relay.claims.remove(&name);
-        });
-
+        let claim = broker.claims.claim(&ipc_name, Claimant::Publisher(process.key()))?;
+        let publication =
+            Publication { owner: process.key(), lease: self.lease.clone(), ipc_name, listing };
         let daemon = Importer { bare_tgid: broker.check_pid_namespace()?, sdid: None };
         let chip = chip.open().await?;
         publication.whitelist(broker, daemon).await?;
-        let buffer =
-            Buffer::import(chip, ipc_name, request.size_bytes, BufferKind::Published, opened)
-                .await?;
+        let buffer = claim.open(chip, request.size_bytes, BufferKind::Published).await?;
         let share = Some(Share::new(handle, &buffer, Some(publication)));
         self.add_buffer(handle, HeldBuffer { buffer, grants, share })?;
         broker.publication_names.announce_change();
@@ -179,15 +150,9 @@ impl Call {
             );
             return Err(Code::Unimplemented.because("NO_SUPER_POD", message));
         }
-        let opened = self.broker.claim(&ipc_name, None)?;
-        let buffer = Buffer::import(
-            chip.open().await?,
-            ipc_name,
-            request.size_bytes,
-            BufferKind::Remote,
-            opened,
-        )
-        .await?;
+        let claim =
+            self.broker.claims.claim(&ipc_name, Claimant::Importer(self.peer.identity.clone()))?;
+        let buffer = claim.open(chip.open().await?, request.size_bytes, BufferKind::Remote).await?;
         self.add(Object::Buffer(HeldBuffer { buffer, grants: Arc::default(), share: None }))
     }
 
@@ -215,11 +180,6 @@ impl Call {
         }
         // A second call may have got here first.
         let _ = self.take("buffer", handle, |_| Some(()));
-        if let Some(withdrawn) =
-            withdrawal.share.publication.as_ref().and_then(|it| it.withdrawn.lock().take())
-        {
-            let _ = withdrawn.send(());
-        }
         Ok(())
     }
 
@@ -261,31 +221,6 @@ impl Call {
 }
 
 impl Broker {
-    /// Reserves a name for its one mapping, until the result is dropped. `publisher` also keeps
-    /// it from everyone else afterwards.
-    fn claim(
-        self: &Arc<Self>,
-        name: &IpcName,
-        publisher: Option<ProcessKey>,
-    ) -> Result<Box<dyn Send + Sync>> {
-        let in_use = || {
-            Code::AlreadyExists
-                .because("IPC_NAME_IN_USE", "that IPC name has already been given to the daemon")
-        };
-        if !self.relay.open.insert(name.clone()) {
-            return Err(in_use());
-        }
-        let (broker, opened) = (self.clone(), name.clone());
-        let reservation = Box::new(Finally(move || drop(broker.relay.open.remove(&opened))));
-        if self.relay.claims.get(name).is_some_and(|claimant| *claimant != publisher) {
-            return Err(in_use());
-        }
-        if publisher.is_some() {
-            self.relay.claims.insert(name.clone(), publisher);
-        }
-        Ok(reservation)
-    }
-
     /// Tells a publication's importers that the lease which held `object` has ended.
     pub(super) fn announce_owner_gone(&self, object: &Object) {
         let share = match object {

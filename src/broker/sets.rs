@@ -126,9 +126,7 @@ impl Call {
     }
 
     pub async fn commit_set(&self, request: pb::CommitSetRequest) -> Result<()> {
-        limits::METADATA_BYTES.check(
-            request.metadata.iter().map(|(key, value)| key.len() + value.len() + 8).sum::<usize>(),
-        )?;
+        limits::METADATA_BYTES.check(npud_proto::metadata_bytes(&request.metadata))?;
         let set = self.commit(request.set, request.metadata, Grants::new(request.grants)?)?;
         self.broker.set_names.announce_change();
         tracing::info!(name = %set.contents.listing.name, tensors = set.contents.manifest.tensor_count(), "set committed");
@@ -170,6 +168,8 @@ impl Call {
             owned.remove(&info.buffer);
             shares.extend(handles.change(info.buffer, |entry| {
                 let Object::Buffer(held) = &mut entry.object else { return None };
+                // An attach that is under way may still hold these.
+                held.grants.clear();
                 (entry.owner, held.grants) = (owner, grants.clone());
                 held.share.clone()
             }));

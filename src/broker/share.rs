@@ -139,7 +139,7 @@ impl Share {
         }
         state.admitted.clear();
         let cause = Code::Aborted
-            .because("REVOKED", "a grant was revoked, which destroys the buffer's IPC name");
+            .because("REVOKED", "the owner revoked access, which destroys the buffer's IPC name");
         if self.publication.is_some() {
             // The daemon's own mapping goes with the name, so the publication ends.
             self.close(broker, &mut state, &cause);
@@ -153,6 +153,11 @@ impl Share {
                 outcome.inspect(|()| share.state.lock().name_is_tainted = false)
             }),
         )
+    }
+
+    /// Has the next [`enforce`](Self::enforce) shut out everyone.
+    pub fn taint_name(&self) {
+        self.state.lock().name_is_tainted = true;
     }
 
     /// Admits nobody from now on. Those who are attached may stay.

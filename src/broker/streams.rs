@@ -16,11 +16,21 @@ pub struct NamedStream {
     pub bound: Mutex<bool>,
 }
 
+impl NamedStream {
+    pub fn object(stream: Stream) -> Object {
+        Object::Stream(Arc::new(Self { stream, bound: Mutex::new(false) }))
+    }
+}
+
 fn as_stream(object: &Object) -> Option<Arc<NamedStream>> {
     match object {
         Object::Stream(stream) => Some(stream.clone()),
         _ => None,
     }
+}
+
+pub fn cancelled() -> Error {
+    Code::Cancelled.because("CANCELLED", "the stream was cancelled")
 }
 
 pub fn already_bound(advice: &str) -> Error {
@@ -36,15 +46,17 @@ impl Call {
     pub async fn create_stream(&self, request: pb::CreateStreamRequest) -> Result<u64> {
         let chip = self.broker.host.chip(request.device)?.open().await?;
         let stream = Stream::create(chip, self.lease.tenant.clone()).await?;
-        self.add(Object::Stream(Arc::new(NamedStream { stream, bound: Mutex::new(false) })))
+        self.add(NamedStream::object(stream))
     }
 
     pub fn destroy_stream(&self, handle: u64) -> Result<()> {
         self.take("stream", handle, as_stream).map(|named| named.stream.destroy())
     }
 
-    pub fn cancel_stream(&self, handle: u64) -> Result<()> {
-        self.stream(handle).map(|named| named.stream.cancel())
+    pub async fn cancel_stream(&self, handle: u64) -> Result<()> {
+        let stopped = self.stream(handle)?.stream.cancel(cancelled());
+        stopped.await;
+        Ok(())
     }
 
     pub async fn acknowledge(&self, handle: u64) -> Result<Option<Error>> {

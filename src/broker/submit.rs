@@ -10,11 +10,11 @@ use tokio::sync::mpsc;
 
 use super::Call;
 use super::fields::required;
-use super::resolver::stream_of;
-use super::streams::{NamedStream, already_bound};
+use super::streams::{NamedStream, already_bound, cancelled};
+use super::unary::stream_of;
 use crate::device::{Command, Failure, Job, Output, Progress, Reply};
-use crate::error::{Error, Result};
-use crate::limits::{SUBMIT_BYTES, SUBMIT_COMMANDS};
+use crate::error::{Code, Error, Result};
+use crate::limits::{BATCH_COMMANDS, SUBMIT_BYTES, SUBMIT_COMMANDS};
 
 /// Keeps a response under the 4 MiB that gRPC clients accept by default.
 const RESPONSE_DATA_BYTES: usize = 3 << 20;
@@ -34,7 +34,18 @@ impl Call {
                 let mut requests = pin!(requests);
                 let first =
                     requests.next().await.unwrap_or_else(|| Err(Error::missing("stream")))?;
-                Submission::bind(&self, first)?.run(requests, &responses).await
+                let mut submission = Submission::bind(&self, first.stream)?;
+                let outcome = submission.run(first, requests, &responses).await;
+                if let Err(error) = &outcome {
+                    // Commands may have been lost, so nothing may run as if they had completed.
+                    drop(
+                        submission
+                            .named
+                            .stream
+                            .cancel(error.clone().during("its Submit call broke")),
+                    );
+                }
+                outcome
             });
             if let Err(error) = outcome.await {
                 let _ = responses.send(Err(error)).await;
@@ -51,6 +62,7 @@ struct Submission<'a> {
     progress: mpsc::UnboundedReceiver<Progress>,
     /// What has been received, and waits for credit.
     batch: VecDeque<pb::Command>,
+    cancels_after_batch: bool,
     next_number: u64,
     /// The byte cost of each command whose end has not been reported, up to `next_number`.
     costs: VecDeque<u64>,
@@ -61,20 +73,23 @@ struct Submission<'a> {
     outputs: VecDeque<(u64, Output)>,
     failure: Option<Failure>,
     failure_reported: bool,
+    /// A cancel is on its way, so the call must not end as if all were well.
+    awaits_failure: bool,
 }
 
 impl<'a> Submission<'a> {
-    fn bind(call: &'a Call, first: pb::SubmitRequest) -> Result<Self> {
-        let named = call.stream(first.stream)?;
+    fn bind(call: &'a Call, handle: u64) -> Result<Self> {
+        let named = call.stream(handle)?;
         if std::mem::replace(&mut *named.bound.lock(), true) {
             return Err(already_bound("it takes one at a time"));
         }
-        let mut submission = Self {
+        Ok(Self {
             call,
-            handle: first.stream,
+            handle,
             progress: named.stream.bind(),
             named,
             batch: VecDeque::new(),
+            cancels_after_batch: false,
             next_number: 1,
             costs: VecDeque::new(),
             bytes_out: 0,
@@ -84,21 +99,26 @@ impl<'a> Submission<'a> {
             outputs: VecDeque::new(),
             failure: None,
             failure_reported: false,
-        };
-        submission.receive(first)?;
-        Ok(submission)
+            awaits_failure: false,
+        })
     }
 
     async fn run(
-        mut self,
+        &mut self,
+        first: pb::SubmitRequest,
         mut requests: impl Stream<Item = Result<pb::SubmitRequest>> + Unpin,
         responses: &Responses,
     ) -> Result<()> {
+        self.receive(first)?;
         let mut half_closed = false;
         loop {
             self.admit();
+            if self.batch.is_empty() && std::mem::take(&mut self.cancels_after_batch) {
+                drop(self.named.stream.cancel(cancelled()));
+                self.awaits_failure = self.failure.is_none();
+            }
             let has_news = self.has_news();
-            if half_closed && !has_news && self.costs.is_empty() {
+            if half_closed && !has_news && self.costs.is_empty() && !self.awaits_failure {
                 return self.failure.take().map_or(Ok(()), |failure| Err(failure.error));
             }
             tokio::select! {
@@ -106,13 +126,13 @@ impl<'a> Submission<'a> {
                 progress = self.progress.recv() => self.absorb(progress.unwrap_or_else(|| Progress::Ended(self.gone())))?,
                 slot = responses.reserve(), if has_news => match slot {
                     Ok(slot) => slot.send(Ok(self.report())),
-                    Err(_) => return Ok(()),
+                    Err(_) => return Err(caller_left()),
                 },
                 request = requests.next(), if !half_closed && self.batch.is_empty() => match request {
                     Some(request) => self.receive(request?)?,
                     None => half_closed = true,
                 },
-                () = responses.closed() => return Ok(()),
+                () = responses.closed() => return Err(caller_left()),
             }
         }
     }
@@ -123,6 +143,7 @@ impl<'a> Submission<'a> {
 
     fn receive(&mut self, request: pb::SubmitRequest) -> Result<()> {
         self.check_stream(request.stream)?;
+        BATCH_COMMANDS.check(request.commands.len())?;
         if request.first_number != 0 && request.first_number != self.next_number {
             let problem = format_args!(
                 "is {}, but the next number is {}",
@@ -135,7 +156,7 @@ impl<'a> Submission<'a> {
             drop(self.named.stream.acknowledge());
             (self.failure, self.failure_reported) = (None, false);
         }
-        self.batch = request.commands.into();
+        (self.batch, self.cancels_after_batch) = (request.commands.into(), request.cancel);
         Ok(())
     }
 
@@ -205,7 +226,7 @@ impl<'a> Submission<'a> {
                 self.outputs.extend(outputs);
             }
             Progress::Failed(failure) => {
-                self.failure = Some(failure);
+                (self.failure, self.awaits_failure) = (Some(failure), false);
                 (self.costs, self.bytes_out) = Default::default();
             }
             Progress::Ended(cause) => return Err(cause),
@@ -230,12 +251,18 @@ impl<'a> Submission<'a> {
         }
         let mut data_bytes = 0;
         let mut fits = |(_, output): &mut (u64, Output)| {
-            data_bytes += if let Output::Data(data) = output { data.len() } else { 0 };
+            data_bytes += match output {
+                Output::Data(data) => data.len(),
+                // The most that one encodes to.
+                Output::Words(words) => 20 * words.len(),
+                Output::Word(_) | Output::Nothing => 0,
+            };
             data_bytes <= RESPONSE_DATA_BYTES
         };
         while let Some((number, output)) = self.outputs.pop_front_if(&mut fits) {
             let value = match output {
                 Output::Word(word) => Value::Word(word),
+                Output::Words(satisfied) => Value::Words(pb::TestResponse { satisfied }),
                 data => Value::Data(data.into_data()),
             };
             response.results.push(pb::CommandResult { number, value: Some(value) });
@@ -265,7 +292,12 @@ impl<'a> Submission<'a> {
 
 impl Drop for Submission<'_> {
     fn drop(&mut self) {
+        self.drop_batch();
         self.named.stream.unbind();
         *self.named.bound.lock() = false;
     }
+}
+
+fn caller_left() -> Error {
+    Code::Cancelled.because("CANCELLED", "the caller has left")
 }

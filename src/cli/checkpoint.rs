@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
+use npud_proto::MAX_METADATA_BYTES;
 use safetensors::tensor::Metadata;
 
 /// The format's own limit on a header. An index gets the same.
@@ -48,6 +49,11 @@ impl Checkpoint {
             checkpoint.add_file(&path, |_| true)?;
         }
         ensure!(!checkpoint.tensors.is_empty(), "{} holds no tensor", path.display());
+        let metadata_bytes = npud_proto::metadata_bytes(&checkpoint.metadata);
+        ensure!(
+            metadata_bytes <= MAX_METADATA_BYTES,
+            "its {metadata_bytes} bytes of metadata are over the limit of {MAX_METADATA_BYTES}"
+        );
         Ok(checkpoint)
     }
 
@@ -145,6 +151,12 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
             .collect::<Vec<_>>()[..]
         {
             [] => {}
+            [only] if is_one_of_several_shards(only) => {
+                bail!(
+                    "{} is one shard of several, and the others and their index are missing",
+                    only.display()
+                )
+            }
             [only] => return Ok(only.clone()),
             _ => {
                 bail!("{} has several *{ending} files; name one, or their index", folder.display())
@@ -152,4 +164,12 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
         }
     }
     bail!("{} has no .safetensors file", folder.display())
+}
+
+/// As in `model-00001-of-00004.safetensors`.
+fn is_one_of_several_shards(path: &Path) -> bool {
+    let stem = path.file_stem().unwrap_or_default().to_string_lossy();
+    stem.rsplit_once("-of-")
+        .and_then(|(_, count)| count.parse().ok())
+        .is_some_and(|count: u32| count > 1)
 }

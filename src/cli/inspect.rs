@@ -16,7 +16,7 @@ const FORMAT_ND: i32 = 2;
 pub struct Args {
     #[command(flatten)]
     name: SetName,
-    /// Print a JSON object
+    /// Print a JSON object, which also has strides and formats
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -106,28 +106,10 @@ fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
         table::write(output, ["KEY", "VALUE"], report.metadata.into_iter().map(Into::into))?;
     }
     writeln!(output)?;
+    // Strides and formats are left to --json, to fit a terminal.
     let tensors = report.tensors.into_iter().map(|row| {
-        let TensorRow {
-            name,
-            dtype,
-            shape,
-            stride,
-            npu_format,
-            buffer_index,
-            offset_bytes,
-            size_bytes,
-        } = row;
-        let [format, buffer, offset, bytes] = [
-            npu_format.to_string(),
-            buffer_index.to_string(),
-            offset_bytes.to_string(),
-            size_bytes.to_string(),
-        ];
-        [name, dtype, format!("{shape:?}"), format!("{stride:?}"), format, buffer, offset, bytes]
+        let place = format!("{}+{}", row.buffer_index, row.offset_bytes);
+        [row.name, row.dtype, format!("{:?}", row.shape), table::size(row.size_bytes), place]
     });
-    table::write(
-        output,
-        ["TENSOR", "DTYPE", "SHAPE", "STRIDE", "FORMAT", "BUFFER", "OFFSET", "BYTES"],
-        tensors,
-    )
+    table::write(output, ["TENSOR", "DTYPE", "SHAPE", "SIZE", "BUFFER+OFFSET"], tensors)
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use npud_client::SetSummary;
 use serde::Serialize;
 
-use super::options::Socket;
+use super::options::{Socket, owner_of};
 use super::table;
 
 #[derive(clap::Args)]
@@ -26,7 +26,7 @@ pub struct Args {
 pub struct Row {
     pub name: String,
     pub namespace: String,
-    pub owner_uid: Option<u32>,
+    pub owner: String,
     pub devices: Vec<u32>,
     pub size_bytes: u64,
     pub tensor_count: u64,
@@ -53,9 +53,9 @@ impl From<SetSummary> for Row {
         let committed =
             commit_time.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
         Self {
+            owner: owner_of(&name),
             name: name.name,
             namespace: name.namespace,
-            owner_uid: name.owner_uid,
             devices,
             size_bytes,
             tensor_count,
@@ -72,7 +72,7 @@ pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
         [
             row.namespace.clone(),
             row.name.clone(),
-            row.owner_uid.map_or("tcp".to_owned(), |uid| uid.to_string()),
+            row.owner.clone(),
             row.devices.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
             table::size(row.size_bytes),
             row.tensor_count.to_string(),

@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use npud_client::{Client, Name};
+use npud_client::{Client, Name, SharedUser};
 
 #[derive(clap::Args)]
 pub struct Socket {
@@ -25,13 +25,35 @@ pub struct SetName {
     /// The set's namespace
     #[arg(long, default_value = "default")]
     namespace: String,
-    /// The uid of the set's owner [default: yours]
-    #[arg(long, value_name = "UID")]
-    owner: Option<u32>,
+    /// The set's owner, as `npud ls` shows it [default: you]
+    #[arg(long, value_parser = parse_owner)]
+    owner: Option<Name>,
+}
+
+const SHARED_USERS: [(SharedUser, &str); 2] =
+    [(SharedUser::ContainerRoot, "container-root"), (SharedUser::PlainTcp, "plain-tcp")];
+
+/// Gives a name that has only its owner set.
+fn parse_owner(text: &str) -> Result<Name, &'static str> {
+    match SHARED_USERS.iter().find(|(_, spelling)| *spelling == text) {
+        Some(&(user, _)) => Ok(Name { owner_shared: user.into(), ..Name::default() }),
+        None => text
+            .parse()
+            .map(|uid| Name::default().of_user(uid))
+            .map_err(|_| "expected a uid, container-root or plain-tcp"),
+    }
+}
+
+pub fn owner_of(name: &Name) -> String {
+    let shared = SHARED_USERS.iter().find(|(user, _)| *user == name.owner_shared());
+    shared.map_or_else(
+        || name.owner_uid.unwrap_or_default().to_string(),
+        |(_, spelling)| (*spelling).to_owned(),
+    )
 }
 
 impl From<SetName> for Name {
     fn from(SetName { name, namespace, owner }: SetName) -> Self {
-        Self { namespace, name, owner_uid: owner }
+        Self { namespace, name, ..owner.unwrap_or_default() }
     }
 }

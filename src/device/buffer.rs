@@ -44,6 +44,8 @@ pub struct Buffer {
     backing: Resident<Backing>,
     pub size: u64,
     pub kind: BufferKind,
+    /// Why no wait on it may go on.
+    pub(super) waits_ended: OnceLock<Error>,
 }
 
 /// The fields drop in the order that the driver needs: the name, then the memory.
@@ -104,9 +106,9 @@ impl Buffer {
         let open = chip.clone();
         let import = chip.side.run(move || {
             let memory = DeviceMemory::import(&open.root, &name, size).map_err(|error| {
-                Error::from(error)
-                    .or_explained(Code::FailedPrecondition, "IMPORT_REFUSED")
-                    .during("the name is unknown, or the daemon is not on its whitelist")
+                Error::from(error).or_explained(Code::FailedPrecondition, "IMPORT_REFUSED").during(
+                    "the name is unknown or of another chip, or the daemon is not on its whitelist",
+                )
             })?;
             match memory.mapped_size() {
                 Ok(mapped) if mapped < size => Err(overstated(size).with("limit", mapped)),
@@ -133,7 +135,12 @@ impl Buffer {
             loss,
             released: OnceLock::new(),
         };
-        let buffer = Self { backing: Resident::new(chip, backing), size, kind };
+        let buffer = Self {
+            backing: Resident::new(chip, backing),
+            size,
+            kind,
+            waits_ended: OnceLock::new(),
+        };
         buffer.chip().allocated_bytes.fetch_add(buffer.allocated_bytes(), Ordering::Relaxed);
         Ok(Arc::new(buffer))
     }
@@ -161,6 +168,11 @@ impl Buffer {
     /// Fails every later use of the buffer, and the waits on it.
     pub fn mark_lost(&self, cause: Error) {
         let _ = self.backing.loss.set(cause);
+    }
+
+    /// Fails each wait on the buffer, now and later, that is not satisfied already.
+    pub fn end_waits(&self, cause: Error) {
+        let _ = self.waits_ended.set(cause);
     }
 
     pub fn check_usable(&self) -> Result<()> {

@@ -1,11 +1,11 @@
 //! One NPU: what it is, its threads, and whether it is open.
 
 use std::ops::Deref;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use npud_acl::{Acl, Context, Device, DeviceAttribute, MemoryInfo, UserId};
+use npud_acl::{Acl, Context, Device, DeviceAttribute, DeviceMemory, MemoryInfo, UserId};
 use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -44,7 +44,9 @@ pub struct Chip {
     pub(super) surroundings: Arc<Surroundings>,
     pub(super) allocated_bytes: AtomicU64,
     pub(super) stream_slots: Arc<Semaphore>,
-    pub(super) pooled_slots: Arc<Semaphore>,
+    /// For calls that name no stream.
+    pub(super) launch_slots: Arc<Semaphore>,
+    pub(super) copy_slots: Arc<Semaphore>,
 }
 
 struct State {
@@ -58,6 +60,8 @@ struct State {
 pub struct OpenChip {
     chip: Arc<Chip>,
     pub(super) idle_queues: IdleQueues,
+    /// What an ADD adds: a reduce takes it from device memory.
+    pub(super) addend: OnceLock<DeviceMemory>,
     /// Memory and modules live here, out of reach of any stream's fault.
     pub(super) root: Arc<Context>,
 }
@@ -98,7 +102,8 @@ impl Chip {
             surroundings,
             allocated_bytes: AtomicU64::new(0),
             stream_slots: Arc::new(Semaphore::new(limits::CHIP_STREAMS.most)),
-            pooled_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_STREAMS.most)),
+            launch_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_LAUNCHES.most)),
+            copy_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_COPIES.most)),
         }))
     }
 
@@ -130,8 +135,12 @@ impl Chip {
                 .during(format_args!("could not open device {}", self.id))
         })?;
         let memory = root.memory_info().ok();
-        let open =
-            Arc::new(OpenChip { chip: self.clone(), idle_queues: IdleQueues::default(), root });
+        let open = Arc::new(OpenChip {
+            chip: self.clone(),
+            idle_queues: IdleQueues::default(),
+            addend: OnceLock::new(),
+            root,
+        });
         let mut state = self.state.lock();
         (state.open, state.memory, state.last_used) = (Some(open.clone()), memory, Instant::now());
         drop(state);

@@ -4,7 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use npud_acl::DeviceRange;
+use npud_proto::v1::Satisfied;
+use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::event::Recording;
 use super::{Buffer, BufferKind, Event, Function, OpenChip};
@@ -24,14 +27,17 @@ pub enum Command {
         size: u64,
         value: u8,
     },
-    /// The signal is raised once all transfers are confirmed complete.
-    Copy {
-        transfers: Vec<Transfer>,
-        signal: Option<Update>,
-    },
+    Put(Box<Put>),
     Launch(Launch),
-    Signal(Update),
-    Wait(Wait),
+    /// Adds the chip's addend to a word. Only a worker makes these.
+    Reduce(Place),
+    Wait {
+        waits: Vec<Wait>,
+        quorum: Quorum,
+    },
+    /// Holds the stream, once all before it has completed, until the future ends. It may be
+    /// dropped at any moment.
+    Hold(BoxFuture<'static, Result<()>>),
     RecordEvent(Recording),
     WaitEvent {
         event: Arc<Event>,
@@ -49,6 +55,8 @@ pub enum Output {
     Nothing,
     Data(Bytes),
     Word(i32),
+    /// The conditions that held.
+    Words(Vec<Satisfied>),
 }
 
 #[derive(Clone)]
@@ -76,11 +84,39 @@ pub struct Launch {
     pub timed_alone: bool,
 }
 
-#[derive(Clone)]
+/// Copies, a signal, or both. The signal is raised once all the copies are confirmed complete.
+#[derive(Default)]
+pub struct Put {
+    /// From the host.
+    pub writes: Vec<(Place, Bytes)>,
+    pub transfers: Vec<Transfer>,
+    pub signal: Option<Update>,
+}
+
 pub struct Update {
     pub word: Place,
     pub op: UpdateOp,
     pub value: i32,
+    pub once: Option<Once>,
+}
+
+/// Shared by a request and its retries: the outcome of the one that reached its word.
+pub type Ticket = Arc<Mutex<Option<Result<()>>>>;
+
+/// Each attempt holds the ticket from before its first copy, so no two run at once.
+pub enum Once {
+    Unclaimed(Ticket),
+    Claimed(OwnedMutexGuard<Option<Result<()>>>),
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Quorum {
+    /// There is one wait, and its word is the output.
+    Only,
+    Any,
+    All,
+    /// Whichever hold before their timeouts, perhaps none.
+    Whichever,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -105,16 +141,20 @@ impl Command {
             Self::Write { dst: place, .. }
             | Self::Read { src: place, .. }
             | Self::Fill { dst: place, .. }
-            | Self::Signal(Update { word: place, .. })
-            | Self::Wait(Wait { word: place, .. }) => Some(place.chip()),
-            Self::Copy { transfers, signal } => {
-                let first = transfers.first().map(|transfer| &transfer.src);
-                first.or(signal.as_ref().map(|signal| &signal.word)).map(Place::chip)
+            | Self::Reduce(place) => Some(place.chip()),
+            Self::Wait { waits, .. } => waits.first().map(|wait| wait.word.chip()),
+            Self::Put(put) => {
+                let source = put.transfers.first().map(|transfer| &transfer.src);
+                let written = put.writes.first().map(|(dst, _)| dst);
+                source
+                    .or(written)
+                    .or(put.signal.as_ref().map(|signal| &signal.word))
+                    .map(Place::chip)
             }
             Self::Launch(launch) => Some(launch.function.chip()),
             Self::RecordEvent(recording) => Some(recording.chip()),
             Self::WaitEvent { event, .. } => Some(event.chip()),
-            Self::Synchronize | Self::Refused(_) => None,
+            Self::Hold(_) | Self::Synchronize | Self::Refused(_) => None,
         }
     }
 }
@@ -123,14 +163,36 @@ impl Output {
     pub fn into_data(self) -> Bytes {
         match self {
             Self::Data(data) => data,
-            Self::Nothing | Self::Word(_) => Bytes::new(),
+            _ => Bytes::new(),
         }
     }
 
     pub fn into_word(self) -> i32 {
         match self {
             Self::Word(word) => word,
-            Self::Nothing | Self::Data(_) => 0,
+            _ => 0,
+        }
+    }
+
+    pub fn into_words(self) -> Vec<Satisfied> {
+        match self {
+            Self::Words(words) => words,
+            _ => Vec::new(),
+        }
+    }
+}
+
+impl From<Put> for Command {
+    fn from(put: Put) -> Self {
+        Self::Put(Box::new(put))
+    }
+}
+
+impl Update {
+    /// Notes that it reached its word, whatever came of that, so that no retry does.
+    pub(super) fn conclude(self, outcome: &Result<()>) {
+        if let Some(Once::Claimed(mut ticket)) = self.once {
+            *ticket = Some(outcome.clone());
         }
     }
 }
@@ -160,6 +222,12 @@ impl Place {
             .memory()
             .read(self.offset, data)
             .map_err(|error| self.buffer.access_failure(error))
+    }
+
+    pub(super) fn read_word(&self) -> Result<i32> {
+        let mut bytes = [0; 4];
+        self.read_now(&mut bytes)?;
+        Ok(i32::from_le_bytes(bytes))
     }
 
     pub(super) fn write_now(&self, data: &[u8]) -> Result<()> {

@@ -8,12 +8,18 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
+use npud_proto::v1::Satisfied;
 use tokio::sync::oneshot;
 
 use super::pool::BorrowedQueue;
 use super::worker::Message;
-use super::{Buffer, Command, Event, OpenChip, Output, Place, Tenant, Transfer, Update, Wait};
-use crate::error::{Error, Result};
+use super::{
+    Buffer, Command, Once, OpenChip, Output, Place, Put, Quorum, Tenant, Ticket, Transfer, Update,
+    Wait,
+};
+use crate::error::{Code, Error, Result};
 
 pub struct Detour {
     pub future: BoxFuture<'static, Result<Resumed>>,
@@ -30,6 +36,8 @@ pub enum Resumed {
     Continue,
     /// The same, now with a device queue.
     ContinueOn(BorrowedQueue),
+    /// The same, now holding its request's ticket.
+    ContinueWith(Once),
 }
 
 impl Detour {
@@ -50,9 +58,26 @@ impl Detour {
     }
 }
 
+/// Waits for its turn among a request's attempts, and ends the job if one has been applied.
+pub fn claim(ticket: Ticket) -> Detour {
+    Detour::waiting(async {
+        let ticket = ticket.lock_owned().await;
+        match ticket.clone() {
+            Some(outcome) => outcome.map(|()| Resumed::Finish(Output::Nothing)),
+            None => Ok(Resumed::ContinueWith(Once::Claimed(ticket))),
+        }
+    })
+}
+
 pub fn signal(update: Update, tenant: &Arc<Tenant>) -> Detour {
     if update.word.is_remote() {
-        return write(update.word, Bytes::copy_from_slice(&update.value.to_le_bytes()), tenant);
+        let value = Bytes::copy_from_slice(&update.value.to_le_bytes());
+        let write = write_anywhere(update.word.clone(), value, tenant.clone());
+        return Detour::finishing(async {
+            let outcome = write.await.map(drop);
+            update.conclude(&outcome);
+            outcome.map(|()| Output::Nothing)
+        });
     }
     let (reply, outcome) = oneshot::channel();
     update.word.chip().worker.clone().send(Message::Update(update, reply));
@@ -61,21 +86,47 @@ pub fn signal(update: Update, tenant: &Arc<Tenant>) -> Detour {
     })
 }
 
-pub fn wait(wait: Wait) -> Detour {
-    let (reply, outcome) = oneshot::channel();
-    wait.word.chip().worker.clone().send(Message::Wait(wait, reply));
-    Detour::waiting(async {
-        Ok(Resumed::Finish(Output::Word(outcome.await.map_err(|_| Error::stopping())??)))
+/// Each word's own worker holds its wait.
+pub fn wait(waits: Vec<Wait>, quorum: Quorum) -> Detour {
+    let start = |(index, wait): (u32, Wait)| {
+        let (reply, outcome) = oneshot::channel();
+        wait.word.chip().worker.clone().send(Message::Wait(wait, reply));
+        async move { Ok(Satisfied { index, value: outcome.await.map_err(|_| Error::stopping())?? }) }
+    };
+    let mut outcomes: FuturesUnordered<_> = (0..).zip(waits).map(start).collect();
+    Detour::waiting(async move {
+        let (mut satisfied, mut first_error) = (Vec::new(), None);
+        while let Some(outcome) = outcomes.next().await {
+            match (outcome as Result<Satisfied>, quorum) {
+                (Ok(Satisfied { value, .. }), Quorum::Only) => {
+                    return Ok(Resumed::Finish(Output::Word(value)));
+                }
+                (Ok(word), Quorum::Any) => {
+                    satisfied.push(word);
+                    let already_ended = std::iter::from_fn(|| outcomes.next().now_or_never()?);
+                    satisfied.extend(already_ended.flatten());
+                    first_error = None;
+                    break;
+                }
+                (Ok(word), _) => satisfied.push(word),
+                // Another word may still do.
+                (Err(error), Quorum::Any) => first_error = first_error.or(Some(error)),
+                (Err(error), Quorum::Whichever) if error.code() == Code::DeadlineExceeded => {}
+                (Err(error), _) => return Err(error),
+            }
+        }
+        satisfied.sort_by_key(|word| word.index);
+        first_error.map_or(Ok(Resumed::Finish(Output::Words(satisfied))), Err)
     })
 }
 
-pub fn wait_event(event: Arc<Event>, recording: u64, timeout: Option<Duration>) -> Detour {
-    let wait =
-        async move { event.wait(recording).await.map(|()| Resumed::Finish(Output::Nothing)) };
-    Detour {
-        deadline: timeout.and_then(|timeout| Instant::now().checked_add(timeout)),
-        ..Detour::waiting(wait)
-    }
+pub fn hold(
+    until: impl Future<Output = Result<()>> + Send + 'static,
+    timeout: Option<Duration>,
+) -> Detour {
+    let wait = async move { until.await.map(|()| Resumed::Finish(Output::Nothing)) };
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    Detour { deadline, ..Detour::waiting(wait) }
 }
 
 pub fn link(one: &Arc<OpenChip>, other: &Arc<OpenChip>) -> Detour {
@@ -86,6 +137,16 @@ pub fn link(one: &Arc<OpenChip>, other: &Arc<OpenChip>) -> Detour {
 /// Writes to a buffer that this stream's queue cannot reach from the host.
 pub fn write(dst: Place, data: Bytes, tenant: &Arc<Tenant>) -> Detour {
     Detour::finishing(write_anywhere(dst, data, tenant.clone()))
+}
+
+/// `writes` are all for one other chip, or are one piece for another server.
+pub fn write_elsewhere(writes: Vec<(Place, Bytes)>, tenant: &Arc<Tenant>) -> Detour {
+    match &writes[..] {
+        [(dst, data)] => {
+            Detour::continuing(write_anywhere(dst.clone(), data.clone(), tenant.clone()))
+        }
+        _ => Detour::continuing(Command::from(Put { writes, ..Put::default() }).run(tenant, None)),
+    }
 }
 
 pub fn read(src: Place, size: usize, tenant: &Arc<Tenant>) -> Detour {
@@ -122,7 +183,7 @@ fn copy(
     transfers: Vec<Transfer>,
     tenant: &Arc<Tenant>,
 ) -> impl Future<Output = Result<Output>> + Send + use<> {
-    Command::Copy { transfers, signal: None }.run(tenant, None)
+    Command::from(Put { transfers, ..Put::default() }).run(tenant, None)
 }
 
 /// Only a device copy reaches another server's memory, so host data passes through the chip.

@@ -10,6 +10,8 @@ use super::OpenChip;
 use super::side::Resident;
 use crate::error::{Code, Result};
 
+const FAILURES_KEPT: usize = 1024;
+
 pub(super) type Stamp = Resident<npud_acl::Event>;
 
 pub struct Event {
@@ -22,7 +24,9 @@ pub struct Event {
 struct State {
     submitted: u64,
     unfinished: BTreeSet<u64>,
-    latest_failed: u64,
+    failed: BTreeSet<u64>,
+    /// Which recordings up to this one failed is no longer known, so they all count as failed.
+    forgotten_through: u64,
     latest_completed: Option<(u64, Arc<Stamp>)>,
     destroyed: bool,
 }
@@ -31,7 +35,7 @@ struct State {
 pub struct Recording {
     event: Arc<Event>,
     number: u64,
-    pub(super) stamp: Option<Stamp>,
+    pub(super) stamp: Option<Arc<Stamp>>,
 }
 
 impl Event {
@@ -73,9 +77,14 @@ impl Event {
             }
         };
         match changes.wait_for(settled).await {
-            // A later failure counts too: which of the earlier recordings failed is not kept.
-            Ok(state) if recording <= state.latest_failed => Err(Code::Aborted
-                .because("EVENT_FAILED", "the stream that was to record the event failed first")),
+            Ok(state)
+                if recording <= state.forgotten_through || state.failed.contains(&recording) =>
+            {
+                Err(Code::Aborted.because(
+                    "EVENT_FAILED",
+                    "the stream that was to record the event failed first",
+                ))
+            }
             Ok(state) if recording <= state.submitted => Ok(()),
             _ => Err(Code::Aborted
                 .because("EVENT_DESTROYED", "the event was destroyed before it was recorded")),
@@ -120,7 +129,7 @@ impl Recording {
         self.event.state.send_modify(|state| {
             state.unfinished.remove(&number);
             if state.latest_completed.as_ref().is_none_or(|(latest, _)| *latest < number) {
-                state.latest_completed = stamp.map(|stamp| (number, Arc::new(stamp)));
+                state.latest_completed = stamp.map(|stamp| (number, stamp));
             }
         });
     }
@@ -129,7 +138,11 @@ impl Recording {
         self.event.state.send_if_modified(|state| {
             let was_unfinished = state.unfinished.remove(&self.number);
             if was_unfinished {
-                state.latest_failed = state.latest_failed.max(self.number);
+                state.failed.insert(self.number);
+            }
+            if state.failed.len() > FAILURES_KEPT {
+                state.forgotten_through =
+                    state.forgotten_through.max(state.failed.pop_first().unwrap_or(0));
             }
             was_unfinished
         });

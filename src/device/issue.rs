@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use npud_acl::EventKind;
 
 use super::buffer::FILL_PIECE;
 use super::detour::{self, Detour};
 use super::queue::DeviceQueue;
 use super::side::Resident;
-use super::{Command, OpenChip, Output, Place, Tenant, Transfer};
-use crate::error::Result;
+use super::{Command, Once, OpenChip, Output, Place, Put, Tenant, Transfer, Update};
+use crate::error::{Error, Result};
 
 /// Up to this size, a host copy on an idle stream is quicker done than queued.
 const SYNCHRONOUS_BYTES: usize = 16 << 10;
@@ -23,6 +24,7 @@ const ON_CHIP_ALIGNMENT: u64 = 64;
 /// How much of the command has been issued.
 #[derive(Default)]
 pub struct Cursor {
+    write: usize,
     transfer: usize,
     bytes: u64,
 }
@@ -60,29 +62,35 @@ impl Issuer<'_> {
             Command::Write { dst, data } => self.write(dst, data),
             Command::Read { src, size } => self.read(src, *size),
             Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
-            Command::Copy { transfers, .. } if self.cursor.transfer < transfers.len() => {
-                self.copy(transfers)
-            }
-            Command::Copy { signal: None, .. } | Command::Synchronize => Ok(self.all_issued()),
-            Command::Copy { signal: Some(update), .. } | Command::Signal(update) => {
-                self.when_idle(|this| Ok(Step::Detour(detour::signal(update.clone(), this.tenant))))
-            }
-            Command::Wait(_) => self.when_idle(|_| {
-                // The wait takes the command's reference, to tell when it holds the last one.
-                Ok(match std::mem::replace(command, Command::Synchronize) {
-                    Command::Wait(wait) => Step::Detour(detour::wait(wait)),
-                    _ => Step::Advanced,
+            Command::Put(put) => self.put(put),
+            Command::Synchronize => Ok(self.all_issued()),
+            Command::Reduce(word) => {
+                let addend = self.chip.addend.get().ok_or_else(Error::stopping)?.range(0, 4)?;
+                self.on_queue(|queue| {
+                    queue.add_i32(word.range(0, 4)?, addend).map(|()| Step::Issued)
                 })
+            }
+            // The waits take the command's references, to tell when they hold the last one.
+            Command::Wait { waits, quorum } => {
+                self.when_idle(|_| Ok(Step::Detour(detour::wait(std::mem::take(waits), *quorum))))
+            }
+            Command::Hold(until) => self.when_idle(|_| {
+                let until = std::mem::replace(until, Box::pin(std::future::pending()));
+                Ok(Step::Detour(detour::hold(until, None)))
             }),
             Command::RecordEvent(recording) => {
                 let chip = self.chip;
                 self.on_queue(|queue| {
-                    recording.stamp = Some(Resident::new(chip.clone(), queue.stamp()?));
-                    Ok(Step::Issued)
+                    // Made in the root context, so that it does not keep the stream's alive.
+                    let stamp = Resident::new(
+                        chip.clone(),
+                        npud_acl::Event::new(&chip.root, EventKind::Timestamp)?,
+                    );
+                    queue.record(recording.stamp.insert(Arc::new(stamp))).map(|()| Step::Issued)
                 })
             }
             Command::WaitEvent { event, recording, timeout } => self.when_idle(|_| {
-                Ok(Step::Detour(detour::wait_event(event.clone(), *recording, *timeout)))
+                Ok(Step::Detour(detour::hold(event.clone().wait(*recording), *timeout)))
             }),
             Command::Refused(error) => Err(error.clone()),
         }
@@ -125,6 +133,46 @@ impl Issuer<'_> {
         }
         self.on_queue(|queue| {
             queue.stage(size)?.map_or(Ok(Step::Blocked), |offset| step(queue, offset))
+        })
+    }
+
+    fn put(&mut self, Put { writes, transfers, signal }: &mut Put) -> Result<Step> {
+        if let Some(Update { once: Some(Once::Unclaimed(ticket)), .. }) = signal {
+            return self.when_idle(|_| Ok(Step::Detour(detour::claim(ticket.clone()))));
+        }
+        if self.cursor.write < writes.len() {
+            return self.write_piece(writes);
+        }
+        if self.cursor.transfer < transfers.len() {
+            return self.copy(transfers);
+        }
+        Ok(match signal.take_if(|_| self.is_idle()) {
+            Some(update) => Step::Detour(detour::signal(update, self.tenant)),
+            None if signal.is_some() => Step::Blocked,
+            None => self.all_issued(),
+        })
+    }
+
+    fn write_piece(&mut self, writes: &mut [(Place, Bytes)]) -> Result<Step> {
+        let rest = &mut writes[self.cursor.write..];
+        let (dst, data) = &mut rest[0];
+        if self.reaches_from_host(dst) {
+            return Ok(match self.write(dst, data)? {
+                Step::Issued | Step::Finished(_) => {
+                    self.cursor.write += 1;
+                    Step::Advanced
+                }
+                unfinished => unfinished,
+            });
+        }
+        // Those for one other chip go there together.
+        let chip = dst.chip().id;
+        let together =
+            rest.iter().take_while(|(dst, _)| dst.chip().id == chip && !dst.is_remote()).count();
+        self.when_idle(|this| {
+            let pieces = rest[..together.max(1)].to_vec();
+            this.cursor.write += pieces.len();
+            Ok(Step::Detour(detour::write_elsewhere(pieces, this.tenant)))
         })
     }
 
@@ -292,7 +340,7 @@ impl Cursor {
     fn advance(&mut self, bytes: u64, within: &Transfer) {
         self.bytes += bytes;
         if self.bytes == within.size {
-            *self = Self { transfer: self.transfer + 1, bytes: 0 };
+            (self.transfer, self.bytes) = (self.transfer + 1, 0);
         }
     }
 }

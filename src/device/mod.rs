@@ -15,16 +15,19 @@ mod module;
 mod peers;
 mod pool;
 mod queue;
-mod reporter;
 mod side;
 mod staging;
 mod stream;
-mod words;
+mod updates;
+mod waits;
 mod worker;
 
 pub use buffer::{Buffer, BufferKind, Importer};
 pub use chip::OpenChip;
-pub use command::{Command, Comparison, Launch, Output, Place, Transfer, Update, UpdateOp, Wait};
+pub use command::{
+    Command, Comparison, Launch, Once, Output, Place, Put, Quorum, Ticket, Transfer, Update,
+    UpdateOp, Wait,
+};
 pub use event::Event;
 pub use host::Host;
 pub use module::Function;

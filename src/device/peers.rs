@@ -62,15 +62,22 @@ impl PeerLinks {
         if self.is_direct(one, other).is_some() {
             return Ok(());
         }
-        let direct =
-            one.root.can_access_peer(&other.root)? && other.root.can_access_peer(&one.root)?;
-        if direct {
-            let link = Link {
-                _forward: Direction::enable(one, other)?,
-                _backward: Direction::enable(other, one)?,
+        let link = || {
+            let reachable =
+                one.root.can_access_peer(&other.root)? && other.root.can_access_peer(&one.root)?;
+            let enable = || {
+                Ok(Link {
+                    _forward: Direction::enable(one, other)?,
+                    _backward: Direction::enable(other, one)?,
+                })
             };
-            enabled.insert(pair(one, other), link);
-        }
+            reachable.then(enable).transpose()
+        };
+        let link = link().unwrap_or_else(|error: npud_acl::Error| {
+            tracing::warn!(devices = ?pair(one, other), %error, "no peer access; their copies go through the host");
+            None
+        });
+        let direct = link.map(|link| enabled.insert(pair(one, other), link)).is_some();
         self.direct.insert(pair(one, other), direct);
         Ok(())
     }

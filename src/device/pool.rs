@@ -4,6 +4,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::thread;
 
+use npud_acl::code::RT_STREAM_ABORT;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -11,7 +12,7 @@ use super::queue::DeviceQueue;
 use super::{Command, OpenChip};
 use crate::error::Result;
 
-const MOST_IDLE_QUEUES: usize = 16;
+const MOST_IDLE_QUEUES: usize = 32;
 
 /// Making a context is slow, so healthy queues are kept for the next call.
 pub type IdleQueues = Mutex<Vec<DeviceQueue>>;
@@ -64,8 +65,19 @@ impl BorrowedQueue {
                 && let Err(error) = queue.stream.abort()
             {
                 tracing::warn!(device = self.chip.id, %error, "could not abort a stream; its memory stays until it ends");
-                // An error means that the stream has halted, which serves as well.
-                let _ = queue.stream.synchronize();
+                // A fault has halted the stream. But an abort that failed half-way only ends the
+                // wait, and the kernel may run on.
+                if queue
+                    .stream
+                    .synchronize()
+                    .is_err_and(|error| error.code() == Some(RT_STREAM_ABORT))
+                {
+                    tracing::error!(
+                        device = self.chip.id,
+                        "a stream would not stop; its memory stays until the daemon exits"
+                    );
+                    return std::mem::forget((queue, commands, self, done));
+                }
             }
             drop((commands, self, done));
         };

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use npud_acl::{Context, Device, DeviceRange, Event, EventKind, Stream};
 
 use super::Launch;
+use super::event::Stamp;
 use super::staging::{STAGING_BYTES, StagingRing};
 use crate::error::{Code, Error, Result};
 
@@ -39,6 +40,8 @@ pub struct DeviceQueue {
 #[derive(Default)]
 struct Segment {
     marker: Option<Event>,
+    /// The runtime fetches an event's time only when that event itself is polled.
+    stamp: Option<Arc<Stamp>>,
     /// No further task joins it.
     sealed: bool,
     tasks: usize,
@@ -48,6 +51,7 @@ struct Segment {
     staging_position: usize,
     /// Where its last job's data lies in the staging memory.
     readback: Option<std::ops::Range<usize>>,
+    launches: usize,
     /// The sum of its launches' timeouts.
     allowance: Option<Duration>,
 }
@@ -151,6 +155,7 @@ impl DeviceQueue {
 
     pub fn launch(&mut self, launch: &mut Launch) -> Result<()> {
         let segment = self.segment_for_task(launch.timed_alone)?;
+        segment.launches += 1;
         segment.allowance =
             Some(segment.allowance.unwrap_or_default().saturating_add(launch.timeout));
         Ok(self.stream.launch(launch.function.kernel(), launch.blocks, &mut launch.arguments)?)
@@ -166,12 +171,19 @@ impl DeviceQueue {
         Ok(self.stream.fill(dst, value)?)
     }
 
-    /// Queues an event that will hold the device's time.
-    pub fn stamp(&mut self) -> Result<Event> {
-        let event = Event::new(self.stream.context(), EventKind::Timestamp)?;
+    pub fn add_i32(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {
         self.segment_for_task(false)?;
-        self.stream.record(&event)?;
-        Ok(event)
+        Ok(self.stream.add_i32(dst, src)?)
+    }
+
+    /// Queues an event that will hold the device's time.
+    pub fn record(&mut self, stamp: &Arc<Stamp>) -> Result<()> {
+        self.segment_for_task(false)?;
+        self.stream.record(stamp)?;
+        if let Some(newest) = self.segments.back_mut() {
+            (newest.stamp, newest.sealed) = (Some(stamp.clone()), true);
+        }
+        Ok(())
     }
 
     /// Starts a task that needs `size` bytes of staging memory, if they are free. Gives their offset.
@@ -195,10 +207,14 @@ impl DeviceQueue {
             Some(marker) => marker.poll(),
             None => self.stream.poll(),
         };
-        if !complete.map_err(Error::fault)? {
+        let stamped = || oldest.stamp.as_ref().map_or(Ok(true), |stamp| stamp.poll());
+        if !(complete.map_err(Error::fault)? && stamped().map_err(Error::fault)?) {
             return Ok(match oldest.allowance {
                 Some(allowance) if now.saturating_duration_since(self.head_since) > allowance => {
-                    Polled::TimedOut { jobs: oldest.jobs, error: timed_out(allowance) }
+                    Polled::TimedOut {
+                        jobs: oldest.jobs,
+                        error: timed_out(allowance, oldest.launches),
+                    }
                 }
                 _ => Polled::Running,
             });
@@ -220,9 +236,13 @@ impl DeviceQueue {
     }
 }
 
-fn timed_out(allowance: Duration) -> Error {
+fn timed_out(allowance: Duration, launches: usize) -> Error {
     let allowance = humantime::format_duration(allowance);
-    Code::DeadlineExceeded
-        .because("KERNEL_TIMEOUT", format!("the kernel was still running after {allowance}"))
-        .with("limit", allowance)
+    let message = match launches {
+        1 => format!("the kernel was still running after {allowance}"),
+        _ => format!(
+            "one of {launches} kernels was still running after {allowance}, the sum of their timeouts"
+        ),
+    };
+    Code::DeadlineExceeded.because("KERNEL_TIMEOUT", message).with("limit", allowance)
 }

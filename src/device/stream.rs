@@ -137,6 +137,17 @@ impl Stream {
         outcome
     }
 
+    /// Queues a command whose outcome nobody waits for. The future tells whether the stream took it.
+    pub fn post(
+        &self,
+        command: Command,
+        permit: OwnedSemaphorePermit,
+    ) -> impl Future<Output = Result<()>> + Send + use<> {
+        let taken = self.check();
+        drop(self.run(command, permit));
+        taken
+    }
+
     pub fn enqueue(&self, jobs: Vec<Job>) {
         self.send(LaneMessage::Enqueue(jobs));
     }
@@ -148,13 +159,22 @@ impl Stream {
         progress
     }
 
-    /// Stops reporting. Numbered jobs that are unfinished fail the stream.
     pub fn unbind(&self) {
         self.send(LaneMessage::Unbind);
     }
 
-    pub fn cancel(&self) {
-        self.send(LaneMessage::Cancel);
+    /// Fails the stream now, unless it has failed. The future ends when its callers have been told.
+    pub fn cancel(&self, cause: Error) -> impl Future<Output = ()> + Send + use<> {
+        let (stopped, outcome) = oneshot::channel();
+        self.send(LaneMessage::Cancel(cause, stopped));
+        async move { outcome.await.unwrap_or_default() }
+    }
+
+    /// Fails if the stream has a failure to acknowledge.
+    pub fn check(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        let (reply, failure) = oneshot::channel();
+        self.send(LaneMessage::Check(reply));
+        async move { failure.await.map_err(|_| destroyed())?.map_or(Ok(()), Err) }
     }
 
     /// Clears the stream's failure now. The future gives what it was.

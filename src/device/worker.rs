@@ -12,8 +12,9 @@ use tokio::sync::{Semaphore, mpsc, oneshot};
 use super::lane::{Lane, LaneKind, Need};
 use super::pool::{BorrowedQueue, Slot};
 use super::stream::next_id;
-use super::words::Words;
-use super::{Job, OpenChip, Progress, Tenant, Update, Wait};
+use super::updates::Updates;
+use super::waits::Waits;
+use super::{Command, Job, OpenChip, Progress, Tenant, Update, Wait};
 use crate::error::{Error, Result};
 use crate::limits;
 
@@ -37,8 +38,11 @@ pub enum LaneMessage {
     Enqueue(Vec<Job>),
     Bind(mpsc::UnboundedSender<Progress>),
     Unbind,
-    Cancel,
+    /// The sender is dropped when the work has stopped.
+    Cancel(Error, oneshot::Sender<()>),
     Acknowledge(oneshot::Sender<Option<Error>>),
+    /// Asks whether the lane has failed.
+    Check(oneshot::Sender<Option<Error>>),
     Wake,
     Close(Error),
 }
@@ -51,6 +55,11 @@ impl Inbox {
     pub fn send(&self, message: Message) {
         // The worker runs for as long as the process.
         let _ = self.0.send(message);
+    }
+
+    /// Wakes the worker, which then gives `lane` a turn if there is such a lane.
+    pub fn waker(&self, lane: u64) -> Waker {
+        Waker::from(Arc::new(LaneWaker(self.clone(), lane)))
     }
 }
 
@@ -75,7 +84,8 @@ struct Worker {
     /// The tenants that have a lane in need of a turn.
     rotation: VecDeque<u64>,
     timers: BTreeSet<(Instant, u64)>,
-    words: Words,
+    updates: Updates,
+    waits: Waits,
 }
 
 struct Scheduled {
@@ -102,7 +112,8 @@ impl Worker {
                 .count();
             let now = Instant::now();
             self.fire_timers(now);
-            self.words.poll_if_due(now);
+            self.updates.advance(&mut self.waits);
+            self.waits.poll_if_due(now);
             if self.give_turns() || received > 0 {
                 last_moved = now;
                 continue;
@@ -116,7 +127,7 @@ impl Worker {
                 (!self.rotation.is_empty()).then(|| now + (quiet / 8).min(LONGEST_POLL_INTERVAL));
             let timer = self.timers.first().map(|&(due, _)| due);
             let message =
-                match [device_poll, timer, self.words.next_poll()].into_iter().flatten().min() {
+                match [device_poll, timer, self.waits.next_poll()].into_iter().flatten().min() {
                     Some(due) => messages.recv_deadline(due),
                     None => messages.recv().map_err(RecvTimeoutError::from),
                 };
@@ -134,7 +145,15 @@ impl Worker {
     fn receive(&mut self, message: Message) {
         match message {
             Message::RunAlone { chip, tenant, job } => {
-                let kind = LaneKind::Alone(self.lanes_of(tenant.id).pool_share.clone());
+                // Only a kernel can hold a queue for long, so other work need not wait for a
+                // lease's kernels. A chip has one reduce at a time, which waits for nothing.
+                let kind = LaneKind::Alone(match job.command {
+                    Command::Launch(_) => {
+                        vec![self.lanes_of(tenant.id).pool_share.clone(), chip.launch_slots.clone()]
+                    }
+                    Command::Reduce(_) => vec![],
+                    _ => vec![chip.copy_slots.clone()],
+                });
                 self.open(next_id(), chip, tenant, kind, None, vec![job]);
             }
             Message::OpenLane { lane, tenant, queue, slot } => {
@@ -155,12 +174,8 @@ impl Worker {
                     self.deliver(lane, LaneMessage::Close(cause.clone()));
                 }
             }
-            Message::Update(update, reply) => {
-                let outcome = self.words.update(&update);
-                drop(update);
-                let _ = reply.send(outcome);
-            }
-            Message::Wait(wait, reply) => self.words.wait(wait, reply),
+            Message::Update(update, reply) => self.updates.receive(update, reply, &mut self.waits),
+            Message::Wait(wait, reply) => self.waits.add(wait, reply),
         }
     }
 
@@ -169,7 +184,7 @@ impl Worker {
             all: HashSet::new(),
             in_need: VecDeque::new(),
             in_rotation: false,
-            pool_share: Arc::new(Semaphore::new(limits::LEASE_POOLED_STREAMS.most)),
+            pool_share: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),
         })
     }
 
@@ -182,7 +197,7 @@ impl Worker {
         queue: Option<BorrowedQueue>,
         jobs: Vec<Job>,
     ) {
-        let waker = Waker::from(Arc::new(LaneWaker(chip.worker.clone(), id)));
+        let waker = chip.worker.waker(id);
         let lane = Lane::new(chip, tenant.clone(), kind, queue, waker);
         self.lanes.insert(id, Scheduled { lane, tenant: tenant.id, need: Need::Wake(None) });
         self.lanes_of(tenant.id).all.insert(id);

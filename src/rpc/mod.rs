@@ -19,6 +19,7 @@ use npud_proto::v1::set_service_server::{self, SetServiceServer};
 use npud_proto::v1::share_service_server::{self, ShareServiceServer};
 use npud_proto::v1::signal_service_server::{self, SignalServiceServer};
 use npud_proto::v1::stream_service_server::{self, StreamServiceServer};
+use npud_proto::v1::team_service_server::{self, TeamServiceServer};
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tower::util::MapResponseLayer;
@@ -31,7 +32,7 @@ use crate::limits;
 /// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 /// What the health service answers for. The empty name is the daemon as a whole.
-const SERVICES: [&str; 10] = [
+const SERVICES: [&str; 11] = [
     "",
     device_service_server::SERVICE_NAME,
     event_service_server::SERVICE_NAME,
@@ -42,6 +43,7 @@ const SERVICES: [&str; 10] = [
     share_service_server::SERVICE_NAME,
     signal_service_server::SERVICE_NAME,
     stream_service_server::SERVICE_NAME,
+    team_service_server::SERVICE_NAME,
 ];
 
 /// Serves until `stop` ends, and then stops the broker.
@@ -83,7 +85,8 @@ pub async fn serve(
         .add_service(SetServiceServer::from_arc(api.clone()))
         .add_service(ShareServiceServer::from_arc(api.clone()))
         .add_service(SignalServiceServer::from_arc(api.clone()))
-        .add_service(StreamServiceServer::from_arc(api))
+        .add_service(StreamServiceServer::from_arc(api.clone()))
+        .add_service(TeamServiceServer::from_arc(api))
         .serve_with_incoming_shutdown(listeners.incoming(), async {
             draining.await.unwrap_or_default()
         });

@@ -113,7 +113,7 @@ service!(memory_service_server::MemoryService {
     fn upload(caller, chunks: Streaming<UploadRequest>) -> UploadResponse =
         caller.call()?.upload(requests(chunks)).await.map(empty)?;
     fn download(caller, request: DownloadRequest) -> Self::DownloadStream =
-        responses(caller.call()?.download(request)?);
+        responses(caller.call()?.download(request).await?);
 });
 
 service!(kernel_service_server::KernelService {
@@ -132,6 +132,29 @@ service!(signal_service_server::SignalService {
         caller.execute(Kind::PutSignal(request)).await.map(empty)?;
     fn wait(caller, request: WaitRequest) -> WaitResponse =
         WaitResponse { value: caller.execute(Kind::Wait(request)).await?.into_word() };
+    fn wait_many(caller, request: WaitManyRequest) -> WaitManyResponse =
+        WaitManyResponse { satisfied: caller.execute(Kind::WaitMany(request)).await?.into_words() };
+    fn test(caller, request: TestRequest) -> TestResponse =
+        TestResponse { satisfied: caller.execute(Kind::Test(request)).await?.into_words() };
+    fn fetch(caller, request: FetchRequest) -> FetchResponse =
+        FetchResponse { value: caller.execute(Kind::Fetch(request)).await?.into_word() };
+});
+
+service!(team_service_server::TeamService {
+    fn join_team(caller, request: JoinTeamRequest) -> JoinTeamResponse =
+        caller.call()?.join_team(request).await?;
+    fn leave_team(caller, request: LeaveTeamRequest) -> LeaveTeamResponse =
+        caller.call()?.leave_team(request.team).map(empty)?;
+    fn allocate_symmetric(caller, request: AllocateSymmetricRequest) -> AllocateSymmetricResponse =
+        AllocateSymmetricResponse { offset_bytes: caller.call()?.allocate_symmetric(request).await? };
+    fn free_symmetric(caller, request: FreeSymmetricRequest) -> FreeSymmetricResponse =
+        caller.call()?.free_symmetric(request).await.map(empty)?;
+    fn fence(caller, request: FenceRequest) -> FenceResponse =
+        caller.execute(Kind::Fence(request)).await.map(empty)?;
+    fn quiet(caller, request: QuietRequest) -> QuietResponse =
+        caller.execute(Kind::Quiet(request)).await.map(empty)?;
+    fn barrier(caller, request: BarrierRequest) -> BarrierResponse =
+        caller.call()?.barrier(request).await.map(empty)?;
 });
 
 service!(event_service_server::EventService {
@@ -156,7 +179,7 @@ service!(stream_service_server::StreamService {
     fn synchronize(caller, request: SynchronizeRequest) -> SynchronizeResponse =
         caller.execute(Kind::Synchronize(request)).await.map(empty)?;
     fn cancel_stream(caller, request: CancelStreamRequest) -> CancelStreamResponse =
-        caller.call()?.cancel_stream(request.stream).map(empty)?;
+        caller.call()?.cancel_stream(request.stream).await.map(empty)?;
     fn acknowledge(caller, request: AcknowledgeRequest) -> AcknowledgeResponse =
         AcknowledgeResponse { error: caller.call()?.acknowledge(request.stream).await?.as_ref().map(Into::into) };
     fn submit(caller, batches: Streaming<SubmitRequest>) -> Self::SubmitStream =

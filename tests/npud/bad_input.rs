@@ -99,9 +99,10 @@ async fn bad_memory_requests() {
                     dst: at(buffer, to),
                     src: at(buffer, from),
                     size_bytes,
+                    ..Default::default()
                 })
                 .collect(),
-            stream: 0,
+            ..Default::default()
         };
         refused!(memory.copy(copy(&[])), InvalidArgument, "MISSING_FIELD");
         refused!(memory.copy(copy(&[(0, 64, 64), (SIZE, 64, 1)])), OutOfRange, "OUT_OF_BOUNDS");
@@ -139,18 +140,31 @@ async fn bad_signal_requests() {
             (update(0, 0), InvalidArgument, "INVALID_FIELD"),
             (update(0, 9), InvalidArgument, "INVALID_FIELD"),
         ] {
-            refused!(signals.signal(SignalRequest { update, stream: 0 }), kind, reason);
-            let transfers =
-                vec![Transfer { dst: at(buffer, 64), src: at(buffer, 128), size_bytes: 64 }];
+            refused!(signals.signal(SignalRequest { update, ..Default::default() }), kind, reason);
+            let transfers = vec![Transfer {
+                dst: at(buffer, 64),
+                src: at(buffer, 128),
+                size_bytes: 64,
+                ..Default::default()
+            }];
             refused!(
-                signals.put_signal(PutSignalRequest { transfers, update, stream: 0 }),
+                signals.put_signal(PutSignalRequest { transfers, update, ..Default::default() }),
                 kind,
                 reason
             );
         }
-        let transfers = vec![Transfer { dst: at(buffer, 0), src: at(buffer, 128), size_bytes: 64 }];
+        let transfers = vec![Transfer {
+            dst: at(buffer, 0),
+            src: at(buffer, 128),
+            size_bytes: 64,
+            ..Default::default()
+        }];
         refused!(
-            signals.put_signal(PutSignalRequest { transfers, update: update(60, 1), stream: 0 }),
+            signals.put_signal(PutSignalRequest {
+                transfers,
+                update: update(60, 1),
+                ..Default::default()
+            }),
             InvalidArgument,
             "OVERLAP"
         );

@@ -134,6 +134,9 @@ async fn a_damaged_checkpoint_is_refused_and_leaves_nothing() {
         fs::write(daemon.path(file), contents).unwrap();
         refused(file, cause).await;
     }
+    fs::create_dir(daemon.path("partial")).unwrap();
+    fs::write(daemon.path("partial/model-00001-of-00004.safetensors"), &whole).unwrap();
+    refused("partial", "one shard of several").await;
     daemon.inject("aclrtMemcpyAsync:2:fault");
     refused("a.safetensors", "507013").await;
 

@@ -192,3 +192,76 @@ async fn a_chip_that_is_lost_or_will_not_open_leaves_the_others_serving() {
     safe.fill(0, 4, 1).await.unwrap();
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_failure_is_reported_only_when_its_work_has_stopped() {
+    let daemon =
+        Setup::default().env("NPUD_SIM_FAULTS", "aclrtStreamAbort:1:delay=100ms").start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (stream, mark) = (device.create_stream().await.unwrap(), device.allocate(1).await.unwrap());
+    // The kernel ends, and the fill runs, while the abort is under way.
+    stream.launch(Kernels::load(&device).await.sleep_ms(60).timeout(millis(10))).await.unwrap();
+    stream.fill(&mark, 1, 1).await.unwrap();
+    let error = refusal(stream.synchronize().await, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT");
+    mark.write(0, vec![2]).await.unwrap();
+    tokio::time::sleep(millis(150)).await;
+    assert!(
+        mark.read(0, 1).await.unwrap() == [2].as_slice()
+            || error.metadata().contains_key("still_running")
+    );
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_leases_hung_kernels_do_not_hold_up_its_copies() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    let (kernels, buffer) = (
+        Kernels::load(&client.physical_device(0)).await,
+        client.physical_device(0).allocate(MIB).await.unwrap(),
+    );
+    stays_pending(futures_util::future::join_all(
+        (0..20).map(|_| client.launch(kernels.plain("hang"))),
+    ))
+    .await;
+    let elsewhere = client.physical_device(1).create_stream().await.unwrap();
+    elsewhere.write(&buffer, pattern(1, MIB)).await.unwrap();
+    tokio::time::timeout(PATIENCE, elsewhere.synchronize()).await.unwrap().unwrap();
+    assert_same(&buffer.read(0, MIB).await.unwrap(), &pattern(1, MIB), "the write");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn memory_is_never_freed_under_a_stream_that_would_not_stop() {
+    let faults = "aclrtStreamAbort:1:fail=507000,aclrtSynchronizeStream:1:fail=107023";
+    let mut daemon = Setup::default().env("NPUD_SIM_FAULTS", faults).start().await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let buffer = device.allocate(64).await.unwrap();
+    let hung = client
+        .launch(Kernels::load(&device).await.plain("hang").arg(&buffer).timeout(millis(10)))
+        .await;
+    assert_eq!(
+        refusal(hung, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT").metadata()["still_running"],
+        "true"
+    );
+    buffer.free().await.unwrap();
+    assert_eq!(allocated(&device).await, 64);
+    daemon.kill().await;
+}
+
+#[tokio::test]
+async fn chips_whose_peer_access_fails_copy_through_the_host() {
+    let setup =
+        Setup::default().env("NPUD_SIM_FAULTS", "aclrtDeviceEnablePeerAccess:2:fail=207000");
+    let daemon = setup.expecting_warnings().start().await;
+    let client = daemon.client().await;
+    let (src, dst) = (
+        client.physical_device(0).allocate(4).await.unwrap(),
+        client.physical_device(1).allocate(4).await.unwrap(),
+    );
+    src.fill(0, 4, 7).await.unwrap();
+    client.copy(&[Transfer::new(&dst, &src, 4)]).await.unwrap();
+    assert_eq!(dst.read(0, 4).await.unwrap(), [7; 4].as_slice());
+    daemon.stop().await;
+}

@@ -112,3 +112,45 @@ async fn a_process_that_detached_cannot_open_the_name_again_after_a_revoke() {
     assert_eq!(importer.ask(format!("open {name} 64")).await, "code 507899");
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_revoke_ends_a_transfer_that_is_under_way() {
+    let daemon = Daemon::start().await;
+    let (owner, guest) = (daemon.client().await, daemon.client().await);
+    let (device, who) = (owner.physical_device(0), Grantee::Lease(guest.identity().lease));
+    let buffer = device.allocate(64 * MIB).await.unwrap();
+    buffer.grant(Grant::new(who, Access::Use)).await.unwrap();
+    let granted = guest.buffer(buffer.handle()).await.unwrap();
+    let (chunks, receiver) = tokio::sync::mpsc::channel(1);
+    let mut upload =
+        Box::pin(granted.upload(0, 1, tokio_stream::wrappers::ReceiverStream::new(receiver)));
+    let download = granted.download(0, buffer.size()).await.unwrap();
+    stays_pending(&mut upload).await;
+
+    buffer.revoke(who).await.unwrap();
+    chunks.send(vec![1].into()).await.unwrap();
+    refusal(upload.await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
+    assert_eq!(buffer.read(0, 1).await.unwrap(), [0].as_slice());
+    buffer.free().await.unwrap();
+    memory_returns(&device).await;
+    refusal(
+        futures_util::TryStreamExt::try_collect::<Vec<_>>(download).await,
+        ErrorKind::NotFound,
+        "UNKNOWN_HANDLE",
+    );
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn destroying_the_name_shuts_out_a_process_that_the_owner_named() {
+    let daemon = Daemon::start().await;
+    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
+    let mut importer = Actor::start(&daemon).await;
+    let attachment =
+        buffer.whitelist(Importer::Process { bare_tgid: importer.bare_tgid }).await.unwrap();
+    let open = format!("open {} 64", spelled(&attachment.ipc_name()));
+    assert_eq!(importer.ask(&open).await, "0 set");
+    buffer.destroy_name().await.unwrap();
+    assert_eq!(importer.ask(&open).await, "code 507899");
+    daemon.stop().await;
+}

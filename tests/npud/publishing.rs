@@ -168,3 +168,23 @@ async fn elsewhere_an_overrun_harms_only_its_own_stream() {
     }
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn nobody_can_publish_anothers_name_or_block_one_that_is_yet_to_come() {
+    let daemon = Daemon::start().await;
+    let (mut owner, mut thief) = (Actor::start(&daemon).await, Actor::start(&daemon).await);
+    // This owner's name lives on after its publication, with the daemon on its whitelist.
+    owner.get::<u64>("overstate 4096 4096").await;
+    let name: Vec<u8> =
+        owner.ask("name").await.split(',').map(|byte| byte.parse().unwrap()).collect();
+    owner.must("lose-lease").await;
+    within(PATIENCE, "the daemon's import closing", async || daemon.live("ipc_import") == 0).await;
+    assert_eq!(thief.ask(format!("publish-name {}", spelled(&name))).await, "IPC_NAME_IN_USE");
+
+    // A name's 9th to 24th digits count up.
+    let counter = u64::from_str_radix(str::from_utf8(&name[8..24]).unwrap(), 16).unwrap();
+    let next = [&name[..8], format!("{:016x}", counter + 1).as_bytes(), &name[24..]].concat();
+    assert_eq!(thief.ask(format!("publish-name {}", spelled(&next))).await, "IMPORT_REFUSED");
+    owner.must("publish job weights 4096 1").await;
+    daemon.stop().await;
+}

@@ -209,3 +209,27 @@ async fn a_set_is_its_users_own_until_it_is_granted() {
     root.evict_set(theirs, Eviction::Wait(None)).await.unwrap();
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across_containers() {
+    if !is_root() || !can_unshare() {
+        return;
+    }
+    let daemon = Daemon::start().await;
+    let _reader = resident_and_reader(&daemon).await;
+    let mut pod = Actor::in_container(&daemon).await;
+    assert_eq!(
+        [pod.ask("attach-set model 0").await, pod.ask("evict model 0").await],
+        ["UNKNOWN_NAME"; 2]
+    );
+    pod.must("create-set model").await;
+    pod.kill().await;
+    let mut restarted = Actor::in_container(&daemon).await;
+    assert_eq!(
+        [restarted.ask("count-sets").await, restarted.ask("create-set model").await],
+        ["1", "NAME_TAKEN"]
+    );
+    assert!(daemon.cli(&["evict", "model", "--owner", "container-root"]).await.status.success());
+    assert_eq!(restarted.ask("count-sets").await, "0");
+    daemon.stop().await;
+}

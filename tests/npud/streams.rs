@@ -118,7 +118,7 @@ async fn cancelling_ends_a_wait_or_a_kernel_and_the_stream_recovers() {
         }
         stream.signal(Signal::set(&word, 9)).await.unwrap();
         stays_pending(stream.synchronize()).await;
-        stream.cancel().await.unwrap();
+        stream.cancel().await;
         refusal(stream.synchronize().await, ErrorKind::Cancelled, "CANCELLED");
         assert!(stream.acknowledge().is_some());
         stream.launch(kernels.plain("nop")).await.unwrap();
@@ -139,6 +139,41 @@ async fn arguments_are_packed_at_their_natural_alignment() {
     client.launch(add.clone().arg(2).arg(0.0_f32)).await.unwrap();
     client.launch(add.arg(1).arg(u64::MAX)).await.unwrap();
     assert_eq!(vector.read(0, 12).await.unwrap(), floats(&[4.0, 2.0, 1.0]));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_cancel_does_not_overtake_an_acknowledgement() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+    for _ in 0..5 {
+        stream.launch(kernels.plain("hang")).await.unwrap();
+        tokio::time::timeout(PATIENCE, stream.cancel()).await.unwrap();
+        stream.acknowledge();
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn an_event_outlives_its_streams_and_keeps_none_of_their_contexts() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (kernels, event) = (Kernels::load(&device).await, device.create_event().await.unwrap());
+    let dropped = device.create_stream().await.unwrap();
+    dropped.launch(kernels.plain("hang")).await.unwrap();
+    stays_pending(dropped.synchronize()).await;
+    dropped.record(&event).await.unwrap();
+    drop(dropped);
+    refusal(event.wait(Some(PATIENCE)).await, ErrorKind::Aborted, "EVENT_FAILED");
+
+    let stream = device.create_stream().await.unwrap();
+    stream.record(&event).await.unwrap();
+    event.wait(Some(PATIENCE)).await.unwrap();
+    stream.launch(kernels.plain("fault")).await.unwrap();
+    stream.failure().await;
+    within(PATIENCE, "the contexts' end", async || daemon.live("context") == 1).await;
+    assert_eq!(event.since(&event).await.unwrap(), millis(0));
     daemon.stop().await;
 }
 
@@ -248,5 +283,29 @@ async fn a_client_that_ignores_its_credits_and_its_results_cannot_fill_the_daemo
         assert_eq!(response.completed_through, numbers.len() as u64);
     }
     assert_eq!(numbers, (1..=200).collect::<Vec<_>>());
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_refused_batch_fails_its_stream() {
+    let daemon = Daemon::start().await;
+    let mut bare = Bare::new(&daemon).await;
+    let misnumbered =
+        pb::SubmitRequest { first_number: 7, ..bare.batch([Kind::Fill(bare.fill(0, 1))]) };
+    let too_long = bare.batch(vec![Kind::Fill(bare.fill(0, 1)); 8193]);
+    for (batch, kind, reason) in [
+        (misnumbered, ErrorKind::InvalidArgument, "INVALID_FIELD"),
+        (too_long, ErrorKind::ResourceExhausted, "OVER_LIMIT"),
+    ] {
+        let mut responses = bare.streams.submit(stream::iter([batch])).await.unwrap().into_inner();
+        refusal(responses.message().await.map_err(Into::into), kind, reason);
+        refusal(
+            bare.memory.fill(bare.fill(1, 1)).await.map_err(Into::into),
+            ErrorKind::FailedPrecondition,
+            "STREAM_FAILED",
+        );
+        bare.streams.acknowledge(pb::AcknowledgeRequest { stream: bare.stream }).await.unwrap();
+    }
+    assert_eq!(bare.memory.read(bare.read(2)).await.unwrap().into_inner().data, [0, 0].as_slice());
     daemon.stop().await;
 }

@@ -10,6 +10,7 @@ pub(crate) mod code {
     pub const CONTEXT_NULL: i32 = 107_002;
     pub const STREAM_CONTEXT: i32 = 107_003;
     pub const EVENT_TIMESTAMP_INVALID: i32 = 107_006;
+    pub const ADDR_UNALIGNED: i32 = 107_008;
     pub const INVALID_MEMORY_TYPE: i32 = 107_016;
     pub const INVALID_HANDLE: i32 = 107_017;
     pub const STREAM_ABORT: i32 = 107_023;

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 
@@ -11,12 +11,14 @@ use crate::error::{Failure, Result};
 use crate::ffi;
 use crate::sim::Sim;
 
-const QUEUEING_FUNCTIONS: [&str; 5] = [
+const QUEUEING_FUNCTIONS: [&str; 7] = [
     "aclrtLaunchKernelWithHostArgs",
     "aclrtMemcpyAsync",
     "aclrtMemsetAsync",
     "aclrtRecordEvent",
+    "aclrtReduceAsync",
     "rtKernelLaunch",
+    "rtReduceAsync",
 ];
 
 thread_local! {
@@ -29,6 +31,7 @@ enum Action {
     Fail(i32),
     Fault,
     Delay(Duration),
+    Busy(Duration),
     Hang,
     Lose(u32),
 }
@@ -71,7 +74,7 @@ impl Plan {
         let nth = count.strip_suffix('+').unwrap_or(count).parse().ok();
         let nth = nth.filter(|&n| n > 0).ok_or("calls count from 1: N or N+")?;
         let action = parse_action(action, devices).ok_or(
-            "the actions are fail=CODE, fault, delay=DURATION, hang, \
+            "the actions are fail=CODE, fault, delay=DURATION, busy=DURATION, hang, \
              and lose=DEVICE with a device of the host",
         )?;
         if matches!(action, Action::Fault) && !QUEUEING_FUNCTIONS.contains(&function) {
@@ -94,6 +97,7 @@ fn parse_action(text: &str, devices: u32) -> Option<Action> {
         None if text == "hang" => Action::Hang,
         Some(("fail", code)) => Action::Fail(code.parse().ok().filter(|&code| code != 0)?),
         Some(("delay", time)) => Action::Delay(humantime::parse_duration(time).ok()?),
+        Some(("busy", time)) => Action::Busy(humantime::parse_duration(time).ok()?),
         Some(("lose", chip)) => Action::Lose(chip.parse().ok().filter(|&chip| chip < devices)?),
         _ => return None,
     })
@@ -149,6 +153,12 @@ impl Sim {
                 Action::Fail(code) => outcome = Err(Failure::new(code, "injected failure")),
                 Action::Fault => DOOMED.set(true),
                 Action::Delay(time) => thread::sleep(time),
+                Action::Busy(time) => {
+                    let start = Instant::now();
+                    while start.elapsed() < time {
+                        std::hint::spin_loop();
+                    }
+                }
                 Action::Hang => loop {
                     thread::park();
                 },

@@ -5,7 +5,7 @@ use std::io;
 use std::marker::PhantomData;
 use std::os::fd::AsFd;
 use std::ptr;
-use std::sync::atomic::{AtomicU8, AtomicU64};
+use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
 
@@ -98,6 +98,13 @@ impl Mapping {
         assert!(offset < self.len);
         // SAFETY: the byte is in bounds, and stays mapped while `self` is borrowed.
         unsafe { AtomicU8::from_ptr(self.start.add(offset)) }
+    }
+
+    /// The `index`th 4-byte word.
+    pub fn half_word(&self, index: usize) -> &AtomicU32 {
+        assert!(index < self.len / 4);
+        // SAFETY: as in `word`.
+        unsafe { AtomicU32::from_ptr(self.start.add(index * 4).cast()) }
     }
 
     /// The `index`th 8-byte word.

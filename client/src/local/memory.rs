@@ -8,7 +8,7 @@ use std::sync::Arc;
 use npud_acl::{DeviceMemory, Pages};
 
 use super::runtime::{self, Confined};
-use crate::{Device, Error, ErrorKind, Result};
+use crate::{Device, Error, Result};
 
 /// Device memory in this process's own CANN: allocated here, borrowed, or mapped.
 pub struct LocalMemory {
@@ -46,19 +46,11 @@ impl Device {
             let context = runtime.context(&device.client, device.id())?;
             // SAFETY: the caller's promise.
             let memory = unsafe { DeviceMemory::borrow(&context, address as *mut c_void, size) };
-            match memory.mapped_size() {
-                Ok(mapped) if mapped < size => Err(out_of_bounds(0, size, mapped)),
-                _ => Ok(LocalMemory::new(Arc::new(memory), device.id())),
-            }
+            Error::check_bounds(0, size, memory.mapped_size().unwrap_or(size))?;
+            Ok(LocalMemory::new(Arc::new(memory), device.id()))
         })
         .await
     }
-}
-
-fn out_of_bounds(offset: u64, size: u64, limit: u64) -> Error {
-    let message =
-        format!("{size} bytes at offset {offset} pass the end of {limit} bytes of memory");
-    Error::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message)
 }
 
 impl LocalMemory {
@@ -82,7 +74,8 @@ impl LocalMemory {
 
     /// Reads with `aclrtMemcpy`, without the daemon.
     pub async fn read(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
-        let (memory, size) = (self.memory.clone(), self.check(offset, size)?);
+        Error::check_bounds(offset, size, self.size())?;
+        let (memory, size) = (self.memory.clone(), usize::try_from(size).unwrap_or(usize::MAX));
         runtime::run(move |_| {
             let mut data = vec![0; size];
             memory.read(offset, &mut data)?;
@@ -94,16 +87,8 @@ impl LocalMemory {
     /// Writes with `aclrtMemcpy`, without the daemon.
     pub async fn write(&self, offset: u64, data: impl Into<bytes::Bytes>) -> Result<()> {
         let data = data.into();
-        self.check(offset, data.len() as u64)?;
+        Error::check_bounds(offset, data.len() as u64, self.size())?;
         let memory = self.memory.clone();
         runtime::run(move |_| Ok(memory.write(offset, &data)?)).await
-    }
-
-    fn check(&self, offset: u64, size: u64) -> Result<usize> {
-        let fits = offset.checked_add(size).is_some_and(|end| end <= self.size());
-        usize::try_from(size)
-            .ok()
-            .filter(|_| fits)
-            .ok_or_else(|| out_of_bounds(offset, size, self.size()))
     }
 }

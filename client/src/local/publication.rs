@@ -107,7 +107,12 @@ impl Publication {
     /// If the grant ever admitted a process, this ends the publication for everyone: the name is
     /// destroyed, the importers are told, and all that is left is to withdraw it.
     pub async fn revoke(&self, grantee: Grantee) -> Result<()> {
-        self.change_grants(async move |buffer: Buffer| buffer.try_revoke(grantee).await).await
+        self.change_grants(async move |buffer: Buffer| buffer.try_revoke(Some(grantee)).await).await
+    }
+
+    /// Ends the publication for everyone in the same way, whatever its grants.
+    pub async fn destroy_name(&self) -> Result<()> {
+        self.change_grants(async move |buffer: Buffer| buffer.try_revoke(None).await).await
     }
 
     async fn change_grants<F>(&self, change: impl FnOnce(Buffer) -> F) -> Result<()>

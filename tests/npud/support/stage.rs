@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::str::FromStr;
 
 use npud_acl::{Acl, Context, DeviceMemory, IpcName};
-use npud_client::{Buffer, Client, Grant, Mapping, Name, Publication, Result, Tensor};
+use npud_client::{
+    Buffer, Client, Grant, Mapping, Name, Publication, Result, Team, TeamShape, Tensor,
+};
 use npud_proto::v1::{self as pb, hold_response::Event};
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -24,7 +26,7 @@ async fn act() {
         );
     }
     let client = Client::connect().await.unwrap();
-    let mut stage = Stage { client, mappings: vec![], publication: None, kept: vec![] };
+    let mut stage = Stage { client, mappings: vec![], publication: None, team: None, kept: vec![] };
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     while let Some(order) = orders.next_line().await.unwrap() {
         let words: Vec<_> = order.split(' ').collect();
@@ -41,11 +43,16 @@ struct Stage {
     /// Orders about a mapping mean the newest.
     mappings: Vec<Mapping>,
     publication: Option<Publication>,
+    team: Option<Team>,
     kept: Vec<Box<dyn std::any::Any>>,
 }
 
 fn number<T: FromStr>(word: &str) -> T {
     word.parse().ok().unwrap()
+}
+
+fn ipc_name(spelled: &str) -> IpcName {
+    IpcName::new(&spelled.split(',').map(number).collect::<Vec<u8>>()).unwrap()
 }
 
 fn verdict(matches: bool) -> String {
@@ -144,6 +151,15 @@ impl Stage {
                 self.publication().withdraw(Some(super::millis(number(milliseconds)))).await?
             }
             ["drop-publication"] => self.publication = None,
+            ["name"] => {
+                let export = self
+                    .kept
+                    .iter()
+                    .find_map(|kept| kept.downcast_ref::<Option<npud_acl::Export>>()?.as_ref());
+                return Ok(super::spelled(export.unwrap().name().as_bytes()));
+            }
+            ["lose-lease"] => drop(self.kept.pop()),
+            ["publish-name", name] => return self.publish_name(ipc_name(name), None, 4096).await,
             ["overstate", size, stated] => {
                 return self.publish_by_hand(number(size), number(stated)).await;
             }
@@ -173,6 +189,21 @@ impl Stage {
                     )
                     .await?
             }
+            ["join", name, pe, pe_count, chip, heap_bytes] => {
+                let shape =
+                    TeamShape { pe_count: number(pe_count), heap_bytes: number(heap_bytes) };
+                self.team = Some(
+                    client
+                        .physical_device(number(chip))
+                        .join_team(name, number(pe), shape, PATIENCE)
+                        .await?,
+                );
+            }
+            ["play", scenario] => {
+                crate::scenarios::play(scenario, &client, self.team.as_ref().unwrap()).await?
+            }
+            ["finalize"] => self.team.take().unwrap().finalize().await?,
+            ["reduce", name, count] => self.reduce_by_hand(name, number(count)),
             ["count-sets"] => return Ok(client.sets(None).await?.len().to_string()),
             _ => panic!("unknown order {order:?}"),
         }
@@ -197,7 +228,7 @@ impl Stage {
     /// Opens a name, given as comma-separated bytes. Answers with CANN's code, or else with how
     /// many of the first `size` bytes are not zero.
     fn open_by_hand(&self, name: &str, size: usize) -> String {
-        let name = IpcName::new(&name.split(',').map(number).collect::<Vec<u8>>()).unwrap();
+        let name = ipc_name(name);
         let mut data = vec![0; size];
         match DeviceMemory::import(&self.own_context(), &name, size as u64)
             .and_then(|memory| memory.read(0, &mut data))
@@ -207,11 +238,34 @@ impl Stage {
         }
     }
 
+    /// Adds 1 to the first word behind a name, on the device, as a SHMEM kernel would.
+    fn reduce_by_hand(&self, name: &str, count: u32) {
+        let context = self.own_context();
+        let word = DeviceMemory::import(&context, &ipc_name(name), 4).unwrap();
+        let one = DeviceMemory::allocate(&context, 4, npud_acl::Pages::Any).unwrap();
+        one.write(0, &1_i32.to_le_bytes()).unwrap();
+        let mut stream = npud_acl::Stream::new(&context).unwrap();
+        for _ in 0..count {
+            stream.add_i32(word.range(0, 4).unwrap(), one.range(0, 4).unwrap()).unwrap();
+        }
+        stream.synchronize().unwrap();
+    }
+
     /// Publishes through the bare API, stating a size that the name does not cover.
     async fn publish_by_hand(&mut self, size: u64, stated: u64) -> Result<String> {
         let memory =
             DeviceMemory::allocate(&self.own_context(), size, npud_acl::Pages::Whole).unwrap();
         let export = npud_acl::Export::new(&memory.into()).unwrap();
+        self.publish_name(export.name().clone(), Some(export), stated).await
+    }
+
+    /// With no `export` the name is not this process's, and it only pretends to whitelist.
+    async fn publish_name(
+        &mut self,
+        name: IpcName,
+        export: Option<npud_acl::Export>,
+        stated: u64,
+    ) -> Result<String> {
         let socket = format!("unix://{}", std::env::var("NPUD_SOCKET").unwrap());
         let channel =
             tonic::transport::Endpoint::from_shared(socket).unwrap().connect().await.unwrap();
@@ -231,17 +285,17 @@ impl Stage {
         );
         let request = pb::PublishRequest {
             device: Some(0),
-            ipc_name: export.name().as_bytes().to_vec().into(),
+            ipc_name: name.as_bytes().to_vec().into(),
             size_bytes: stated,
             name: None,
             grants: vec![Grant::attach_by_user(self.client.identity().uid.unwrap())],
         };
         let mut answering = shares.clone();
-        let (published, ()) = tokio::join!(shares.publish(request), async {
+        let answer = async {
             let Some(Event::Whitelist(order)) = hold.message().await.unwrap().unwrap().event else {
                 panic!("no order")
             };
-            export.allow(order.bare_tgid).unwrap();
+            export.iter().for_each(|export| export.allow(order.bare_tgid).unwrap());
             answering
                 .answer_whitelist(pb::AnswerWhitelistRequest {
                     order: order.order,
@@ -249,8 +303,10 @@ impl Stage {
                 })
                 .await
                 .unwrap();
-        });
-        self.kept.push(Box::new((hold, export)));
+            std::future::pending().await
+        };
+        let published = tokio::select! { published = shares.publish(request) => published, never = answer => never };
+        self.kept.extend([Box::new(export) as Box<dyn std::any::Any>, Box::new(hold)]);
         Ok(published?.into_inner().buffer.to_string())
     }
 }

@@ -16,8 +16,22 @@ const KERNEL_TIMEOUT: Duration = Duration::from_secs(1091);
 /// Work holds addresses, not memory: as on hardware, nothing keeps its operands alive.
 #[derive(Clone)]
 pub(crate) enum Work {
-    Copy { to: usize, from: usize, len: usize },
-    Fill { to: usize, value: u8, len: usize },
+    Copy {
+        to: usize,
+        from: usize,
+        len: usize,
+    },
+    /// An int32 sum.
+    Reduce {
+        to: usize,
+        from: usize,
+        len: usize,
+    },
+    Fill {
+        to: usize,
+        value: u8,
+        len: usize,
+    },
     Launch(Arc<Function>, Arc<[u8]>),
     Record(Arc<Record>),
 }
@@ -27,7 +41,9 @@ impl Work {
     pub fn uses(&self, memory: &Range<usize>) -> bool {
         let overlaps = |start: usize, len: usize| start < memory.end && memory.start < start + len;
         match self {
-            &Self::Copy { to, from, len } => overlaps(to, len) || overlaps(from, len),
+            &Self::Copy { to, from, len } | &Self::Reduce { to, from, len } => {
+                overlaps(to, len) || overlaps(from, len)
+            }
             &Self::Fill { to, len, .. } => overlaps(to, len),
             Self::Launch(_, args) => {
                 let mut words = args.as_chunks().0.iter();
@@ -39,7 +55,7 @@ impl Work {
 
     fn fault_code(&self) -> i32 {
         match self {
-            Self::Copy { .. } | Self::Fill { .. } => code::SYS_DMA,
+            Self::Copy { .. } | Self::Reduce { .. } | Self::Fill { .. } => code::SYS_DMA,
             Self::Launch(..) => code::AICORE_EXCEPTION,
             Self::Record(_) => code::INTERNAL_ERROR,
         }
@@ -106,6 +122,13 @@ impl Task {
                 let (piece, next) = piece(to, len, STEP_BYTES);
                 let source = sim.reach(chip, from + done, piece)?;
                 sim.reach(chip, to + done, piece)?.copy_from(&source);
+                Ok(next)
+            }
+            &Work::Reduce { to, from, len } => {
+                let (piece, next) = piece(to, len, STEP_BYTES / 256);
+                for at in (done..done + piece).step_by(4) {
+                    sim.reach(chip, to + at, 4)?.add_from(&sim.reach(chip, from + at, 4)?);
+                }
                 Ok(next)
             }
             &Work::Fill { to, value, len } => {

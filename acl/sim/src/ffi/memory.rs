@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{ACL, Out, call, nonzero, output, required};
+use super::{ACL, Out, RT, call, nonzero, output, required};
 use crate::error::{Result, ensure};
 use crate::handles::Handle;
 use crate::mapping::Bytes;
@@ -159,5 +159,46 @@ pub(super) extern "C" fn aclrtMemsetAsync(
         nonzero(to, ACL)?;
         check_room(len, room)?;
         sim.fill_async(to, value.to_le_bytes()[0], len, stream)
+    })
+}
+
+fn check_reduction(kind: u32, is_int32: bool) -> Result {
+    ensure!((10..=13).contains(&kind), PARAM_INVALID, "{kind} is not a kind of reduction");
+    ensure!(kind == 10 && is_int32, FEATURE_NOT_SUPPORT, "the simulator only sums int32");
+    Ok(())
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn aclrtReduceAsync(
+    to: usize,
+    from: usize,
+    len: usize,
+    kind: u32,
+    data_type: i32,
+    stream: Handle,
+    reserved: usize,
+) -> i32 {
+    call("aclrtReduceAsync", |sim| {
+        let (to, from) = (nonzero(to, ACL)?, nonzero(from, ACL)?);
+        ensure!(reserved == 0, INVALID_PARAM, "the reserved argument must be null");
+        check_reduction(kind, data_type == 3)?;
+        sim.reduce_async(to, from, nonzero(len, RT)?, stream)
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn rtReduceAsync(
+    to: usize,
+    room: usize,
+    from: usize,
+    len: usize,
+    kind: u32,
+    data_type: u32,
+    stream: Handle,
+) -> i32 {
+    call("rtReduceAsync", |sim| {
+        check_room(len, room)?;
+        check_reduction(kind, data_type == 5)?;
+        sim.reduce_async(nonzero(to, RT)?, nonzero(from, RT)?, nonzero(len, RT)?, stream)
     })
 }

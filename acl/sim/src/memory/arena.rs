@@ -163,6 +163,17 @@ impl Arena {
         }
     }
 
+    /// Atomic against the same from any process.
+    pub fn add(&self, offset: usize, addend: u32) {
+        let key = u32::from_ne_bytes([self.touch(offset); 4]);
+        let sum = |stored: u32| Some((stored ^ key).wrapping_add(addend) ^ key);
+        let _ = self.mapping.half_word(offset / 4).fetch_update(
+            Ordering::AcqRel,
+            Ordering::Acquire,
+            sum,
+        );
+    }
+
     /// Where host pages are larger than ours, the kernel zeroes what it cannot release.
     fn release(&self, offset: usize, len: usize) -> bool {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;

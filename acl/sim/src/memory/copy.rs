@@ -120,6 +120,24 @@ impl Sim {
         self.submit(&stream, Work::Copy { to, from, len })
     }
 
+    /// Queues an int32 sum.
+    pub fn reduce_async(&self, to: usize, from: usize, len: usize, stream: Handle) -> Result {
+        let stream = self.own_stream(stream)?;
+        ensure!(
+            (to | from | len).is_multiple_of(4),
+            ADDR_UNALIGNED,
+            "int32 operands need 4-byte alignment"
+        );
+        for address in [to, from] {
+            ensure!(
+                self.locate(address, len)?.home() == Home::Chip(stream.chip.id),
+                PARAM_INVALID,
+                "{address:#x} is not memory of the stream's device"
+            );
+        }
+        self.submit(&stream, Work::Reduce { to, from, len })
+    }
+
     fn fill_target(&self, address: usize, len: usize) -> Result<Region<'static>> {
         if super::chip_of(address).is_none() && self.pinned.find(address).is_none() {
             let detail = format_args!("{address:#x} is host memory that acl did not allocate");

@@ -104,6 +104,15 @@ impl<'a> Region<'a> {
         }
     }
 
+    /// Adds one int32 to another. Both are in device memory.
+    pub fn add_from(&self, source: &Region<'_>) {
+        let mut addend = [0; 4];
+        Region::pageable(Bytes::of(&mut addend)).copy_from(source);
+        if let Storage::Device(arena) = self.storage() {
+            arena.add(self.offset, u32::from_le_bytes(addend));
+        }
+    }
+
     pub fn fill(&self, value: u8) {
         match self.storage() {
             Storage::Host(bytes) => bytes.fill(value),

@@ -65,6 +65,24 @@ unsafe extern "C" {
     ) -> i32;
     pub safe fn aclrtMemset(to: Ptr, max: usize, value: i32, len: usize) -> i32;
     pub safe fn aclrtMemsetAsync(to: Ptr, max: usize, value: i32, len: usize, stream: Ptr) -> i32;
+    pub safe fn aclrtReduceAsync(
+        to: Ptr,
+        from: Ptr,
+        len: u64,
+        kind: u32,
+        data_type: i32,
+        stream: Ptr,
+        reserved: Ptr,
+    ) -> i32;
+    pub safe fn rtReduceAsync(
+        to: Ptr,
+        max: u64,
+        from: Ptr,
+        len: u64,
+        kind: u32,
+        data_type: u32,
+        stream: Ptr,
+    ) -> i32;
     pub safe fn aclrtCreateEventExWithFlag(event: *mut Ptr, flags: u32) -> i32;
     pub safe fn aclrtDestroyEvent(event: Ptr) -> i32;
     pub safe fn aclrtRecordEvent(event: Ptr, stream: Ptr) -> i32;

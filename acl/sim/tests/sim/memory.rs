@@ -152,3 +152,23 @@ fn copies_between_chips_need_a_link_that_closing_ends() {
         assert_eq!(copy_async(far(), from, 64, 0), 507899);
     });
 }
+
+#[test]
+fn a_reduce_sums_aligned_int32s_of_its_own_device() {
+    alone(&[], || {
+        ok(aclrtSetDevice(1));
+        let elsewhere = malloc(4);
+        ok(aclrtSetDevice(0));
+        let memory = malloc(12);
+        ok(write(memory, &[i32::MAX, 7, 2].map(i32::to_le_bytes).concat()));
+        ok(aclrtReduceAsync(memory, memory + 8, 4, 10, 3, 0, 0));
+        ok(rtReduceAsync(memory, 4, memory + 8, 4, 10, 5, 0));
+        ok(aclrtSynchronizeStream(0));
+        assert_eq!(read(memory, 8).unwrap(), [i32::MIN + 3, 7].map(i32::to_le_bytes).concat());
+
+        assert_eq!(aclrtReduceAsync(memory + 2, memory + 8, 4, 10, 3, 0, 0), 107008);
+        assert_eq!(aclrtReduceAsync(memory, elsewhere, 4, 10, 3, 0, 0), 107000);
+        // The two calls number their types differently.
+        assert_eq!(rtReduceAsync(memory, 4, memory + 8, 4, 10, 3, 0), 207000);
+    });
+}

@@ -2,7 +2,7 @@
 
 use tokio::sync::mpsc::UnboundedSender;
 
-use super::{Command, Failure, Job, Output, Progress, Reply};
+use crate::device::{Command, Failure, Job, Output, Progress, Reply};
 use crate::error::Error;
 
 #[derive(Default)]

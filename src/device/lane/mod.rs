@@ -3,6 +3,9 @@
 //! A call that names no stream gets a lane to itself, which borrows a device queue only if it
 //! needs one.
 
+mod failure;
+mod reporter;
+
 use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
@@ -12,11 +15,12 @@ use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use tokio::sync::Semaphore;
 
+use self::failure::{Blame, Verdict, unacknowledged};
+use self::reporter::Reporter;
 use super::detour::{Detour, Resumed};
 use super::issue::{Cursor, Issuer, Step};
 use super::pool::{BorrowedQueue, Slot};
 use super::queue::Polled;
-use super::reporter::Reporter;
 use super::worker::LaneMessage;
 use super::{Command, Job, OpenChip, Output, Reply, Tenant};
 use crate::error::{Code, Error, Result};
@@ -28,8 +32,8 @@ const LAUNCHES_PER_CLOCK_READ: usize = 32;
 
 pub enum LaneKind {
     Named(Slot),
-    /// It counts against this, its tenant's share of the pool.
-    Alone(Arc<Semaphore>),
+    /// A pooled queue takes a permit of each of these.
+    Alone(Vec<Arc<Semaphore>>),
 }
 
 /// What a lane needs after its turn.
@@ -58,20 +62,10 @@ pub struct Lane {
     issued: VecDeque<Job>,
     queue: Option<BorrowedQueue>,
     failure: Option<Error>,
+    verdict: Option<Verdict>,
     /// What a failure left running. Later jobs wait for it, so that it cannot overwrite them.
     leftovers: Vec<BoxFuture<'static, ()>>,
     reporter: Reporter,
-}
-
-/// Which jobs get a failure's own error. The others were dropped behind it.
-enum Blame {
-    /// The first waiting job; nothing is on the device.
-    Head,
-    /// This many of the oldest issued jobs.
-    Oldest(usize),
-    /// Whatever has started.
-    Started,
-    All,
 }
 
 impl Lane {
@@ -95,6 +89,7 @@ impl Lane {
             issued: VecDeque::new(),
             queue,
             failure: None,
+            verdict: None,
             leftovers: Vec::new(),
             reporter: Reporter::default(),
         }
@@ -110,22 +105,28 @@ impl Lane {
                     .for_each(|job| Reporter::refuse(job.reply, unacknowledged(failure))),
             },
             LaneMessage::Bind(reports) => {
-                self.reporter = Reporter::bound_to(reports, self.failure.as_ref())
+                self.announce();
+                self.reporter = Reporter::bound_to(reports, self.failure.as_ref());
             }
-            LaneMessage::Unbind => {
-                if self.issued.iter().chain(&self.waiting).any(|job| number_of(job).is_some()) {
-                    let message = "the Submit call broke with commands unfinished";
-                    self.fail(Code::Cancelled.because("CANCELLED", message), Blame::All);
+            LaneMessage::Unbind => self.reporter = Reporter::default(),
+            LaneMessage::Cancel(cause, stopped) => {
+                self.fail(cause, Blame::All);
+                if let Some(verdict) = &mut self.verdict {
+                    verdict.cancellers.push(stopped);
                 }
-                self.reporter = Reporter::default();
             }
-            LaneMessage::Cancel => self
-                .fail(Code::Cancelled.because("CANCELLED", "the stream was cancelled"), Blame::All),
-            LaneMessage::Acknowledge(reply) => drop(reply.send(self.failure.take())),
+            LaneMessage::Acknowledge(reply) => {
+                self.announce();
+                let _ = reply.send(self.failure.take());
+            }
+            LaneMessage::Check(reply) => {
+                drop(reply.send(self.failure.as_ref().map(unacknowledged)))
+            }
             LaneMessage::Wake => {}
             LaneMessage::Close(cause) => {
                 self.reporter.end(cause.clone());
                 self.fail(cause, Blame::All);
+                self.announce();
                 return false;
             }
         }
@@ -136,11 +137,17 @@ impl Lane {
     pub fn turn(&mut self, now: Instant) -> (bool, Need) {
         let retired = self.retire(now);
         let advanced = self.leftovers_have_ended() && self.advance(now);
+        if let Some(due) = self.verdict.as_ref().map(|verdict| verdict.due)
+            && (self.leftovers_have_ended() || due <= now)
+        {
+            self.announce();
+        }
         self.reporter.flush();
         let on_device = self.queue.as_ref().is_some_and(|queue| !queue.is_idle());
         let held = self.detour.is_some() || !self.leftovers.is_empty();
-        let need = match &self.kind {
-            LaneKind::Alone(_) if self.waiting.is_empty() && self.issued.is_empty() => {
+        let need = match (&self.kind, &self.verdict) {
+            (_, Some(verdict)) => Need::Wake(Some(verdict.due)),
+            (LaneKind::Alone(_), _) if self.waiting.is_empty() && self.issued.is_empty() => {
                 Need::Removal
             }
             _ if on_device || (!held && !self.waiting.is_empty()) => Need::Turn,
@@ -248,7 +255,7 @@ impl Lane {
         let (chip, queue) = (self.chip.clone(), self.queue.take());
         let (mut slots, shares) = match &self.kind {
             LaneKind::Named(slot) => (vec![slot.clone()], vec![]),
-            LaneKind::Alone(share) => (vec![], vec![share.clone(), chip.pooled_slots.clone()]),
+            LaneKind::Alone(shares) => (vec![], shares.clone()),
         };
         Detour::waiting(async move {
             let queue = match queue {
@@ -274,6 +281,13 @@ impl Lane {
                 Resumed::Finish(output) => self.finish_head(output),
                 Resumed::Continue => {}
                 Resumed::ContinueOn(queue) => self.queue = Some(queue),
+                Resumed::ContinueWith(once) => {
+                    if let Some(Job { command: Command::Put(put), .. }) = self.waiting.front_mut()
+                        && let Some(update) = &mut put.signal
+                    {
+                        update.once = Some(once);
+                    }
+                }
             },
             Poll::Pending if detour.deadline.is_some_and(|deadline| deadline <= now) => {
                 return Err(Code::DeadlineExceeded.because("WAIT_TIMEOUT", "the wait timed out"));
@@ -302,73 +316,4 @@ impl Lane {
             self.reporter.complete(job, output);
         }
     }
-
-    /// Marks the stream failed, drops every job, and only then aborts: an aborted stream looks
-    /// complete, so it is never polled again.
-    fn fail(&mut self, error: Error, blame: Blame) {
-        if self.failure.is_some() {
-            return;
-        }
-        let head_started = self.head_started || matches!(blame, Blame::Head);
-        let mut started = std::mem::take(&mut self.issued);
-        let mut dropped = VecDeque::new();
-        match self.pop_head() {
-            Some(head) if head_started => started.push_back(head),
-            head => dropped.extend(head),
-        }
-        dropped.append(&mut self.waiting);
-        let blamed = match blame {
-            Blame::Head | Blame::Started => started.len(),
-            Blame::Oldest(jobs) => jobs,
-            Blame::All => usize::MAX,
-        };
-        let mut suspects =
-            started.iter().take(blamed).filter(|job| !matches!(job.command, Command::Synchronize));
-        let culprit = match blame {
-            Blame::Head => started.front(),
-            Blame::All => None,
-            Blame::Oldest(_) | Blame::Started => {
-                suspects.next().filter(|_| suspects.next().is_none())
-            }
-        };
-        let culprit = culprit.and_then(number_of);
-        self.reporter.fail(error.clone(), started.iter().rev().find_map(number_of), culprit);
-
-        let (mut commands, mut replies): (Vec<_>, Vec<_>) =
-            started.into_iter().map(|job| (job.command, job.reply)).unzip();
-        replies.extend(dropped.into_iter().map(|job| job.reply));
-        for command in &commands {
-            if let Command::RecordEvent(recording) = command {
-                recording.fail();
-            }
-        }
-        if let Some(detour) = self.detour.take().filter(|detour| !detour.only_waits) {
-            self.leftovers.push(detour.future.map(drop).boxed());
-        }
-        if let Some(queue) = self.queue.take_if(|queue| !queue.is_idle()) {
-            self.leftovers.push(queue.scrap(std::mem::take(&mut commands)).boxed());
-        }
-        drop(commands);
-        let behind = dropped_behind(&error);
-        for (index, reply) in replies.into_iter().enumerate() {
-            Reporter::refuse(reply, if index < blamed { &error } else { &behind }.clone());
-        }
-        self.failure = Some(error);
-    }
-}
-
-fn number_of(job: &Job) -> Option<u64> {
-    match job.reply {
-        Reply::Numbered(number) => Some(number),
-        Reply::Call(..) => None,
-    }
-}
-
-fn dropped_behind(failure: &Error) -> Error {
-    Code::Aborted.because("DROPPED", format!("an earlier command on the stream failed: {failure}"))
-}
-
-fn unacknowledged(failure: &Error) -> Error {
-    Code::FailedPrecondition
-        .because("STREAM_FAILED", format!("the stream has a failure to acknowledge: {failure}"))
 }

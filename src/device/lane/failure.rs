@@ -1,0 +1,141 @@
+//! How a lane fails: what is stopped, who is blamed, and when they hear.
+
+use std::collections::VecDeque;
+use std::time::{Duration, Instant};
+
+use futures_util::FutureExt;
+use tokio::sync::oneshot;
+
+use super::{Lane, Reporter};
+use crate::device::{Command, Job, Reply};
+use crate::error::{Code, Error};
+
+/// Callers hear of a failure once its work has stopped, so that they can reuse its memory, but
+/// they are not kept waiting for longer than this.
+const STOPPING_TIME: Duration = Duration::from_millis(250);
+
+/// Which jobs get a failure's own error. The others were dropped behind it.
+pub enum Blame {
+    /// The first waiting job; nothing is on the device.
+    Head,
+    /// This many of the oldest issued jobs.
+    Oldest(usize),
+    /// Whatever has started.
+    Started,
+    All,
+}
+
+/// A failure that its callers have not heard of yet.
+pub struct Verdict {
+    error: Error,
+    last_started: Option<u64>,
+    culprit: Option<u64>,
+    replies: Vec<Reply>,
+    /// How many of `replies` get the error itself.
+    blamed: usize,
+    /// Dropping these answers them.
+    pub cancellers: Vec<oneshot::Sender<()>>,
+    pub due: Instant,
+}
+
+impl Lane {
+    /// Marks the stream failed, drops every job, and only then aborts: an aborted stream looks
+    /// complete, so it is never polled again.
+    pub(super) fn fail(&mut self, error: Error, blame: Blame) {
+        if self.failure.is_some() {
+            return;
+        }
+        let head_started = self.head_started || matches!(blame, Blame::Head);
+        let mut started = std::mem::take(&mut self.issued);
+        let mut dropped = VecDeque::new();
+        match self.pop_head() {
+            Some(head) if head_started => started.push_back(head),
+            head => dropped.extend(head),
+        }
+        dropped.append(&mut self.waiting);
+        let blamed = match blame {
+            Blame::Head | Blame::Started => started.len(),
+            Blame::Oldest(jobs) => jobs,
+            Blame::All => usize::MAX,
+        };
+        let mut suspects =
+            started.iter().take(blamed).filter(|job| !matches!(job.command, Command::Synchronize));
+        let culprit = match blame {
+            Blame::Head => started.front(),
+            Blame::All => None,
+            Blame::Oldest(_) | Blame::Started => {
+                suspects.next().filter(|_| suspects.next().is_none())
+            }
+        };
+        let (culprit, last_started) =
+            (culprit.and_then(number_of), started.iter().rev().find_map(number_of));
+
+        let (mut commands, mut replies): (Vec<_>, Vec<_>) =
+            started.into_iter().map(|job| (job.command, job.reply)).unzip();
+        replies.extend(dropped.into_iter().map(|job| job.reply));
+        for command in &commands {
+            if let Command::RecordEvent(recording) = command {
+                recording.fail();
+            }
+        }
+        if let Some(detour) = self.detour.take().filter(|detour| !detour.only_waits) {
+            let commands = std::mem::take(&mut commands);
+            self.leftovers.push(detour.future.map(|_| drop(commands)).boxed());
+        }
+        if let Some(queue) = self.queue.take_if(|queue| !queue.is_idle()) {
+            self.leftovers.push(queue.scrap(std::mem::take(&mut commands)).boxed());
+        }
+        drop(commands);
+        let due = Instant::now() + STOPPING_TIME;
+        self.verdict = Some(Verdict {
+            error: error.clone(),
+            last_started,
+            culprit,
+            replies,
+            blamed,
+            cancellers: Vec::new(),
+            due,
+        });
+        self.failure = Some(error);
+    }
+
+    /// Tells the callers of a failure, if they have not been told.
+    pub(super) fn announce(&mut self) {
+        let Some(Verdict {
+            mut error,
+            last_started,
+            culprit,
+            replies,
+            blamed,
+            cancellers: _answered,
+            ..
+        }) = self.verdict.take()
+        else {
+            return;
+        };
+        if !self.leftovers_have_ended() {
+            error = error.with("still_running", true);
+        }
+        self.reporter.fail(error.clone(), last_started, culprit);
+        let behind = dropped_behind(&error);
+        for (index, reply) in replies.into_iter().enumerate() {
+            Reporter::refuse(reply, if index < blamed { &error } else { &behind }.clone());
+        }
+    }
+}
+
+fn number_of(job: &Job) -> Option<u64> {
+    match job.reply {
+        Reply::Numbered(number) => Some(number),
+        Reply::Call(..) => None,
+    }
+}
+
+fn dropped_behind(failure: &Error) -> Error {
+    Code::Aborted.because("DROPPED", format!("an earlier command on the stream failed: {failure}"))
+}
+
+pub fn unacknowledged(failure: &Error) -> Error {
+    Code::FailedPrecondition
+        .because("STREAM_FAILED", format!("the stream has a failure to acknowledge: {failure}"))
+}
