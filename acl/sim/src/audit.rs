@@ -23,7 +23,7 @@ impl Sim {
     }
 
     /// Counts what the program made and has not released, on one chip or on all.
-    pub fn census(&self, chip: Option<u32>) -> [(&'static str, usize); 8] {
+    pub fn census(&self, chip: Option<u32>) -> [(&'static str, usize); 10] {
         let on = |id: u32| chip.is_none_or(|chip| chip == id);
         let chips = self.devices.open_chips().filter(|chip| on(chip.id));
         let memory = chips.map(|chip| chip.heap.count()).sum();
@@ -31,6 +31,7 @@ impl Sim {
         let modules = self.kernels.count(|id| id.map_or(chip.is_none(), on));
         let names = self.exports.lock().count(on);
         let imports = self.imports.read().count(on);
+        let of_process = chip.is_none();
         [
             ("memory", memory),
             ("pinned_memory", self.pinned.count(on)),
@@ -40,6 +41,20 @@ impl Sim {
             ("module", modules),
             ("ipc_name", names),
             ("ipc_import", imports),
+            ("group_info", self.group_infos.count(|_| of_process)),
+            ("profiler_config", self.profiler.configs.count(|_| of_process)),
+        ]
+    }
+
+    /// What `live_objects` reports besides the census. None of it is a leak.
+    pub fn gauges(&self) -> [(&'static str, usize); 5] {
+        let group = self.devices.open_chips().find_map(|chip| *chip.group.lock());
+        [
+            ("open_device", self.devices.open_chips().count()),
+            ("selected_group", group.map_or(0, |id| id as usize + 1)),
+            ("configured_stream", self.streams.count(|stream| stream.is_configured)),
+            ("prof_trace", self.profiler.traces()),
+            ("profiler", self.profiler.is_initialized().into()),
         ]
     }
 }

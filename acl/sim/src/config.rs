@@ -6,6 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::group::MAX_GROUPS;
 use crate::profile::NO_SERVER;
 use crate::{Cann, MAX_DEVICES, Soc, faults};
 
@@ -19,8 +20,10 @@ const POD_DIR: &str = "NPUD_SIM_POD_DIR";
 const LATENCY: &str = "NPUD_SIM_LATENCY";
 const SEED: &str = "NPUD_SIM_SEED";
 const FAULTS: &str = "NPUD_SIM_FAULTS";
-const VARIABLES: [&str; 10] =
-    [DIR, DEVICES, MEMORY, SOC, CANN, SERVER_ID, POD_DIR, LATENCY, SEED, FAULTS];
+const GROUPS: &str = "NPUD_SIM_GROUPS";
+pub(crate) const TWINS: &str = "NPUD_SIM_TWINS";
+const VARIABLES: [&str; 12] =
+    [DIR, DEVICES, MEMORY, SOC, CANN, SERVER_ID, POD_DIR, LATENCY, SEED, FAULTS, GROUPS, TWINS];
 
 /// How to set the simulator up. What is `None` comes from the live host in `dir`, if there is one
 /// and it is a property of the host, and otherwise has its default.
@@ -33,6 +36,8 @@ pub struct Config {
     pub memory: Option<u64>,
     pub soc: Option<Soc>,
     pub cann: Option<Cann>,
+    /// Compute groups per chip, on a 310P.
+    pub groups: Option<u32>,
     pub server_id: Option<u32>,
     /// Hosts with the same directory are the servers of one super pod.
     pub pod_dir: Option<PathBuf>,
@@ -42,6 +47,8 @@ pub struct Config {
     pub faults: Option<String>,
     /// In the syntax of `ASCEND_RT_VISIBLE_DEVICES`.
     pub visible_devices: Option<String>,
+    /// A shared library of host twins, written to `npud_twin.h`.
+    pub twins: Option<PathBuf>,
 }
 
 /// The range from which each task's extra delay is drawn.
@@ -70,7 +77,7 @@ fn describe_host(dir: &Option<PathBuf>) -> String {
     }
 }
 
-fn invalid(variable: &str, reason: impl Into<String>) -> ConfigError {
+pub(crate) fn invalid(variable: &str, reason: impl Into<String>) -> ConfigError {
     ConfigError::Invalid { variable: variable.to_owned(), reason: reason.into() }
 }
 
@@ -98,11 +105,13 @@ impl Config {
             POD_DIR => self.pod_dir = Some(value.into()),
             DEVICES => self.devices = Some(text.parse().map_err(|_| not("a number"))?),
             SERVER_ID => self.server_id = Some(text.parse().map_err(|_| not("a number"))?),
+            TWINS => self.twins = Some(value.into()),
+            GROUPS => self.groups = Some(text.parse().map_err(|_| not("a number"))?),
             SEED => self.seed = Some(text.parse().map_err(|_| not("a number"))?),
             MEMORY => self.memory = Some(parse_size(text).ok_or_else(|| not("a size like 8GiB"))?),
             SOC => {
                 let soc = Soc::ALL.into_iter().find(|soc| soc.label() == text);
-                self.soc = Some(soc.ok_or_else(|| not("910B, 910_93 or 950"))?);
+                self.soc = Some(soc.ok_or_else(|| not("910B, 910_93, 950 or 310P"))?);
             }
             CANN => {
                 let cann = Cann::ALL.into_iter().find(|cann| cann.label() == text);
@@ -131,6 +140,9 @@ impl Config {
         if let Some(bytes) = self.memory.filter(|n| !(1 << 20..=512 << 30).contains(n)) {
             let reason = format!("{bytes} bytes is not between 1MiB and 512GiB");
             return Err(invalid(MEMORY, reason));
+        }
+        if let Some(count) = self.groups.filter(|&count| count > MAX_GROUPS) {
+            return Err(invalid(GROUPS, format!("{count} is more than {MAX_GROUPS}")));
         }
         if let Some(id) = self.server_id.filter(|&id| id >= NO_SERVER) {
             return Err(invalid(SERVER_ID, format!("{id} is not below {NO_SERVER}")));
@@ -170,6 +182,8 @@ pub(crate) struct Machine {
     pub memory: usize,
     pub soc: Soc,
     pub cann: Cann,
+    /// `None` on a product that has no compute groups.
+    pub groups: Option<u32>,
     pub server_id: Option<u32>,
     pub pod_dir: Option<PathBuf>,
 }
@@ -186,10 +200,16 @@ impl Machine {
         let memory = stated.memory.or(host.memory).unwrap_or(64 << 30);
         let pod_dir = stated.pod_dir.clone().or(host.pod_dir);
         let pod_dir = pod_dir.map(std::path::absolute).transpose();
+        let soc = stated.soc.or(host.soc).unwrap_or_default();
+        let has_groups = soc == Soc::Ascend310P;
+        if !has_groups && stated.groups.is_some_and(|count| count > 0) {
+            return Err(invalid(GROUPS, format!("compute groups need {SOC}=310P")));
+        }
         let machine = Self {
             devices: stated.devices.or(host.devices).unwrap_or(2),
             memory: usize::try_from(memory).map_err(|_| invalid(MEMORY, "too large"))?,
-            soc: stated.soc.or(host.soc).unwrap_or_default(),
+            soc,
+            groups: has_groups.then(|| stated.groups.or(host.groups).unwrap_or(MAX_GROUPS)),
             cann: stated.cann.or(host.cann).unwrap_or_default(),
             server_id: stated.server_id.or(host.server_id),
             pod_dir: pod_dir.map_err(|error| invalid(POD_DIR, error.to_string()))?,
@@ -205,11 +225,12 @@ impl Machine {
 
     /// Variables and their values, each ended by a zero byte.
     pub fn encode(&self) -> Vec<u8> {
-        let fields: [(&str, Option<OsString>); 6] = [
+        let fields: [(&str, Option<OsString>); 7] = [
             (DEVICES, Some(self.devices.to_string().into())),
             (MEMORY, Some(self.memory.to_string().into())),
             (SOC, Some(self.soc.label().into())),
             (CANN, Some(self.cann.label().into())),
+            (GROUPS, self.groups.map(|count| count.to_string().into())),
             (SERVER_ID, self.server_id.map(|id| id.to_string().into())),
             (POD_DIR, self.pod_dir.clone().map(Into::into)),
         ];

@@ -85,7 +85,7 @@ impl Sim {
             handle,
             chip: chip.clone(),
             is_primary,
-            default_stream: self.new_stream(chip, handle, &health)?,
+            default_stream: self.new_stream(chip, handle, &health, false)?,
             health,
         };
         self.contexts.insert(handle, Arc::new(context));

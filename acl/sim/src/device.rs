@@ -1,5 +1,6 @@
 //! Chips: their ids, opening and closing them, peer links, and losing one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
 
@@ -19,6 +20,9 @@ pub(crate) struct Chip {
     pub heap: Heap,
     pub engine: Arc<Engine>,
     pub event_count: AtomicUsize,
+    pub stream_ids: Mutex<BTreeSet<i32>>,
+    /// The selected compute group.
+    pub group: Mutex<Option<u32>>,
 }
 
 /// What keeps a chip open.
@@ -137,6 +141,8 @@ impl Sim {
             heap: Heap::new(id, self.machine.memory).map_err(cannot)?,
             engine: Engine::start(self, id).map_err(cannot)?,
             event_count: AtomicUsize::new(0),
+            stream_ids: Mutex::default(),
+            group: Mutex::default(),
         });
         *self.devices.socket(id).chip.write() = Some(chip.clone());
         Ok(chip)

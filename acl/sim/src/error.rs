@@ -4,13 +4,17 @@ pub(crate) mod code {
     pub const INVALID_PARAM: i32 = 100_000;
     pub const REPEAT_INITIALIZE: i32 = 100_002;
     pub const INVALID_FILE: i32 = 100_003;
+    pub const INVALID_PROFILING_CONFIG: i32 = 100_010;
     pub const REPEAT_FINALIZE: i32 = 100_037;
+    pub const PROF_ALREADY_RUN: i32 = 100_042;
+    pub const PROF_NOT_RUN: i32 = 100_043;
     pub const PARAM_INVALID: i32 = 107_000;
     pub const INVALID_DEVICE_ID: i32 = 107_001;
     pub const CONTEXT_NULL: i32 = 107_002;
     pub const STREAM_CONTEXT: i32 = 107_003;
     pub const EVENT_TIMESTAMP_INVALID: i32 = 107_006;
     pub const ADDR_UNALIGNED: i32 = 107_008;
+    pub const GROUP_NOT_CREATE: i32 = 107_014;
     pub const INVALID_MEMORY_TYPE: i32 = 107_016;
     pub const INVALID_HANDLE: i32 = 107_017;
     pub const STREAM_ABORT: i32 = 107_023;

@@ -10,7 +10,6 @@ use crate::context::Health;
 use crate::engine::Work;
 use crate::error::{Result, ensure, failure};
 use crate::handles::Handle;
-use crate::profile::EVENTS_PER_CHIP;
 use crate::sim::Sim;
 
 const TIME_LINE: u32 = 0x8;
@@ -54,13 +53,10 @@ impl Sim {
         let known = flags == IPC || (1..=ORDINARY_FLAGS).contains(&flags);
         ensure!(known, PARAM_INVALID, "{flags:#x} are not event flags");
         let context = self.working_context()?;
-        let take = |count| (count < EVENTS_PER_CHIP).then_some(count + 1);
+        let limit = self.machine.soc.events_per_chip();
+        let take = |count| (count < limit).then_some(count + 1);
         let taken = context.chip.event_count.fetch_update(SeqCst, SeqCst, take);
-        ensure!(
-            taken.is_ok(),
-            NO_EVENT_RESOURCE,
-            "all {EVENTS_PER_CHIP} events of the device are in use"
-        );
+        ensure!(taken.is_ok(), NO_EVENT_RESOURCE, "all {limit} events of the device are in use");
         Ok(self.events.add(Arc::new(Event {
             chip: context.chip.id,
             is_timed: flags & TIME_LINE != 0,

@@ -11,13 +11,18 @@ use crate::error::{Failure, Result};
 use crate::ffi;
 use crate::sim::Sim;
 
-const QUEUEING_FUNCTIONS: [&str; 7] = [
+const QUEUEING_FUNCTIONS: [&str; 12] = [
+    "aclrtLaunchKernel",
+    "aclrtLaunchKernelV2",
+    "aclrtLaunchKernelWithConfig",
     "aclrtLaunchKernelWithHostArgs",
     "aclrtMemcpyAsync",
     "aclrtMemsetAsync",
+    "aclrtProfTrace",
     "aclrtRecordEvent",
     "aclrtReduceAsync",
     "rtKernelLaunch",
+    "rtLaunch",
     "rtReduceAsync",
 ];
 

@@ -15,8 +15,8 @@ pub fn violations(dir: &Path) -> io::Result<Vec<String>> {
     }
 }
 
-/// Counts the objects of a live process by kind: `open_device`, `memory`, `pinned_memory`,
-/// `stream`, `event`, `context`, `module`, `ipc_name` and `ipc_import`. Zeros are left out.
+/// Counts the objects of a live process by kind, such as `memory` or `stream`. Zeros are left out.
+/// `docs/simulator.md` lists the kinds.
 pub fn live_objects(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
     let parse = |item: &str| {
         let (kind, count) = item.split_once('=')?;

@@ -9,6 +9,7 @@ pub enum Soc {
     Ascend910B,
     Ascend910_93,
     Ascend950,
+    Ascend310P,
 }
 
 /// The simulated CANN release.
@@ -19,20 +20,20 @@ pub enum Cann {
     V9_1,
 }
 
-pub(crate) const STREAMS_PER_CHIP: u64 = 1984;
-pub(crate) const EVENTS_PER_CHIP: usize = 65_536;
 /// The server field of an SDID outside a super pod.
 pub(crate) const NO_SERVER: u32 = 0x3FF;
 pub(crate) const NO_POD: u32 = u32::MAX;
 
 impl Soc {
-    pub(crate) const ALL: [Self; 3] = [Self::Ascend910B, Self::Ascend910_93, Self::Ascend950];
+    pub(crate) const ALL: [Self; 4] =
+        [Self::Ascend910B, Self::Ascend910_93, Self::Ascend950, Self::Ascend310P];
 
     pub(crate) fn label(self) -> &'static str {
         match self {
             Self::Ascend910B => "910B",
             Self::Ascend910_93 => "910_93",
             Self::Ascend950 => "950",
+            Self::Ascend310P => "310P",
         }
     }
 
@@ -41,12 +42,26 @@ impl Soc {
             Self::Ascend910B => c"Ascend910B1",
             Self::Ascend910_93 => c"Ascend910_9391",
             Self::Ascend950 => c"Ascend950PR_9599",
+            Self::Ascend310P => c"Ascend310P3",
         }
     }
 
     /// Whether the driver's memory manager is v3 rather than v2.
     pub(crate) fn has_v3_memory(self) -> bool {
         self == Self::Ascend950
+    }
+
+    /// Whether mixed kernels synchronise their cores through an FFTS address.
+    pub(crate) fn has_ffts(self) -> bool {
+        matches!(self, Self::Ascend910B | Self::Ascend910_93)
+    }
+
+    pub(crate) fn streams_per_chip(self) -> u64 {
+        if self == Self::Ascend310P { 1024 } else { 1984 }
+    }
+
+    pub(crate) fn events_per_chip(self) -> usize {
+        if self == Self::Ascend310P { 1023 } else { 65_536 }
     }
 
     /// The tasks that a stream holds before a submit blocks.
@@ -61,12 +76,13 @@ impl Soc {
     pub(crate) fn cube_cores(self) -> u32 {
         match self {
             Self::Ascend950 => 36,
+            Self::Ascend310P => 8,
             _ => 24,
         }
     }
 
     pub(crate) fn vector_cores(self) -> u32 {
-        2 * self.cube_cores()
+        if self == Self::Ascend310P { 7 } else { 2 * self.cube_cores() }
     }
 
     /// Whether two chips of one host have a path between them.

@@ -12,11 +12,13 @@ use crate::device::Devices;
 use crate::error::{Result, ensure};
 use crate::event::Event;
 use crate::faults::Faults;
+use crate::group::GroupInfo;
 use crate::handles::Handles;
 use crate::host::Host;
 use crate::ipc::{Exports, Imports};
-use crate::kernel::Kernels;
+use crate::kernel::{Kernels, TwinLibrary};
 use crate::memory::PinnedMemory;
+use crate::profiler::Profiler;
 use crate::stream::Stream;
 use crate::{Cann, Config, ConfigError, Latency};
 
@@ -41,6 +43,8 @@ pub(crate) struct Sim {
     pub streams: Handles<Stream>,
     pub events: Handles<Event>,
     pub kernels: Kernels,
+    pub group_infos: Handles<GroupInfo>,
+    pub profiler: Profiler,
     pub pinned: PinnedMemory,
     pub exports: Mutex<Exports>,
     pub imports: RwLock<Imports>,
@@ -71,6 +75,7 @@ fn start(
     }
     let config = config()?;
     config.check()?;
+    let twins = config.twins.as_deref().map(TwinLibrary::open).transpose()?;
     let (host, machine) = Host::join(&config)?;
     let faults = config.fault_rules(machine.devices)?;
     let sim = Sim {
@@ -83,7 +88,9 @@ fn start(
         contexts: Handles::new("context"),
         streams: Handles::new("stream"),
         events: Handles::new("event"),
-        kernels: Kernels::new(),
+        kernels: Kernels::new(twins),
+        group_infos: Handles::new("group info"),
+        profiler: Profiler::new(),
         pinned: PinnedMemory::default(),
         exports: Mutex::default(),
         imports: RwLock::default(),

@@ -11,8 +11,8 @@ use crate::error::{Result, ensure};
 use crate::faults;
 use crate::handles::Handle;
 use crate::host::Resource;
-use crate::profile::STREAMS_PER_CHIP;
 use crate::sim::Sim;
+use crate::{Cann, Soc};
 
 const ABORT_TIME: Duration = Duration::from_millis(10);
 
@@ -20,6 +20,9 @@ pub(crate) struct Stream {
     pub chip: Arc<Chip>,
     pub context: Handle,
     pub queue: Arc<Queue>,
+    id: i32,
+    /// Made with a priority or flags.
+    pub is_configured: bool,
 }
 
 impl Sim {
@@ -28,14 +31,20 @@ impl Sim {
         chip: &Arc<Chip>,
         context: Handle,
         health: &Arc<Health>,
+        is_configured: bool,
     ) -> Result<Arc<Stream>> {
-        let id = chip.id;
+        let (id, limit) = (chip.id, self.machine.soc.streams_per_chip());
         ensure!(
-            self.host.claim(Resource::Streams, id, 1, STREAMS_PER_CHIP),
+            self.host.claim(Resource::Streams, id, 1, limit),
             NO_STREAM_RESOURCE,
-            "all {STREAMS_PER_CHIP} streams of device {id} are in use"
+            "all {limit} streams of device {id} are in use"
         );
+        let mut taken = chip.stream_ids.lock();
+        let lowest_free = taken.iter().fold(0, |free, &used| free + i32::from(used == free));
+        taken.insert(lowest_free);
         Ok(Arc::new(Stream {
+            id: lowest_free,
+            is_configured,
             chip: chip.clone(),
             context,
             queue: chip.engine.add_queue(health.clone()),
@@ -45,6 +54,7 @@ impl Sim {
     /// Drops what is still queued, and gives the stream back to the chip.
     pub fn retire_stream(&self, stream: &Stream) {
         stream.chip.engine.remove_queue(&stream.queue);
+        stream.chip.stream_ids.lock().remove(&stream.id);
         self.host.release(Resource::Streams, stream.chip.id, 1);
     }
 
@@ -67,10 +77,36 @@ impl Sim {
         Ok(stream)
     }
 
-    pub fn create_stream(&self) -> Result<Handle> {
+    pub fn create_stream(&self, priority: u32, flags: u32) -> Result<Handle> {
+        self.check_stream_flags(flags)?;
         let context = self.working_context()?;
-        let stream = self.new_stream(&context.chip, context.handle, &context.health)?;
+        let configured = priority != 0 || flags != 0;
+        let stream = self.new_stream(&context.chip, context.handle, &context.health, configured)?;
         Ok(self.streams.add(stream))
+    }
+
+    /// Like the real call, it ignores the bits that its release does not know.
+    fn check_stream_flags(&self, flags: u32) -> Result {
+        const PERSISTENT: u32 = 4;
+        const HUGE: u32 = 8;
+        const CPU_SCHEDULE: u32 = 16;
+        const DEVICE_USE_ONLY: u32 = 32;
+
+        let flags = flags & if self.machine.cann == Cann::V8_1 { 0x3 } else { 0x3F };
+        let possible = flags & HUGE == 0 || self.machine.soc != Soc::Ascend310P;
+        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P has no huge streams");
+        let alone = flags & DEVICE_USE_ONLY == 0 || flags == DEVICE_USE_ONLY;
+        ensure!(alone, PARAM_INVALID, "DEVICE_USE_ONLY goes with no other flag");
+        let ordinary = flags & (PERSISTENT | CPU_SCHEDULE | DEVICE_USE_ONLY) == 0;
+        ensure!(ordinary, FEATURE_NOT_SUPPORT, "model and device-side streams are not simulated");
+        Ok(())
+    }
+
+    pub fn stream_id(&self, handle: Handle) -> Result<i32> {
+        match handle {
+            0 => Ok(self.current_context()?.default_stream.id),
+            _ => Ok(self.streams.get(handle)?.id),
+        }
     }
 
     pub fn destroy_stream(&self, handle: Handle, force: bool) -> Result {
@@ -112,6 +148,8 @@ impl Sim {
     pub fn abort_stream(&self, handle: Handle) -> Result {
         let stream = self.own_stream(handle)?;
         self.devices.check_present(stream.chip.id)?;
+        let possible = self.machine.soc != Soc::Ascend310P;
+        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot abort a stream");
         // Work goes on meanwhile: nothing is safe to free until the call returns.
         thread::sleep(ABORT_TIME);
         stream.chip.engine.abort(&stream.queue);

@@ -7,6 +7,7 @@ mod schedule;
 mod task;
 
 use std::io;
+use std::ops::Range;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,6 +22,7 @@ pub(crate) use task::{STEP_BYTES, Step, Task, Work};
 
 use crate::context::Health;
 use crate::error::{Result, ensure, failure};
+use crate::kernel::{Arguments, Launch};
 use crate::sim::Sim;
 use crate::sys;
 
@@ -199,6 +201,28 @@ impl Engine {
             lane.wake_at = lane.wake_at.min(target);
             self.progress.wait(schedule);
         }
+    }
+
+    /// Where the device-side arguments of the queued launches are now: at the source of the
+    /// upload that is still queued ahead, or else in place.
+    pub fn device_arguments(&self) -> Vec<Range<usize>> {
+        let mut blocks = Vec::new();
+        for lane in self.schedule.lock().lanes.values() {
+            for (index, task) in lane.tasks.iter().enumerate() {
+                let Work::Launch(Launch { args: Arguments::Device(block), .. }) = &task.work else {
+                    continue;
+                };
+                let upload = lane.tasks.range(..index).rev().find_map(|task| match task.work {
+                    Work::Copy { to, from, len } if (to..to + len).contains(&block.start) => {
+                        let skipped = block.start - to;
+                        Some(from + skipped..from + len.min(skipped + block.len()))
+                    }
+                    _ => None,
+                });
+                blocks.push(upload.unwrap_or_else(|| block.clone()));
+            }
+        }
+        blocks
     }
 
     pub fn holds(&self, matches: impl Fn(&Work) -> bool) -> bool {

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Failure, Result, code, failure};
 use crate::event::Record;
-use crate::kernel::Function;
+use crate::kernel::Launch;
 use crate::sim::Sim;
 
 /// The most bytes that one step moves, so that other streams get their turn.
@@ -32,12 +32,13 @@ pub(crate) enum Work {
         value: u8,
         len: usize,
     },
-    Launch(Arc<Function>, Arc<[u8]>),
+    Launch(Launch),
     Record(Arc<Record>),
+    /// A marker for the profiler.
+    Trace,
 }
 
 impl Work {
-    /// A kernel is taken to use any address that is among its aligned argument words.
     pub fn uses(&self, memory: &Range<usize>) -> bool {
         let overlaps = |start: usize, len: usize| start < memory.end && memory.start < start + len;
         match self {
@@ -45,11 +46,8 @@ impl Work {
                 overlaps(to, len) || overlaps(from, len)
             }
             &Self::Fill { to, len, .. } => overlaps(to, len),
-            Self::Launch(_, args) => {
-                let mut words = args.as_chunks().0.iter();
-                words.any(|&word| memory.contains(&usize::from_le_bytes(word)))
-            }
-            Self::Record(_) => false,
+            Self::Launch(launch) => launch.args.uses(memory),
+            Self::Record(_) | Self::Trace => false,
         }
     }
 
@@ -57,7 +55,7 @@ impl Work {
         match self {
             Self::Copy { .. } | Self::Reduce { .. } | Self::Fill { .. } => code::SYS_DMA,
             Self::Launch(..) => code::AICORE_EXCEPTION,
-            Self::Record(_) => code::INTERNAL_ERROR,
+            Self::Record(_) | Self::Trace => code::INTERNAL_ERROR,
         }
     }
 }
@@ -137,7 +135,11 @@ impl Task {
                 sim.reach(chip, to + done, piece)?.fill(value);
                 Ok(next)
             }
-            Work::Launch(function, args) => function.run(sim, chip, args, done),
+            Work::Launch(launch) => launch.run(sim, chip, done),
+            Work::Trace => {
+                sim.profiler.count_trace();
+                Ok(Step::Done)
+            }
             Work::Record(record) => {
                 record.finish(Some(Instant::now()));
                 Ok(Step::Done)

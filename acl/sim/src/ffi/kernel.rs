@@ -1,11 +1,10 @@
-//! Binaries and launches.
+//! Binaries and their functions.
 
-use std::ffi::{c_char, c_void};
+use std::ffi::c_char;
 
 use super::{ACL, Out, RT, c_bytes, c_slice, call, nonzero, output, required};
 use crate::error::{Result, ensure};
 use crate::handles::Handle;
-use crate::kernel::MAX_BLOCKS;
 
 /// `aclrtBinaryLoadOption`
 #[repr(C)]
@@ -76,27 +75,6 @@ pub(super) extern "C" fn aclrtBinaryUnLoad(module: Handle) -> i32 {
 }
 
 #[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtLaunchKernelWithHostArgs(
-    function: Handle,
-    blocks: u32,
-    stream: Handle,
-    _config: *const c_void,
-    args: *const u8,
-    args_len: usize,
-    _placeholders: *const c_void,
-    placeholder_count: usize,
-) -> i32 {
-    // SAFETY: `args` is null or holds `args_len` bytes, of which CANN keeps 32 bits.
-    let args = unsafe { c_slice(args, args_len & 0xFFFF_FFFF) };
-    call("aclrtLaunchKernelWithHostArgs", |sim| {
-        let (function, args) = (nonzero(function, ACL)?, required(args, ACL)?);
-        let plain = placeholder_count == 0;
-        ensure!(plain, FEATURE_NOT_SUPPORT, "placeholders are not simulated");
-        sim.launch(sim.kernels.function(function)?, blocks, args, stream)
-    })
-}
-
-#[unsafe(no_mangle)]
 pub(super) unsafe extern "C" fn rtDevBinaryRegister(
     binary: Option<&DevBinary>,
     module: Out<'_, Handle>,
@@ -127,24 +105,5 @@ pub(super) unsafe extern "C" fn rtFunctionRegister(
     call("rtFunctionRegister", |sim| {
         let symbol = String::from_utf8_lossy(required(symbol, RT)?);
         sim.kernels.register_stub(nonzero(module, RT)?, nonzero(stub, RT)?, &symbol)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtKernelLaunch(
-    stub: usize,
-    blocks: u32,
-    args: *const u8,
-    args_len: u32,
-    _sm_desc: *const c_void,
-    stream: Handle,
-) -> i32 {
-    // SAFETY: `args` is null or holds `args_len` bytes.
-    let args = unsafe { c_slice(args, args_len as usize) };
-    call("rtKernelLaunch", |sim| {
-        let (stub, args) = (nonzero(stub, RT)?, required(args, RT)?);
-        let fits = blocks <= MAX_BLOCKS;
-        ensure!(fits, PARAM_INVALID, "{blocks} blocks exceed {MAX_BLOCKS}");
-        sim.launch(sim.kernels.stub(stub)?, blocks, args, stream)
     })
 }

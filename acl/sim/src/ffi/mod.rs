@@ -5,10 +5,14 @@
 
 #![allow(non_snake_case)]
 
+mod args;
 mod device;
+mod group;
 mod ipc;
 mod kernel;
+mod launch;
 mod memory;
+mod profiler;
 mod stream;
 mod symbols;
 
@@ -49,6 +53,13 @@ fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
         Ok(Err(failure)) => report(function, failure),
         Err(_) => report(function, failure!(INTERNAL_ERROR, "the simulator panicked")),
     }
+}
+
+/// As [`call`], for a function that returns a handle, or null on failure.
+fn call_for_handle(function: &str, body: impl FnOnce(&'static Sim) -> Result<usize>) -> usize {
+    let mut handle = 0;
+    call(function, |sim| body(sim).map(|made| handle = made));
+    handle
 }
 
 #[cold]

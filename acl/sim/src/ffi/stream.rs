@@ -5,7 +5,23 @@ use crate::handles::Handle;
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn aclrtCreateStream(stream: Out<'_, Handle>) -> i32 {
-    call("aclrtCreateStream", |sim| output(stream, ACL, || sim.create_stream()))
+    call("aclrtCreateStream", |sim| output(stream, ACL, || sim.create_stream(0, 0)))
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn aclrtCreateStreamWithConfig(
+    stream: Out<'_, Handle>,
+    priority: u32,
+    flags: u32,
+) -> i32 {
+    call("aclrtCreateStreamWithConfig", |sim| {
+        output(stream, ACL, || sim.create_stream(priority, flags))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn aclrtStreamGetId(stream: Handle, id: Out<'_, i32>) -> i32 {
+    call("aclrtStreamGetId", |sim| output(id, ACL, || sim.stream_id(stream)))
 }
 
 #[unsafe(no_mangle)]

@@ -2,7 +2,7 @@
 
 use std::ffi::c_void;
 
-use super::{device, ipc, kernel, memory, stream};
+use super::{args, device, group, ipc, kernel, launch, memory, profiler, stream};
 use crate::Cann;
 use crate::sim::Sim;
 
@@ -41,6 +41,8 @@ fn in_every_cann(name: &str) -> Option<*const c_void> {
             device::aclrtSetCurrentContext,
             device::aclrtGetCurrentContext,
             stream::aclrtCreateStream,
+            stream::aclrtCreateStreamWithConfig,
+            stream::aclrtStreamGetId,
             stream::aclrtDestroyStream,
             stream::aclrtDestroyStreamForce,
             stream::aclrtSynchronizeStream,
@@ -68,7 +70,30 @@ fn in_every_cann(name: &str) -> Option<*const c_void> {
             kernel::rtDevBinaryRegister,
             kernel::rtDevBinaryUnRegister,
             kernel::rtFunctionRegister,
-            kernel::rtKernelLaunch,
+            launch::aclrtLaunchKernel,
+            launch::aclrtLaunchKernelWithConfig,
+            launch::rtKernelLaunch,
+            launch::rtConfigureCall,
+            launch::rtSetupArgument,
+            launch::rtLaunch,
+            launch::rtGetC2cCtrlAddr,
+            args::aclrtKernelArgsInit,
+            args::aclrtKernelArgsAppend,
+            args::aclrtKernelArgsAppendPlaceHolder,
+            args::aclrtKernelArgsGetPlaceHolderBuffer,
+            args::aclrtKernelArgsFinalize,
+            group::aclrtSetGroup,
+            group::aclrtGetGroupCount,
+            group::aclrtCreateGroupInfo,
+            group::aclrtDestroyGroupInfo,
+            group::aclrtGetAllGroupInfo,
+            group::aclrtGetGroupInfoDetail,
+            profiler::aclprofInit,
+            profiler::aclprofCreateConfig,
+            profiler::aclprofStart,
+            profiler::aclprofStop,
+            profiler::aclprofDestroyConfig,
+            profiler::aclprofFinalize,
             ipc::rtIpcSetMemoryName,
             ipc::rtIpcDestroyMemoryName,
             ipc::rtIpcOpenMemory,
@@ -89,7 +114,10 @@ fn absent_from_8_1(name: &str) -> Option<*const c_void> {
             memory::aclrtMemGetAddressRange,
             memory::aclrtReduceAsync,
             kernel::aclrtBinaryLoadFromData,
-            kernel::aclrtLaunchKernelWithHostArgs,
+            launch::aclrtLaunchKernelV2,
+            launch::aclrtLaunchKernelWithHostArgs,
+            launch::aclrtGetHardwareSyncAddr,
+            profiler::aclrtProfTrace,
             ipc::aclrtIpcMemGetExportKey,
             ipc::aclrtIpcMemSetImportPid,
             ipc::aclrtIpcMemImportByKey,

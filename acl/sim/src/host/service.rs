@@ -107,8 +107,7 @@ impl Sim {
                 Ok((pid.to_string(), None))
             }
             Request::Objects => {
-                let open = ("open_device", self.devices.open_chips().count());
-                let counts = self.census(None).into_iter().chain([open]);
+                let counts = self.census(None).into_iter().chain(self.gauges());
                 let items = counts.filter(|&(_, count)| count > 0);
                 let text = items.map(|(kind, count)| format!("{kind}={count} "));
                 Ok((text.collect(), None))

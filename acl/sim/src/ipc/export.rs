@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
 use super::{Name, Ticket, unknown_name};
+use crate::Soc;
 use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::Member;
 use crate::memory::{Arena, arena_offset, chip_of};
@@ -54,6 +55,7 @@ struct Export {
     address: usize,
     len: usize,
     page: usize,
+    open_to_peers: bool,
     /// The starts of the allocations that it covers.
     blocks: Vec<usize>,
     /// When each (SDID on another server, TGID) was listed. `None` admits anyone.
@@ -170,6 +172,7 @@ impl Sim {
             address,
             len,
             page: layout.page,
+            open_to_peers: layout.is_p2p || self.machine.soc != Soc::Ascend310P,
             blocks,
             whitelist: whitelisted.then(HashMap::new),
             openings: Vec::new(),
@@ -249,6 +252,8 @@ impl Sim {
             let message = format_args!("process {tgid} has not been whitelisted since it started");
             return Err(Failure::new(code, message));
         }
+        let reachable = export.open_to_peers || importer.sdid == name.sdid;
+        ensure!(reachable, DRV_INTERNAL_ERROR, "another device needs memory with a _P2P policy");
         let ticket = Ticket::issue(&export.arena, &mut exports.last_ticket);
         let ticket = ticket.ok_or_else(|| failure!(DRV_INTERNAL_ERROR, "too many open imports"))?;
         if export.openings.len().is_power_of_two() {

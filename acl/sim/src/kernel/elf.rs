@@ -1,42 +1,93 @@
 //! Reads and writes Ascend kernel objects.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 
 use object::read::elf::ElfFile64;
 use object::{LittleEndian, Object, ObjectSection, ObjectSymbol, SymbolKind, SymbolScope};
 
 use super::twins;
 
+const META: &str = ".ascend.meta";
+/// Types of record in a function's meta section.
+const KERNEL_TYPE: usize = 1;
+const CROSS_CORE_SYNC: usize = 2;
+const CORE_RATIO: usize = 3;
+/// In the object's own meta section, a record that has the loader patch the FFTS address in.
+const PATCHED_FFTS: (usize, u32) = (4, 2);
+
+/// What the runtime concludes from a function's name and metadata.
+#[derive(Clone, Copy)]
+pub(super) struct Traits {
+    pub is_mixed: bool,
+    /// On a chip with FFTS, its first argument is the sync address.
+    pub takes_sync_address: bool,
+}
+
+fn without_mix_suffix(symbol: &str) -> Option<&str> {
+    symbol.strip_suffix("_mix_aic").or(symbol.strip_suffix("_mix_aiv"))
+}
+
+/// The type and first word of each record in a meta section.
+fn records(mut section: &[u8]) -> Vec<(usize, u32)> {
+    let mut records = Vec::new();
+    while let Some((&[a, b, c, d], rest)) = section.split_first_chunk()
+        && let Some((value, rest)) = rest.split_at_checked(u16::from_le_bytes([c, d]).into())
+    {
+        if let Some(&word) = value.first_chunk() {
+            records.push((u16::from_le_bytes([a, b]).into(), u32::from_le_bytes(word)));
+        }
+        section = rest;
+    }
+    records
+}
+
 /// The functions that an object offers. Like the real loader, this checks neither the first four
 /// bytes nor the machine.
-pub(super) fn function_names(object: &[u8]) -> object::Result<BTreeSet<String>> {
+pub(super) fn functions(object: &[u8]) -> object::Result<BTreeMap<String, Traits>> {
     let patched = [b"\x7fELF", object.get(4..).unwrap_or_default()].concat();
     let file = ElfFile64::<LittleEndian>::parse(&*patched)?;
+    let mut metas = BTreeMap::new();
     for section in file.sections() {
-        section.data()?;
-    }
-    let mut names = BTreeSet::new();
-    for symbol in file.symbols() {
-        if symbol.kind() == SymbolKind::Text && symbol.scope() == SymbolScope::Dynamic {
-            let name = symbol.name()?;
-            let mixed = name.strip_suffix("_mix_aic").or(name.strip_suffix("_mix_aiv"));
-            names.insert(mixed.unwrap_or(name).to_owned());
+        let data = section.data()?;
+        if let Some(name) = section.name().ok().filter(|name| name.starts_with(META)) {
+            metas.insert(name, records(data));
         }
     }
-    Ok(names)
+    let has = |section: &str, record| metas.get(section).is_some_and(|r| r.contains(&record));
+    let loader_patches = has(META, PATCHED_FFTS);
+    let mut functions = BTreeMap::new();
+    for symbol in file.symbols() {
+        if symbol.kind() == SymbolKind::Text && symbol.scope() == SymbolScope::Dynamic {
+            let symbol = symbol.name()?;
+            let (meta, stem) = (format!("{META}.{symbol}"), without_mix_suffix(symbol));
+            let syncs = has(&meta, (CROSS_CORE_SYNC, 1));
+            // A kernel for cube or vector cores alone is mixed by its flag, not by its name.
+            let one_kind = [2, 3, 6, 7].into_iter().any(|kind| has(&meta, (KERNEL_TYPE, kind)));
+            let is_mixed = if one_kind { syncs } else { stem.is_some() };
+            let takes_sync_address = (is_mixed || syncs) && !loader_patches;
+            let name = stem.unwrap_or(symbol).to_owned();
+            functions.entry(name).or_insert(Traits { is_mixed, takes_sync_address });
+        }
+    }
+    Ok(functions)
 }
 
 /// A kernel object that names the built-in twins.
 pub fn kernel_object() -> Vec<u8> {
-    kernel_object_naming(&twins::BUILT_IN.map(|(name, _)| name))
+    kernel_object_naming(&[twins::BASIC_SYMBOLS, twins::PROBE_SYMBOLS].concat())
+}
+
+/// A kernel object that names only the twins that show what a launch delivered.
+pub fn probe_object() -> Vec<u8> {
+    kernel_object_naming(twins::PROBE_SYMBOLS)
 }
 
 /// A kernel object in the real format with these functions, and no code in them.
 pub fn kernel_object_naming(names: &[&str]) -> Vec<u8> {
     const CODE_BYTES: usize = 64;
     const GLOBAL_FUNCTION: usize = 0x12;
-    const KERNEL_TYPE: usize = 1;
     const AI_CORE: usize = 1;
+    const MIXED_LED_BY_CUBE: usize = 4;
 
     let mut strings = vec![0];
     let mut symbols = vec![0; SYMBOL_BYTES];
@@ -46,14 +97,19 @@ pub fn kernel_object_naming(names: &[&str]) -> Vec<u8> {
         symbols.extend(pack(&[(index * CODE_BYTES, 8), (CODE_BYTES, 8)]));
     }
     let code = vec![0; names.len() * CODE_BYTES];
-    let meta = pack(&[(KERNEL_TYPE, 2), (4, 2), (AI_CORE, 4)]);
+    let record = |kind, value| pack(&[(kind, 2), (4, 2), (value, 4)]);
+    let plain = record(KERNEL_TYPE, AI_CORE);
+    let one_to_two = record(CORE_RATIO, 1 | (2 << 16));
+    let mixed =
+        [record(KERNEL_TYPE, MIXED_LED_BY_CUBE), record(CROSS_CORE_SYNC, 1), one_to_two].concat();
 
     let mut writer = Writer::new();
     writer.section(".text", Kind::Code, &code);
     writer.section(".strtab", Kind::Strings, &strings);
     writer.section(".symtab", Kind::Symbols, &symbols);
     for name in names {
-        writer.section(&format!(".ascend.meta.{name}"), Kind::Note, &meta);
+        let meta = if without_mix_suffix(name).is_some() { &mixed } else { &plain };
+        writer.section(&format!("{META}.{name}"), Kind::Note, meta);
     }
     writer.finish()
 }

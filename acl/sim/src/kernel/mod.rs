@@ -1,21 +1,32 @@
-//! Modules, their functions, and launches.
+//! Modules and their functions.
 
+mod args_handle;
+mod attributes;
+mod call_buffer;
 mod elf;
+mod launch;
+#[allow(unsafe_code)]
+mod library;
+mod running;
 mod twins;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
 
-pub use elf::{kernel_object, kernel_object_naming};
+pub(crate) use args_handle::ArgsHandle;
+pub(crate) use attributes::Attribute;
+pub(crate) use call_buffer::CallBuffer;
+pub use elf::{kernel_object, kernel_object_naming, probe_object};
+pub(crate) use launch::{Arguments, Launch, Placeholder};
+pub(crate) use library::TwinLibrary;
 
-use crate::engine::{Step, Work};
-use crate::error::{Failure, Result, ensure, failure};
+use crate::engine::Work;
+use crate::error::{Result, ensure, failure};
 use crate::handles::{Handle, Handles};
 use crate::sim::Sim;
 
-pub(crate) const MAX_BLOCKS: u32 = 65_535;
 const ELF_MAGICS: [u32; 4] = [0x4355_4245, 0x4141_5246, 0x4149_4343, 0x4141_5243];
 const PLAIN_MAGICS: [u32; 3] = [0xABCE_ED50, 0xABCE_ED51, 0xABCE_ED52];
 
@@ -23,7 +34,7 @@ struct Module {
     /// The context that was current at the load, if any, and its chip.
     context: Option<Handle>,
     chip: Option<u32>,
-    names: BTreeSet<String>,
+    traits: BTreeMap<String, elf::Traits>,
     /// The function handles given out so far.
     handles: Mutex<BTreeMap<String, Handle>>,
 }
@@ -31,34 +42,24 @@ struct Module {
 pub(crate) struct Function {
     module: Arc<Module>,
     name: String,
-    twin: Option<twins::Twin>,
+    twin: Option<Twin>,
+    traits: elf::Traits,
+}
+
+#[derive(Clone, Copy)]
+enum Twin {
+    BuiltIn(twins::BuiltIn),
+    User(library::UserTwin),
 }
 
 impl Function {
-    fn new(module: &Arc<Module>, name: &str) -> Result<Arc<Self>> {
-        let known = module.names.contains(name);
-        ensure!(known, PARAM_INVALID, "the binary has no function {name:?}");
-        Ok(Arc::new(Self {
-            module: module.clone(),
-            name: name.to_owned(),
-            twin: twins::find(name),
-        }))
-    }
-
-    fn twin(&self) -> Result<twins::Twin> {
+    fn twin(&self) -> Result<Twin> {
         self.twin.ok_or_else(|| {
             failure!(
                 FEATURE_NOT_SUPPORT,
                 "kernel {:?} has no host twin, and the simulator cannot run AI Core code",
                 self.name
             )
-        })
-    }
-
-    pub fn run(&self, sim: &Sim, chip: u32, args: &[u8], position: usize) -> Result<Step> {
-        let launch = twins::Launch { sim, chip, args, position };
-        self.twin()?(&launch).map_err(|Failure { code, message }| {
-            Failure::new(code, format_args!("kernel {}: {message}", self.name))
         })
     }
 }
@@ -68,15 +69,26 @@ pub(crate) struct Kernels {
     functions: Handles<Function>,
     /// Functions by the key that `rtFunctionRegister` was given.
     stubs: RwLock<BTreeMap<usize, Arc<Function>>>,
+    library: Option<TwinLibrary>,
 }
 
 impl Kernels {
-    pub fn new() -> Self {
+    pub fn new(library: Option<TwinLibrary>) -> Self {
         Self {
             modules: Handles::new("binary"),
             functions: Handles::new("function"),
             stubs: RwLock::default(),
+            library,
         }
+    }
+
+    fn new_function(&self, module: &Arc<Module>, name: &str) -> Result<Arc<Function>> {
+        let traits = module.traits.get(name);
+        let &traits =
+            traits.ok_or_else(|| failure!(PARAM_INVALID, "the binary has no function {name:?}"))?;
+        let users = self.library.as_ref().and_then(|library| library.find(name));
+        let twin = users.map(Twin::User).or_else(|| twins::find(name).map(Twin::BuiltIn));
+        Ok(Arc::new(Function { module: module.clone(), name: name.to_owned(), twin, traits }))
     }
 
     pub fn count(&self, on: impl Fn(Option<u32>) -> bool) -> usize {
@@ -89,7 +101,7 @@ impl Kernels {
         if let Some(&handle) = handles.get(name) {
             return Ok(handle);
         }
-        let handle = self.functions.add(Function::new(&module, name)?);
+        let handle = self.functions.add(self.new_function(&module, name)?);
         handles.insert(name.to_owned(), handle);
         Ok(handle)
     }
@@ -99,7 +111,8 @@ impl Kernels {
     }
 
     pub fn register_stub(&self, module: Handle, stub: usize, name: &str) -> Result {
-        let function = Function::new(&self.modules.get(module)?, name)
+        let function = self
+            .new_function(&self.modules.get(module)?, name)
             .map_err(|unknown| unknown.with_code(crate::error::code::INTERNAL_ERROR))?;
         let mut stubs = self.stubs.write();
         let taken = stubs.contains_key(&stub);
@@ -129,12 +142,12 @@ impl Kernels {
 impl Sim {
     pub fn load_module(&self, object: &[u8], magic: Option<u32>) -> Result<Handle> {
         ensure!(!object.is_empty(), PARAM_INVALID, "the binary is empty");
-        let names = match magic {
-            Some(magic) if PLAIN_MAGICS.contains(&magic) => BTreeSet::new(),
+        let traits = match magic {
+            Some(magic) if PLAIN_MAGICS.contains(&magic) => BTreeMap::new(),
             Some(magic) if !ELF_MAGICS.contains(&magic) => {
                 return Err(failure!(PARAM_INVALID, "{magic:#x} is no binary's magic"));
             }
-            _ => elf::function_names(object)
+            _ => elf::functions(object)
                 .map_err(|error| failure!(PARAM_INVALID, "bad kernel object: {error}"))?,
         };
         let context = self.current_context().ok();
@@ -143,7 +156,7 @@ impl Sim {
         Ok(self.kernels.modules.add(Arc::new(Module {
             context: context.map(|context| context.handle),
             chip,
-            names,
+            traits,
             handles: Mutex::default(),
         })))
     }
@@ -151,7 +164,9 @@ impl Sim {
     pub fn unload_module(&self, handle: Handle) -> Result {
         let module = self.kernels.modules.remove(handle)?;
         self.kernels.forget_functions(&module);
-        if self.is_queued(|w| matches!(w, Work::Launch(f, _) if Arc::ptr_eq(&f.module, &module))) {
+        if self
+            .is_queued(|w| matches!(w, Work::Launch(l) if Arc::ptr_eq(&l.function.module, &module)))
+        {
             let detail = format_args!("binary {handle:#x} was unloaded under a queued launch");
             self.violation("unload-in-use", detail);
         }
@@ -161,28 +176,5 @@ impl Sim {
             self.violation("unload-context", detail);
         }
         Ok(())
-    }
-
-    pub fn launch(
-        &self,
-        function: Arc<Function>,
-        blocks: u32,
-        args: &[u8],
-        stream: Handle,
-    ) -> Result {
-        ensure!(blocks > 0, PARAM_INVALID, "a launch needs a block");
-        ensure!(!args.is_empty(), PARAM_INVALID, "a launch needs arguments");
-        let stream = self.own_stream(stream)?;
-        ensure!(
-            function.module.chip.is_none_or(|id| id == stream.chip.id),
-            PARAM_INVALID,
-            "the kernel was loaded on another device"
-        );
-        function.twin()?;
-        if blocks > MAX_BLOCKS {
-            let detail = format_args!("{blocks} blocks do not fit the task's 16 bits");
-            self.violation("block-count", detail);
-        }
-        self.submit(&stream, Work::Launch(function, args.into()))
     }
 }

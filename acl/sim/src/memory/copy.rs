@@ -66,8 +66,7 @@ impl Sim {
             region.check_alive(self)?;
         }
         if let (Home::Chip(a), Home::Chip(b)) = (to.home(), from.home()) {
-            let link = |chip, peer| self.devices.check_link(chip, peer);
-            link(a, b).or_else(|_| link(b, a))?;
+            from.check_path(self, a).or_else(|_| to.check_path(self, b))?;
         }
         self.audit_overlap(to, from);
         to.copy_from(from);
@@ -123,6 +122,8 @@ impl Sim {
     /// Queues an int32 sum.
     pub fn reduce_async(&self, to: usize, from: usize, len: usize, stream: Handle) -> Result {
         let stream = self.own_stream(stream)?;
+        let possible = self.machine.soc != crate::Soc::Ascend310P;
+        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot reduce int32");
         ensure!(
             (to | from | len).is_multiple_of(4),
             ADDR_UNALIGNED,

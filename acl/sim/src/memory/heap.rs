@@ -32,6 +32,21 @@ pub(crate) fn arena_offset(address: usize) -> usize {
     address % WINDOW
 }
 
+/// The addresses that the runtime keeps for itself on a chip, above any allocation.
+#[derive(Clone, Copy)]
+pub(crate) enum Reserved {
+    Sync = 0,
+    Overflow = 1 << 20,
+    /// Where a running kernel finds the copy of its arguments, of up to 4 GiB.
+    Arguments = 2 << 20,
+}
+
+impl Reserved {
+    pub fn on(self, chip: u32) -> usize {
+        FIRST_ADDRESS + chip as usize * WINDOW + WINDOW / 2 - (8 << 30) + self as usize
+    }
+}
+
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
     /// What was asked for, and all that copies and kernels may touch.
@@ -39,6 +54,8 @@ pub(crate) struct Layout {
     /// What it takes from the chip.
     pub span: usize,
     pub page: usize,
+    /// Allocated with a `_P2P` policy.
+    pub is_p2p: bool,
 }
 
 impl Layout {
@@ -46,6 +63,7 @@ impl Layout {
         const HUGE_ONLY: [u32; 2] = [1, 4];
         const NORMAL_ONLY: [u32; 2] = [2, 5];
         const GIANT_ONLY: [u32; 2] = [6, 7];
+        const P2P: [u32; 4] = [3, 4, 5, 7];
         // Higher bits choose a bandwidth class.
         let page = match policy & 0xFF {
             policy if GIANT_ONLY.contains(&policy) => GIANT_PAGE,
@@ -57,7 +75,7 @@ impl Layout {
         let needed = size.next_multiple_of(32) + padding;
         let shares_a_page = page == PAGE && needed < PAGE;
         let span = needed.next_multiple_of(if shares_a_page { 64 } else { page });
-        Self { size, span, page }
+        Self { size, span, page, is_p2p: P2P.contains(&(policy & 0xFF)) }
     }
 
     fn alignment(self) -> usize {

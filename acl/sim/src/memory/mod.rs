@@ -12,10 +12,11 @@ use std::ops::Range;
 pub(crate) use arena::{Arena, TICKETS};
 pub(crate) use copy::{Operand, direction_of};
 use heap::Layout;
-pub(crate) use heap::{Heap, arena_offset, chip_of};
+pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of};
 pub(crate) use pinned::PinnedMemory;
 pub(crate) use region::{Home, Region};
 
+use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::host::Resource;
 use crate::sim::Sim;
@@ -26,7 +27,7 @@ const HUGE_PAGE: usize = 2 << 20;
 const GIANT_PAGE: usize = 1 << 30;
 
 /// What new memory is full of.
-const JUNK: u8 = 0xA5;
+pub(crate) const JUNK: u8 = 0xA5;
 
 impl Sim {
     pub fn malloc(&self, size: usize, policy: u32, padded: bool) -> Result<usize> {
@@ -69,7 +70,7 @@ impl Sim {
     }
 
     pub fn audit_release(&self, what: &str, memory: Range<usize>) {
-        if self.is_queued(|work| work.uses(&memory)) {
+        if self.is_queued(|work| work.uses(&memory)) || self.device_arguments_name(&memory) {
             let detail = format_args!("{what} at {:#x} went under queued work", memory.start);
             self.violation("free-in-use", detail);
         }
@@ -94,11 +95,15 @@ impl Sim {
         self.machine.memory.saturating_sub(used)
     }
 
-    /// Free and total bytes. Every attribute describes the one pool that a chip has.
+    /// Free and total bytes. A chip has one pool. A 310P's is DDR, and answers for HBM too.
     pub fn memory_info(&self, attribute: u32) -> Result<(usize, usize)> {
         let chip = self.working_context()?.chip.id;
         let known = attribute <= 17;
         ensure!(known, INVALID_MEMORY_TYPE, "no memory attribute {attribute}");
+        let is_ddr = matches!(attribute, 0 | 2 | 3 | 6 | 7);
+        if is_ddr && self.machine.soc != Soc::Ascend310P {
+            return Ok((0, 0));
+        }
         Ok((self.free_memory(chip), self.machine.memory))
     }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::arena::Arena;
 use super::heap::{arena_offset, chip_of, is_import};
+use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::ipc::Import;
 use crate::mapping::{Bytes, Mapping};
@@ -78,10 +79,34 @@ impl<'a> Region<'a> {
     /// Fails unless tasks on the chip have a path to this memory.
     pub fn check_path(&self, sim: &Sim, chip: u32) -> Result {
         match (self.home(), chip_of(self.address)) {
-            (Home::Chip(home), _) => sim.devices.check_link(chip, home),
+            (Home::Chip(home), _) if home != chip => {
+                sim.devices.check_link(chip, home)?;
+                self.check_open_to_peers(sim)
+            }
             (Home::OtherServer, Some(importer)) => sim.devices.check_link(chip, importer),
             _ => Ok(()),
         }
+    }
+
+    /// A 310P shows other chips only what was allocated with a `_P2P` policy.
+    fn check_open_to_peers(&self, sim: &Sim) -> Result {
+        if let (Soc::Ascend310P, Backing::Allocated(id, _)) = (sim.machine.soc, &self.backing) {
+            let address = self.address;
+            let block = sim.devices.open_chip(*id).and_then(|chip| chip.heap.block_at(address));
+            let is_p2p = block.is_some_and(|(_, layout)| layout.is_p2p);
+            ensure!(
+                is_p2p,
+                DRV_INTERNAL_ERROR,
+                "{address:#x} needs a _P2P policy for a peer to reach it"
+            );
+        }
+        Ok(())
+    }
+
+    pub fn to_vec(&self) -> Vec<u8> {
+        let mut bytes = vec![0; self.len];
+        Region::pageable(Bytes::of(&mut bytes)).copy_from(self);
+        bytes
     }
 
     fn storage(&self) -> Storage<'_> {

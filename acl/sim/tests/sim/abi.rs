@@ -13,6 +13,8 @@ pub struct DevBinary(pub u32, pub u32, pub *const u8, pub u64);
 #[repr(C)]
 pub struct LoadOptions(pub *const [u32; 5], pub usize);
 #[repr(C)]
+pub struct LaunchConfig(pub *const [u32; 5], pub usize);
+#[repr(C)]
 pub struct ServerPid(pub u32, pub *const i32, pub usize);
 
 unsafe extern "C" {
@@ -123,6 +125,72 @@ unsafe extern "C" {
         sm: Ptr,
         stream: Ptr,
     ) -> i32;
+    pub safe fn aclrtLaunchKernel(
+        function: Ptr,
+        blocks: u32,
+        args: Ptr,
+        len: usize,
+        stream: Ptr,
+    ) -> i32;
+    pub safe fn aclrtLaunchKernelV2(
+        function: Ptr,
+        blocks: u32,
+        args: Ptr,
+        len: usize,
+        config: Ptr,
+        stream: Ptr,
+    ) -> i32;
+    pub safe fn aclrtLaunchKernelWithConfig(
+        function: Ptr,
+        blocks: u32,
+        stream: Ptr,
+        config: Ptr,
+        args: Ptr,
+        reserved: Ptr,
+    ) -> i32;
+    pub safe fn aclrtKernelArgsInit(function: Ptr, args: *mut Ptr) -> i32;
+    pub safe fn aclrtKernelArgsAppend(args: Ptr, value: Ptr, len: usize, param: *mut Ptr) -> i32;
+    pub safe fn aclrtKernelArgsAppendPlaceHolder(args: Ptr, param: *mut Ptr) -> i32;
+    pub safe fn aclrtKernelArgsGetPlaceHolderBuffer(
+        args: Ptr,
+        param: Ptr,
+        len: usize,
+        buffer: *mut Ptr,
+    ) -> i32;
+    pub safe fn aclrtKernelArgsFinalize(args: Ptr) -> i32;
+    pub safe fn rtConfigureCall(blocks: u32, sm: Ptr, stream: Ptr) -> i32;
+    pub safe fn rtSetupArgument(value: Ptr, len: u32, offset: u32) -> i32;
+    pub safe fn rtLaunch(stub: Ptr) -> i32;
+    pub safe fn rtGetC2cCtrlAddr(address: *mut Ptr, len: *mut u32) -> i32;
+    pub safe fn aclrtGetHardwareSyncAddr(address: *mut Ptr) -> i32;
+    pub safe fn aclrtSetGroup(id: i32) -> i32;
+    pub safe fn aclrtGetGroupCount(count: *mut u32) -> i32;
+    pub safe fn aclrtCreateGroupInfo() -> Ptr;
+    pub safe fn aclrtDestroyGroupInfo(info: Ptr) -> i32;
+    pub safe fn aclrtGetAllGroupInfo(info: Ptr) -> i32;
+    pub safe fn aclrtGetGroupInfoDetail(
+        info: Ptr,
+        index: i32,
+        attr: u32,
+        value: *mut u32,
+        room: usize,
+        len: *mut usize,
+    ) -> i32;
+    pub safe fn aclrtCreateStreamWithConfig(stream: *mut Ptr, priority: u32, flags: u32) -> i32;
+    pub safe fn aclrtStreamGetId(stream: Ptr, id: *mut i32) -> i32;
+    pub safe fn aclrtProfTrace(data: Ptr, len: i32, stream: Ptr) -> i32;
+    pub safe fn aclprofInit(path: *const u8, len: usize) -> i32;
+    pub safe fn aclprofCreateConfig(
+        devices: *const u32,
+        count: u32,
+        metrics: u32,
+        events: Ptr,
+        data_types: u64,
+    ) -> Ptr;
+    pub safe fn aclprofStart(config: Ptr) -> i32;
+    pub safe fn aclprofStop(config: Ptr) -> i32;
+    pub safe fn aclprofDestroyConfig(config: Ptr) -> i32;
+    pub safe fn aclprofFinalize() -> i32;
     pub safe fn rtIpcSetMemoryName(memory: Ptr, len: u64, name: *mut c_char, room: u32) -> i32;
     pub safe fn rtIpcDestroyMemoryName(name: *const c_char) -> i32;
     pub safe fn rtIpcOpenMemory(out: *mut Ptr, name: *const c_char) -> i32;

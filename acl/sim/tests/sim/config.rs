@@ -35,7 +35,10 @@ fn a_bad_variable_is_named() {
             ("NPUD_SIM_DEVICE", "2"),
             ("NPUD_SIM_DEVICES", "17"),
             ("NPUD_SIM_MEMORY", "lots"),
-            ("NPUD_SIM_SOC", "310P"),
+            ("NPUD_SIM_SOC", "310B"),
+            ("NPUD_SIM_GROUPS", "5"),
+            ("NPUD_SIM_GROUPS", "2"),
+            ("NPUD_SIM_TWINS", "missing.so"),
             ("NPUD_SIM_CANN", "7"),
             ("NPUD_SIM_SERVER_ID", "1023"),
             ("NPUD_SIM_POD_DIR", "pod"),
@@ -89,6 +92,10 @@ fn cann_8_1_hides_its_missing_symbols() {
         let _first = Peer::start_with(&[], &[("NPUD_SIM_CANN", "8.1")]);
         assert_eq!(symbol("aclrtIpcMemGetExportKey"), None);
         assert_eq!(symbol("aclrtMemGetAddressRange"), None);
+        for name in ["aclrtLaunchKernelV2", "aclrtGetHardwareSyncAddr", "aclrtProfTrace"] {
+            assert_eq!(symbol(name), None);
+        }
+        assert_eq!(symbol("aclrtLaunchKernel"), Some(aclrtLaunchKernel as *const _));
         assert_eq!(symbol("rtIpcSetMemoryName"), Some(rtIpcSetMemoryName as *const _));
     });
 }

@@ -24,6 +24,12 @@ pub fn host_dir() -> PathBuf {
     host_dir_in(&home())
 }
 
+/// One of this process's `live_objects`.
+pub fn live(kind: &str) -> u64 {
+    let objects = inspect::live_objects(&host_dir(), std::process::id()).unwrap();
+    objects.get(kind).copied().unwrap_or(0)
+}
+
 /// Longer than a socket address can be.
 fn host_dir_in(home: &Path) -> PathBuf {
     home.join("long".repeat(30)).join("host")

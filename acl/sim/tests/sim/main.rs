@@ -3,13 +3,17 @@
 #![allow(unsafe_code)]
 
 mod abi;
+mod ascend310p;
 mod codes;
 mod config;
 mod faults;
 mod harness;
 mod ipc;
 mod kernels;
+mod launches;
 mod memory;
 mod peer;
+mod profiler;
 mod streams;
+mod user_twins;
 mod violations;

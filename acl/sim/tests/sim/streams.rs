@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 use std::{fs, thread};
 
 use crate::abi::*;
-use crate::harness::{alone, eventually, pause};
+use crate::harness::{alone, eventually, live, pause};
 use crate::peer::Peer;
 
 const STOP: u64 = 1;
@@ -230,5 +230,23 @@ fn helper_threads_take_no_signals_and_sleep_through_a_hang() {
             let mask = u64::from_str_radix(mask.unwrap(), 16).unwrap();
             assert_ne!(mask & (1 << (libc::SIGTERM - 1)), 0);
         }
+    });
+}
+
+#[test]
+fn streams_have_a_configuration_and_an_id() {
+    alone(&[], || {
+        let create =
+            |priority, flags| attempt(|out| aclrtCreateStreamWithConfig(out, priority, flags));
+        let id = |stream| attempt(|out| aclrtStreamGetId(stream, out));
+        assert_eq!((create(0, 0), id(0)), (Err(107002), Err(107002)));
+        ok(aclrtSetDevice(0));
+        let [plain, urgent, fast] = [create(0, 0), create(99, 0), create(0, 3)].map(Result::unwrap);
+        assert_eq!((create(0, 33), create(0, 4)), (Err(107000), Err(207000)));
+        assert_eq!([0, plain, urgent, fast].map(id), [0, 1, 2, 3].map(Ok));
+        assert_eq!(live("configured_stream"), 2);
+        ok(aclrtDestroyStream(urgent));
+        assert_eq!((id(urgent), id(new_stream())), (Err(107017), Ok(2)));
+        assert_eq!(live("configured_stream"), 1);
     });
 }

@@ -1,0 +1,161 @@
+//! The one object per thread in which `aclrtKernelArgs*` assembles arguments.
+
+use std::cell::{Cell, RefCell};
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use super::{Arguments, Function, Placeholder};
+use crate::error::{Result, ensure, failure};
+use crate::handles::Handle;
+use crate::memory::{JUNK, Reserved};
+use crate::sim::Sim;
+
+const MAX_PARAMETERS: usize = 128;
+const MAX_BYTES: usize = 64 << 10;
+/// A parameter's handle is its object's plus a multiple of this.
+const STEP: usize = 16;
+
+thread_local! {
+    static OBJECT: RefCell<Option<ArgsHandle>> = const { RefCell::new(None) };
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Phase {
+    Parameters,
+    PlaceholderData,
+    Finalized,
+}
+
+pub(crate) struct ArgsHandle {
+    handle: Handle,
+    /// Never cleared or moved. The caller writes placeholder data straight into it.
+    buffer: Vec<Cell<u8>>,
+    len: usize,
+    /// `None` for an ordinary parameter.
+    parameters: Vec<Option<Placeholder>>,
+    has_sync_slot: bool,
+    phase: Phase,
+}
+
+fn offset(at: usize) -> u32 {
+    at.try_into().unwrap_or(u32::MAX)
+}
+
+impl ArgsHandle {
+    fn new() -> Self {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x12F << 44);
+        Self {
+            handle: NEXT.fetch_add((1 + MAX_PARAMETERS) * STEP, Ordering::Relaxed),
+            buffer: vec![Cell::new(JUNK); MAX_BYTES],
+            len: 0,
+            parameters: Vec::new(),
+            has_sync_slot: false,
+            phase: Phase::Parameters,
+        }
+    }
+
+    /// Starts the thread's object afresh, for this function.
+    pub fn init(sim: &Sim, function: &Function) -> Handle {
+        OBJECT.with_borrow_mut(|object| {
+            let object = object.get_or_insert_with(Self::new);
+            object.has_sync_slot = sim.machine.soc.has_ffts() && function.traits.takes_sync_address;
+            object.len = if object.has_sync_slot { 8 } else { 0 };
+            object.parameters.clear();
+            object.phase = Phase::Parameters;
+            object.handle
+        })
+    }
+
+    pub fn with<T>(handle: Handle, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
+        OBJECT.with_borrow_mut(|object| match object {
+            Some(object) if object.handle == handle => body(object),
+            _ => Err(failure!(INVALID_HANDLE, "{handle:#x} is not this thread's argument handle")),
+        })
+    }
+
+    /// Takes the next bytes from a multiple of 8 on, and gives their offset.
+    fn take(&mut self, len: usize) -> Result<usize> {
+        let at = self.len.next_multiple_of(8);
+        ensure!(len <= MAX_BYTES - at, PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
+        self.len = at + len;
+        Ok(at)
+    }
+
+    fn store(&self, at: usize, bytes: &[u8]) {
+        self.buffer[at..].iter().zip(bytes).for_each(|(cell, &byte)| cell.set(byte));
+    }
+
+    fn take_parameter(&mut self, len: usize) -> Result<usize> {
+        let open = self.phase == Phase::Parameters;
+        ensure!(
+            open,
+            FEATURE_NOT_SUPPORT,
+            "no parameter can follow a placeholder's buffer or finalizing"
+        );
+        let fits = self.parameters.len() < MAX_PARAMETERS;
+        ensure!(fits, PARAM_INVALID, "more than {MAX_PARAMETERS} parameters");
+        self.take(len)
+    }
+
+    fn push(&mut self, parameter: Option<Placeholder>) -> Handle {
+        self.parameters.push(parameter);
+        self.handle + self.parameters.len() * STEP
+    }
+
+    pub fn append(&mut self, value: &[u8]) -> Result<Handle> {
+        let at = self.take_parameter(value.len())?;
+        self.store(at, value);
+        Ok(self.push(None))
+    }
+
+    pub fn append_placeholder(&mut self) -> Result<Handle> {
+        let address_at = offset(self.take_parameter(8)?);
+        Ok(self.push(Some(Placeholder { address_at, data_at: 0 })))
+    }
+
+    /// The runtime follows the parameters of every kernel with the overflow address.
+    fn end_parameters(&mut self, chip: u32) -> Result {
+        if self.phase == Phase::Parameters {
+            let at = self.take(8)?;
+            self.store(at, &Reserved::Overflow.on(chip).to_le_bytes());
+            self.phase = Phase::PlaceholderData;
+        }
+        Ok(())
+    }
+
+    pub fn placeholder_buffer(
+        &mut self,
+        sim: &Sim,
+        parameter: Handle,
+        len: usize,
+    ) -> Result<*mut u8> {
+        let index = (0..self.parameters.len()).find(|i| self.handle + (i + 1) * STEP == parameter);
+        let index =
+            index.ok_or_else(|| failure!(INVALID_HANDLE, "{parameter:#x} is not a parameter"))?;
+        let placeholder = self.parameters[index]
+            .ok_or_else(|| failure!(PARAM_INVALID, "the parameter is not a placeholder"))?;
+        let open = self.phase != Phase::Finalized;
+        ensure!(open, FEATURE_NOT_SUPPORT, "the arguments are finalized");
+        self.end_parameters(sim.current_context()?.chip.id)?;
+        let at = self.take(len)?;
+        self.parameters[index] = Some(Placeholder { data_at: offset(at), ..placeholder });
+        Ok(self.buffer[at..].as_ptr().cast_mut().cast())
+    }
+
+    pub fn finalize(&mut self, sim: &Sim) -> Result {
+        let chip = sim.current_context()?.chip.id;
+        self.end_parameters(chip)?;
+        if self.has_sync_slot {
+            self.store(0, &sim.sync_address(chip)?.to_le_bytes());
+        }
+        self.phase = Phase::Finalized;
+        Ok(())
+    }
+
+    pub fn arguments(&self, sim: &Sim) -> Result<Arguments> {
+        let finalized = self.phase == Phase::Finalized;
+        ensure!(finalized, PARAM_INVALID, "the arguments are not finalized");
+        let bytes: Vec<u8> = self.buffer[..self.len].iter().map(Cell::get).collect();
+        let placeholders: Vec<_> = self.parameters.iter().flatten().copied().collect();
+        sim.copy_arguments(&bytes, &placeholders)
+    }
+}
