@@ -17,6 +17,10 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(files, ["."])?;
     let output = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(output.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure().bytes(".").btree_map(".").compile_fds(descriptors)?;
+    tonic_prost_build::configure()
+        .bytes(".")
+        .btree_map(".")
+        .boxed(".npud.v1.LaunchRequest.attributes")
+        .compile_fds(descriptors)?;
     Ok(())
 }

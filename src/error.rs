@@ -49,6 +49,10 @@ impl Error {
         self.0.code
     }
 
+    pub fn reason(&self) -> &'static str {
+        self.0.reason
+    }
+
     pub fn with(mut self, key: &'static str, value: impl Display) -> Self {
         Arc::make_mut(&mut self.0).metadata.push((key, value.to_string()));
         self

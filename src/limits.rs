@@ -19,6 +19,15 @@ pub const INLINE_BYTES: Limit = limit(
 );
 pub const TRANSFERS: Limit = limit(65_536, "transfers in one command");
 pub const ARGUMENT_BYTES: Limit = limit(4096, "bytes of kernel arguments");
+pub const TILING_BYTES: Limit = limit(32 << 10, "bytes of tiling data in one launch");
+pub const TILING_ARGUMENTS: Limit = limit(32, "tiling arguments in one launch");
+pub const REPEATS: Limit = limit(1 << 20, "repeats of one launch");
+pub const TIMED_REPEATS: Limit = limit(1000, "timed repeats of one launch");
+pub const MODULE_BYTES: Limit = limit(256 << 20, "bytes in a kernel object");
+pub const MODULE_SECTIONS: Limit = limit(16_384, "sections in a kernel object");
+pub const MARKER_BYTES: Limit = limit(254, "bytes in a marker's text");
+pub const SUBSCRIBERS: Limit = limit(64, "trace subscribers");
+pub const FILTER_ENTRIES: Limit = limit(64, "entries in one filter of a subscription");
 pub const MODULE_FUNCTIONS: Limit = limit(4096, "functions in one module");
 pub const SYMBOL_BYTES: Limit = limit(512, "bytes in a function's name");
 

@@ -8,6 +8,7 @@ mod device;
 mod error;
 mod limits;
 mod rpc;
+mod trace;
 
 fn main() -> std::process::ExitCode {
     cli::run()

@@ -5,7 +5,7 @@ use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use crate::error::report_release;
+use crate::error::{OrIfMissing, report_release};
 use crate::functions::Raw;
 use crate::{Acl, MemoryInfo, Result, UserId};
 
@@ -83,16 +83,31 @@ impl Context {
         report_release(call(self.acl()));
     }
 
+    /// The chip's main memory.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
-        let acl = self.enter()?;
-        let query = |kind| {
-            let (mut free, mut total) = (0, 0);
-            // SAFETY: the outputs are live locals.
-            unsafe { call!(acl, aclrtGetMemInfo(kind, &mut free, &mut total)) }?;
-            Ok(MemoryInfo { free_bytes: free as u64, total_bytes: total as u64 })
-        };
         // Inference chips have DDR alone.
-        query(HBM).and_then(|hbm| if hbm.total_bytes == 0 { query(DDR) } else { Ok(hbm) })
+        self.memory_info_of(HBM)
+            .and_then(|hbm| if hbm.total_bytes == 0 { self.memory_info_of(DDR) } else { Ok(hbm) })
+    }
+
+    /// `kind` is an `aclrtMemAttr`.
+    pub fn memory_info_of(&self, kind: u32) -> Result<MemoryInfo> {
+        let (acl, mut free, mut total) = (self.enter()?, 0, 0);
+        // SAFETY: the outputs are live locals.
+        unsafe { call!(acl, aclrtGetMemInfo(kind, &mut free, &mut total)) }?;
+        Ok(MemoryInfo { free_bytes: free as u64, total_bytes: total as u64 })
+    }
+
+    /// The address through which a mixed kernel's cube and vector cores synchronize.
+    pub fn sync_address(&self) -> Result<u64> {
+        let (acl, mut address, mut size) = (self.enter()?, 0_u64, 0);
+        let output = &raw mut address;
+        // SAFETY: the outputs are live locals, and a pointer has 64 bits.
+        unsafe {
+            call!(acl, aclrtGetHardwareSyncAddr(output.cast()))
+                .or_if_missing(|| call!(acl, rtGetC2cCtrlAddr(output, &mut size)))
+        }?;
+        Ok(address)
     }
 
     /// Lets this device reach `peer`'s memory. The other direction takes its own call.

@@ -23,17 +23,18 @@ pub(crate) struct DevBinary {
     pub length: u64,
 }
 
-/// `aclrtBinaryLoadOption`
+/// `aclrtBinaryLoadOption` and `aclrtLaunchKernelAttr`, which have one layout
+#[derive(Clone, Copy)]
 #[repr(C)]
-pub(crate) struct LoadOption {
+pub(crate) struct Setting {
     pub kind: u32,
     pub value: [u32; 4],
 }
 
-/// `aclrtBinaryLoadOptions`
+/// `aclrtBinaryLoadOptions` and `aclrtLaunchKernelCfg`
 #[repr(C)]
-pub(crate) struct LoadOptions {
-    pub options: *mut LoadOption,
+pub(crate) struct Settings {
+    pub options: *mut Setting,
     pub count: usize,
 }
 
@@ -84,7 +85,7 @@ macro_rules! functions {
                 }
             }
 
-            fn presence(&self) -> impl Iterator<Item = (&'static str, bool)> {
+            pub(crate) fn presence(&self) -> impl Iterator<Item = (&'static str, bool)> {
                 [$((stringify!($name), self.$name.is_some())),*].into_iter()
             }
         }
@@ -120,6 +121,8 @@ functions! {
     fn aclrtSetCurrentContext(context: Handle) -> i32;
 
     fn aclrtCreateStream(stream: *mut Handle) -> i32;
+    fn aclrtCreateStreamWithConfig(stream: *mut Handle, priority: u32, flags: u32) -> i32;
+    fn aclrtStreamGetId(stream: Handle, id: *mut i32) -> i32;
     fn aclrtDestroyStream(stream: Handle) -> i32;
     fn aclrtDestroyStreamForce(stream: Handle) -> i32;
     fn aclrtSynchronizeStream(stream: Handle) -> i32;
@@ -161,7 +164,7 @@ functions! {
     fn aclrtEventElapsedTime(milliseconds: *mut f32, start: Handle, end: Handle) -> i32;
 
     fn aclrtBinaryLoadFromData(
-        data: *const c_void, length: usize, options: *const LoadOptions, binary: *mut Handle,
+        data: *const c_void, length: usize, options: *const Settings, binary: *mut Handle,
     ) -> i32;
     fn aclrtBinaryGetFunction(binary: Handle, name: *const c_char, function: *mut Handle) -> i32;
     fn aclrtBinaryUnLoad(binary: Handle) -> i32;
@@ -179,6 +182,53 @@ functions! {
         stub: *const c_void, blocks: u32, args: Handle, args_size: u32,
         sm_desc: Handle, stream: Handle,
     ) -> i32;
+    fn aclrtLaunchKernel(
+        function: Handle, blocks: u32, args: *const c_void, args_size: usize,
+        stream: Handle,
+    ) -> i32;
+    fn aclrtLaunchKernelV2(
+        function: Handle, blocks: u32, args: *const c_void, args_size: usize,
+        config: Handle, stream: Handle,
+    ) -> i32;
+    fn aclrtLaunchKernelWithConfig(
+        function: Handle, blocks: u32, stream: Handle, config: Handle,
+        args: Handle, reserved: Handle,
+    ) -> i32;
+    fn aclrtKernelArgsInit(function: Handle, args: *mut Handle) -> i32;
+    fn aclrtKernelArgsAppend(
+        args: Handle, value: Handle, size: usize, parameter: *mut Handle,
+    ) -> i32;
+    fn aclrtKernelArgsAppendPlaceHolder(args: Handle, parameter: *mut Handle) -> i32;
+    fn aclrtKernelArgsGetPlaceHolderBuffer(
+        args: Handle, parameter: Handle, size: usize, buffer: *mut Handle,
+    ) -> i32;
+    fn aclrtKernelArgsFinalize(args: Handle) -> i32;
+    fn rtConfigureCall(blocks: u32, sm_desc: Handle, stream: Handle) -> i32;
+    fn rtSetupArgument(value: *const c_void, size: u32, offset: u32) -> i32;
+    fn rtLaunch(stub: *const c_void) -> i32;
+    fn aclrtGetHardwareSyncAddr(address: *mut Handle) -> i32;
+    fn rtGetC2cCtrlAddr(address: *mut u64, size: *mut u32) -> i32;
+
+    fn aclrtSetGroup(group: i32) -> i32;
+    fn aclrtGetGroupCount(count: *mut u32) -> i32;
+    fn aclrtCreateGroupInfo() -> Handle;
+    fn aclrtDestroyGroupInfo(info: Handle) -> i32;
+    fn aclrtGetAllGroupInfo(info: Handle) -> i32;
+    fn aclrtGetGroupInfoDetail(
+        info: Handle, index: i32, attribute: u32, value: Handle,
+        size: usize, written: *mut usize,
+    ) -> i32;
+
+    fn aclrtProfTrace(data: Handle, size: i32, stream: Handle) -> i32;
+    fn aclprofInit(folder: *const c_char, length: usize) -> i32;
+    fn aclprofFinalize() -> i32;
+    fn aclprofStart(config: Handle) -> i32;
+    fn aclprofStop(config: Handle) -> i32;
+    fn aclprofCreateConfig(
+        devices: *mut u32, count: u32, metrics: u32, events: Handle,
+        data: u64,
+    ) -> Handle;
+    fn aclprofDestroyConfig(config: Handle) -> i32;
 
     fn aclrtIpcMemGetExportKey(
         address: Handle, size: usize, key: *mut c_char, key_size: usize,
@@ -245,8 +295,8 @@ mod tests {
     fn layouts_match_the_vendors_headers() {
         assert_eq!(size_of::<DevBinary>(), 24);
         assert_eq!((offset_of!(DevBinary, data), offset_of!(DevBinary, length)), (8, 16));
-        assert_eq!((size_of::<LoadOption>(), offset_of!(LoadOption, value)), (20, 4));
-        assert_eq!((size_of::<LoadOptions>(), offset_of!(LoadOptions, count)), (16, 8));
+        assert_eq!((size_of::<Setting>(), offset_of!(Setting, value)), (20, 4));
+        assert_eq!((size_of::<Settings>(), offset_of!(Settings, count)), (16, 8));
         assert_eq!(size_of::<ServerPid>(), 24);
         assert_eq!((offset_of!(ServerPid, tgids), offset_of!(ServerPid, count)), (8, 16));
     }

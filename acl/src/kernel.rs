@@ -1,11 +1,11 @@
-//! Kernel objects and launches, through today's calls or CANN 8.1's.
+//! Kernel objects, through today's calls or CANN 8.1's.
 
 use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use crate::functions::{DevBinary, LoadOption, LoadOptions, Raw};
-use crate::{Acl, Context, Error, Result};
+use crate::functions::{DevBinary, Raw, Setting, Settings};
+use crate::{Context, LaunchPath, Result};
 
 const OPTION_MAGIC: u32 = 2;
 
@@ -21,7 +21,8 @@ pub enum Magic {
 pub struct Module {
     context: Arc<Context>,
     handle: Raw,
-    /// Present on the `rt*` path, where CANN may keep pointers to what it was given.
+    path: LaunchPath,
+    /// Present on the `rt*` paths, where CANN may keep pointers to what it was given.
     registration: Option<Registration>,
 }
 
@@ -31,16 +32,19 @@ struct Registration {
 }
 
 impl Module {
-    /// Loads an ELF object. CANN parses it in this process and checks little: check it first.
-    pub fn load(context: &Arc<Context>, object: &[u8], magic: Magic) -> Result<Arc<Self>> {
+    /// Loads an ELF object, to be launched by `path`. CANN parses it in this process and checks
+    /// little: check it first.
+    pub fn load(
+        context: &Arc<Context>,
+        object: &[u8],
+        magic: Magic,
+        path: LaunchPath,
+    ) -> Result<Arc<Self>> {
         let acl = context.enter()?;
         let mut handle = ptr::null_mut();
-        let functions = &acl.functions;
-        let registration = if functions.aclrtBinaryLoadFromData.is_some()
-            && functions.aclrtLaunchKernelWithHostArgs.is_some()
-        {
-            let mut option = LoadOption { kind: OPTION_MAGIC, value: [magic as u32, 0, 0, 0] };
-            let options = LoadOptions { options: &mut option, count: 1 };
+        let registration = if !path.takes_stubs() {
+            let mut option = Setting { kind: OPTION_MAGIC, value: [magic as u32, 0, 0, 0] };
+            let options = Settings { options: &mut option, count: 1 };
             let data = object.as_ptr().cast();
             // SAFETY: all pointers are live for the call, which copies the object.
             unsafe {
@@ -55,7 +59,7 @@ impl Module {
             unsafe { call!(acl, rtDevBinaryRegister(&descriptor, &mut handle)) }?;
             Some(Registration { _object: object, names: Mutex::default() })
         };
-        Ok(Arc::new(Self { context: context.clone(), handle: Raw(handle), registration }))
+        Ok(Arc::new(Self { context: context.clone(), handle: Raw(handle), path, registration }))
     }
 
     /// Finds a function by its symbol, without any `_mix_aic` or `_mix_aiv` ending.
@@ -102,40 +106,11 @@ impl Drop for Module {
 /// A function of a [`Module`], which it keeps loaded.
 pub struct Kernel {
     module: Arc<Module>,
-    handle: Raw,
+    pub(crate) handle: Raw,
 }
 
 impl Kernel {
-    #[inline]
-    pub(crate) fn launch(
-        &self,
-        acl: &Acl,
-        stream: Raw,
-        blocks: u16,
-        arguments: &mut [u8],
-    ) -> Result<()> {
-        let size = u32::try_from(arguments.len())
-            .map_err(|_| Error::Unusable("the arguments are too long"))?;
-        let (function, blocks, null) = (self.handle.0, blocks.into(), ptr::null_mut());
-        let args = arguments.as_mut_ptr().cast();
-        // SAFETY: the handles are live, and both calls copy the arguments before they return.
-        unsafe {
-            match self.module.registration {
-                Some(_) => call!(acl, rtKernelLaunch(function, blocks, args, size, null, stream.0)),
-                None => call!(
-                    acl,
-                    aclrtLaunchKernelWithHostArgs(
-                        function,
-                        blocks,
-                        stream.0,
-                        null,
-                        args,
-                        arguments.len(),
-                        null,
-                        0
-                    )
-                ),
-            }
-        }
+    pub fn path(&self) -> LaunchPath {
+        self.module.path
     }
 }

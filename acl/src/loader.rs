@@ -9,6 +9,8 @@ use crate::Functions;
 
 /// Today's runtime, the library that it replaces, and the one with the `rt*` calls.
 const LIBRARIES: [&str; 3] = ["libacl_rt.so", "libascendcl.so", "libruntime.so"];
+/// Today's home of the `aclprof*` calls. If it does not load, only they are missing.
+const PROFILER_LIBRARY: &str = "libmsprofiler.so";
 const USUAL_ROOTS: [&str; 2] =
     ["/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"];
 /// Huawei's `set_env.sh` points these at the toolkit.
@@ -46,12 +48,13 @@ pub fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
     if folder.components().any(|part| part.as_os_str() == "devlib") {
         return Err(LoadError::Stubs(folder.clone()));
     }
-    let libraries = LIBRARIES
+    let mut libraries = LIBRARIES
         .iter()
         .map(|name| folder.join(name))
         .filter(|path| path.exists())
         .map(open)
         .collect::<Result<Vec<_>, _>>()?;
+    libraries.extend(open(folder.join(PROFILER_LIBRARY)).ok());
     // CANN starts threads of its own, so it is never unloaded.
     let libraries = libraries.leak();
     let lookup = |name: &str| {

@@ -5,8 +5,12 @@ use std::sync::Arc;
 
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::Raw;
+use crate::launch::launch;
 use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE};
-use crate::{Context, DeviceRange, Error, Event, Kernel, PinnedMemory, Result};
+use crate::{
+    Context, DeviceMemory, DeviceRange, Error, Event, Kernel, KernelCall, Pages, PinnedMemory,
+    Result,
+};
 
 const STOP_ON_FAILURE: u64 = 1;
 const STREAM_COMPLETE: u32 = 0;
@@ -15,6 +19,14 @@ const REDUCE_SUM: u32 = 10;
 const ACL_INT32: i32 = 3;
 const RT_INT32: u32 = 5;
 
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct StreamConfig {
+    /// 0, the highest, to 7.
+    pub priority: u8,
+    pub fast_launch: bool,
+    pub fast_sync: bool,
+}
+
 /// A device queue. Queuing blocks when about 2,000 tasks are unfinished, and dropping it waits
 /// for them: [`abort`](Self::abort) first.
 pub struct Stream {
@@ -22,15 +34,32 @@ pub struct Stream {
     handle: Raw,
     /// Owned here so that it cannot be freed under a queued copy.
     staging: Option<PinnedMemory>,
+    /// The staging memory's twin on the device, for argument blocks.
+    arguments: Option<DeviceMemory>,
 }
 
 impl Stream {
-    pub fn new(context: &Arc<Context>) -> Result<Self> {
+    pub fn new(context: &Arc<Context>, config: StreamConfig) -> Result<Self> {
         let acl = context.enter()?;
         let mut handle = ptr::null_mut();
+        let flags = u32::from(config.fast_launch) | u32::from(config.fast_sync) << 1;
         // SAFETY: the output is a live local.
-        unsafe { call!(acl, aclrtCreateStream(&mut handle)) }?;
-        Ok(Self { context: context.clone(), handle: Raw(handle), staging: None })
+        unsafe {
+            if config == StreamConfig::default() {
+                call!(acl, aclrtCreateStream(&mut handle))
+            } else {
+                call!(acl, aclrtCreateStreamWithConfig(&mut handle, config.priority.into(), flags))
+            }
+        }?;
+        Ok(Self { context: context.clone(), handle: Raw(handle), staging: None, arguments: None })
+    }
+
+    /// The id by which CANN's logs and profiles name it.
+    pub fn id(&self) -> Result<u32> {
+        let (acl, mut id) = (self.context.enter()?, 0);
+        // SAFETY: the handle lives as long as `self`, and the output is a live local.
+        unsafe { call!(acl, aclrtStreamGetId(self.handle.0, &mut id)) }?;
+        Ok(id.cast_unsigned())
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -51,6 +80,18 @@ impl Stream {
             self.staging = Some(PinnedMemory::allocate(&self.context, size)?);
         }
         Ok(())
+    }
+
+    /// Gives the stream the device memory that some launch paths need, unless it has it.
+    pub fn allocate_argument_memory(&mut self, size: usize) -> Result<()> {
+        if self.arguments.is_none() {
+            self.arguments = Some(DeviceMemory::allocate(&self.context, size as u64, Pages::Any)?);
+        }
+        Ok(())
+    }
+
+    pub fn has_argument_memory(&self) -> bool {
+        self.arguments.is_some()
     }
 
     pub fn has_staging(&self) -> bool {
@@ -134,8 +175,38 @@ impl Stream {
     }
 
     /// Queues a kernel. It can reach all of this process's memory on the chip.
-    pub fn launch(&mut self, kernel: &Kernel, blocks: u16, arguments: &mut [u8]) -> Result<()> {
-        kernel.launch(self.context.enter()?, self.handle, blocks, arguments)
+    pub fn launch(&mut self, kernel: &Kernel, call: &mut KernelCall) -> Result<()> {
+        launch(self.context.enter()?, self.handle.0, kernel, call, ptr::null_mut())
+    }
+
+    /// For a call that [needs a device copy](crate::LaunchPath::needs_device_copy). Its block takes
+    /// the staging and the argument memory at `offset`, until the kernel has ended.
+    pub fn launch_staged(
+        &mut self,
+        kernel: &Kernel,
+        call: &mut KernelCall,
+        offset: usize,
+    ) -> Result<()> {
+        let memory =
+            self.arguments.take().ok_or(Error::Unusable("the stream has no argument memory"))?;
+        let launched = memory.range(offset as u64, call.block.len() as u64).and_then(|copy| {
+            call.relocate(copy.address as u64)?;
+            self.staging()?.write(offset, &call.block)?;
+            self.upload(copy, offset)?;
+            launch(self.context.enter()?, self.handle.0, kernel, call, copy.address)
+        });
+        self.arguments = Some(memory);
+        launched
+    }
+
+    /// Queues a marker for CANN's profiler, in MSPTI's format.
+    pub fn mark(&mut self, id: u64, flag: u64) -> Result<()> {
+        const MARKER_TAG: u16 = 11;
+        let mut data =
+            [&id.to_le_bytes()[..], &flag.to_le_bytes(), &MARKER_TAG.to_le_bytes()].concat();
+        let acl = self.context.enter()?;
+        // SAFETY: the data has the stated 18 bytes, and is copied during the call.
+        unsafe { call!(acl, aclrtProfTrace(data.as_mut_ptr().cast(), 18, self.handle.0)) }
     }
 
     pub fn record(&mut self, event: &Event) -> Result<()> {
@@ -192,7 +263,7 @@ impl Drop for Stream {
         };
         if outcome.is_err() && matches!(finished, Ok(false)) {
             // A copy may still be running, so its host memory must stay.
-            std::mem::forget(self.staging.take());
+            std::mem::forget((self.staging.take(), self.arguments.take()));
         }
         report_release(outcome);
     }

@@ -3,7 +3,10 @@
 use std::sync::Arc;
 
 use anyhow::Result;
-use npud_acl::{Acl, Context, Device, DeviceMemory, Kernel, Magic, Module, Pages, Stream};
+use npud_acl::{
+    Acl, Context, Device, DeviceMemory, Kernel, KernelCall, LaunchPath, Magic, Module, Pages,
+    Stream,
+};
 
 pub struct Direct {
     pub stream: Stream,
@@ -15,9 +18,14 @@ impl Direct {
     pub fn open() -> Result<Self> {
         let acl = Acl::init(npud_sim::functions())?;
         let context = Context::new(&Device::open(&acl, acl.devices()?[0])?)?;
-        let nop =
-            Module::load(&context, &npud_sim::kernel_object(), Magic::Vector)?.kernel(c"nop")?;
-        Ok(Self { stream: Stream::new(&context)?, nop, context })
+        let nop = Module::load(
+            &context,
+            &npud_sim::kernel_object(),
+            Magic::Vector,
+            LaunchPath::HostArgs,
+        )?
+        .kernel(c"nop")?;
+        Ok(Self { stream: Stream::new(&context, Default::default())?, nop, context })
     }
 
     pub fn allocate(&self, size: u64) -> Result<DeviceMemory> {
@@ -25,8 +33,9 @@ impl Direct {
     }
 
     pub fn launch_and_wait(&mut self, launches: usize) -> Result<()> {
+        let mut call = KernelCall { blocks: 1, block: vec![0; 8], ..KernelCall::default() };
         for _ in 0..launches {
-            self.stream.launch(&self.nop, 1, &mut [0; 8])?;
+            self.stream.launch(&self.nop, &mut call)?;
         }
         Ok(self.stream.synchronize()?)
     }

@@ -12,7 +12,7 @@ use crate::command::{Command, into_data};
 use crate::handle::{Handle, Kind};
 use crate::{Client, Error, Result};
 
-const UPLOAD_CHUNK: usize = 1 << 20;
+pub(crate) const UPLOAD_CHUNK: usize = 1 << 20;
 
 /// A buffer. One that this client allocated or imported is freed with its last clone.
 #[derive(Clone)]

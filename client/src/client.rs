@@ -15,10 +15,10 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 
-use crate::command::{Command, Launch, Signal, Transfer, Wait, into_word, into_words};
+use crate::command::{Command, Signal, Transfer, Wait, into_durations, into_word, into_words};
 use crate::error::root_cause;
 use crate::notice::{Notice, Notices};
-use crate::{Address, Error, ErrorKind, Identity, Quorum, Result, Satisfied};
+use crate::{Address, Error, ErrorKind, Identity, Launch, Quorum, Result, Satisfied};
 
 pub(crate) type Transport = InterceptedService<Channel, NameLease>;
 
@@ -73,6 +73,7 @@ services! {
     signal_service: signal_service_client::SignalServiceClient,
     stream_service: stream_service_client::StreamServiceClient,
     team_service: team_service_client::TeamServiceClient,
+    trace_service: trace_service_client::TraceServiceClient,
 }
 
 impl Client {
@@ -165,6 +166,11 @@ impl Client {
     /// Runs a kernel to its end.
     pub async fn launch(&self, launch: Launch) -> Result<()> {
         Command::from(launch).call(self).await.map(drop)
+    }
+
+    /// The same, and gives the device's time for each of its runs.
+    pub async fn time(&self, launch: Launch) -> Result<Vec<std::time::Duration>> {
+        into_durations(Command::from(launch.timed()).call(self).await?)
     }
 
     pub async fn signal(&self, signal: Signal<'_>) -> Result<()> {

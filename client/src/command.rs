@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use npud_proto::v1::{self as pb, argument, command::Kind, command_result::Value};
+use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
 
 use crate::handle::Handle;
-use crate::{Address, Buffer, Client, Comparison, Error, Function, Quorum, Result, Satisfied};
+use crate::{Address, Client, Comparison, Error, Quorum, Result, Satisfied};
 
 /// One piece of a copy.
 #[derive(Clone)]
@@ -78,67 +78,6 @@ impl<'a> Wait<'a> {
     /// Zero tests once. A wait for several conditions takes the shortest of their timeouts.
     pub fn timeout(self, timeout: Duration) -> Self {
         Self { timeout: Some(timeout), ..self }
-    }
-}
-
-/// A kernel's argument: `&Buffer`, an [`Address`], `u64`, `i32` or `f32`.
-pub struct Argument {
-    value: argument::Value,
-    buffer: Option<Arc<Handle>>,
-}
-
-impl From<Address<'_>> for Argument {
-    fn from(address: Address<'_>) -> Self {
-        Self {
-            value: argument::Value::Address(address.encode().unwrap_or_default()),
-            buffer: Some(address.handle.clone()),
-        }
-    }
-}
-
-impl From<&Buffer> for Argument {
-    fn from(buffer: &Buffer) -> Self {
-        buffer.at(0).into()
-    }
-}
-
-macro_rules! scalar_arguments {
-    ($($type:ty: $variant:ident),*) => {
-        $(impl From<$type> for Argument {
-            fn from(value: $type) -> Self {
-                Self { value: argument::Value::$variant(value), buffer: None }
-            }
-        })*
-    };
-}
-
-scalar_arguments!(u64: U64, i32: I32, f32: F32);
-
-/// A kernel launch. Arguments are packed in order, each at its natural alignment.
-#[derive(Clone)]
-pub struct Launch {
-    request: pb::LaunchRequest,
-    uses: Vec<Arc<Handle>>,
-}
-
-impl Launch {
-    pub fn new(function: &Function, block_dim: u32) -> Self {
-        let request =
-            pb::LaunchRequest { function: function.handle(), block_dim, ..Default::default() };
-        Self { request, uses: vec![function.module.clone()] }
-    }
-
-    pub fn arg(mut self, argument: impl Into<Argument>) -> Self {
-        let Argument { value, buffer } = argument.into();
-        self.request.arguments.push(pb::Argument { value: Some(value) });
-        self.uses.extend(buffer);
-        self
-    }
-
-    /// Counted from reaching the head of its stream, in place of the daemon's default.
-    pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.request.timeout = encode_duration(Some(timeout));
-        self
     }
 }
 
@@ -246,7 +185,10 @@ impl Command {
             Kind::Write(request) => client.memory_service().write(request).await.map(|_| None)?,
             Kind::Copy(request) => client.memory_service().copy(request).await.map(|_| None)?,
             Kind::Fill(request) => client.memory_service().fill(request).await.map(|_| None)?,
-            Kind::Launch(request) => client.kernel_service().launch(request).await.map(|_| None)?,
+            Kind::Launch(request) => {
+                Some(Value::Timings(client.kernel_service().launch(request).await?.into_inner()))
+            }
+            Kind::Mark(request) => client.trace_service().mark(request).await.map(|_| None)?,
             Kind::Signal(request) => client.signal_service().signal(request).await.map(|_| None)?,
             Kind::PutSignal(request) => {
                 client.signal_service().put_signal(request).await.map(|_| None)?
@@ -261,12 +203,6 @@ impl Command {
                 client.stream_service().synchronize(request).await.map(|_| None)?
             }
         })
-    }
-}
-
-impl From<Launch> for Command {
-    fn from(Launch { request, uses }: Launch) -> Self {
-        Self { kind: Kind::Launch(request), uses }
     }
 }
 
@@ -345,5 +281,14 @@ pub(crate) fn into_words(output: Output) -> Result<Vec<Satisfied>> {
     match output {
         Some(Value::Words(words)) => Ok(words.satisfied),
         _ => Err(Error::unexpected("no values for a test")),
+    }
+}
+
+pub(crate) fn into_durations(output: Output) -> Result<Vec<Duration>> {
+    match output {
+        Some(Value::Timings(timings)) => {
+            Ok(timings.durations.into_iter().map(|it| it.try_into().unwrap_or_default()).collect())
+        }
+        _ => Err(Error::unexpected("no times for a timed launch")),
     }
 }

@@ -2,7 +2,9 @@
 
 use npud_proto::v1 as pb;
 
-use crate::{Buffer, Client, DeviceInfo, Error, ErrorKind, Result};
+use crate::{
+    Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, ErrorKind, MemoryKind, Result,
+};
 
 /// The variable by which CANN renumbers a process's chips.
 pub const VISIBLE_DEVICES: &str = "ASCEND_RT_VISIBLE_DEVICES";
@@ -82,6 +84,39 @@ impl Device {
                 format!("there is no device {}", self.id),
             )
         })
+    }
+
+    /// The chip's free and total memory of one kind, over all processes.
+    pub async fn memory(&self, kind: MemoryKind) -> Result<DeviceMemory> {
+        let request = pb::GetMemoryInfoRequest { device: Some(self.id), kind: kind.into() };
+        Ok(self
+            .client
+            .device_service()
+            .get_memory_info(request)
+            .await?
+            .into_inner()
+            .memory
+            .unwrap_or_default())
+    }
+
+    /// Only a 310P can have any; other chips give [`ErrorKind::Unimplemented`].
+    pub async fn compute_groups(&self) -> Result<Vec<ComputeGroup>> {
+        Ok(self
+            .client
+            .device_service()
+            .list_groups(pb::ListGroupsRequest { device: Some(self.id) })
+            .await?
+            .into_inner()
+            .groups)
+    }
+
+    /// It applies to the whole chip, so it is an admin's call.
+    pub async fn select_compute_group(&self, group: u32) -> Result<()> {
+        self.client
+            .device_service()
+            .select_group(pb::SelectGroupRequest { device: Some(self.id), group: Some(group) })
+            .await?;
+        Ok(())
     }
 
     /// Allocates a buffer of zeros.

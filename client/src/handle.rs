@@ -16,6 +16,7 @@ pub(crate) enum Kind {
     Attachment,
     Draft,
     Team,
+    Profiler,
 }
 
 pub(crate) struct Handle {
@@ -81,6 +82,11 @@ async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
         Kind::Team => {
             client.team_service().leave_team(pb::LeaveTeamRequest { team: id }).await.map(drop)
         }
+        Kind::Profiler => client
+            .trace_service()
+            .stop_profiler(pb::StopProfilerRequest { profiler: id })
+            .await
+            .map(drop),
         Kind::Attachment => {
             let outcome =
                 client.share_service().detach(pb::DetachRequest { attachment: id }).await.map(drop);

@@ -31,6 +31,7 @@ mod device;
 mod error;
 mod event;
 mod handle;
+mod launch;
 #[cfg(feature = "attach")]
 mod local;
 mod module;
@@ -41,24 +42,29 @@ mod stream;
 mod submission;
 mod symmetric;
 mod team;
+mod trace;
 
 pub use buffer::{Address, Buffer};
 pub use client::Client;
-pub use command::{Argument, Launch, Signal, Transfer, Wait};
+pub use command::{Signal, Transfer, Wait};
 pub use device::{Device, VISIBLE_DEVICES};
 pub use error::{Error, ErrorKind, FailedCommands, Result};
 pub use event::Event;
+pub use launch::{Argument, Launch, TritonLayout};
 #[cfg(feature = "attach")]
 pub use local::{AttachedSet, LocalMemory, Mapping, Publication};
 pub use module::{Function, Module};
 pub use notice::Notice;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
-    Access, Comparison, Device as DeviceInfo, Grant, Name, Quorum, Satisfied, SetSummary,
-    SharedUser, Tensor, WhoAmIResponse as Identity,
+    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, Grant, LaunchAttributes,
+    MarkKind, MemoryKind, Name, Quorum, RecordKind, Satisfied, SetSummary, SharedUser,
+    StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
+    SubscribeResponse as TraceBatch, Tensor, TraceRecord, WhoAmIResponse as Identity,
 };
 pub use set::{DraftSet, Eviction, ResidentSet};
 pub use share::{Attachment, Importer};
-pub use stream::{Pending, Stream};
+pub use stream::{Pending, Stream, StreamOptions};
 pub use symmetric::{Bits, Element, Source, Symmetric};
 pub use team::{Team, TeamShape};
+pub use trace::Profiler;

@@ -4,8 +4,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use npud_proto::v1 as pb;
+use npud_proto::{FunctionKey, find_function, v1 as pb};
 
+use crate::buffer::{UPLOAD_CHUNK, chunks};
 use crate::handle::{Handle, Kind};
 use crate::{Client, Device, Error, ErrorKind, Result};
 
@@ -20,6 +21,7 @@ pub struct Module {
 pub struct Function {
     pub(crate) module: Arc<Handle>,
     handle: u64,
+    takes_sync_address: bool,
 }
 
 impl Device {
@@ -29,13 +31,22 @@ impl Device {
         object: impl Into<Bytes>,
         sidecar_json: Option<&str>,
     ) -> Result<Module> {
-        let request = pb::LoadModuleRequest {
+        let object = object.into();
+        let header = pb::UploadModuleRequest {
             device: Some(self.id()),
-            binary: object.into(),
+            size_bytes: object.len() as u64,
             sidecar_json: sidecar_json.unwrap_or_default().to_owned(),
+            data: Bytes::new(),
         };
         let load = async move |client: Client| {
-            let loaded = client.kernel_service().load_module(request).await?.into_inner();
+            let rest = chunks(object, UPLOAD_CHUNK)
+                .map(|data| pb::UploadModuleRequest { data, ..Default::default() });
+            let requests: Vec<_> = std::iter::once(header).chain(rest).collect();
+            let loaded = client
+                .kernel_service()
+                .upload_module(futures_util::stream::iter(requests))
+                .await?
+                .into_inner();
             Ok(Module {
                 handle: Handle::new(client, Kind::Module, loaded.module),
                 functions: loaded.functions.into(),
@@ -50,16 +61,24 @@ impl Module {
         self.functions.iter().map(|function| function.name.as_str())
     }
 
+    /// An unknown name's error lists the near ones.
     pub fn function(&self, name: &str) -> Result<Function> {
-        let found =
-            self.functions.iter().find(|function| function.name == name).ok_or_else(|| {
-                Error::new(
-                    ErrorKind::NotFound,
-                    "UNKNOWN_FUNCTION",
-                    format!("the module has no {name:?}, only {self:?}"),
-                )
-            })?;
-        Ok(Function { module: self.handle.clone(), handle: found.function })
+        self.find(&FunctionKey::Name(name.to_owned()))
+    }
+
+    /// Finds a function by its tiling key.
+    pub fn function_by_entry(&self, entry: u64) -> Result<Function> {
+        self.find(&FunctionKey::Entry(entry))
+    }
+
+    fn find(&self, key: &FunctionKey) -> Result<Function> {
+        let found = find_function(&self.functions, key)
+            .map_err(|message| Error::new(ErrorKind::NotFound, "UNKNOWN_FUNCTION", message))?;
+        Ok(Function {
+            module: self.handle.clone(),
+            handle: found.function,
+            takes_sync_address: found.takes_sync_address,
+        })
     }
 }
 
@@ -70,6 +89,11 @@ impl fmt::Debug for Module {
 }
 
 impl Function {
+    /// Whether its first argument must be [`Argument::sync_address`](crate::Argument::sync_address).
+    pub fn takes_sync_address(&self) -> bool {
+        self.takes_sync_address
+    }
+
     pub fn handle(&self) -> u64 {
         self.handle
     }

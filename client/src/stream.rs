@@ -13,12 +13,12 @@ use npud_proto::v1::{self as pb, command::Kind};
 use tokio::sync::oneshot;
 
 use crate::buffer::chunks;
-use crate::command::{Command, Output, into_data, into_word, into_words};
+use crate::command::{Command, Output, into_data, into_durations, into_word, into_words};
 use crate::handle::{self, Handle};
 use crate::submission::Submission;
 use crate::{
-    Address, Client, Device, Error, ErrorKind, Event, Launch, Quorum, Result, Satisfied, Signal,
-    Transfer, Wait,
+    Address, Client, Device, Error, ErrorKind, Event, Launch, MarkKind, Quorum, Result, Satisfied,
+    Signal, Transfer, Wait,
 };
 
 /// A stream. Its methods return once the command is queued, and wait only for credit.
@@ -32,6 +32,14 @@ pub struct Stream {
     device: u32,
     submission: Arc<Submission>,
     _closer: Arc<Closer>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct StreamOptions {
+    /// 0, the highest, to 7.
+    pub priority: u32,
+    pub fast_launch: bool,
+    pub fast_sync: bool,
 }
 
 struct Closer(Arc<Submission>);
@@ -65,11 +73,20 @@ fn dropped() -> Error {
 
 impl Device {
     pub async fn create_stream(&self) -> Result<Stream> {
-        let device = self.id();
+        self.create_stream_with(StreamOptions::default()).await
+    }
+
+    pub async fn create_stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        let (device, StreamOptions { priority, fast_launch, fast_sync }) = (self.id(), options);
         let create = async move |client: Client| {
             let created = client
                 .stream_service()
-                .create_stream(pb::CreateStreamRequest { device: Some(device) })
+                .create_stream(pb::CreateStreamRequest {
+                    device: Some(device),
+                    priority,
+                    fast_launch,
+                    fast_sync,
+                })
                 .await?;
             Stream::bind(
                 Handle::new(client, handle::Kind::Stream, created.into_inner().stream),
@@ -116,6 +133,30 @@ impl Stream {
         self.handle.id
     }
 
+    /// By which CANN's logs and profiles name it. It changes after a failure.
+    pub async fn cann_id(&self) -> Result<Option<u32>> {
+        let request = pb::DescribeStreamRequest { stream: self.handle.id };
+        Ok(self
+            .handle
+            .client
+            .stream_service()
+            .describe_stream(request)
+            .await?
+            .into_inner()
+            .cann_stream_id)
+    }
+
+    /// Gives the commands that are queued from now on this id in traces. 0 gives them none.
+    pub fn set_external_id(&self, id: u64) {
+        self.submission.external_id.store(id, Ordering::Relaxed);
+    }
+
+    /// Queues a marker, for traces and CANN's profiler. `id` pairs a range's start with its end.
+    pub async fn mark(&self, kind: MarkKind, text: &str, id: u64) -> Result<()> {
+        let request = pb::MarkRequest { stream: 0, kind: kind.into(), text: text.to_owned(), id };
+        self.queue(Command { kind: Kind::Mark(request), uses: Vec::new() }).await
+    }
+
     pub(crate) async fn queue(&self, command: Command) -> Result<()> {
         self.submission.push(command, None, || ()).await
     }
@@ -159,6 +200,11 @@ impl Stream {
 
     pub async fn launch(&self, launch: Launch) -> Result<()> {
         self.queue(launch.into()).await
+    }
+
+    /// The same, and gives the device's time for each of its runs.
+    pub async fn time(&self, launch: Launch) -> Result<Pending<Vec<Duration>>> {
+        self.queue_for(launch.timed().into(), into_durations).await
     }
 
     /// Raises the signal once everything before it has completed.

@@ -2,6 +2,7 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll, Waker};
 
 use npud_proto::MAX_MESSAGE_BYTES;
@@ -25,6 +26,7 @@ pub(crate) struct Submission {
     state: Mutex<State>,
     /// Credit has returned, or the stream has failed.
     changed: Notify,
+    pub external_id: AtomicU64,
 }
 
 #[derive(Default)]
@@ -68,7 +70,8 @@ impl Submission {
         reply: Option<Reply>,
         on_queued: impl FnOnce(),
     ) -> Result<()> {
-        let command = pb::Command { kind: Some(kind) };
+        let command =
+            pb::Command { kind: Some(kind), external_id: self.external_id.load(Ordering::Relaxed) };
         let bytes = command.credit_bytes();
         if bytes + FRAMING_BYTES > MAX_MESSAGE_BYTES as u64 {
             let message =

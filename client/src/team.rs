@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::future::try_join;
 use npud_proto::MAX_INLINE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
 
@@ -59,31 +60,17 @@ impl Device {
             device: Some(device),
             timeout: encode_duration(Some(timeout)),
         };
-        let join = async move |client: Client| {
-            let joined = client.team_service().join_team(request).await?.into_inner();
-            let handle = Handle::new(client.clone(), handle::Kind::Team, joined.team);
-            let heap = pb::BufferInfo {
-                buffer: joined.heap,
-                device,
-                size_bytes: heap_bytes,
-                shareable: true,
-            };
-            // The heap and the stream go with the team.
-            let stream = Handle::new(client.clone(), handle::Kind::Stream, joined.stream);
-            stream.disown();
-            let stream = Stream::bind(stream, device).await?;
-            let heap = Buffer::borrowed(client, heap);
-            Ok(Team {
-                handle,
-                pe,
-                shape,
-                heap,
-                default_stream: stream.clone(),
-                stream,
-                timeout: None,
-            })
-        };
-        client.uncancellable(join).await
+        // Dropping this future gives the seat up.
+        let joined = client.team_service().join_team(request).await?.into_inner();
+        let handle = Handle::new(client.clone(), handle::Kind::Team, joined.team);
+        let heap =
+            pb::BufferInfo { buffer: joined.heap, device, size_bytes: heap_bytes, shareable: true };
+        // The heap and the stream go with the team.
+        let stream = Handle::new(client.clone(), handle::Kind::Stream, joined.stream);
+        stream.disown();
+        let (stream, heap) =
+            (Stream::bind(stream, device).await?, Buffer::borrowed(client.clone(), heap));
+        Ok(Team { handle, pe, shape, heap, default_stream: stream.clone(), stream, timeout: None })
     }
 }
 
@@ -185,7 +172,11 @@ impl Team {
     async fn begin_collective(&self) -> Result<Option<prost_types::Duration>> {
         let started = std::time::Instant::now();
         let quiet = async {
-            tokio::try_join!(self.stream.synchronize(), self.default_stream.synchronize())
+            tokio::select! {
+                biased;
+                quiet = try_join(self.stream.synchronize(), self.default_stream.synchronize()) => quiet.map(drop),
+                cause = self.broken() => Err(cause),
+            }
         };
         tokio::time::timeout(self.timeout.unwrap_or(Duration::MAX), quiet).await.map_err(
             |_| {
@@ -197,6 +188,19 @@ impl Team {
             },
         )??;
         Ok(encode_duration(self.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()))))
+    }
+
+    /// Ends when the team has lost a PE. It asks only if it is kept waiting.
+    async fn broken(&self) -> Error {
+        tokio::time::sleep(Duration::from_millis(50)).await;
+        match self
+            .client()
+            .wait(Wait::until(self.address(self.pe, 0), Comparison::Gt, i32::MAX))
+            .await
+        {
+            Err(cause) if cause.reason() == "PE_GONE" => cause,
+            _ => std::future::pending().await,
+        }
     }
 
     /// Collective: passes a barrier, and leaves the team if this is the last clone.
@@ -269,7 +273,7 @@ impl Team {
         }
         // It goes as several commands, so the signal's faults must be found before the first.
         self.check_apart(&transfer, signal)?;
-        drop(self.stream.fetch(signal.word).await?);
+        drop(self.stream.read(signal.word, 4).await?);
         self.stream.write(transfer.dst, transfer.data).await?;
         self.stream.signal(signal).await
     }
@@ -293,6 +297,13 @@ impl Team {
                 ErrorKind::InvalidArgument,
                 "OVERLAP",
                 "the signal word overlaps the put's destination",
+            ));
+        }
+        if !word.offset.is_multiple_of(4) {
+            return Err(Error::new(
+                ErrorKind::InvalidArgument,
+                "MISALIGNED_WORD",
+                "a signal word must be 4-byte aligned",
             ));
         }
         if !signal.request_id.is_empty() {

@@ -1,5 +1,9 @@
 //! npud's gRPC API, generated from the files in `npud/v1`.
 
+mod functions;
+
+pub use functions::{FunctionKey, find_function};
+
 /// The package `npud.v1`.
 pub mod v1 {
     tonic::include_proto!("npud.v1");
@@ -10,6 +14,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// The metadata key by which a call names its lease, in decimal.
 pub const LEASE_KEY: &str = "npud-lease";
+/// The metadata key of a reply's correlation id, and that of a caller's own id for its call.
+pub const CORRELATION_KEY: &str = "npud-correlation";
+pub const EXTERNAL_ID_KEY: &str = "npud-external-id";
 /// The `domain` of each error's `google.rpc.ErrorInfo`.
 pub const ERROR_DOMAIN: &str = "npud";
 /// Where the service listens, unless told otherwise.
@@ -80,6 +87,10 @@ impl v1::Command {
     pub fn credit_bytes(&self) -> u64 {
         let returned = match &self.kind {
             Some(v1::command::Kind::Read(read)) => read.size_bytes.min(MAX_INLINE_BYTES as u64),
+            // The most that a duration encodes to.
+            Some(v1::command::Kind::Launch(launch)) if launch.timed => {
+                20 * u64::from(launch.repeat.clamp(1, 1000))
+            }
             _ => 0,
         };
         prost::Message::encoded_len(self) as u64 + returned

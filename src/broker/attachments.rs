@@ -18,6 +18,7 @@ use super::share::{Applicant, Share, not_shareable};
 use super::{Broker, Call, Peer};
 use crate::device::Importer;
 use crate::error::{Code, Error, Result};
+use crate::trace::{self, Kind, Origin};
 
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
 const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
@@ -31,6 +32,8 @@ pub struct Attachment {
     sponsor: Option<Identity>,
     /// For a process on another server. Dropping it ends the watching task.
     expiry: watch::Sender<Option<Instant>>,
+    /// For the record of its end.
+    traced: (u32, Origin),
 }
 
 /// Detaches unless it is disarmed, so that a failed or cancelled call leaves nothing.
@@ -73,14 +76,16 @@ impl Call {
         let name = share.attach(self, buffer, applicant)?;
         let (expiry, renewals) = watch::channel(expiry);
         let sponsor = request.bare_tgid.map(|_| self.peer.identity.clone());
-        self.broker
-            .attachments
-            .insert(attachment, Attachment { share, process: key, sponsor, expiry });
+        self.broker.attachments.insert(
+            attachment,
+            Attachment { share, process: key, sponsor, expiry, traced: (device, self.origin) },
+        );
         tokio::spawn(self.broker.clone().watch_attachment(attachment, process, renewals));
 
         let mut unconfirmed = Unconfirmed(Some((&self.broker, attachment)));
         let name = name.await?;
         unconfirmed.0 = None;
+        self.note(Kind::Ipc, "attach", device, |record| record.size_bytes = size_bytes);
         Ok(pb::AttachResponse {
             attachment,
             name: Some(Name::IpcName(Bytes::copy_from_slice(name.as_bytes()))),
@@ -169,6 +174,13 @@ impl Broker {
 
     fn end_attachment(&self, handle: u64) {
         if let Some((_, attachment)) = self.attachments.remove(&handle) {
+            trace::note(
+                Kind::Ipc,
+                "detach",
+                Some(attachment.traced.0),
+                &attachment.traced.1,
+                |_| (),
+            );
             attachment.share.detach(self, handle);
         }
     }

@@ -77,10 +77,10 @@ impl Call {
                     if writes.len() == CHUNKS_IN_FLIGHT {
                         writes.next().await.transpose()?;
                     }
-                    writes.push_back(
-                        Command::Write { dst: self.chunk(&extent, offset)?, data }
-                            .run(&self.lease.tenant, None),
-                    );
+                    writes.push_back(self.run_alone(
+                        Command::Write { dst: self.chunk(&extent, offset)?, data },
+                        None,
+                    ));
                 }
                 if sent != size {
                     return Err(Error::invalid(
@@ -129,8 +129,7 @@ impl Call {
                 let size =
                     usize::try_from(total - offset).unwrap_or(usize::MAX).min(DOWNLOAD_CHUNK);
                 reads.push_back(
-                    Command::Read { src: self.chunk(&extent, offset)?, size }
-                        .run(&self.lease.tenant, None),
+                    self.run_alone(Command::Read { src: self.chunk(&extent, offset)?, size }, None),
                 );
             }
             let Some(read) = reads.next().await else { return Ok(()) };

@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::SystemTime;
 
 use dashmap::DashMap;
-use npud_proto::v1::Access;
+use npud_proto::v1::{self as pb, Access};
 
 use super::Call;
 use super::grants::Grants;
@@ -16,7 +16,7 @@ use super::sets::{Draft, ResidentSet};
 use super::share::Share;
 use super::streams::NamedStream;
 use super::teams::Member;
-use crate::device::{Buffer, Event, Function};
+use crate::device::{Buffer, Event, Function, Profiler};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
@@ -30,8 +30,8 @@ pub enum Owner {
 #[derive(Clone)]
 pub enum Object {
     Buffer(HeldBuffer),
-    /// Its functions' handles.
-    Module(Arc<[u64]>),
+    Module(Arc<[pb::Function]>),
+    Profiler(Arc<Profiler>),
     Function(Arc<Function>),
     Stream(Arc<NamedStream>),
     Event(Arc<Event>),

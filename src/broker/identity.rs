@@ -1,12 +1,14 @@
 //! Who is at the other end of a connection, and what they may do.
 
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{BufRead, BufReader};
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock};
 
 use super::process::{Process, status_field};
 use crate::error::{Code, Result};
+use crate::trace::{self, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum User {
@@ -74,6 +76,14 @@ impl Container {
     }
 }
 
+impl Identity {
+    /// Keyed, so that nobody can choose a lease id that gives them another's.
+    fn audience(&self) -> u64 {
+        static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+        KEY.hash_one((self.user, (self.user == User::ContainerRoot).then_some(&self.container)))
+    }
+}
+
 /// What a connection's credentials say. They are read once, when it is accepted.
 pub struct Peer {
     pub(super) identity: Identity,
@@ -81,6 +91,7 @@ pub struct Peer {
     /// Absent over TCP, and for a process that the daemon's pid namespace does not show.
     pub(super) process: Option<Arc<Process>>,
     pub(super) admin: bool,
+    audience: u64,
 }
 
 impl Peer {
@@ -94,16 +105,50 @@ impl Peer {
         };
         let admin = container == Container::Daemons
             && (uid == 0 || uid == rustix::process::geteuid().as_raw());
-        Self { identity: Identity { user, container }, gids: gids.into(), process, admin }
+        let identity = Identity { user, container };
+        Self { audience: identity.audience(), identity, gids: gids.into(), process, admin }
     }
 
     pub fn plain_tcp() -> Self {
         let identity = Identity { user: User::PlainTcp, container: Container::Unknown };
-        Self { identity, gids: Arc::default(), process: None, admin: false }
+        Self {
+            audience: identity.audience(),
+            identity,
+            gids: Arc::default(),
+            process: None,
+            admin: false,
+        }
     }
 
     pub(super) fn user(&self) -> User {
         self.identity.user
+    }
+
+    /// The origin of a new call, which names `lease` or none.
+    pub fn origin(&self, lease: Option<u64>, external_id: u64) -> Origin {
+        // Callers who share a user only by name see no more than their own container's, or lease's, work.
+        let audience = if self.user() == User::PlainTcp {
+            self.audience ^ lease.unwrap_or(0)
+        } else {
+            self.audience
+        };
+        Origin {
+            correlation_id: trace::next_correlation_id(),
+            external_id,
+            lease: lease.unwrap_or(0),
+            uid: self.user().uid(),
+            audience,
+        }
+    }
+
+    pub(super) fn check_admin(&self, act: &str) -> Result<()> {
+        if self.admin {
+            return Ok(());
+        }
+        let message = format!(
+            "only an admin may {act}: root or the daemon's user, from the daemon's own namespaces"
+        );
+        Err(Code::PermissionDenied.because("MISSING_RIGHT", message).with("right", "admin"))
     }
 
     pub(super) fn may_launch(&self) -> bool {

@@ -1,16 +1,17 @@
 //! Checks a compiled kernel object before CANN sees it. The vendor's loader runs inside the
 //! daemon, and accepts a wrong machine or a missing ELF header.
 
-use std::collections::HashSet;
-use std::ffi::CString;
+use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
 
 use npud_acl::Magic;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, SectionHeader, SectionTable, Sym};
+use sha2::{Digest, Sha256};
 
 use super::fields::quoted;
+use crate::device::Symbol;
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
@@ -19,14 +20,24 @@ const ASCEND_MACHINE: u16 = 0x1029;
 const MIX_ENDINGS: [&str; 2] = ["_mix_aic", "_mix_aiv"];
 /// The `e_flags` seen on A2 and A3 objects that have no cube code.
 const VECTOR_FLAGS: u32 = 0x93_0000;
+const META_PREFIX: &[u8] = b".ascend.meta.";
 const KERNEL_TYPE_RECORD: u16 = 1;
+const CROSS_CORE_SYNC_RECORD: u16 = 2;
+const ENTRY_RECORD: u16 = 14;
+/// An object that declares this is given the sync address at load, not as an argument.
+const SYNC_VARIABLE: &[u8] = b"g_sysFftsAddr";
 
 type Sections<'a> = SectionTable<'a, FileHeader64<LE>>;
 
 pub struct KernelObject {
     pub magic: Magic,
-    /// As CANN looks them up.
-    pub names: Vec<CString>,
+    pub symbols: Vec<Symbol>,
+}
+
+#[derive(Default, serde::Deserialize)]
+struct Sidecar {
+    magic: Option<String>,
+    sha256: Option<String>,
 }
 
 fn bad_object(problem: impl Display) -> Error {
@@ -50,35 +61,62 @@ impl KernelObject {
             )));
         }
         let sections = header.sections(LE, object).map_err(bad_object)?;
+        limits::MODULE_SECTIONS.check(sections.len())?;
+        let mut metadata = HashMap::new();
         for section in sections.iter() {
-            sections.section_name(LE, section).map_err(bad_object)?;
-            section.data(LE, object).map_err(bad_object)?;
+            let (name, data) = (
+                sections.section_name(LE, section).map_err(bad_object)?,
+                section.data(LE, object).map_err(bad_object)?,
+            );
+            limits::SYMBOL_BYTES.check(name.len().saturating_sub(META_PREFIX.len()))?;
+            metadata.extend(name.strip_prefix(META_PREFIX).map(|symbol| (symbol, Meta(data))));
         }
-        let symbols = function_symbols(&sections, object)?;
-        let magic = match magic_of_sidecar(sidecar)? {
-            Some(magic) => magic,
-            None => guess_magic(header.e_flags(LE).0, &symbols, &sections, object),
-        };
-        let mut seen = HashSet::new();
-        let names = symbols
-            .iter()
-            .map(|symbol| {
-                MIX_ENDINGS.iter().find_map(|ending| symbol.strip_suffix(ending)).unwrap_or(symbol)
-            })
-            .filter(|name| seen.insert(*name))
-            .map(|name| CString::new(name).map_err(bad_object))
-            .collect::<Result<_>>()?;
-        Ok(Self { magic, names })
+        let (names, has_sync_variable) = function_symbols(&sections, object)?;
+        let meta_of = |symbol: &str| metadata.get(symbol.as_bytes()).copied().unwrap_or_default();
+        let sidecar = Sidecar::parse(sidecar)?;
+        sidecar.check_hash(object)?;
+
+        let (mut seen, mut symbols, mut any_mixed) = (HashSet::new(), Vec::new(), false);
+        for &symbol in &names {
+            let (half_of, meta) = (
+                MIX_ENDINGS.iter().find_map(|ending| symbol.strip_suffix(ending)),
+                meta_of(symbol),
+            );
+            let (name, is_mixed) = (
+                half_of.unwrap_or(symbol),
+                half_of.is_some() || matches!(meta.kernel_type(), Some(4 | 5)),
+            );
+            any_mixed |= is_mixed;
+            if seen.insert(name) {
+                let tiling_key = || name.rsplit_once('_')?.1.parse().ok();
+                symbols.push(Symbol {
+                    name: name.into(),
+                    entry: meta.entry().or_else(tiling_key).unwrap_or(0),
+                    takes_sync_address: !has_sync_variable
+                        && (is_mixed || meta.synchronizes_cores()),
+                });
+            }
+        }
+        let magic = sidecar.magic()?.unwrap_or_else(|| match meta_of(names[0]).kernel_type() {
+            _ if any_mixed => Magic::AiCore,
+            Some(2) => Magic::Cube,
+            Some(3) => Magic::Vector,
+            None if header.e_flags(LE).0 == VECTOR_FLAGS => Magic::Vector,
+            _ => Magic::AiCore,
+        });
+        Ok(Self { magic, symbols })
     }
 }
 
-fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<Vec<&'a str>> {
+/// At least one, and whether the object declares the sync variable.
+fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<(Vec<&'a str>, bool)> {
     let table = sections.symbols(LE, object, elf::SHT_SYMTAB).map_err(bad_object)?;
-    let mut names = Vec::new();
+    let (mut names, mut has_sync_variable) = (Vec::new(), false);
     for symbol in table.iter() {
         let name = table.symbol_name(LE, symbol).map_err(bad_object)?;
         // Checked for all symbols, which could otherwise each make a scan of one huge name.
         limits::SYMBOL_BYTES.check(name.len())?;
+        has_sync_variable |= name == SYNC_VARIABLE;
         let is_kernel = symbol.st_type() == elf::STT_FUNC
             && symbol.st_bind() == elf::STB_GLOBAL
             && symbol.st_visibility() != elf::STV_HIDDEN
@@ -91,66 +129,93 @@ fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<Vec
             limits::MODULE_FUNCTIONS.check(names.len())?;
         }
     }
-    if names.is_empty() { Err(bad_object("it has no global function")) } else { Ok(names) }
-}
-
-fn magic_of_sidecar(sidecar: &str) -> Result<Option<Magic>> {
-    #[derive(serde::Deserialize)]
-    struct Sidecar {
-        magic: Option<String>,
-    }
-    let sidecar = sidecar.trim_start_matches('\u{feff}').trim();
-    if sidecar.is_empty() {
-        return Ok(None);
-    }
-    let bad_sidecar = |problem: String| {
-        Code::InvalidArgument.because("BAD_SIDECAR", format!("`sidecar_json` {problem}"))
-    };
-    let Sidecar { magic } = serde_json::from_str(sidecar).map_err(|error| {
-        bad_sidecar(format!("is not a kernel's JSON: {}", quoted(&error.to_string())))
-    })?;
-    match magic.as_deref() {
-        None => Ok(None),
-        Some("RT_DEV_BINARY_MAGIC_ELF") => Ok(Some(Magic::AiCore)),
-        Some("RT_DEV_BINARY_MAGIC_ELF_AICUBE") => Ok(Some(Magic::Cube)),
-        Some(
-            "RT_DEV_BINARY_MAGIC_ELF_AIVEC"
-            | "FFTS_BINARY_MAGIC_ELF_MIX_AIC"
-            | "FFTS_BINARY_MAGIC_ELF_MIX_AIV",
-        ) => Ok(Some(Magic::Vector)),
-        Some(other) => Err(bad_sidecar(format!(
-            "has the magic {}, which names no AI Core object",
-            quoted(other)
-        ))),
+    if names.is_empty() {
+        Err(bad_object("it has no global function"))
+    } else {
+        Ok((names, has_sync_variable))
     }
 }
 
-fn guess_magic(flags: u32, symbols: &[&str], sections: &Sections<'_>, object: &[u8]) -> Magic {
-    if symbols.iter().any(|symbol| MIX_ENDINGS.iter().any(|ending| symbol.ends_with(ending))) {
-        return Magic::AiCore;
-    }
-    let meta = symbols
-        .first()
-        .and_then(|first| sections.section_by_name(LE, format!(".ascend.meta.{first}").as_bytes()));
-    match meta.and_then(|(_, section)| kernel_type(section.data(LE, object).ok()?)) {
-        Some(2) => Magic::Cube,
-        Some(3) => Magic::Vector,
-        None if flags == VECTOR_FLAGS => Magic::Vector,
-        _ => Magic::AiCore,
-    }
+fn bad_sidecar(problem: impl Display) -> Error {
+    Code::InvalidArgument.because("BAD_SIDECAR", format!("the sidecar {problem}"))
 }
 
-/// A meta section holds records of a u16 type, a u16 length and a value.
-fn kernel_type(mut records: &[u8]) -> Option<u8> {
-    loop {
-        let (&[type_low, type_high, length_low, length_high], rest) =
-            records.split_first_chunk()?;
-        let (value, rest) =
-            rest.split_at_checked(u16::from_le_bytes([length_low, length_high]).into())?;
-        if u16::from_le_bytes([type_low, type_high]) == KERNEL_TYPE_RECORD {
-            return value.first().copied();
+impl Sidecar {
+    fn parse(text: &str) -> Result<Self> {
+        match text.trim_start_matches('\u{feff}').trim() {
+            "" => Ok(Self::default()),
+            text => serde_json::from_str(text).map_err(|error| {
+                bad_sidecar(format_args!("is not a kernel's JSON: {}", quoted(&error.to_string())))
+            }),
         }
-        records = rest;
+    }
+
+    fn check_hash(&self, object: &[u8]) -> Result<()> {
+        let Some(stated) =
+            self.sha256.as_deref().map(str::trim).filter(|stated| !stated.is_empty())
+        else {
+            return Ok(());
+        };
+        let actual = format!("{:x}", Sha256::digest(object));
+        if stated.eq_ignore_ascii_case(&actual) {
+            return Ok(());
+        }
+        Err(bad_sidecar(format_args!(
+            "is another object's: its sha256 is {}, but this one's is {actual}",
+            quoted(stated)
+        )))
+    }
+
+    fn magic(&self) -> Result<Option<Magic>> {
+        match self.magic.as_deref() {
+            None => Ok(None),
+            Some("RT_DEV_BINARY_MAGIC_ELF") => Ok(Some(Magic::AiCore)),
+            Some("RT_DEV_BINARY_MAGIC_ELF_AICUBE") => Ok(Some(Magic::Cube)),
+            Some(
+                "RT_DEV_BINARY_MAGIC_ELF_AIVEC"
+                | "FFTS_BINARY_MAGIC_ELF_MIX_AIC"
+                | "FFTS_BINARY_MAGIC_ELF_MIX_AIV",
+            ) => Ok(Some(Magic::Vector)),
+            Some(other) => Err(bad_sidecar(format_args!(
+                "has the magic {}, which names no AI Core object",
+                quoted(other)
+            ))),
+        }
+    }
+}
+
+/// A function's meta section: records of a u16 type, a u16 length and a value.
+#[derive(Clone, Copy, Default)]
+struct Meta<'a>(&'a [u8]);
+
+impl Meta<'_> {
+    fn record(&self, wanted: u16) -> Option<&[u8]> {
+        let mut records = self.0;
+        // Real ones have a few. The bound keeps a huge section from being walked for each function.
+        for _ in 0..256 {
+            let (&[type_low, type_high, length_low, length_high], rest) =
+                records.split_first_chunk()?;
+            let (value, rest) =
+                rest.split_at_checked(u16::from_le_bytes([length_low, length_high]).into())?;
+            if u16::from_le_bytes([type_low, type_high]) == wanted {
+                return Some(value);
+            }
+            records = rest;
+        }
+        None
+    }
+
+    fn kernel_type(&self) -> Option<u8> {
+        self.record(KERNEL_TYPE_RECORD)?.first().copied()
+    }
+
+    fn synchronizes_cores(&self) -> bool {
+        self.record(CROSS_CORE_SYNC_RECORD).is_some_and(|value| value.first() == Some(&1))
+    }
+
+    /// A flag and padding come before it.
+    fn entry(&self) -> Option<u64> {
+        self.record(ENTRY_RECORD)?.get(4..)?.first_chunk().copied().map(u64::from_le_bytes)
     }
 }
 
@@ -161,19 +226,22 @@ mod tests {
     #[test]
     fn the_halves_of_a_mixed_kernel_are_one_function() {
         let object =
-            npud_sim::kernel_object_naming(&["conv_0_mix_aic", "conv_0_mix_aiv", "pool_1"]);
+            npud_sim::kernel_object_naming(&["conv_70_mix_aic", "conv_70_mix_aiv", "pool"]);
         let checked = KernelObject::check(&object, "").unwrap();
-        assert_eq!(checked.names, [c"conv_0", c"pool_1"].map(CString::from));
+        let symbols: Vec<_> =
+            checked.symbols.iter().map(|it| (&*it.name, it.entry, it.takes_sync_address)).collect();
+        assert_eq!(symbols, [("conv_70", 70, true), ("pool", 0, false)]);
         assert_eq!(checked.magic, Magic::AiCore);
     }
 
     #[test]
     fn a_sidecar_saved_on_windows_reads_the_same() {
-        let sidecar = "\u{feff}{\r\n  \"magic\": \"RT_DEV_BINARY_MAGIC_ELF_AICUBE\"\r\n}\r\n";
-        assert_eq!(
-            KernelObject::check(&npud_sim::kernel_object(), sidecar).unwrap().magic,
-            Magic::Cube
+        let object = npud_sim::kernel_object();
+        let hash = format!("{:X}", Sha256::digest(&object));
+        let sidecar = format!(
+            "\u{feff}{{\r\n\"magic\": \"RT_DEV_BINARY_MAGIC_ELF_AICUBE\",\r\n\"sha256\": \"{hash}\"}}\r\n"
         );
+        assert_eq!(KernelObject::check(&object, &sidecar).unwrap().magic, Magic::Cube);
     }
 
     #[test]

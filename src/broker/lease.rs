@@ -15,6 +15,7 @@ use super::{Broker, Peer};
 use crate::device::Tenant;
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::trace::Origin;
 
 /// What a `Hold` call may leave unread.
 const HOLD_BACKLOG: usize = 4096;
@@ -34,6 +35,7 @@ pub struct Lease {
     /// `None` once the lease has ended, so that nothing can be added behind the clean-up.
     pub handles: Mutex<Option<HashSet<u64>>>,
     pub commands: Arc<Semaphore>,
+    pub posted_commands: Arc<Semaphore>,
     pub request_ids: Mutex<RequestIds>,
     /// Absent for a default lease.
     pub hold: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
@@ -51,6 +53,7 @@ pub struct Call {
     pub(super) broker: Arc<Broker>,
     pub(super) peer: Arc<Peer>,
     pub(super) lease: Arc<Lease>,
+    pub(super) origin: Origin,
 }
 
 impl Drop for Call {
@@ -69,13 +72,23 @@ impl Lease {
 
 impl Broker {
     /// Starts a call under the lease that it names, or else under its caller's default lease.
-    pub fn call(self: &Arc<Self>, peer: Arc<Peer>, lease: Option<u64>) -> Result<Call> {
+    pub fn call(
+        self: &Arc<Self>,
+        peer: Arc<Peer>,
+        lease: Option<u64>,
+        origin: Origin,
+    ) -> Result<Call> {
         if self.stopping.is_cancelled() {
             return Err(Error::stopping());
         }
         let begin = |lease: &Arc<Lease>| {
             lease.activity.lock().calls += 1;
-            Call { broker: self.clone(), peer: peer.clone(), lease: lease.clone() }
+            Call {
+                broker: self.clone(),
+                peer: peer.clone(),
+                lease: lease.clone(),
+                origin: Origin { lease: lease.id, ..origin },
+            }
         };
         if let Some(id) = lease {
             let lease = self.leases.by_id.get(&id).filter(|lease| lease.identity == peer.identity);
@@ -132,6 +145,7 @@ impl Broker {
             tenant: Tenant::new(),
             handles: Mutex::new(Some(HashSet::new())),
             commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
+            posted_commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             request_ids: Mutex::default(),
             hold: hold.map(HoldEvents::downgrade),
             ended: SetOnce::new(),
@@ -185,7 +199,7 @@ impl Call {
     }
 
     pub fn who_am_i(&self) -> pb::WhoAmIResponse {
-        let Self { broker, peer, lease } = self;
+        let Self { broker, peer, lease, .. } = self;
         let process = broker.check_pid_namespace().ok().and(peer.process.as_ref());
         pb::WhoAmIResponse {
             uid: peer.user().uid(),

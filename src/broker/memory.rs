@@ -37,6 +37,7 @@ impl Call {
         check_not_empty(request.size_bytes)?;
         let buffer =
             Buffer::allocate(chip.open().await?, request.size_bytes, request.shareable).await?;
+        buffer.trace_as(&self.origin);
         let handle = self.broker.handles.mint();
         let share = request.shareable.then(|| Share::new(handle, &buffer, None));
         self.add_buffer(handle, HeldBuffer { buffer, grants: Arc::default(), share })

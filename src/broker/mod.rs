@@ -6,6 +6,7 @@
 mod attachments;
 mod bulk;
 mod claims;
+mod controls;
 mod directory;
 mod events;
 mod fields;
@@ -26,18 +27,23 @@ mod sets;
 mod share;
 mod streams;
 mod submit;
+mod subscriptions;
 mod teams;
 mod unary;
 
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::join_all;
+use npud_acl::LaunchPath;
 use npud_proto::v1 as pb;
+use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
 pub use identity::Peer;
+pub use kernel_object::KernelObject;
 pub use lease::Call;
 
 use crate::device::Host;
@@ -46,6 +52,9 @@ use crate::error::{Code, Error, Result};
 pub struct Settings {
     /// For a launch that states none.
     pub launch_timeout: Duration,
+    pub launch_path: LaunchPath,
+    /// CANN's profiler writes below this, and is off without it.
+    pub profile_dir: Option<PathBuf>,
     pub lease_idle_time: Duration,
     pub chip_idle_time: Duration,
     /// Passed on to clients as it is.
@@ -64,6 +73,7 @@ pub struct Broker {
     publication_names: Arc<directory::Directory>,
     set_names: Arc<directory::Directory>,
     forming_teams: teams::Lobby,
+    profiling: Arc<Semaphore>,
     stopping: CancellationToken,
 }
 
@@ -81,6 +91,7 @@ impl Broker {
             publication_names: Default::default(),
             set_names: Default::default(),
             forming_teams: Default::default(),
+            profiling: Arc::new(Semaphore::new(1)),
             stopping: CancellationToken::new(),
         });
         let for_leases = broker.clone();

@@ -25,6 +25,7 @@ use super::share::Share;
 use super::{Broker, Call};
 use crate::device::{BufferKind, Importer};
 use crate::error::{Code, Error, Result};
+use crate::trace::Kind;
 
 /// How long an owner has to answer an order.
 const OWNER_PATIENCE: Duration = Duration::from_secs(3);
@@ -133,6 +134,7 @@ impl Call {
         let chip = chip.open().await?;
         publication.whitelist(broker, daemon).await?;
         let buffer = claim.open(chip, request.size_bytes, BufferKind::Published).await?;
+        self.note(Kind::Ipc, "publish", buffer.chip().id, |record| record.size_bytes = buffer.size);
         let share = Some(Share::new(handle, &buffer, Some(publication)));
         self.add_buffer(handle, HeldBuffer { buffer, grants, share })?;
         broker.publication_names.announce_change();
@@ -153,6 +155,7 @@ impl Call {
         let claim =
             self.broker.claims.claim(&ipc_name, Claimant::Importer(self.peer.identity.clone()))?;
         let buffer = claim.open(chip.open().await?, request.size_bytes, BufferKind::Remote).await?;
+        self.note(Kind::Ipc, "import", chip.id, |record| record.size_bytes = buffer.size);
         self.add(Object::Buffer(HeldBuffer { buffer, grants: Arc::default(), share: None }))
     }
 

@@ -26,6 +26,12 @@ pub fn fingerprint(transfers: &[pb::Transfer], update: Option<&pb::SignalUpdate>
 }
 
 impl RequestIds {
+    /// Of this request, if an attempt has reached its word.
+    pub fn outcome(&self, id: &str, fingerprint: u64) -> Option<Result<()>> {
+        let (_, ticket) = self.by_id.get(id).filter(|(first, _)| *first == fingerprint)?;
+        ticket.try_lock().ok()?.clone()
+    }
+
     pub fn ticket(&mut self, id: String, fingerprint: u64) -> Result<Ticket> {
         if let Some((first, ticket)) = self.by_id.get(&id) {
             if *first != fingerprint {

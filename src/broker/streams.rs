@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use npud_acl::StreamConfig;
 use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 
@@ -9,16 +10,33 @@ use super::Call;
 use super::handles::Object;
 use crate::device::Stream;
 use crate::error::{Code, Error, Result};
+use crate::trace::{self, Kind, Origin};
 
 pub struct NamedStream {
     pub stream: Stream,
     /// Whether a `Submit` call is open on it.
     pub bound: Mutex<bool>,
+    handle: u64,
+    origin: Origin,
 }
 
 impl NamedStream {
-    pub fn object(stream: Stream) -> Object {
-        Object::Stream(Arc::new(Self { stream, bound: Mutex::new(false) }))
+    pub fn object(stream: Stream, handle: u64, origin: Origin) -> Object {
+        let named = Self { stream, bound: Mutex::new(false), handle, origin };
+        named.note("create");
+        Object::Stream(Arc::new(named))
+    }
+
+    fn note(&self, name: &'static str) {
+        trace::note(Kind::Stream, name, Some(self.stream.chip().id), &self.origin, |record| {
+            record.stream = self.handle
+        });
+    }
+}
+
+impl Drop for NamedStream {
+    fn drop(&mut self) {
+        self.note("destroy");
     }
 }
 
@@ -44,9 +62,26 @@ impl Call {
     }
 
     pub async fn create_stream(&self, request: pb::CreateStreamRequest) -> Result<u64> {
-        let chip = self.broker.host.chip(request.device)?.open().await?;
-        let stream = Stream::create(chip, self.lease.tenant.clone()).await?;
-        self.add(NamedStream::object(stream))
+        let pb::CreateStreamRequest { device, priority, fast_launch, fast_sync } = request;
+        let chip = self.broker.host.chip(device)?;
+        let priority = u8::try_from(priority).ok().filter(|&priority| priority < 8);
+        let priority = priority.ok_or_else(|| {
+            Error::invalid("priority", format_args!("is {}, not 0 to 7", request.priority))
+        })?;
+        let config = StreamConfig { priority, fast_launch, fast_sync };
+        let stream = Stream::create(chip.open().await?, self.lease.tenant.clone(), config).await?;
+        let handle = self.broker.handles.mint();
+        self.broker.handles.insert(
+            &self.lease,
+            std::iter::once((handle, NamedStream::object(stream, handle, self.origin))),
+        )?;
+        Ok(handle)
+    }
+
+    pub async fn describe_stream(&self, handle: u64) -> Result<pb::DescribeStreamResponse> {
+        let (device, id) =
+            self.stream(handle).map(|named| (named.stream.chip().id, named.stream.cann_id()))?;
+        Ok(pb::DescribeStreamResponse { device, cann_stream_id: id.await? })
     }
 
     pub fn destroy_stream(&self, handle: u64) -> Result<()> {

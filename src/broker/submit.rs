@@ -15,6 +15,7 @@ use super::unary::stream_of;
 use crate::device::{Command, Failure, Job, Output, Progress, Reply};
 use crate::error::{Code, Error, Result};
 use crate::limits::{BATCH_COMMANDS, SUBMIT_BYTES, SUBMIT_COMMANDS};
+use crate::trace::Origin;
 
 /// Keeps a response under the 4 MiB that gRPC clients accept by default.
 const RESPONSE_DATA_BYTES: usize = 3 << 20;
@@ -180,8 +181,17 @@ impl<'a> Submission<'a> {
             while jobs.len() < JOBS_PER_MESSAGE
                 && let Some(command) = self.next_with_credit()
             {
+                let origin = match command.external_id {
+                    0 => self.call.origin,
+                    external_id => Origin { external_id, ..self.call.origin },
+                };
                 let command = self.resolve(command).unwrap_or_else(Command::Refused);
-                jobs.push(Job { command, reply: Reply::Numbered(self.next_number) });
+                let mut activity =
+                    command.activity(&origin, Some(self.named.stream.chip().id), self.handle);
+                activity
+                    .iter_mut()
+                    .for_each(|activity| activity.record().command_number = self.next_number);
+                jobs.push(Job { command, reply: Reply::Numbered(self.next_number), activity });
                 self.next_number += 1;
             }
             if jobs.is_empty() {
@@ -255,6 +265,7 @@ impl<'a> Submission<'a> {
                 Output::Data(data) => data.len(),
                 // The most that one encodes to.
                 Output::Words(words) => 20 * words.len(),
+                Output::Timings(timings) => 20 * timings.durations.len(),
                 Output::Word(_) | Output::Nothing => 0,
             };
             data_bytes <= RESPONSE_DATA_BYTES
@@ -263,6 +274,7 @@ impl<'a> Submission<'a> {
             let value = match output {
                 Output::Word(word) => Value::Word(word),
                 Output::Words(satisfied) => Value::Words(pb::TestResponse { satisfied }),
+                Output::Timings(timings) => Value::Timings(timings),
                 data => Value::Data(data.into_data()),
             };
             response.results.push(pb::CommandResult { number, value: Some(value) });

@@ -4,7 +4,8 @@ use npud_proto::v1::{self as pb, address::Base, argument::Value, command::Kind};
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::Call;
-use crate::device::Output;
+use super::streams::already_bound;
+use crate::device::{Admission, Command, Output};
 use crate::error::{Error, Result};
 use crate::limits;
 
@@ -31,6 +32,7 @@ pub fn stream_of(kind: &Kind) -> u64 {
         Kind::Fence(request) => request.stream,
         Kind::Quiet(request) => request.stream,
         Kind::Barrier(request) => request.stream,
+        Kind::Mark(request) => request.stream,
     }
 }
 
@@ -54,8 +56,8 @@ fn team_of(kind: &Kind) -> Option<u64> {
             in_address(request.update?.word).or_else(|| in_transfers(&request.transfers))
         }
         Kind::Launch(request) => {
-            request.arguments.iter().find_map(|argument| match argument.value? {
-                Value::Address(address) => in_address(Some(address)),
+            request.arguments.iter().find_map(|argument| match argument.value.as_ref()? {
+                Value::Address(address) => in_address(Some(*address)),
                 _ => None,
             })
         }
@@ -80,10 +82,7 @@ impl Call {
     /// Runs one command: on the stream that it names, on its team's default one, or by itself.
     pub async fn execute(&self, kind: Kind) -> Result<Output> {
         let handle = match stream_of(&kind) {
-            0 => team_of(&kind)
-                .map(|team| self.member(team))
-                .transpose()?
-                .map(|member| member.stream),
+            0 => team_of(&kind).map(|team| self.default_stream(team)).transpose()?,
             named => Some(named),
         };
         let non_blocking = is_non_blocking(&kind);
@@ -99,7 +98,12 @@ impl Call {
                 ));
             }
             let permit = self.permit(bytes, false).await?;
-            return self.resolve(kind, None)?.run(&self.lease.tenant, Some(permit)).await;
+            let is_signal = matches!(kind, Kind::Signal(_) | Kind::PutSignal(_));
+            return match self.resolve(kind, None)? {
+                // A retry that has nothing left to do.
+                Command::Synchronize if is_signal => Ok(Output::Nothing),
+                command => self.run_alone(command, Some(permit)).await,
+            };
         };
         let permit = self.permit(bytes, non_blocking).await?;
         let named = self.stream(handle)?;
@@ -108,21 +112,43 @@ impl Call {
             named.stream.check().await?;
         }
         let command = self.resolve(kind, Some(named.stream.chip()))?;
+        let activity = command.activity(&self.origin, Some(named.stream.chip().id), handle);
+        let admission = Admission { permit: Some(permit), activity };
         if non_blocking {
-            named.stream.post(command, permit).await.map(|()| Output::Nothing)
+            named.stream.post(command, admission).await.map(|()| Output::Nothing)
         } else {
-            named.stream.run(command, permit).await
+            named.stream.run(command, admission).await
         }
     }
 
+    fn default_stream(&self, team: u64) -> Result<u64> {
+        let handle = self.member(team)?.stream;
+        // A call could overtake that one's batches, and a signal arrive before its put.
+        if *self.stream(handle)?.bound.lock() {
+            return Err(already_bound("it is this PE's default stream, so send the command there"));
+        }
+        Ok(handle)
+    }
+
+    pub(super) fn run_alone(
+        &self,
+        command: Command,
+        permit: Option<OwnedSemaphorePermit>,
+    ) -> impl Future<Output = Result<Output>> + Send + use<> {
+        let activity = command.activity(&self.origin, None, 0);
+        command.run_admitted(&self.lease.tenant, Admission { permit, activity })
+    }
+
     /// A caller that does not block cannot know how much is unfinished, so it waits for room.
+    /// It has an allowance of its own, or the `Quiet` behind it would be refused.
     pub(super) async fn permit(
         &self,
         bytes: usize,
         waits_for_room: bool,
     ) -> Result<OwnedSemaphorePermit> {
         let count = u32::try_from(1 + bytes / BYTES_PER_PERMIT).unwrap_or(u32::MAX);
-        let permits = self.lease.commands.clone();
+        let permits =
+            if waits_for_room { &self.lease.posted_commands } else { &self.lease.commands }.clone();
         if waits_for_room {
             self.while_leased(async {
                 permits.acquire_many_owned(count).await.map_err(|_| Error::stopping())

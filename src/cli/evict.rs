@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use npud_client::{Eviction, Name};
 
-use super::options::{SetName, Socket};
+use super::options::{SetName, Target};
 use super::table;
 
 #[derive(clap::Args)]
@@ -19,11 +19,11 @@ pub struct Args {
     #[arg(long, conflicts_with = "force", value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Option<Duration>,
     #[command(flatten)]
-    socket: Socket,
+    daemon: Target,
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let (client, name) = (args.socket.connect().await?, Name::from(args.name));
+    let (client, name) = (args.daemon.connect().await?, Name::from(args.name));
     let set = client.lookup_set(name.clone(), None).await?.summary;
     if set.importers > 0 && !args.force {
         eprintln!(

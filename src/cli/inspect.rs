@@ -7,7 +7,7 @@ use npud_client::Tensor;
 use serde::Serialize;
 
 use super::ls::{self, Row};
-use super::options::{SetName, Socket};
+use super::options::{SetName, Target};
 use super::table;
 
 const FORMAT_ND: i32 = 2;
@@ -20,7 +20,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    socket: Socket,
+    daemon: Target,
 }
 
 #[derive(Serialize)]
@@ -72,7 +72,7 @@ impl From<Tensor> for TensorRow {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let set = args.socket.connect().await?.lookup_set(args.name, None).await?;
+    let set = args.daemon.connect().await?.lookup_set(args.name, None).await?;
     let tensors = set.manifest().await?.into_iter().map(TensorRow::from).collect();
     let buffers = set.buffers.iter().map(|buffer| BufferRow {
         buffer: buffer.handle().to_string(),

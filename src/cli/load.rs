@@ -15,7 +15,7 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::checkpoint::Checkpoint;
-use super::options::Socket;
+use super::options::{self, DEVICE_HELP, Target};
 use super::table;
 
 /// As PyTorch's allocator aligns tensors on an NPU.
@@ -31,8 +31,7 @@ pub struct Args {
     /// The new set's name
     #[arg(long)]
     name: String,
-    /// The chip: its physical id or, if ASCEND_RT_VISIBLE_DEVICES is set, its place in that list
-    #[arg(long)]
+    #[arg(long, help = DEVICE_HELP)]
     device: u32,
     /// The new set's namespace
     #[arg(long, default_value = "default")]
@@ -44,7 +43,7 @@ pub struct Args {
     #[arg(long, value_name = "GID")]
     grant_group: Vec<u32>,
     #[command(flatten)]
-    socket: Socket,
+    daemon: Target,
 }
 
 /// Where each of a checkpoint's tensors goes.
@@ -58,11 +57,8 @@ struct Plan {
 pub async fn run(args: Args) -> Result<()> {
     let started = Instant::now();
     let plan = Arc::new(Plan::new(Checkpoint::open(&args.file)?)?);
-    let client = args.socket.connect().await?;
-    let device = match std::env::var_os(npud_client::VISIBLE_DEVICES) {
-        Some(_) => client.device(args.device).await?,
-        None => client.physical_device(args.device),
-    };
+    let client = args.daemon.connect().await?;
+    let device = options::device(&client, args.device).await?;
     // Until the commit, all of this dies with the lease, whatever goes wrong.
     let mut draft = client.create_set(Name::new(&args.namespace, &args.name), None).await?;
     let mut buffers = Vec::new();

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 use npud_client::SetSummary;
 use serde::Serialize;
 
-use super::options::{Socket, owner_of};
+use super::options::{Target, owner_of};
 use super::table;
 
 #[derive(clap::Args)]
@@ -18,7 +18,7 @@ pub struct Args {
     #[arg(long)]
     json: bool,
     #[command(flatten)]
-    socket: Socket,
+    daemon: Target,
 }
 
 /// A set, as both listings print it.
@@ -85,7 +85,7 @@ pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let sets = args.socket.connect().await?.sets(args.namespace.as_deref()).await?;
+    let sets = args.daemon.connect().await?.sets(args.namespace.as_deref()).await?;
     let rows: Vec<Row> = sets.into_iter().map(Row::from).collect();
     let mut output = BufWriter::new(io::stdout());
     if args.json {

@@ -4,12 +4,17 @@ mod checkpoint;
 mod demo;
 mod evict;
 mod inspect;
+mod kernels;
 mod load;
 mod ls;
+mod npy;
 mod options;
+mod run;
 mod serve;
 mod sim;
 mod table;
+mod timeline;
+mod trace;
 
 use std::io;
 use std::process::ExitCode;
@@ -38,6 +43,12 @@ enum Command {
     Inspect(inspect::Args),
     /// Remove a resident set, once no process has it attached
     Evict(evict::Args),
+    /// List the functions of a compiled kernel object; needs no daemon
+    Kernels(kernels::Args),
+    /// Run a kernel on .npy files, and time it
+    Run(run::Args),
+    /// Write a timeline of what the daemon does, for Perfetto
+    Trace(trace::Args),
     /// Tools for the simulator
     #[command(subcommand)]
     Sim(sim::Command),
@@ -51,6 +62,9 @@ pub fn run() -> ExitCode {
         Command::Ls(args) => as_client(ls::run(args)),
         Command::Inspect(args) => as_client(inspect::run(args)),
         Command::Evict(args) => as_client(evict::run(args)),
+        Command::Kernels(args) => kernels::run(&args),
+        Command::Run(args) => as_client(run::run(args)),
+        Command::Trace(args) => as_client(trace::run(args)),
         Command::Sim(command) => sim::run(command),
     };
     match outcome {

@@ -1,8 +1,9 @@
 //! The options that several subcommands have.
 
+use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use npud_client::{Client, Name, SharedUser};
+use npud_client::{Client, Device, Name, SharedUser};
 
 #[derive(clap::Args)]
 pub struct Socket {
@@ -11,9 +12,32 @@ pub struct Socket {
     pub path: PathBuf,
 }
 
-impl Socket {
+/// Where a client finds the daemon.
+#[derive(clap::Args)]
+pub struct Target {
+    #[command(flatten)]
+    socket: Socket,
+    /// Use the daemon's --plain-tcp address, or a tunnel to it, in place of its socket
+    #[arg(long, value_name = "ADDR")]
+    plain_tcp: Option<SocketAddr>,
+}
+
+impl Target {
     pub async fn connect(&self) -> npud_client::Result<Client> {
-        Client::connect_unix(&self.path).await
+        match self.plain_tcp {
+            Some(address) => Client::connect_plain_tcp(address).await,
+            None => Client::connect_unix(&self.socket.path).await,
+        }
+    }
+}
+
+pub const DEVICE_HELP: &str =
+    "The chip: its physical id or, if ASCEND_RT_VISIBLE_DEVICES is set, its place in that list";
+
+pub async fn device(client: &Client, number: u32) -> npud_client::Result<Device> {
+    match std::env::var_os(npud_client::VISIBLE_DEVICES) {
+        Some(_) => client.device(number).await,
+        None => Ok(client.physical_device(number)),
     }
 }
 

@@ -9,7 +9,8 @@ use std::{fs, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use npud_acl::{Acl, Functions};
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use npud_acl::{Acl, Functions, LaunchPath};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
@@ -39,9 +40,21 @@ pub struct Args {
     /// How many chips to simulate [default: NPUD_SIM_DEVICES, else 2]
     #[arg(long, requires = "sim", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(npud_sim::MAX_DEVICES)))]
     sim_devices: Option<u32>,
+    /// A shared library of your own host twins, for the simulator to run in place of kernels
+    #[arg(long, requires = "sim", value_name = "LIB")]
+    sim_twins: Option<PathBuf>,
     /// CANN's toolkit folder, or its lib64 [default: the usual install places]
     #[arg(long, value_name = "DIR")]
     cann_dir: Option<PathBuf>,
+    /// Launch kernels with this CANN function [default: the best that is present]
+    #[arg(long, value_name = "FUNCTION", value_parser = launch_paths())]
+    launch_path: Option<LaunchPath>,
+    /// Let admins run CANN's profiler, with its files below this folder
+    #[arg(long, value_name = "DIR")]
+    profile_dir: Option<PathBuf>,
+    /// Refuse trace subscriptions, and give replies no correlation id
+    #[arg(long)]
+    no_tracing: bool,
     /// How long a kernel may run, if its launch states no timeout
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
     launch_timeout: Duration,
@@ -51,6 +64,13 @@ pub struct Args {
     /// How long a chip stays open with nothing on it
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
     chip_idle_time: Duration,
+}
+
+fn launch_paths() -> impl TypedValueParser<Value = LaunchPath> {
+    let find = |name: String| {
+        LaunchPath::ALL.into_iter().find(|path| path.function() == name).ok_or("no such path")
+    };
+    PossibleValuesParser::new(LaunchPath::ALL.map(LaunchPath::function)).try_map(find)
 }
 
 fn parse_mode(text: &str) -> anyhow::Result<u32> {
@@ -102,6 +122,18 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         None => SimulatedHost::start(&args).map(|(functions, host)| (functions, Some(host)))?,
     };
     let missing = functions.missing();
+    args.launch_path
+        .map_or(Ok(()), |path| path.check_present(&functions))
+        .context("--launch-path cannot be used")?;
+    let launch_path = args.launch_path.unwrap_or_else(|| LaunchPath::best(&functions));
+    let profile_dir = args
+        .profile_dir
+        .as_ref()
+        .map(|dir| fs::create_dir_all(dir).and_then(|()| dir.canonicalize()));
+    let profile_dir = profile_dir.transpose().context("--profile-dir cannot be used")?;
+    if args.no_tracing {
+        crate::trace::disable();
+    }
     let acl = Acl::init(functions).context("could not start CANN")?;
     if !missing.is_empty() {
         tracing::info!(
@@ -116,6 +148,8 @@ async fn serve(args: Args) -> anyhow::Result<()> {
 
     let settings = Settings {
         launch_timeout: args.launch_timeout,
+        launch_path,
+        profile_dir,
         lease_idle_time: args.lease_idle_time,
         chip_idle_time: args.chip_idle_time,
         simulator_dir: simulator
@@ -166,6 +200,7 @@ impl SimulatedHost {
         )?;
         config.dir = Some(dir.clone());
         config.devices = args.sim_devices.or(config.devices);
+        config.twins = args.sim_twins.clone().or(config.twins);
         npud_sim::install(config)?;
         Ok((npud_sim::functions(), Self { dir, temporary }))
     }

@@ -12,10 +12,17 @@ pub enum Command {
         /// Where to write it
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
+        /// Name these instead, for twins of your own
+        names: Vec<String>,
     },
 }
 
-pub fn run(Command::Kernels { output }: Command) -> anyhow::Result<()> {
-    fs::write(&output, npud_sim::kernel_object())
-        .with_context(|| format!("could not write {}", output.display()))
+pub fn run(Command::Kernels { output, names }: Command) -> anyhow::Result<()> {
+    let names: Vec<_> = names.iter().map(String::as_str).collect();
+    let object = if names.is_empty() {
+        npud_sim::kernel_object()
+    } else {
+        npud_sim::kernel_object_naming(&names)
+    };
+    fs::write(&output, object).with_context(|| format!("could not write {}", output.display()))
 }

@@ -1,5 +1,6 @@
 //! Device memory that the daemon holds, and its name for other processes.
 
+use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
 
@@ -11,7 +12,9 @@ use super::OpenChip;
 use super::chip::Surroundings;
 use super::import_guard::overstated;
 use super::side::Resident;
+use super::worker::Message;
 use crate::error::{Code, Error, Result};
+use crate::trace::{self, Kind, Origin};
 
 /// The most that one turn of the side thread fills.
 pub(super) const FILL_PIECE: u64 = 256 << 20;
@@ -44,6 +47,8 @@ pub struct Buffer {
     backing: Resident<Backing>,
     pub size: u64,
     pub kind: BufferKind,
+    /// Whose it is in a trace. The daemon's own scratch buffers are nobody's.
+    origin: OnceLock<Origin>,
     /// Why no wait on it may go on.
     pub(super) waits_ended: OnceLock<Error>,
 }
@@ -139,6 +144,7 @@ impl Buffer {
             backing: Resident::new(chip, backing),
             size,
             kind,
+            origin: OnceLock::new(),
             waits_ended: OnceLock::new(),
         };
         buffer.chip().allocated_bytes.fetch_add(buffer.allocated_bytes(), Ordering::Relaxed);
@@ -150,6 +156,18 @@ impl Buffer {
             BufferKind::Private | BufferKind::Shareable => self.size,
             BufferKind::Published | BufferKind::Remote => 0,
         }
+    }
+
+    /// Records its allocation now, and its release when that comes.
+    pub fn trace_as(&self, origin: &Origin) {
+        self.note("allocate", self.origin.get_or_init(|| *origin));
+    }
+
+    fn note(&self, name: &'static str, origin: &Origin) {
+        trace::note(Kind::Allocation, name, Some(self.chip().id), origin, |record| {
+            (record.size_bytes, record.allocated_bytes) =
+                (self.allocated_bytes(), self.chip().allocated_bytes.load(Ordering::Relaxed));
+        });
     }
 
     pub fn chip(&self) -> &Arc<OpenChip> {
@@ -173,6 +191,11 @@ impl Buffer {
     /// Fails each wait on the buffer, now and later, that is not satisfied already.
     pub fn end_waits(&self, cause: Error) {
         let _ = self.waits_ended.set(cause);
+    }
+
+    /// Fails the waits that are pending now on the words in `range`.
+    pub fn end_waits_in(&self, range: Range<u64>, cause: Error) {
+        self.chip().worker.send(Message::EndWaits { buffer: self.address(), range, cause });
     }
 
     pub fn check_usable(&self) -> Result<()> {
@@ -241,6 +264,9 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.chip().allocated_bytes.fetch_sub(self.allocated_bytes(), Ordering::Relaxed);
+        if let Some(origin) = self.origin.get() {
+            self.note("release", origin);
+        }
     }
 }
 

@@ -17,6 +17,7 @@ use super::side::SideThread;
 use super::worker::{self, Inbox};
 use crate::error::{Code, Result};
 use crate::limits;
+use crate::trace::{self, Kind, Origin};
 
 /// How long a listing gives a busy side thread, before it repeats the last figure.
 const MEMORY_QUERY_PATIENCE: Duration = Duration::from_millis(20);
@@ -37,7 +38,9 @@ pub struct Chip {
     /// What never changes about it.
     pub facts: pb::Device,
     acl: Arc<Acl>,
-    user_id: UserId,
+    pub(super) user_id: UserId,
+    /// CANN forgets it when the chip closes.
+    pub selected_group: Mutex<Option<u32>>,
     state: Mutex<State>,
     pub(super) side: SideThread,
     pub(super) worker: Inbox,
@@ -91,6 +94,7 @@ impl Chip {
             facts,
             acl: acl.clone(),
             user_id,
+            selected_group: Mutex::default(),
             state: Mutex::new(State {
                 open: None,
                 last_used: Instant::now(),
@@ -134,6 +138,8 @@ impl Chip {
                 .or_explained(Code::Unavailable, "DEVICE_UNAVAILABLE")
                 .during(format_args!("could not open device {}", self.id))
         })?;
+        let group = *self.selected_group.lock();
+        group.map_or(Ok(()), |group| root.select_compute_group(group))?;
         let memory = root.memory_info().ok();
         let open = Arc::new(OpenChip {
             chip: self.clone(),
@@ -145,6 +151,7 @@ impl Chip {
         (state.open, state.memory, state.last_used) = (Some(open.clone()), memory, Instant::now());
         drop(state);
         tracing::info!(device = self.id, "opened");
+        trace::note(Kind::Context, "open", Some(self.id), &Origin::default(), |_| ());
         Ok(open)
     }
 
@@ -172,6 +179,7 @@ impl Chip {
         self.surroundings.links.unlink(self.id);
         drop(open);
         tracing::info!(device = self.id, "closed");
+        trace::note(Kind::Context, "close", Some(self.id), &Origin::default(), |_| ());
         true
     }
 

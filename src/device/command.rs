@@ -5,11 +5,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
-use npud_acl::DeviceRange;
-use npud_proto::v1::Satisfied;
+use npud_acl::{DeviceRange, KernelCall};
+use npud_proto::v1::{LaunchResponse, MarkKind, Satisfied};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
-use super::event::Recording;
+use super::event::{Recording, Stamp};
 use super::{Buffer, BufferKind, Event, Function, OpenChip};
 use crate::error::{Error, Result};
 
@@ -44,6 +44,7 @@ pub enum Command {
         recording: u64,
         timeout: Option<Duration>,
     },
+    Mark(Marker),
     Synchronize,
     /// Stands where a refused command would have, and fails the stream in its turn.
     Refused(Error),
@@ -57,6 +58,8 @@ pub enum Output {
     Word(i32),
     /// The conditions that held.
     Words(Vec<Satisfied>),
+    /// Of each run of a timed launch.
+    Timings(LaunchResponse),
 }
 
 #[derive(Clone)]
@@ -74,14 +77,31 @@ pub struct Transfer {
 
 pub struct Launch {
     pub function: Arc<Function>,
-    pub blocks: u16,
-    /// Packed as the kernel reads them.
-    pub arguments: Vec<u8>,
+    pub call: KernelCall,
     /// Those that the arguments point into.
     pub buffers: Vec<Arc<Buffer>>,
     pub timeout: Duration,
     /// The client chose the timeout, so it is worth a marker on each side to time it exactly.
     pub timed_alone: bool,
+    pub repeat: u32,
+    pub extras: Option<Box<LaunchExtras>>,
+}
+
+/// What few launches have.
+#[derive(Default)]
+pub struct LaunchExtras {
+    pub workspace_bytes: u64,
+    /// Where each workspace argument is in the block. It holds its offset in the workspace.
+    pub workspace_pointers: Vec<usize>,
+    pub timed: bool,
+    /// A start and an end for each run so far.
+    pub stamps: Vec<Arc<Stamp>>,
+}
+
+pub struct Marker {
+    pub kind: MarkKind,
+    pub id: u64,
+    pub text: Arc<str>,
 }
 
 /// Copies, a signal, or both. The signal is raised once all the copies are confirmed complete.
@@ -154,7 +174,7 @@ impl Command {
             Self::Launch(launch) => Some(launch.function.chip()),
             Self::RecordEvent(recording) => Some(recording.chip()),
             Self::WaitEvent { event, .. } => Some(event.chip()),
-            Self::Hold(_) | Self::Synchronize | Self::Refused(_) => None,
+            Self::Hold(_) | Self::Mark(_) | Self::Synchronize | Self::Refused(_) => None,
         }
     }
 }
@@ -171,6 +191,13 @@ impl Output {
         match self {
             Self::Word(word) => word,
             _ => 0,
+        }
+    }
+
+    pub fn into_timings(self) -> LaunchResponse {
+        match self {
+            Self::Timings(timings) => timings,
+            _ => LaunchResponse::default(),
         }
     }
 

@@ -36,6 +36,8 @@ pub enum Resumed {
     Continue,
     /// The same, now with a device queue.
     ContinueOn(BorrowedQueue),
+    /// The same, now with a workspace.
+    ContinueIn(Arc<Buffer>),
     /// The same, now holding its request's ticket.
     ContinueWith(Once),
 }
@@ -105,18 +107,21 @@ pub fn wait(waits: Vec<Wait>, quorum: Quorum) -> Detour {
                     satisfied.push(word);
                     let already_ended = std::iter::from_fn(|| outcomes.next().now_or_never()?);
                     satisfied.extend(already_ended.flatten());
-                    first_error = None;
                     break;
                 }
                 (Ok(word), _) => satisfied.push(word),
-                // Another word may still do.
-                (Err(error), Quorum::Any) => first_error = first_error.or(Some(error)),
                 (Err(error), Quorum::Whichever) if error.code() == Code::DeadlineExceeded => {}
+                // Another word may still do.
+                (Err(error), Quorum::Any | Quorum::Whichever) => {
+                    first_error = first_error.or(Some(error))
+                }
                 (Err(error), _) => return Err(error),
             }
         }
         satisfied.sort_by_key(|word| word.index);
-        first_error.map_or(Ok(Resumed::Finish(Output::Words(satisfied))), Err)
+        first_error
+            .filter(|_| satisfied.is_empty())
+            .map_or(Ok(Resumed::Finish(Output::Words(satisfied))), Err)
     })
 }
 
@@ -145,7 +150,7 @@ pub fn write_elsewhere(writes: Vec<(Place, Bytes)>, tenant: &Arc<Tenant>) -> Det
         [(dst, data)] => {
             Detour::continuing(write_anywhere(dst.clone(), data.clone(), tenant.clone()))
         }
-        _ => Detour::continuing(Command::from(Put { writes, ..Put::default() }).run(tenant, None)),
+        _ => Detour::continuing(Command::from(Put { writes, ..Put::default() }).run(tenant)),
     }
 }
 
@@ -183,7 +188,7 @@ fn copy(
     transfers: Vec<Transfer>,
     tenant: &Arc<Tenant>,
 ) -> impl Future<Output = Result<Output>> + Send + use<> {
-    Command::from(Put { transfers, ..Put::default() }).run(tenant, None)
+    Command::from(Put { transfers, ..Put::default() }).run(tenant)
 }
 
 /// Only a device copy reaches another server's memory, so host data passes through the chip.
@@ -193,11 +198,11 @@ async fn bounce_buffer(beside: &Place, size: u64) -> Result<Place> {
 
 async fn write_anywhere(dst: Place, data: Bytes, tenant: Arc<Tenant>) -> Result<Output> {
     if !dst.is_remote() {
-        return Command::Write { dst, data }.run(&tenant, None).await;
+        return Command::Write { dst, data }.run(&tenant).await;
     }
     let size = data.len() as u64;
     let src = bounce_buffer(&dst, size).await?;
-    Command::Write { dst: src.clone(), data }.run(&tenant, None).await?;
+    Command::Write { dst: src.clone(), data }.run(&tenant).await?;
     copy(vec![Transfer { dst, src, size }], &tenant).await
 }
 
@@ -207,5 +212,5 @@ async fn read_anywhere(mut src: Place, size: usize, tenant: Arc<Tenant>) -> Resu
         copy(vec![Transfer { dst: dst.clone(), src, size: size as u64 }], &tenant).await?;
         src = dst;
     }
-    Command::Read { src, size }.run(&tenant, None).await
+    Command::Read { src, size }.run(&tenant).await
 }

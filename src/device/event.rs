@@ -12,7 +12,15 @@ use crate::error::{Code, Result};
 
 const FAILURES_KEPT: usize = 1024;
 
-pub(super) type Stamp = Resident<npud_acl::Event>;
+pub type Stamp = Resident<npud_acl::Event>;
+
+/// It is made in the root context, so that it does not keep a stream's alive.
+pub(super) fn new_stamp(chip: &Arc<OpenChip>) -> Result<Arc<Stamp>> {
+    Ok(Arc::new(Resident::new(
+        chip.clone(),
+        npud_acl::Event::new(&chip.root, npud_acl::EventKind::Timestamp)?,
+    )))
+}
 
 pub struct Event {
     chip: Arc<OpenChip>,

@@ -2,9 +2,11 @@
 //!
 //! Commands arrive here resolved: they hold their buffers, and their ranges are in bounds.
 
+mod activity;
 mod buffer;
 mod chip;
 mod command;
+mod controls;
 mod detour;
 mod event;
 mod host;
@@ -25,10 +27,11 @@ mod worker;
 pub use buffer::{Buffer, BufferKind, Importer};
 pub use chip::OpenChip;
 pub use command::{
-    Command, Comparison, Launch, Once, Output, Place, Put, Quorum, Ticket, Transfer, Update,
-    UpdateOp, Wait,
+    Command, Comparison, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum, Ticket,
+    Transfer, Update, UpdateOp, Wait,
 };
+pub use controls::Profiler;
 pub use event::Event;
 pub use host::Host;
-pub use module::Function;
-pub use stream::{Failure, Job, Progress, Reply, Stream, Tenant};
+pub use module::{Function, Symbol};
+pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};

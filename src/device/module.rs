@@ -4,22 +4,37 @@ use std::ffi::CString;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use npud_acl::{Kernel, Magic, Module};
+use npud_acl::{Kernel, LaunchPath, Magic, Module};
 
 use super::OpenChip;
 use super::side::Resident;
 use crate::error::{Code, Error, Result};
 
+/// A function, as its object describes it.
+pub struct Symbol {
+    /// As CANN looks it up.
+    pub name: Arc<str>,
+    pub entry: u64,
+    /// It mixes cube and vector code, or synchronizes cores, and is not given the address at load.
+    pub takes_sync_address: bool,
+}
+
 /// A kernel. Its module stays loaded while any of its functions is held.
-pub struct Function(Resident<Kernel>);
+pub struct Function {
+    kernel: Resident<Kernel>,
+    pub symbol: Symbol,
+    /// Only some chips have one.
+    pub sync_address: Result<u64>,
+}
 
 impl Function {
-    /// Loads an object that has been checked, and finds each of `names` in it.
+    /// Loads an object that has been checked, and finds each of `symbols` in it.
     pub async fn load(
         chip: Arc<OpenChip>,
         object: Bytes,
         magic: Magic,
-        names: Vec<CString>,
+        path: LaunchPath,
+        symbols: Vec<Symbol>,
     ) -> Result<Vec<Arc<Self>>> {
         let open = chip.clone();
         let load = chip.side.run(move || {
@@ -28,25 +43,36 @@ impl Function {
                     .or_explained(Code::InvalidArgument, "BAD_KERNEL_OBJECT")
                     .during("CANN refused the object")
             };
-            let module = Module::load(&open.root, &object, magic).map_err(refused)?;
-            names
-                .iter()
-                .map(|name| {
-                    Ok(Arc::new(Self(Resident::new(
-                        open.clone(),
-                        module.kernel(name).map_err(refused)?,
-                    ))))
-                })
-                .collect()
+            let module = Module::load(&open.root, &object, magic, path).map_err(refused)?;
+            let sync_address = open
+                .root
+                .sync_address()
+                .map_err(|error| Error::from(error).during("this chip has no sync address"));
+            let find = |mut symbol: Symbol| {
+                let kernel = module
+                    .kernel(&CString::new(&*symbol.name).unwrap_or_default())
+                    .map_err(refused)?;
+                symbol.takes_sync_address &= sync_address.is_ok();
+                Ok(Arc::new(Self {
+                    kernel: Resident::new(open.clone(), kernel),
+                    symbol,
+                    sync_address: sync_address.clone(),
+                }))
+            };
+            symbols.into_iter().map(find).collect()
         });
         load.await
     }
 
     pub fn chip(&self) -> &Arc<OpenChip> {
-        self.0.chip()
+        self.kernel.chip()
+    }
+
+    pub fn path(&self) -> LaunchPath {
+        self.kernel.path()
     }
 
     pub(super) fn kernel(&self) -> &Kernel {
-        &self.0
+        &self.kernel
     }
 }

@@ -4,11 +4,12 @@ use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::thread;
 
+use npud_acl::StreamConfig;
 use npud_acl::code::RT_STREAM_ABORT;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
-use super::queue::DeviceQueue;
+use super::queue::{DeviceQueue, Equipment};
 use super::{Command, OpenChip};
 use crate::error::Result;
 
@@ -28,15 +29,16 @@ pub struct BorrowedQueue {
 }
 
 impl BorrowedQueue {
-    pub async fn take(chip: Arc<OpenChip>, slots: Vec<Slot>) -> Result<Self> {
-        let idle = chip.idle_queues.lock().pop();
+    pub async fn take(chip: Arc<OpenChip>, config: StreamConfig, slots: Vec<Slot>) -> Result<Self> {
+        let idle =
+            (config == StreamConfig::default()).then(|| chip.idle_queues.lock().pop()).flatten();
         if idle.is_some() {
             return Ok(Self { queue: idle, chip, _slots: slots });
         }
         let open = chip.clone();
         let creation = chip.side.run(move || {
             Ok(Self {
-                queue: Some(DeviceQueue::new(open.root.device())?),
+                queue: Some(DeviceQueue::new(open.root.device(), config)?),
                 chip: open,
                 _slots: slots,
             })
@@ -44,12 +46,12 @@ impl BorrowedQueue {
         creation.await
     }
 
-    /// Lends the idle queue to the side thread, to get its pinned memory.
-    pub async fn with_staging(mut self) -> Result<Self> {
-        if self.stream.has_staging() {
+    /// Lends the idle queue to the side thread, to get the memory that it lacks.
+    pub async fn equipped(mut self, equipment: Equipment) -> Result<Self> {
+        if self.has(equipment) {
             return Ok(self);
         }
-        self.chip.clone().side.run(move || self.allocate_staging().map(|()| self)).await
+        self.chip.clone().side.run(move || self.equip(equipment).map(|()| self)).await
     }
 
     /// Stops whatever is queued, destroys the queue and its context, and only then drops
@@ -110,7 +112,10 @@ impl Drop for BorrowedQueue {
     fn drop(&mut self) {
         let Some(queue) = self.queue.take() else { return };
         let mut idle = self.chip.idle_queues.lock();
-        if queue.is_idle() && idle.len() < MOST_IDLE_QUEUES {
+        if queue.is_idle()
+            && queue.config == StreamConfig::default()
+            && idle.len() < MOST_IDLE_QUEUES
+        {
             idle.push(queue);
         } else {
             let in_order = (queue, self.chip.clone());

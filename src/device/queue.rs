@@ -8,7 +8,7 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use npud_acl::{Context, Device, DeviceRange, Event, EventKind, Stream};
+use npud_acl::{Context, Device, DeviceRange, Event, EventKind, Stream, StreamConfig};
 
 use super::Launch;
 use super::event::Stamp;
@@ -23,7 +23,16 @@ const SEGMENT_TASKS: usize = 64;
 /// Staging memory comes back with its segment, so a segment should not hold much.
 const SEGMENT_STAGING_BYTES: usize = 512 << 10;
 
+/// What a step needs of its queue. Each includes those before it.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Equipment {
+    Bare,
+    Staging,
+    ArgumentMemory,
+}
+
 pub struct DeviceQueue {
+    pub(super) config: StreamConfig,
     /// Oldest first.
     segments: VecDeque<Segment>,
     spare_markers: Vec<Event>,
@@ -72,9 +81,9 @@ pub enum Polled {
 
 impl DeviceQueue {
     /// Slow: for a side thread.
-    pub fn new(device: &Arc<Device>) -> Result<Self> {
+    pub fn new(device: &Arc<Device>, config: StreamConfig) -> Result<Self> {
         let context = Context::new(device)?;
-        let mut stream = Stream::new(&context)?;
+        let mut stream = Stream::new(&context, config)?;
         let marker =
             stream.stop_on_failure().and_then(|()| Event::new(&context, EventKind::Progress));
         let marker = match marker {
@@ -82,6 +91,7 @@ impl DeviceQueue {
             marker => Some(marker?),
         };
         Ok(Self {
+            config,
             segments: VecDeque::new(),
             pipelined: marker.is_some(),
             spare_markers: marker.into_iter().collect(),
@@ -93,8 +103,20 @@ impl DeviceQueue {
     }
 
     /// Slow: for a side thread.
-    pub fn allocate_staging(&mut self) -> Result<()> {
-        Ok(self.stream.allocate_staging(STAGING_BYTES)?)
+    pub fn equip(&mut self, equipment: Equipment) -> Result<()> {
+        self.stream.allocate_staging(STAGING_BYTES)?;
+        if equipment == Equipment::ArgumentMemory {
+            self.stream.allocate_argument_memory(STAGING_BYTES)?;
+        }
+        Ok(())
+    }
+
+    pub fn has(&self, equipment: Equipment) -> bool {
+        match equipment {
+            Equipment::Bare => true,
+            Equipment::Staging => self.stream.has_staging(),
+            Equipment::ArgumentMemory => self.stream.has_argument_memory(),
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -153,12 +175,33 @@ impl DeviceQueue {
         }
     }
 
-    pub fn launch(&mut self, launch: &mut Launch) -> Result<()> {
+    /// Returns whether it was queued: its block may have to wait for staging memory.
+    pub fn launch(&mut self, launch: &mut Launch) -> Result<bool> {
+        let (kernel, call) = (launch.function.kernel(), &mut launch.call);
+        let staged_bytes = if kernel.path().needs_device_copy(call) { call.block.len() } else { 0 };
+        let offset = (staged_bytes > 0).then(|| self.ring.reserve(staged_bytes));
+        if offset == Some(None) {
+            return Ok(false);
+        }
         let segment = self.segment_for_task(launch.timed_alone)?;
         segment.launches += 1;
+        segment.staged_bytes += staged_bytes;
         segment.allowance =
             Some(segment.allowance.unwrap_or_default().saturating_add(launch.timeout));
-        Ok(self.stream.launch(launch.function.kernel(), launch.blocks, &mut launch.arguments)?)
+        match offset.flatten() {
+            Some(offset) => self.stream.launch_staged(kernel, call, offset),
+            None => self.stream.launch(kernel, call),
+        }?;
+        Ok(true)
+    }
+
+    /// A CANN that takes no markers loses nothing that a subscriber would see.
+    pub fn mark(&mut self, id: u64, flag: u64) -> Result<()> {
+        self.segment_for_task(false)?;
+        match self.stream.mark(id, flag) {
+            Err(error) if error.is_unsupported() => Ok(()),
+            outcome => Ok(outcome?),
+        }
     }
 
     pub fn copy(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {

@@ -3,6 +3,7 @@
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 
+use npud_acl::StreamConfig;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::pool::BorrowedQueue;
@@ -10,6 +11,7 @@ use super::worker::{LaneMessage, Message};
 use super::{Command, OpenChip, Output};
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::trace::Activity;
 
 /// Whose work it is. A worker takes turns between tenants.
 pub struct Tenant {
@@ -40,6 +42,14 @@ pub(super) fn next_id() -> u64 {
 pub struct Job {
     pub command: Command,
     pub reply: Reply,
+    pub activity: Option<Activity>,
+}
+
+/// What a client's command brings with it. The daemon's own bring nothing.
+#[derive(Default)]
+pub struct Admission {
+    pub permit: Option<OwnedSemaphorePermit>,
+    pub activity: Option<Activity>,
 }
 
 pub enum Reply {
@@ -70,10 +80,10 @@ pub struct Failure {
 
 fn call(
     command: Command,
-    permit: Option<OwnedSemaphorePermit>,
+    Admission { permit, activity }: Admission,
 ) -> (Job, impl Future<Output = Result<Output>> + Send) {
     let (reply, outcome) = oneshot::channel();
-    let job = Job { command, reply: Reply::Call(reply, permit) };
+    let job = Job { command, reply: Reply::Call(reply, permit), activity };
     (job, async move { outcome.await.unwrap_or_else(|_| Err(destroyed())) })
 }
 
@@ -82,14 +92,19 @@ fn destroyed() -> Error {
 }
 
 impl Command {
+    /// For the daemon's own work.
+    pub fn run(self, tenant: &Arc<Tenant>) -> impl Future<Output = Result<Output>> + Send + use<> {
+        self.run_admitted(tenant, Admission::default())
+    }
+
     /// Runs by itself, in no stream's order. Dropping the future ends a wait; other work runs on.
-    pub fn run(
+    pub fn run_admitted(
         self,
         tenant: &Arc<Tenant>,
-        permit: Option<OwnedSemaphorePermit>,
+        admission: Admission,
     ) -> impl Future<Output = Result<Output>> + Send + use<> {
         let outcome = self.home().cloned().map(|chip| {
-            let (job, outcome) = call(self, permit);
+            let (job, outcome) = call(self, admission);
             let worker = chip.worker.clone();
             worker.send(Message::RunAlone { chip, tenant: tenant.clone(), job });
             outcome
@@ -105,14 +120,18 @@ pub struct Stream {
 }
 
 impl Stream {
-    pub async fn create(chip: Arc<OpenChip>, tenant: Arc<Tenant>) -> Result<Self> {
+    pub async fn create(
+        chip: Arc<OpenChip>,
+        tenant: Arc<Tenant>,
+        config: StreamConfig,
+    ) -> Result<Self> {
         let slot = chip
             .stream_slots
             .clone()
             .try_acquire_owned()
             .map_err(|_| limits::CHIP_STREAMS.reached())?;
         let slot = Arc::new(slot);
-        let queue = BorrowedQueue::take(chip.clone(), vec![slot.clone()]).await?;
+        let queue = BorrowedQueue::take(chip.clone(), config, vec![slot.clone()]).await?;
         let lane = next_id();
         chip.worker.send(Message::OpenLane { lane, tenant, queue, slot });
         Ok(Self { chip, lane })
@@ -130,9 +149,9 @@ impl Stream {
     pub fn run(
         &self,
         command: Command,
-        permit: OwnedSemaphorePermit,
+        admission: Admission,
     ) -> impl Future<Output = Result<Output>> + Send + use<> {
-        let (job, outcome) = call(command, Some(permit));
+        let (job, outcome) = call(command, admission);
         self.enqueue(vec![job]);
         outcome
     }
@@ -141,10 +160,10 @@ impl Stream {
     pub fn post(
         &self,
         command: Command,
-        permit: OwnedSemaphorePermit,
+        admission: Admission,
     ) -> impl Future<Output = Result<()>> + Send + use<> {
         let taken = self.check();
-        drop(self.run(command, permit));
+        drop(self.run(command, admission));
         taken
     }
 
@@ -157,6 +176,12 @@ impl Stream {
         let (reports, progress) = mpsc::unbounded_channel();
         self.send(LaneMessage::Bind(reports));
         progress
+    }
+
+    pub fn cann_id(&self) -> impl Future<Output = Result<Option<u32>>> + Send + use<> {
+        let (reply, id) = oneshot::channel();
+        self.send(LaneMessage::Identify(reply));
+        async move { id.await.map_err(|_| destroyed()) }
     }
 
     pub fn unbind(&self) {

@@ -143,5 +143,5 @@ async fn reduce(word: Place, value: i32, tenant: Arc<Tenant>) -> Result<()> {
         }
     };
     addend.write(0, &value.to_le_bytes())?;
-    Command::Reduce(word).run(&tenant, None).await.map(drop)
+    Command::Reduce(word).run(&tenant).await.map(drop)
 }

@@ -91,6 +91,15 @@ impl Waits {
         }
     }
 
+    /// Gives each wait in `range` of the buffer at that address a last look.
+    pub fn end(&mut self, buffer: u64, range: std::ops::Range<u64>, cause: &Error) {
+        let Some(watched) = self.watched.get_mut(&buffer) else { return };
+        for (&offset, waiters) in watched.by_offset.range_mut(range) {
+            let word = Place { buffer: watched.buffer.clone(), offset }.read_word();
+            settle(waiters, &Sighting { word, hopeless: Some(cause), now: Instant::now() });
+        }
+    }
+
     pub fn next_poll(&self) -> Option<Instant> {
         self.next_poll
     }

@@ -31,6 +31,7 @@ pub enum Message {
     Lane(u64, LaneMessage),
     EndTenant(u64, Error),
     Update(Update, oneshot::Sender<Result<()>>),
+    EndWaits { buffer: u64, range: std::ops::Range<u64>, cause: Error },
     Wait(Wait, oneshot::Sender<Result<i32>>),
 }
 
@@ -43,6 +44,8 @@ pub enum LaneMessage {
     Acknowledge(oneshot::Sender<Option<Error>>),
     /// Asks whether the lane has failed.
     Check(oneshot::Sender<Option<Error>>),
+    /// Asks for CANN's id of its stream.
+    Identify(oneshot::Sender<Option<u32>>),
     Wake,
     Close(Error),
 }
@@ -161,7 +164,7 @@ impl Worker {
                     lane,
                     queue.chip.clone(),
                     tenant,
-                    LaneKind::Named(slot),
+                    LaneKind::Named(slot, queue.config),
                     Some(queue),
                     vec![],
                 );
@@ -175,6 +178,7 @@ impl Worker {
                 }
             }
             Message::Update(update, reply) => self.updates.receive(update, reply, &mut self.waits),
+            Message::EndWaits { buffer, range, cause } => self.waits.end(buffer, range, &cause),
             Message::Wait(wait, reply) => self.waits.add(wait, reply),
         }
     }

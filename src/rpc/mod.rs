@@ -1,5 +1,6 @@
 //! The gRPC front: identifies the caller, hands the request to the broker, and encodes the reply.
 
+mod caller;
 mod connection;
 mod credentials;
 mod listener;
@@ -20,6 +21,7 @@ use npud_proto::v1::share_service_server::{self, ShareServiceServer};
 use npud_proto::v1::signal_service_server::{self, SignalServiceServer};
 use npud_proto::v1::stream_service_server::{self, StreamServiceServer};
 use npud_proto::v1::team_service_server::{self, TeamServiceServer};
+use npud_proto::v1::trace_service_server::{self, TraceServiceServer};
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tower::util::MapResponseLayer;
@@ -32,7 +34,7 @@ use crate::limits;
 /// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 /// What the health service answers for. The empty name is the daemon as a whole.
-const SERVICES: [&str; 11] = [
+const SERVICES: [&str; 12] = [
     "",
     device_service_server::SERVICE_NAME,
     event_service_server::SERVICE_NAME,
@@ -44,6 +46,7 @@ const SERVICES: [&str; 11] = [
     signal_service_server::SERVICE_NAME,
     stream_service_server::SERVICE_NAME,
     team_service_server::SERVICE_NAME,
+    trace_service_server::SERVICE_NAME,
 ];
 
 /// Serves until `stop` ends, and then stops the broker.
@@ -66,7 +69,7 @@ pub async fn serve(
             // So that grpcurl can print an error's details.
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
-    let api = Arc::new(services::Api(broker.clone()));
+    let api = Arc::new(caller::Api(broker.clone()));
     let (drain, draining) = tokio::sync::oneshot::channel::<()>();
     let server = Server::builder()
         .initial_stream_window_size(http2::STREAM_WINDOW)
@@ -86,7 +89,8 @@ pub async fn serve(
         .add_service(ShareServiceServer::from_arc(api.clone()))
         .add_service(SignalServiceServer::from_arc(api.clone()))
         .add_service(StreamServiceServer::from_arc(api.clone()))
-        .add_service(TeamServiceServer::from_arc(api))
+        .add_service(TeamServiceServer::from_arc(api.clone()))
+        .add_service(TraceServiceServer::from_arc(api))
         .serve_with_incoming_shutdown(listeners.incoming(), async {
             draining.await.unwrap_or_default()
         });

@@ -1,7 +1,5 @@
 //! Each RPC, as one call of the broker.
 
-use std::sync::Arc;
-
 use futures_util::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
 use npud_proto::v1::command::Kind;
 use npud_proto::v1::*;
@@ -9,46 +7,11 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 use tonic::{Request, Response, Status, Streaming};
 
+use super::caller::Api;
 use super::status::broken_stream;
-use crate::broker::{Broker, Call, Peer};
-use crate::device::Output;
-use crate::error::{Code, Error, Result};
+use crate::error::Result;
 
 type Responses<T> = BoxStream<'static, std::result::Result<T, Status>>;
-
-pub struct Api(pub Arc<Broker>);
-
-/// A request's caller, who may or may not need a lease.
-struct Caller<'a> {
-    broker: &'a Arc<Broker>,
-    peer: Arc<Peer>,
-    lease: Option<u64>,
-}
-
-impl Api {
-    fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
-        let peer = request.extensions().get::<Arc<Peer>>().cloned();
-        let peer = peer
-            .ok_or_else(|| Code::Internal.because("NO_PEER", "the connection has no identity"))?;
-        let lease = request.metadata().get(npud_proto::LEASE_KEY).map(|lease| {
-            let lease = lease.to_str().ok().and_then(|lease| lease.parse().ok());
-            lease.ok_or_else(|| {
-                Error::invalid(npud_proto::LEASE_KEY, "is not a lease id in decimal")
-            })
-        });
-        Ok(Caller { broker: &self.0, peer, lease: lease.transpose()? })
-    }
-}
-
-impl Caller<'_> {
-    fn call(self) -> Result<Call> {
-        self.broker.call(self.peer, self.lease)
-    }
-
-    async fn execute(self, command: Kind) -> Result<Output> {
-        self.call()?.execute(command).await
-    }
-}
 
 fn requests<T>(stream: Streaming<T>) -> impl Stream<Item = Result<T>> {
     stream.map_err(broken_stream)
@@ -69,8 +32,8 @@ macro_rules! service {
             $(type $name = $type;)*
             $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
                 let $caller = self.identify(&request)?;
-                let $request = request.into_inner();
-                Ok(Response::new($body))
+                let (exit, $request) = ($caller.enter(stringify!($method)), request.into_inner());
+                exit.reply(async move { Ok($body) }.await)
             })*
         }
     };
@@ -84,6 +47,12 @@ fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
 service!(device_service_server::DeviceService {
     fn list_devices(caller, _: ListDevicesRequest) -> ListDevicesResponse =
         ListDevicesResponse { devices: caller.broker.list_devices().await };
+    fn get_memory_info(caller, request: GetMemoryInfoRequest) -> GetMemoryInfoResponse =
+        GetMemoryInfoResponse { memory: Some(caller.call()?.memory_info(request).await?) };
+    fn list_groups(caller, request: ListGroupsRequest) -> ListGroupsResponse =
+        ListGroupsResponse { groups: caller.call()?.list_groups(request.device).await? };
+    fn select_group(caller, request: SelectGroupRequest) -> SelectGroupResponse =
+        caller.call()?.select_group(request).await.map(empty)?;
 });
 
 service!(lease_service_server::LeaseService {
@@ -119,10 +88,14 @@ service!(memory_service_server::MemoryService {
 service!(kernel_service_server::KernelService {
     fn load_module(caller, request: LoadModuleRequest) -> LoadModuleResponse =
         caller.call()?.load_module(request).await?;
+    fn upload_module(caller, chunks: Streaming<UploadModuleRequest>) -> UploadModuleResponse =
+        caller.call()?.upload_module(requests(chunks)).await?;
+    fn find_function(caller, request: FindFunctionRequest) -> FindFunctionResponse =
+        FindFunctionResponse { function: Some(caller.call()?.find_function(request)?) };
     fn unload_module(caller, request: UnloadModuleRequest) -> UnloadModuleResponse =
         caller.call()?.unload_module(request.module).map(empty)?;
     fn launch(caller, request: LaunchRequest) -> LaunchResponse =
-        caller.execute(Kind::Launch(request)).await.map(empty)?;
+        caller.execute(Kind::Launch(request)).await?.into_timings();
 });
 
 service!(signal_service_server::SignalService {
@@ -174,6 +147,8 @@ service!(stream_service_server::StreamService {
     type SubmitStream = Responses<SubmitResponse>;
     fn create_stream(caller, request: CreateStreamRequest) -> CreateStreamResponse =
         CreateStreamResponse { stream: caller.call()?.create_stream(request).await? };
+    fn describe_stream(caller, request: DescribeStreamRequest) -> DescribeStreamResponse =
+        caller.call()?.describe_stream(request.stream).await?;
     fn destroy_stream(caller, request: DestroyStreamRequest) -> DestroyStreamResponse =
         caller.call()?.destroy_stream(request.stream).map(empty)?;
     fn synchronize(caller, request: SynchronizeRequest) -> SynchronizeResponse =
@@ -226,4 +201,16 @@ service!(set_service_server::SetService {
         ListSetsResponse { sets: caller.call()?.list_sets(&request.namespace) };
     fn evict_set(caller, request: EvictSetRequest) -> EvictSetResponse =
         caller.call()?.evict_set(request).await.map(empty)?;
+});
+
+service!(trace_service_server::TraceService {
+    type SubscribeStream = Responses<SubscribeResponse>;
+    fn subscribe(caller, request: SubscribeRequest) -> Self::SubscribeStream =
+        responses(caller.call()?.subscribe(request)?);
+    fn mark(caller, request: MarkRequest) -> MarkResponse =
+        caller.execute(Kind::Mark(request)).await.map(empty)?;
+    fn start_profiler(caller, request: StartProfilerRequest) -> StartProfilerResponse =
+        caller.call()?.start_profiler(request).await?;
+    fn stop_profiler(caller, request: StopProfilerRequest) -> StopProfilerResponse =
+        caller.call()?.stop_profiler(request.profiler).await.map(empty)?;
 });

@@ -215,19 +215,19 @@ async fn bad_kernel_requests() {
         let launch = |function, block_dim, values: &[Option<argument::Value>]| LaunchRequest {
             function,
             block_dim,
-            arguments: values.iter().map(|&value| Argument { value }).collect(),
+            arguments: values.iter().cloned().map(|value| Argument { value }).collect(),
             ..Default::default()
         };
-        let number = Some(argument::Value::U64(0));
-        refused!(kernels.launch(launch(function, 0, &[number])), InvalidArgument, "INVALID_FIELD");
+        const NUMBER: Option<argument::Value> = Some(argument::Value::U64(0));
+        refused!(kernels.launch(launch(function, 0, &[NUMBER])), InvalidArgument, "INVALID_FIELD");
         refused!(
-            kernels.launch(launch(function, 65_536, &[number])),
+            kernels.launch(launch(function, 65_536, &[NUMBER])),
             InvalidArgument,
             "INVALID_FIELD"
         );
         refused!(kernels.launch(launch(function, 1, &[None])), InvalidArgument, "MISSING_FIELD");
         refused!(
-            kernels.launch(launch(function, 1, &[number; 513])),
+            kernels.launch(launch(function, 1, &[NUMBER; 513])),
             ResourceExhausted,
             "OVER_LIMIT"
         );
@@ -236,16 +236,16 @@ async fn bad_kernel_requests() {
             InvalidArgument,
             "WRONG_DEVICE"
         );
-        refused!(kernels.launch(launch(buffer, 1, &[number])), NotFound, "UNKNOWN_HANDLE");
+        refused!(kernels.launch(launch(buffer, 1, &[NUMBER])), NotFound, "UNKNOWN_HANDLE");
         refused!(
             MemoryServiceClient::new(channel).free(FreeRequest { buffer: function }),
             NotFound,
             "UNKNOWN_HANDLE"
         );
-        kernels.launch(launch(function, 65_535, &[number; 512])).await.unwrap();
+        kernels.launch(launch(function, 65_535, &[NUMBER; 512])).await.unwrap();
 
         kernels.unload_module(UnloadModuleRequest { module: loaded.module }).await.unwrap();
-        refused!(kernels.launch(launch(function, 1, &[number])), NotFound, "UNKNOWN_HANDLE");
+        refused!(kernels.launch(launch(function, 1, &[NUMBER])), NotFound, "UNKNOWN_HANDLE");
     })
     .await;
 }

@@ -148,6 +148,13 @@ async fn a_retry_with_a_request_id_counts_once() {
     }
     client.signal(add("e")).await.unwrap();
     assert_eq!(count().await, 4);
+
+    // A retry is answered even when what it used has gone.
+    let scratch = client.physical_device(0).allocate(4).await.unwrap();
+    let borrowed = client.buffer(scratch.handle()).await.unwrap();
+    client.signal(Signal::add(&borrowed, 1).request_id("f")).await.unwrap();
+    scratch.free().await.unwrap();
+    client.signal(Signal::add(&borrowed, 1).request_id("f")).await.unwrap();
     daemon.stop().await;
 }
 

@@ -195,7 +195,7 @@ impl Bare {
             pb::AllocateRequest { device: Some(0), size_bytes: 2 * MIB, shareable: false };
         let buffer = memory.allocate(allocate).await.unwrap().into_inner().buffer;
         let stream = streams
-            .create_stream(pb::CreateStreamRequest { device: Some(0) })
+            .create_stream(pb::CreateStreamRequest { device: Some(0), ..Default::default() })
             .await
             .unwrap()
             .into_inner()
@@ -217,7 +217,10 @@ impl Bare {
     }
 
     fn batch(&self, commands: impl IntoIterator<Item = Kind>) -> pb::SubmitRequest {
-        let commands = commands.into_iter().map(|kind| pb::Command { kind: Some(kind) }).collect();
+        let commands = commands
+            .into_iter()
+            .map(|kind| pb::Command { kind: Some(kind), external_id: 0 })
+            .collect();
         pb::SubmitRequest { stream: self.stream, commands, ..Default::default() }
     }
 }

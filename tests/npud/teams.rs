@@ -320,3 +320,45 @@ async fn unary_calls_with_no_stream_use_the_default_one() {
     memory_returns(&daemon.client().await.physical_device(0)).await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_timeout_blames_only_the_pe_that_never_came() {
+    let daemon = Daemon::start().await;
+    let (client, trio) = (daemon.client().await, TeamShape { pe_count: 3, ..PAIR });
+    let teams = join_all((0..3).map(|pe| join(&client, pe, trio))).await;
+    let impatient = teams[..2].iter().map(|team| team.as_ref().unwrap().with_timeout(millis(200)));
+    for outcome in join_all(impatient.map(async |team| team.barrier().await)).await {
+        assert!(outcome.unwrap_err().to_string().starts_with("PE 2 of team"));
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_freed_blocks_waits_end_and_a_stuck_stream_does_not_hide_a_dead_pe() {
+    let daemon = Daemon::start().await;
+    let (first, second) = (daemon.client().await, daemon.client().await);
+    let (team, other) = tokio::try_join!(join(&first, 0, PAIR), join(&second, 1, PAIR)).unwrap();
+    let (word, _) = tokio::try_join!(team.allocate::<i32>(1), other.allocate::<i32>(1)).unwrap();
+    // A call of its own could overtake the puts that are queued on the default stream.
+    refusal(
+        first.signal(Signal::set(team.at(1, word), 1)).await,
+        ErrorKind::FailedPrecondition,
+        "STREAM_BOUND",
+    );
+    let mut wait = Box::pin(team.wait_until(word, Comparison::Eq, 1));
+    stays_pending(&mut wait).await;
+    tokio::try_join!(team.free(word), other.free(word)).unwrap();
+    refusal(wait.await, ErrorKind::Aborted, "BUFFER_FREED");
+
+    team.stream()
+        .launch(Kernels::load(&first.physical_device(0)).await.plain("hang"))
+        .await
+        .unwrap();
+    drop(other);
+    refusal(
+        tokio::time::timeout(PATIENCE, team.barrier()).await.unwrap(),
+        ErrorKind::Aborted,
+        "PE_GONE",
+    );
+    daemon.stop().await;
+}

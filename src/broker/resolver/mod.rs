@@ -10,7 +10,7 @@ use npud_proto::v1::{self as pb, address::Base, command::Kind};
 
 use super::Call;
 use super::fields::{duration, required};
-use crate::device::{Command, OpenChip, Place, Quorum};
+use crate::device::{Command, Marker, OpenChip, Place, Quorum};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
@@ -81,6 +81,20 @@ impl Call {
                     event,
                     recording,
                     timeout: duration(request.timeout, "timeout")?,
+                }
+            }
+            Kind::Mark(request) => {
+                limits::MARKER_BYTES.check(request.text.len())?;
+                match request.kind() {
+                    pb::MarkKind::Unspecified => {
+                        return Err(Error::invalid(
+                            "kind",
+                            format_args!("is {}, which is no MarkKind", request.kind),
+                        ));
+                    }
+                    kind => {
+                        Command::Mark(Marker { kind, id: request.id, text: request.text.into() })
+                    }
                 }
             }
             Kind::Synchronize(_) => Command::Synchronize,

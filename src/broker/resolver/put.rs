@@ -62,6 +62,12 @@ impl Call {
         limits::REQUEST_ID_BYTES.check(request_id.len())?;
         let fingerprint =
             (!request_id.is_empty()).then(|| fingerprint(&transfers, update.as_ref()));
+        // Its buffers may be gone by now, which is no reason to report that it failed.
+        if let Some(outcome) =
+            fingerprint.and_then(|it| self.lease.request_ids.lock().outcome(&request_id, it))
+        {
+            return outcome.map(|()| Command::Synchronize);
+        }
         let mut put = self.put(transfers, Some(self.update(update)?))?;
         // Last, so that a request that is refused does not take its id.
         if let (Some(fingerprint), Some(signal)) = (fingerprint, &mut put.signal) {

@@ -1,6 +1,7 @@
 //! The one allocator of a team's heaps, which is why a block has the same offset on every PE.
 
 use std::collections::HashMap;
+use std::ops::Range;
 
 use range_alloc::RangeAllocator;
 
@@ -51,14 +52,14 @@ impl SymmetricHeap {
         Ok(block.start)
     }
 
-    pub fn free(&mut self, offset: u64) -> Result<()> {
+    pub fn free(&mut self, offset: u64) -> Result<Range<u64>> {
         let end = self.blocks.remove(&offset).ok_or_else(|| {
             Code::NotFound
                 .because("UNKNOWN_BLOCK", format!("no block starts at offset {offset}"))
                 .with("value", offset)
         })?;
         self.free.free_range(offset..end);
-        Ok(())
+        Ok(offset..end)
     }
 }
 

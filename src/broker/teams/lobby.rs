@@ -1,6 +1,6 @@
 //! Where PEs wait until their team is complete.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ pub struct Lobby(Mutex<BTreeMap<Name, Forming>>);
 struct Forming {
     shape: Shape,
     seats: BTreeMap<u32, Seat>,
+    gave_up: BTreeSet<u32>,
 }
 
 struct Seat {
@@ -72,8 +73,11 @@ impl Lobby {
 
     fn seat(&self, name: &Name, shape: Shape, pe: u32, seat: Seat) -> Result<()> {
         let mut teams = self.0.lock();
-        let forming =
-            teams.entry(name.clone()).or_insert_with(|| Forming { shape, seats: BTreeMap::new() });
+        let forming = teams.entry(name.clone()).or_insert_with(|| Forming {
+            shape,
+            seats: BTreeMap::new(),
+            gave_up: BTreeSet::new(),
+        });
         if forming.shape != shape {
             let describe = |Shape { pe_count, heap_bytes }| {
                 format!("{pe_count} PEs with heaps of {heap_bytes} bytes")
@@ -114,8 +118,11 @@ impl Seated<'_> {
         self.admission.close();
         let forming = teams.get_mut(&self.name)?;
         forming.seats.get(&self.pe).filter(|seat| seat.admit.is_closed())?;
-        let absent =
-            list_pes((0..forming.shape.pe_count).filter(|pe| !forming.seats.contains_key(pe)));
+        let absent = list_pes(
+            (0..forming.shape.pe_count).filter(|pe| !forming.seats.contains_key(pe)),
+            &forming.gave_up,
+        );
+        forming.gave_up.insert(self.pe);
         forming.seats.remove(&self.pe);
         if forming.seats.is_empty() {
             teams.remove(&self.name);

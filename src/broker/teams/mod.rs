@@ -4,6 +4,7 @@ mod heap;
 mod lobby;
 mod team;
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -68,7 +69,8 @@ impl Call {
 
         let chip = chip.open().await?;
         let buffer = Buffer::allocate(chip.clone(), heap_bytes, true).await?;
-        let stream = Stream::create(chip, self.lease.tenant.clone()).await?;
+        let stream = Stream::create(chip, self.lease.tenant.clone(), Default::default()).await?;
+        buffer.trace_as(&self.origin);
         let seat = self.broker.forming_teams.join(
             name,
             Shape { pe_count, heap_bytes },
@@ -94,7 +96,7 @@ impl Call {
         let objects = [
             (joined.team, Object::Member(Arc::new(member))),
             (joined.heap, Object::Buffer(HeldBuffer { buffer, grants: Arc::default(), share })),
-            (joined.stream, NamedStream::object(stream)),
+            (joined.stream, NamedStream::object(stream, joined.stream, self.origin)),
         ];
         handles.insert(&self.lease, objects.into_iter())?;
         Ok(joined)
@@ -140,9 +142,10 @@ impl Call {
         timeout: Option<prost_types::Duration>,
     ) -> Result<u64> {
         let (started, timeout) = (Instant::now(), duration(timeout, "timeout")?);
-        let (team, pe) =
-            self.member(handle).map(|member| (member.team.clone(), member.presence.pe))?;
-        let quiet = self.execute(Kind::Quiet(pb::QuietRequest { team: handle, stream: 0 }));
+        let (team, pe, stream) = self
+            .member(handle)
+            .map(|member| (member.team.clone(), member.presence.pe, member.stream))?;
+        let quiet = self.execute(Kind::Quiet(pb::QuietRequest { team: handle, stream }));
         let quieted = tokio::select! {
             biased;
             cause = team.broken() => return Err(cause),
@@ -176,9 +179,10 @@ impl Call {
     }
 }
 
-/// Names at most a few, for a message.
-fn list_pes(pes: impl Iterator<Item = u32>) -> String {
-    let pes: Vec<_> = pes.collect();
+/// Names a few of the `absent` PEs for a message. Those that came and `gave_up` are blamed last.
+fn list_pes(absent: impl Iterator<Item = u32>, gave_up: &BTreeSet<u32>) -> String {
+    let (left, never_came): (Vec<_>, Vec<_>) = absent.partition(|pe| gave_up.contains(pe));
+    let pes = if never_came.is_empty() { left } else { never_came };
     let named: Vec<_> = pes.iter().take(16).map(u32::to_string).collect();
     let more = if pes.len() > named.len() {
         format!(" and {} more", pes.len() - named.len())

@@ -1,6 +1,6 @@
 //! A team that has formed: its heaps, its collective calls, and its end.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeSet, VecDeque};
 use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
@@ -49,6 +49,8 @@ struct State {
     pes: Vec<Pe>,
     allocator: SymmetricHeap,
     arrivals_so_far: u64,
+    /// Those that have withdrawn from the present round.
+    gave_up: BTreeSet<u32>,
 }
 
 struct Pe {
@@ -96,7 +98,9 @@ impl Arrived<'_> {
                 .zip(&state.pes)
                 .filter(|(_, pe)| pe.arrivals.len() <= round)
                 .map(|(number, _)| number),
+            &state.gave_up,
         );
+        state.gave_up.insert(self.pe);
         state.pes[self.pe as usize].arrivals.remove(round);
         Some(absent)
     }
@@ -119,6 +123,7 @@ impl Team {
             pes,
             allocator: SymmetricHeap::new(heap_bytes),
             arrivals_so_far: 0,
+            gave_up: BTreeSet::new(),
         });
         Arc::new(Self { name, tenant: Tenant::new(), state, broken: SetOnce::new() })
     }
@@ -195,6 +200,7 @@ impl Team {
 
     fn complete_round(self: &Arc<Self>, state: &mut State) {
         let round: Vec<_> = state.pes.iter_mut().filter_map(|pe| pe.arrivals.pop_front()).collect();
+        state.gave_up.clear();
         let first = round[0].call;
         let outcome = match (round.iter().position(|arrival| arrival.call != first), first) {
             (Some(other), _) => {
@@ -205,7 +211,15 @@ impl Team {
                 Err(Code::FailedPrecondition.because("COLLECTIVE_MISMATCH", message))
             }
             (None, Collective::Barrier) => Ok(0),
-            (None, Collective::Free { offset }) => state.allocator.free(offset).map(|()| offset),
+            (None, Collective::Free { offset }) => state.allocator.free(offset).map(|block| {
+                let cause = Code::Aborted.because("BUFFER_FREED", "the word's block was freed");
+                state
+                    .pes
+                    .iter()
+                    .flat_map(|pe| &pe.heap)
+                    .for_each(|heap| heap.end_waits_in(block.clone(), cause.clone()));
+                offset
+            }),
             (None, Collective::Allocate { size, alignment }) => {
                 match state.allocator.allocate(size, alignment) {
                     Ok(offset) => {
@@ -231,7 +245,7 @@ impl Team {
         round: Vec<Arrival>,
     ) {
         let zero = |buffer| {
-            Command::Fill { dst: Place { buffer, offset }, size, value: 0 }.run(&self.tenant, None)
+            Command::Fill { dst: Place { buffer, offset }, size, value: 0 }.run(&self.tenant)
         };
         let zeroed = join_all(heaps.into_iter().map(zero))
             .await

@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 use super::{Lane, Reporter};
 use crate::device::{Command, Job, Reply};
 use crate::error::{Code, Error};
+use crate::trace::Activity;
 
 /// Callers hear of a failure once its work has stopped, so that they can reuse its memory, but
 /// they are not kept waiting for longer than this.
@@ -30,7 +31,7 @@ pub struct Verdict {
     error: Error,
     last_started: Option<u64>,
     culprit: Option<u64>,
-    replies: Vec<Reply>,
+    replies: Vec<(Reply, Option<Activity>)>,
     /// How many of `replies` get the error itself.
     blamed: usize,
     /// Dropping these answers them.
@@ -71,8 +72,8 @@ impl Lane {
             (culprit.and_then(number_of), started.iter().rev().find_map(number_of));
 
         let (mut commands, mut replies): (Vec<_>, Vec<_>) =
-            started.into_iter().map(|job| (job.command, job.reply)).unzip();
-        replies.extend(dropped.into_iter().map(|job| job.reply));
+            started.into_iter().map(|job| (job.command, (job.reply, job.activity))).unzip();
+        replies.extend(dropped.into_iter().map(|job| (job.reply, job.activity)));
         for command in &commands {
             if let Command::RecordEvent(recording) = command {
                 recording.fail();
@@ -118,8 +119,12 @@ impl Lane {
         }
         self.reporter.fail(error.clone(), last_started, culprit);
         let behind = dropped_behind(&error);
-        for (index, reply) in replies.into_iter().enumerate() {
-            Reporter::refuse(reply, if index < blamed { &error } else { &behind }.clone());
+        for (index, (reply, activity)) in replies.into_iter().enumerate() {
+            Reporter::refuse(
+                reply,
+                activity,
+                if index < blamed { &error } else { &behind }.clone(),
+            );
         }
     }
 }

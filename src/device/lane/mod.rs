@@ -13,6 +13,7 @@ use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use npud_acl::StreamConfig;
 use tokio::sync::Semaphore;
 
 use self::failure::{Blame, Verdict, unacknowledged};
@@ -20,10 +21,11 @@ use self::reporter::Reporter;
 use super::detour::{Detour, Resumed};
 use super::issue::{Cursor, Issuer, Step};
 use super::pool::{BorrowedQueue, Slot};
-use super::queue::Polled;
+use super::queue::{Equipment, Polled};
 use super::worker::LaneMessage;
-use super::{Command, Job, OpenChip, Output, Reply, Tenant};
+use super::{Buffer, Command, Job, OpenChip, Output, Reply, Tenant};
 use crate::error::{Code, Error, Result};
+use crate::trace::Activity;
 
 /// A turn ends after about this long, so that other tenants get theirs.
 const TURN: Duration = Duration::from_micros(200);
@@ -31,7 +33,7 @@ const TURN: Duration = Duration::from_micros(200);
 const LAUNCHES_PER_CLOCK_READ: usize = 32;
 
 pub enum LaneKind {
-    Named(Slot),
+    Named(Slot, StreamConfig),
     /// A pooled queue takes a permit of each of these.
     Alone(Vec<Arc<Semaphore>>),
 }
@@ -61,6 +63,7 @@ pub struct Lane {
     detour: Option<Detour>,
     issued: VecDeque<Job>,
     queue: Option<BorrowedQueue>,
+    workspace: Option<Arc<Buffer>>,
     failure: Option<Error>,
     verdict: Option<Verdict>,
     /// What a failure left running. Later jobs wait for it, so that it cannot overwrite them.
@@ -88,6 +91,7 @@ impl Lane {
             detour: None,
             issued: VecDeque::new(),
             queue,
+            workspace: None,
             failure: None,
             verdict: None,
             leftovers: Vec::new(),
@@ -100,9 +104,9 @@ impl Lane {
         match message {
             LaneMessage::Enqueue(jobs) => match &self.failure {
                 None => self.waiting.extend(jobs),
-                Some(failure) => jobs
-                    .into_iter()
-                    .for_each(|job| Reporter::refuse(job.reply, unacknowledged(failure))),
+                Some(failure) => jobs.into_iter().for_each(|job| {
+                    Reporter::refuse(job.reply, job.activity, unacknowledged(failure))
+                }),
             },
             LaneMessage::Bind(reports) => {
                 self.announce();
@@ -121,6 +125,9 @@ impl Lane {
             }
             LaneMessage::Check(reply) => {
                 drop(reply.send(self.failure.as_ref().map(unacknowledged)))
+            }
+            LaneMessage::Identify(reply) => {
+                let _ = reply.send(self.queue.as_ref().and_then(|queue| queue.stream.id().ok()));
             }
             LaneMessage::Wake => {}
             LaneMessage::Close(cause) => {
@@ -225,20 +232,37 @@ impl Lane {
     fn step(&mut self) -> Result<bool> {
         let Some(job) = self.waiting.front_mut() else { return Ok(false) };
         let queue = self.queue.as_deref_mut();
-        let mut issuer =
-            Issuer { chip: &self.chip, tenant: &self.tenant, queue, cursor: &mut self.cursor };
-        match issuer.step(&mut job.command)? {
+        let mut issuer = Issuer {
+            chip: &self.chip,
+            tenant: &self.tenant,
+            queue,
+            cursor: &mut self.cursor,
+            workspace: &mut self.workspace,
+        };
+        // A step may do the whole job, so its start is noted first, and taken back if it did nothing.
+        let starts = job.activity.as_mut().is_some_and(Activity::submit);
+        let step = issuer.step(&mut job.command);
+        if let (true, Some(activity), Ok(Step::Blocked | Step::NeedsQueue(_))) =
+            (starts, &mut job.activity, &step)
+        {
+            activity.unsubmit();
+        }
+        match step? {
             Step::Blocked => return Ok(false),
             Step::Advanced => self.head_started = true,
             Step::Finished(output) => self.finish_head(output),
             Step::Issued => {
                 let awaited = matches!(job.reply, Reply::Call(..))
-                    || matches!(job.command, Command::Synchronize | Command::RecordEvent(_));
+                    || matches!(job.command, Command::Synchronize | Command::RecordEvent(_))
+                    || job
+                        .activity
+                        .as_mut()
+                        .is_some_and(|activity| activity.record().wants_exact_end);
                 self.queue.iter_mut().for_each(|queue| queue.end_job(awaited));
                 let job = self.pop_head();
                 self.issued.extend(job);
             }
-            Step::NeedsQueue { staging } => self.detour = Some(self.fetch_queue(staging)),
+            Step::NeedsQueue(equipment) => self.detour = Some(self.fetch_queue(equipment)),
             Step::Detour(detour) => {
                 // The detour may need a pooled queue itself.
                 if matches!(self.kind, LaneKind::Alone(_)) {
@@ -251,11 +275,11 @@ impl Lane {
         Ok(true)
     }
 
-    fn fetch_queue(&mut self, staging: bool) -> Detour {
+    fn fetch_queue(&mut self, equipment: Equipment) -> Detour {
         let (chip, queue) = (self.chip.clone(), self.queue.take());
-        let (mut slots, shares) = match &self.kind {
-            LaneKind::Named(slot) => (vec![slot.clone()], vec![]),
-            LaneKind::Alone(shares) => (vec![], shares.clone()),
+        let (mut slots, shares, config) = match &self.kind {
+            LaneKind::Named(slot, config) => (vec![slot.clone()], vec![], *config),
+            LaneKind::Alone(shares) => (vec![], shares.clone(), StreamConfig::default()),
         };
         Detour::waiting(async move {
             let queue = match queue {
@@ -266,10 +290,10 @@ impl Lane {
                             share.acquire_owned().await.map_err(|_| Error::stopping())?,
                         ));
                     }
-                    BorrowedQueue::take(chip, slots).await?
+                    BorrowedQueue::take(chip, config, slots).await?
                 }
             };
-            Ok(Resumed::ContinueOn(if staging { queue.with_staging().await? } else { queue }))
+            Ok(Resumed::ContinueOn(queue.equipped(equipment).await?))
         })
     }
 
@@ -281,6 +305,7 @@ impl Lane {
                 Resumed::Finish(output) => self.finish_head(output),
                 Resumed::Continue => {}
                 Resumed::ContinueOn(queue) => self.queue = Some(queue),
+                Resumed::ContinueIn(workspace) => self.workspace = Some(workspace),
                 Resumed::ContinueWith(once) => {
                     if let Some(Job { command: Command::Put(put), .. }) = self.waiting.front_mut()
                         && let Some(update) = &mut put.signal

@@ -4,6 +4,7 @@ use tokio::sync::mpsc::UnboundedSender;
 
 use crate::device::{Command, Failure, Job, Output, Progress, Reply};
 use crate::error::Error;
+use crate::trace::Activity;
 
 #[derive(Default)]
 pub struct Reporter {
@@ -24,12 +25,15 @@ impl Reporter {
         reporter
     }
 
-    pub fn complete(&mut self, Job { mut command, reply }: Job, output: Output) {
+    pub fn complete(&mut self, Job { mut command, reply, activity }: Job, output: Output) {
         if let Command::RecordEvent(recording) = &mut command {
             recording.complete();
         }
         // The references go first, so that a `Free` after the reply really frees.
         drop(command);
+        if let Some(activity) = activity {
+            activity.end(None);
+        }
         match reply {
             Reply::Call(reply, _permit) => drop(reply.send(Ok(output))),
             Reply::Numbered(number) => {
@@ -42,7 +46,10 @@ impl Reporter {
     }
 
     /// Numbered jobs hear of it through [`fail`](Self::fail).
-    pub fn refuse(reply: Reply, error: Error) {
+    pub fn refuse(reply: Reply, activity: Option<Activity>, error: Error) {
+        if let Some(activity) = activity {
+            activity.end(Some(&error));
+        }
         if let Reply::Call(reply, _permit) = reply {
             let _ = reply.send(Err(error));
         }

@@ -244,7 +244,7 @@ impl Stage {
         let word = DeviceMemory::import(&context, &ipc_name(name), 4).unwrap();
         let one = DeviceMemory::allocate(&context, 4, npud_acl::Pages::Any).unwrap();
         one.write(0, &1_i32.to_le_bytes()).unwrap();
-        let mut stream = npud_acl::Stream::new(&context).unwrap();
+        let mut stream = npud_acl::Stream::new(&context, Default::default()).unwrap();
         for _ in 0..count {
             stream.add_i32(word.range(0, 4).unwrap(), one.range(0, 4).unwrap()).unwrap();
         }

@@ -1,15 +1,16 @@
 //! Turns the command at the head of a stream into device tasks, one short step at a time.
 
+mod launch;
+
 use std::sync::Arc;
 
 use bytes::Bytes;
-use npud_acl::EventKind;
 
 use super::buffer::FILL_PIECE;
 use super::detour::{self, Detour};
-use super::queue::DeviceQueue;
-use super::side::Resident;
-use super::{Command, Once, OpenChip, Output, Place, Put, Tenant, Transfer, Update};
+use super::event::new_stamp;
+use super::queue::{DeviceQueue, Equipment};
+use super::{Buffer, Command, Once, OpenChip, Output, Place, Put, Tenant, Transfer, Update};
 use crate::error::{Error, Result};
 
 /// Up to this size, a host copy on an idle stream is quicker done than queued.
@@ -24,6 +25,7 @@ const ON_CHIP_ALIGNMENT: u64 = 64;
 /// How much of the command has been issued.
 #[derive(Default)]
 pub struct Cursor {
+    runs: u32,
     write: usize,
     transfer: usize,
     bytes: u64,
@@ -38,9 +40,7 @@ pub enum Step {
     Finished(Output),
     /// The device has to get further first.
     Blocked,
-    NeedsQueue {
-        staging: bool,
-    },
+    NeedsQueue(Equipment),
     Detour(Detour),
 }
 
@@ -49,16 +49,20 @@ pub struct Issuer<'a> {
     pub tenant: &'a Arc<Tenant>,
     pub queue: Option<&'a mut DeviceQueue>,
     pub cursor: &'a mut Cursor,
+    /// The stream's launches run one after another, so they share it.
+    pub workspace: &'a mut Option<Arc<Buffer>>,
 }
 
 impl Issuer<'_> {
     /// Each step first waits for what it needs, and has no effect until it has that.
     pub fn step(&mut self, command: &mut Command) -> Result<Step> {
         match command {
-            Command::Launch(launch) => self.on_queue(|queue| {
-                launch.buffers.iter().try_for_each(|buffer| buffer.check_usable())?;
-                queue.launch(launch).map(|()| Step::Issued)
-            }),
+            Command::Launch(launch) => self.launch(launch),
+            Command::Mark(marker) => {
+                // MSPTI's flags for a marker on a stream.
+                let flag = 4 << marker.kind as u64;
+                self.on_queue(|queue| queue.mark(marker.id, flag).map(|()| Step::Issued))
+            }
             Command::Write { dst, data } => self.write(dst, data),
             Command::Read { src, size } => self.read(src, *size),
             Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
@@ -81,12 +85,7 @@ impl Issuer<'_> {
             Command::RecordEvent(recording) => {
                 let chip = self.chip;
                 self.on_queue(|queue| {
-                    // Made in the root context, so that it does not keep the stream's alive.
-                    let stamp = Resident::new(
-                        chip.clone(),
-                        npud_acl::Event::new(&chip.root, EventKind::Timestamp)?,
-                    );
-                    queue.record(recording.stamp.insert(Arc::new(stamp))).map(|()| Step::Issued)
+                    queue.record(recording.stamp.insert(new_stamp(chip)?)).map(|()| Step::Issued)
                 })
             }
             Command::WaitEvent { event, recording, timeout } => self.when_idle(|_| {
@@ -115,7 +114,7 @@ impl Issuer<'_> {
 
     fn on_queue(&mut self, step: impl FnOnce(&mut DeviceQueue) -> Result<Step>) -> Result<Step> {
         match &mut self.queue {
-            None => Ok(Step::NeedsQueue { staging: false }),
+            None => Ok(Step::NeedsQueue(Equipment::Bare)),
             Some(queue) if queue.has_room() => step(queue),
             Some(_) => Ok(Step::Blocked),
         }
@@ -128,12 +127,20 @@ impl Issuer<'_> {
         size: usize,
         step: impl FnOnce(&mut DeviceQueue, usize) -> Result<Step>,
     ) -> Result<Step> {
-        if !self.queue.as_ref().is_some_and(|queue| queue.stream.has_staging()) {
-            return self.when_idle(|_| Ok(Step::NeedsQueue { staging: true }));
-        }
-        self.on_queue(|queue| {
+        self.on_equipped_queue(Equipment::Staging, |queue| {
             queue.stage(size)?.map_or(Ok(Step::Blocked), |offset| step(queue, offset))
         })
+    }
+
+    fn on_equipped_queue(
+        &mut self,
+        equipment: Equipment,
+        step: impl FnOnce(&mut DeviceQueue) -> Result<Step>,
+    ) -> Result<Step> {
+        if self.queue.as_ref().is_some_and(|queue| queue.has(equipment)) {
+            return self.on_queue(step);
+        }
+        self.when_idle(|_| Ok(Step::NeedsQueue(equipment)))
     }
 
     fn put(&mut self, Put { writes, transfers, signal }: &mut Put) -> Result<Step> {

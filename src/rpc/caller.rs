@@ -1,0 +1,79 @@
+//! What every RPC does around its own work: identifies its caller, and traces its entry and exit.
+
+use std::sync::Arc;
+
+use npud_proto::v1::command::Kind as Command;
+use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY};
+use tonic::{Request, Response, Status};
+
+use crate::broker::{Broker, Call, Peer};
+use crate::device::Output;
+use crate::error::{Code, Error, Result};
+use crate::trace::{self, Activity, Kind, Name, Origin};
+
+pub struct Api(pub Arc<Broker>);
+
+/// A request's caller, who may or may not need a lease.
+pub struct Caller<'a> {
+    pub broker: &'a Arc<Broker>,
+    pub peer: Arc<Peer>,
+    lease: Option<u64>,
+    origin: Origin,
+}
+
+/// A call that has been entered.
+pub struct Exit {
+    correlation_id: u64,
+    activity: Option<Activity>,
+}
+
+impl Api {
+    pub fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
+        let peer = request.extensions().get::<Arc<Peer>>().cloned();
+        let peer = peer
+            .ok_or_else(|| Code::Internal.because("NO_PEER", "the connection has no identity"))?;
+        let number = |key| {
+            let parse =
+                |value: &tonic::metadata::AsciiMetadataValue| value.to_str().ok()?.parse().ok();
+            let parsed = request.metadata().get(key).map(parse);
+            parsed
+                .map(|number| {
+                    number.ok_or_else(|| Error::invalid(key, "is not a 64-bit number in decimal"))
+                })
+                .transpose()
+        };
+        let lease = number(LEASE_KEY)?;
+        let origin = peer.origin(lease, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
+        Ok(Caller { broker: &self.0, peer, lease, origin })
+    }
+}
+
+impl Caller<'_> {
+    pub fn enter(&self, method: &'static str) -> Exit {
+        trace::note(Kind::ApiEnter, method, None, &self.origin, |_| ());
+        let activity = Activity::begin(Kind::ApiExit, None, &self.origin, || Name::Fixed(method));
+        Exit { correlation_id: self.origin.correlation_id, activity }
+    }
+
+    pub fn call(self) -> Result<Call> {
+        self.broker.call(self.peer, self.lease, self.origin)
+    }
+
+    pub async fn execute(self, command: Command) -> Result<Output> {
+        self.call()?.execute(command).await
+    }
+}
+
+impl Exit {
+    pub fn reply<T>(self, outcome: Result<T>) -> std::result::Result<Response<T>, Status> {
+        if let Some(activity) = self.activity {
+            activity.end(outcome.as_ref().err());
+        }
+        let mut reply = outcome.map(Response::new).map_err(Status::from);
+        if self.correlation_id != 0 {
+            let metadata = reply.as_mut().map_or_else(Status::metadata_mut, Response::metadata_mut);
+            metadata.insert(CORRELATION_KEY, self.correlation_id.into());
+        }
+        reply
+    }
+}
