@@ -6,6 +6,7 @@ mod direct;
 mod measure;
 mod sharing;
 mod signals;
+mod tracing;
 
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -20,7 +21,7 @@ async fn main() -> Result<()> {
         return bare_tonic::serve(socket.as_ref()).await;
     }
     let folder = tempfile::tempdir()?;
-    let daemon = Daemon::start(folder.path()).await?;
+    let daemon = Daemon::start(folder.path(), &[], "").await?;
     // The direct rows run on the daemon's simulated host, as a second process.
     npud_sim::install(npud_sim::Config {
         dir: Some(daemon.simulator_dir.clone()),
@@ -34,6 +35,7 @@ async fn main() -> Result<()> {
     commands::run(&daemon.client, &mut direct, &mut bare).await?;
     sharing::run(&daemon).await?;
     signals::run(&daemon, &mut direct).await?;
+    tracing::run().await?;
     let violations = npud_sim::inspect::violations(&daemon.simulator_dir)?;
     ensure!(violations.is_empty(), "{violations:?}");
     Ok(())
@@ -42,16 +44,19 @@ async fn main() -> Result<()> {
 pub struct Daemon {
     pub client: Client,
     pub pid: u32,
+    pub socket: PathBuf,
     pub simulator_dir: PathBuf,
     _process: Child,
 }
 
 impl Daemon {
-    async fn start(folder: &Path) -> Result<Self> {
+    async fn start(folder: &Path, flags: &[&str], faults: &str) -> Result<Self> {
         let (socket, simulator_dir) = (folder.join("npud.sock"), folder.join("sim"));
         let process = Command::new(env!("CARGO_BIN_EXE_npud"))
             .args(["serve", "--sim", "--socket"])
             .arg(&socket)
+            .args(flags)
+            .env("NPUD_SIM_FAULTS", faults)
             .env("NPUD_SIM_DIR", &simulator_dir)
             .env("NPUD_LOG", "warn")
             .kill_on_drop(true)
@@ -60,6 +65,7 @@ impl Daemon {
         Ok(Self {
             client,
             pid: process.id().context("the daemon has gone")?,
+            socket,
             simulator_dir,
             _process: process,
         })

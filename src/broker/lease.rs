@@ -135,6 +135,10 @@ impl Broker {
         Ok(receiver)
     }
 
+    pub fn default_lease_of(&self, peer: &Peer) -> Option<u64> {
+        self.leases.defaults.lock().get(&peer.identity).map(|lease| lease.id)
+    }
+
     fn new_lease(&self, peer: &Peer, hold: Option<&HoldEvents>) -> Result<Arc<Lease>> {
         if self.leases.by_id.len() >= limits::LEASES.most {
             return Err(limits::LEASES.reached());

@@ -135,7 +135,8 @@ impl Call {
         command: Command,
         permit: Option<OwnedSemaphorePermit>,
     ) -> impl Future<Output = Result<Output>> + Send + use<> {
-        let activity = command.activity(&self.origin, None, 0);
+        // One with no chip of its own needs a stream, and is about to be refused.
+        let activity = command.home().and_then(|_| command.activity(&self.origin, None, 0));
         command.run_admitted(&self.lease.tenant, Admission { permit, activity })
     }
 

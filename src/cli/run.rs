@@ -36,7 +36,7 @@ pub struct Args {
     /// The block count
     #[arg(long, default_value = "1")]
     blocks: u32,
-    /// Run it this many times; outputs are those after the last
+    /// Run it this many times, up to 1000; outputs are those after the last
     #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// How long one run may take [default: the daemon's]

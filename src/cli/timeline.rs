@@ -90,6 +90,7 @@ impl<W: Write> Timeline<W> {
                 }
                 self.emit(spot, json!({"ph": "C", "name": "memory", "args": {"allocated bytes": record.allocated_bytes}}))
             }
+            Kind::Marker if record.code != 0 => Ok(()),
             Kind::Marker => {
                 let spot = self.place(pid, stream(), done, done)?;
                 let (id, text) = (format!("{:#x}", record.mark_id), &record.name);

@@ -43,7 +43,10 @@ impl Api {
                 .transpose()
         };
         let lease = number(LEASE_KEY)?;
-        let origin = peer.origin(lease, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
+        let mut origin = peer.origin(lease, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
+        if lease.is_none() && trace::is_watched() {
+            origin.lease = self.0.default_lease_of(&peer).unwrap_or(0);
+        }
         Ok(Caller { broker: &self.0, peer, lease, origin })
     }
 }
