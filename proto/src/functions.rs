@@ -31,7 +31,7 @@ pub fn find_function<'a>(
             {
                 [only] => Ok(only),
                 [] => {
-                    let entries: Vec<_> =
+                    let entries: std::collections::BTreeSet<_> =
                         functions.iter().take(32).map(|function| function.entry).collect();
                     Err(format!(
                         "the module has no function with the entry {entry}; its entries include {entries:?}"

@@ -2,7 +2,7 @@
 
 use std::fs::File;
 use std::io::{BufReader, Read, Write};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use npyz::{DType, Endianness, NpyHeader, Order};
@@ -70,35 +70,56 @@ impl Layout {
         let mut file = scratch_beside(path)?;
         file.write_all(
             &[
-                b"\x93NUMPY\x02\x00",
+                if header.is_ascii() { b"\x93NUMPY\x02\x00" } else { b"\x93NUMPY\x03\x00" },
                 &u32::try_from(header.len())?.to_le_bytes()[..],
                 header.as_bytes(),
             ]
             .concat(),
         )?;
         file.write_all(data)?;
+        if let Ok(old) = path.metadata() {
+            file.as_file().set_permissions(old.permissions())?;
+        }
         file.persist(path)?;
         Ok(())
     }
 }
 
-pub fn scratch_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+/// The file that saving to `path` would replace or make, if that can be done.
+pub fn destination(path: &Path) -> Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    let path = match (path.canonicalize(), path.parent().zip(path.file_name())) {
+        (Err(_), Some((folder, name))) => folder.canonicalize().context("its folder")?.join(name),
+        (existing, _) => existing?,
+    };
+    ensure!(!path.exists() || path.is_file(), "it is not a file");
+    scratch_beside(&path).context("its folder cannot be written")?;
+    Ok(path)
+}
+
+fn scratch_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     use std::os::unix::fs::PermissionsExt;
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
     tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder)
 }
 
+fn is_big_endian(dtype: &DType) -> bool {
+    match dtype {
+        DType::Plain(element) => element.endianness() == Endianness::Big,
+        DType::Array(_, element) => is_big_endian(element),
+        DType::Record(fields) => fields.iter().any(|field| is_big_endian(&field.dtype)),
+    }
+}
+
 pub fn load(path: &Path) -> Result<(Layout, Vec<u8>)> {
     let mut file = BufReader::new(File::open(path)?);
     let header = NpyHeader::from_reader(&mut file).context("it is not a .npy file")?;
     let layout = Layout { dtype: header.dtype(), shape: header.shape().to_vec() };
-    if let DType::Plain(element) = &layout.dtype {
-        ensure!(
-            element.endianness() != Endianness::Big,
-            "it is big-endian; save a.astype(a.dtype.newbyteorder('<'))"
-        );
-    }
+    ensure!(
+        !is_big_endian(&layout.dtype),
+        "it is big-endian; save a.astype(a.dtype.newbyteorder('<'))"
+    );
     if header.order() == Order::Fortran
         && layout.shape.iter().filter(|&&length| length > 1).count() > 1
     {

@@ -151,10 +151,9 @@ async fn upload(path: &str, device: &Device) -> Result<(Layout, Buffer)> {
 }
 
 fn keep(path: &str, layout: Layout, buffer: Buffer, outputs: &mut Vec<Output>) -> Result<Argument> {
-    let (path, argument) = (PathBuf::from(path), Argument::from(&buffer));
+    // A bad path is found now, and not after a long run.
+    let (path, argument) = (npy::destination(path.as_ref())?, Argument::from(&buffer));
     ensure!(outputs.iter().all(|output| output.path != path), "two outputs have that file");
-    // Found now, and not after a long run.
-    npy::scratch_beside(&path).context("its folder cannot be written")?;
     outputs.push(Output { path, layout, buffer });
     Ok(argument)
 }

@@ -92,7 +92,9 @@ impl<W: Write> Timeline<W> {
             }
             Kind::Marker if record.code != 0 => Ok(()),
             Kind::Marker => {
-                let spot = self.place(pid, stream(), done, done)?;
+                // It takes a moment, or a flow to the kernel behind it would bind to it.
+                let start = self.start_on_stream(pid, stream(), done);
+                let spot = self.place(pid, stream(), start, start + 1)?;
                 let (id, text) = (format!("{:#x}", record.mark_id), &record.name);
                 self.emit(
                     spot,
@@ -111,11 +113,8 @@ impl<W: Write> Timeline<W> {
             }
             Kind::Kernel | Kind::Copy | Kind::Fill | Kind::Signal | Kind::Wait => {
                 let mut start = if record.submitted_ns == 0 { done } else { record.submitted_ns };
-                // On a stream, work begins when the work before it has ended.
-                if let Some(tracks) =
-                    self.tracks.get(&(pid, stream())).filter(|_| record.stream != 0)
-                {
-                    start = start.max(tracks[0].busy_until);
+                if record.stream != 0 {
+                    start = self.start_on_stream(pid, stream(), start);
                 }
                 let spot = self.slice(pid, stream(), start, done, record)?;
                 self.connect(record, spot)
@@ -123,12 +122,17 @@ impl<W: Write> Timeline<W> {
         }
     }
 
+    /// On a stream, work begins when the work before it has ended.
+    fn start_on_stream(&self, pid: u32, track: String, earliest: u64) -> u64 {
+        self.tracks.get(&(pid, track)).map_or(earliest, |tracks| earliest.max(tracks[0].busy_until))
+    }
+
     fn connect(&mut self, record: &TraceRecord, spot: Spot) -> io::Result<()> {
         match record.kind() {
             Kind::Kernel => {
                 let track = format!("launches of lease {}", record.lease);
-                let launch =
-                    self.slice(CLIENTS, track, record.queued_ns, record.queued_ns, record)?;
+                let launch = self.place(CLIENTS, track, record.queued_ns, record.queued_ns + 1)?;
+                self.moment(launch, &record.name, "launch")?;
                 self.flow("launch", launch, spot)?;
             }
             Kind::Signal if record.code == 0 => record
@@ -154,12 +158,10 @@ impl<W: Write> Timeline<W> {
             };
             if let Some(&signal) = words.iter().filter_map(last_on).max_by_key(|signal| signal.time)
             {
-                // The arrow ends where the wait does, since it cannot point back in time.
-                self.flow(
-                    "signal",
-                    signal,
-                    Spot { time: ended.saturating_sub(1).max(wait.time), ..wait },
-                )?;
+                // Perfetto points a flow at the slice that begins later, and a wait may begin first.
+                let woken = Spot { time: ended.saturating_sub(1).max(wait.time), ..wait };
+                self.moment(woken, "woken", "wake")?;
+                self.flow("signal", signal, woken)?;
             }
         }
         writeln!(self.output, "\n]}}")?;
@@ -180,6 +182,11 @@ impl<W: Write> Timeline<W> {
         let duration = microseconds(end - start);
         self.emit(spot, json!({"ph": "X", "dur": duration, "name": record.name, "cat": category(record), "args": details(record)}))?;
         Ok(spot)
+    }
+
+    /// The shortest slice, for a flow's end to bind to.
+    fn moment(&mut self, spot: Spot, name: &str, category: &str) -> io::Result<()> {
+        self.emit(spot, json!({"ph": "X", "dur": microseconds(1), "name": name, "cat": category}))
     }
 
     fn flow(&mut self, name: &str, from: Spot, to: Spot) -> io::Result<()> {

@@ -3,7 +3,7 @@
 use std::fs::File;
 use std::io::BufWriter;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
@@ -13,8 +13,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::options::Target;
 use super::timeline::Timeline;
 
-/// For the records that are still on their way when it is told to stop.
-const LAST_RECORDS: Duration = Duration::from_millis(200);
+/// Once it is told to stop, this much silence means that no record is still on its way.
+const QUIET: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -39,29 +39,36 @@ pub async fn run(args: Args) -> Result<()> {
         (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
     let filter =
         TraceFilter { devices: args.device, exact_times: !args.coarse, ..Default::default() };
-    let batches = args.daemon.connect().await?.subscribe(filter).await?;
+    let mut batches = args.daemon.connect().await?.subscribe(filter).await?;
     let file = File::create(&args.output)
         .with_context(|| format!("could not write {}", args.output.display()))?;
     let mut timeline = Timeline::new(BufWriter::new(file))?;
     eprintln!("Tracing; Ctrl-C stops.");
 
-    let mut batches = std::pin::pin!(batches.take_until(async {
-        tokio::select! {
-            () = tokio::time::sleep(args.duration.unwrap_or(Duration::MAX)) => {}
-            _ = interrupt.recv() => {}
-            _ = terminate.recv() => {}
-        }
-        tokio::time::sleep(LAST_RECORDS).await;
-    }));
-    let (mut records, mut dropped, mut ending) = (0, 0, Ok(()));
-    while let Some(batch) = batches.next().await {
+    let mut time_up = std::pin::pin!(tokio::time::sleep(args.duration.unwrap_or(Duration::MAX)));
+    let (mut records, mut dropped, mut ending, mut stopped_ns) = (0, 0, Ok(()), None);
+    loop {
+        let batch = tokio::select! {
+            biased;
+            _ = interrupt.recv(), if stopped_ns.is_none() => None,
+            _ = terminate.recv(), if stopped_ns.is_none() => None,
+            () = &mut time_up, if stopped_ns.is_none() => None,
+            batch = batches.next() => Some(batch),
+            () = tokio::time::sleep(QUIET), if stopped_ns.is_some() => break,
+        };
         match batch {
-            Ok(batch) => {
+            None => stopped_ns = Some(SystemTime::UNIX_EPOCH.elapsed()?.as_nanos()),
+            Some(None) => break,
+            Some(Some(Ok(batch))) => {
                 (records, dropped) = (records + batch.records.len(), dropped + batch.dropped);
+                let newest = batch.records.last().map_or(0, |record| record.completed_ns);
                 timeline.add(batch)?;
+                if stopped_ns.is_some_and(|stopped| u128::from(newest) > stopped) {
+                    break;
+                }
             }
             // What has come so far is still worth having.
-            Err(error) => ending = Err(error),
+            Some(Some(Err(error))) => ending = Err(error),
         }
     }
     timeline.finish()?;

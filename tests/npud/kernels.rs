@@ -1,5 +1,8 @@
 //! Kernel objects: loading, checking, finding and unloading.
 
+use std::fs::Permissions;
+use std::os::unix::fs::{PermissionsExt, symlink};
+
 use npud_client::{Argument, ErrorKind, Launch};
 use npud_proto::v1::{self as pb, find_function_request::Key};
 
@@ -190,5 +193,15 @@ async fn the_command_line_lists_and_runs_kernels() {
     let saved = npyz::NpyFile::new(std::fs::File::open(daemon.path("c.npy")).unwrap()).unwrap();
     assert_eq!(saved.shape(), [2, 2]);
     assert_eq!(saved.into_vec::<f32>().unwrap(), [2.0, 4.0, 6.0, 8.0]);
+
+    // Saving over a file keeps its mode, and the links to it.
+    std::fs::set_permissions(daemon.path("a.npy"), Permissions::from_mode(0o600)).unwrap();
+    symlink("a.npy", daemon.path("link.npy")).unwrap();
+    daemon.cli(&["run", "k.o", "add_f32", "inout:link.npy", "a.npy", "a.npy", "u64:4"]).await;
+    assert_eq!(
+        std::fs::read(daemon.path("a.npy")).unwrap(),
+        std::fs::read(daemon.path("c.npy")).unwrap()
+    );
+    assert_eq!(daemon.path("a.npy").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     daemon.stop().await;
 }

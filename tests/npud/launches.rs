@@ -192,6 +192,13 @@ async fn a_launch_repeats_and_the_device_times_each_run() {
 
         let times = client.time(kernels.sleep_ms(3).repeat(4)).await.unwrap();
         assert!(times.len() == 4 && times.iter().all(|&time| time >= millis(3)), "{times:?}");
+        let hang = || kernels.plain("hang").timeout(millis(30));
+        refusal(client.time(hang()).await, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT");
+        refusal(
+            client.launch(hang().repeat(5000)).await,
+            ErrorKind::DeadlineExceeded,
+            "KERNEL_TIMEOUT",
+        );
         let too_many = client.time(kernels.plain("nop").repeat(1001)).await.unwrap_err();
         assert!(too_many.to_string().contains("1000"), "{too_many}");
     })

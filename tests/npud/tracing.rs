@@ -213,9 +213,8 @@ async fn the_profiler_is_one_admins_and_stops_with_its_lease() {
     daemon.stop().await;
 }
 
-#[tokio::test]
-async fn the_timeline_keeps_the_trace_formats_rules() {
-    let daemon = Daemon::start().await;
+/// The timeline and the summary of an `npud trace` that is stopped as soon as `work` ends.
+async fn traced(daemon: &Daemon, work: impl AsyncFnOnce()) -> (Value, String) {
     let mut tracer = npud()
         .args(["trace", "-o"])
         .arg(daemon.path("trace.json"))
@@ -225,13 +224,35 @@ async fn the_timeline_keeps_the_trace_formats_rules() {
         .unwrap();
     let mut messages = BufReader::new(tracer.stderr.take().unwrap()).lines();
     messages.next_line().await.unwrap();
-    pipeline(&daemon.client().await).await;
+    work().await;
     let pid = rustix::process::Pid::from_raw(tracer.id().unwrap().cast_signed()).unwrap();
     rustix::process::kill_process(pid, rustix::process::Signal::INT).unwrap();
     assert!(tracer.wait().await.unwrap().success());
+    let file = std::fs::read(daemon.path("trace.json")).unwrap();
+    (serde_json::from_slice(&file).unwrap(), messages.next_line().await.unwrap().unwrap())
+}
 
-    let file: Value =
-        serde_json::from_slice(&std::fs::read(daemon.path("trace.json")).unwrap()).unwrap();
+#[tokio::test]
+async fn a_trace_that_is_stopped_behind_a_burst_keeps_all_of_it() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+    let burst = async || {
+        for _ in 0..10_000 {
+            stream.launch(kernels.plain("nop")).await.unwrap();
+        }
+        stream.synchronize().await.unwrap();
+    };
+    let (file, summary) = traced(&daemon, burst).await;
+    let events = file["traceEvents"].as_array().unwrap();
+    assert_eq!(events.iter().filter(|event| event["cat"] == "kernel").count(), 10_000, "{summary}");
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn the_timeline_keeps_the_trace_formats_rules() {
+    let daemon = Daemon::start().await;
+    let (file, _) = traced(&daemon, async || pipeline(&daemon.client().await).await).await;
     let phase = |phase: &'static str| {
         file["traceEvents"].as_array().unwrap().iter().filter(move |event| event["ph"] == phase)
     };
@@ -247,7 +268,7 @@ async fn the_timeline_keeps_the_trace_formats_rules() {
         2
     );
     let mut free_from = HashMap::new();
-    for slice in phase("X") {
+    for slice in phase("X").filter(|slice| slice["cat"] != "wake") {
         assert!(names.contains_key(&track(slice)), "{slice}");
         assert!(
             free_from.insert(track(slice), span(slice).end) <= Some(span(slice).start),
@@ -258,7 +279,7 @@ async fn the_timeline_keeps_the_trace_formats_rules() {
         let encloses = |slice: &&Value| {
             track(slice) == track(end) && span(slice).contains(&nanoseconds(&end["ts"]))
         };
-        phase("X").find(encloses).unwrap()["cat"].as_str().unwrap()
+        phase("X").rfind(encloses).unwrap()["cat"].as_str().unwrap()
     };
     let flow = |start: &Value| {
         let end = phase("f").find(|end| end["id"] == start["id"]).unwrap();
@@ -267,7 +288,7 @@ async fn the_timeline_keeps_the_trace_formats_rules() {
     };
     assert_eq!(
         phase("s").map(flow).collect::<Vec<_>>(),
-        [("kernel", "kernel"), ("signal", "wait")]
+        [("launch", "kernel"), ("signal", "wake")]
     );
     assert!(phase("b").chain(phase("e")).map(|event| &event["name"]).eq(["step \"1\""; 2].iter()));
     assert_eq!(phase("C").map(|event| &event["pid"]).collect::<HashSet<_>>().len(), 2);

@@ -179,7 +179,10 @@ impl Lane {
                         self.reporter.complete(job, data.map_or(Output::Nothing, Output::Data));
                     }
                 }
-                Ok(Polled::TimedOut { jobs, error }) => self.fail(error, Blame::Oldest(jobs)),
+                // A repeated launch can time out in a part that ends no job.
+                Ok(Polled::TimedOut { jobs, error }) => {
+                    self.fail(error, Blame::Oldest(jobs.max(1)))
+                }
                 Err(error) => self.fail(error, Blame::Started),
             }
             moved = true;
