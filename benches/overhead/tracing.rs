@@ -21,19 +21,19 @@ pub async fn run() -> Result<()> {
 }
 
 async fn compare(name: &str, faults: &str, launches: usize) -> Result<()> {
-    let folders = [tempfile::tempdir()?, tempfile::tempdir()?];
-    let untraced = Daemon::start(folders[0].path(), &["--no-tracing"], faults).await?;
-    let traced = Daemon::start(folders[1].path(), &[], faults).await?;
-    let works = [Work::on(&untraced, launches).await?, Work::on(&traced, launches).await?];
     let [mut floor, mut unwatched, mut watched] = <[Samples; 3]>::default();
+    // Two processes of one binary differ by some percent, so each turn has a new one.
     for _ in 0..ROUNDS {
-        floor.push(works[0].microseconds_each().await?);
-        unwatched.push(works[1].microseconds_each().await?);
+        floor.push(
+            Work::start(&["--no-tracing"], faults, launches).await?.microseconds_each().await?,
+        );
+        let work = Work::start(&[], faults, launches).await?;
+        unwatched.push(work.microseconds_each().await?);
         let (ready, is_ready) = oneshot::channel();
-        let socket = traced.socket.clone();
+        let socket = work.daemon.socket.clone();
         let subscriber = tokio::task::spawn_blocking(move || watch(socket, launches, ready));
         is_ready.await?;
-        watched.push(works[1].microseconds_each().await?);
+        watched.push(work.microseconds_each().await?);
         subscriber.await??;
     }
     print_row(&format!("{name}, no subscriber"), "µs", &unwatched, &floor, "--no-tracing");
@@ -45,14 +45,22 @@ struct Work {
     stream: Stream,
     launch: Launch,
     launches: usize,
+    daemon: Daemon,
+    _folder: tempfile::TempDir,
 }
 
 impl Work {
-    async fn on(daemon: &Daemon, launches: usize) -> Result<Self> {
+    /// On a new daemon, which has run it once.
+    async fn start(flags: &[&str], faults: &str, launches: usize) -> Result<Self> {
+        let folder = tempfile::tempdir()?;
+        let daemon = Daemon::start(folder.path(), flags, faults).await?;
         let device = daemon.client.physical_device(0);
         let nop = device.load_module(npud_sim::kernel_object(), None).await?.function("nop")?;
         let launch = Launch::new(&nop, 1).arg(0_u64);
-        Ok(Self { stream: device.create_stream().await?, launch, launches })
+        let stream = device.create_stream().await?;
+        let work = Self { stream, launch, launches, daemon, _folder: folder };
+        work.microseconds_each().await?;
+        Ok(work)
     }
 
     async fn microseconds_each(&self) -> Result<f64> {
