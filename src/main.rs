@@ -4,6 +4,7 @@
 
 mod broker;
 mod cli;
+mod config;
 mod device;
 mod error;
 mod limits;

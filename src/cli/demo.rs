@@ -39,7 +39,12 @@ pub async fn run(args: Args) -> Result<()> {
         .tempdir()
         .context("could not make a temporary folder")?;
     let (socket, simulator) = (folder.path().join("npud.sock"), folder.path().join("sim"));
-    let mut daemon = npud()?
+    let mut daemon = npud()?;
+    // The demo is the same on a host whose own daemon is configured by variables.
+    for variable in crate::config::variables() {
+        daemon.env_remove(variable);
+    }
+    let mut daemon = daemon
         .args(["serve", "--sim", "--sim-devices", "2", "--socket"])
         .arg(&socket)
         .env("NPUD_SIM_DIR", &simulator)

@@ -1,7 +1,6 @@
 //! `npud serve`
 
-use std::io::{self, IsTerminal};
-use std::net::SocketAddr;
+use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
@@ -9,15 +8,13 @@ use std::{fs, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
-use clap::builder::{PossibleValuesParser, TypedValueParser};
 use npud_acl::{Acl, Functions, LaunchPath};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
-use tracing_subscriber::EnvFilter;
-use tracing_subscriber::filter::LevelFilter;
 
-use super::options::Socket;
+use super::table;
 use crate::broker::{Broker, Settings};
+use crate::config::{Config, Flags, Options, Stated};
 use crate::device::Host;
 use crate::rpc::{self, Listeners};
 
@@ -25,73 +22,27 @@ use crate::rpc::{self, Listeners};
 const CLOSE_TIME: Duration = Duration::from_secs(3);
 
 #[derive(clap::Args)]
+#[command(after_help = "Each option from --socket on is also a key of the file and a variable: \
+    --launch-timeout, launch-timeout and NPUD_LAUNCH_TIMEOUT.\n\
+    A flag overrides a variable, which overrides the file.")]
 pub struct Args {
-    #[command(flatten)]
-    socket: Socket,
-    /// The socket's permissions, in octal. Whoever can open it may use the chips
-    #[arg(long, default_value = "660", value_name = "MODE", value_parser = parse_mode)]
-    socket_mode: u32,
-    /// Also serve unauthenticated TCP on this loopback address, such as 127.0.0.1:7433
-    #[arg(long, value_name = "ADDR")]
-    plain_tcp: Option<SocketAddr>,
-    /// Serve simulated chips, with no NPU and no CANN
-    #[arg(long, conflicts_with = "cann_dir")]
-    sim: bool,
-    /// How many chips to simulate [default: NPUD_SIM_DEVICES, else 2]
-    #[arg(long, requires = "sim", value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(npud_sim::MAX_DEVICES)))]
-    sim_devices: Option<u32>,
-    /// A shared library of your own host twins, for the simulator to run in place of kernels
-    #[arg(long, requires = "sim", value_name = "LIB")]
-    sim_twins: Option<PathBuf>,
-    /// CANN's toolkit folder, or its lib64 [default: the usual install places]
-    #[arg(long, value_name = "DIR")]
-    cann_dir: Option<PathBuf>,
-    /// Launch kernels with this CANN function [default: the best that is present]
-    #[arg(long, value_name = "FUNCTION", value_parser = launch_paths())]
-    launch_path: Option<LaunchPath>,
-    /// Let admins run CANN's profiler, with its files below this folder
-    #[arg(long, value_name = "DIR")]
-    profile_dir: Option<PathBuf>,
-    /// Refuse trace subscriptions, and give replies no correlation id
+    /// A TOML file of settings, rights and quotas
+    #[arg(long, env = "NPUD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
+    /// Check the configuration, print it, and exit
     #[arg(long)]
-    no_tracing: bool,
-    /// How long a kernel may run, if its launch states no timeout
-    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
-    launch_timeout: Duration,
-    /// How long a default lease lasts with no call
-    #[arg(long, default_value = "10m", value_name = "TIME", value_parser = parse_period)]
-    lease_idle_time: Duration,
-    /// How long a chip stays open with nothing on it
-    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
-    chip_idle_time: Duration,
-}
-
-fn launch_paths() -> impl TypedValueParser<Value = LaunchPath> {
-    let find = |name: String| {
-        LaunchPath::ALL.into_iter().find(|path| path.function() == name).ok_or("no such path")
-    };
-    PossibleValuesParser::new(LaunchPath::ALL.map(LaunchPath::function)).try_map(find)
-}
-
-fn parse_mode(text: &str) -> anyhow::Result<u32> {
-    u32::from_str_radix(text, 8)
-        .ok()
-        .filter(|mode| *mode <= 0o777)
-        .context("expected three octal digits")
-}
-
-fn parse_period(text: &str) -> anyhow::Result<Duration> {
-    Some(humantime::parse_duration(text)?)
-        .filter(|period| !period.is_zero())
-        .context("it must be above zero")
+    check: bool,
+    #[command(flatten)]
+    flags: Flags,
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let filter = EnvFilter::builder()
-        .with_default_directive(LevelFilter::INFO.into())
-        .with_env_var("NPUD_LOG");
+    let config = Config::load(args.config.as_deref(), &args.flags)?;
+    if args.check {
+        return Ok(report(&config)?);
+    }
     tracing_subscriber::fmt()
-        .with_env_filter(filter.from_env().context("NPUD_LOG")?)
+        .with_env_filter(config.options.log.clone())
         .with_target(false)
         .with_ansi(io::stderr().is_terminal())
         .with_writer(io::stderr)
@@ -106,32 +57,59 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let threads = thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, 8);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(serve(args));
+    let outcome = runtime.block_on(serve(&args, &config));
     runtime.shutdown_background();
     outcome
 }
 
-async fn serve(args: Args) -> anyhow::Result<()> {
+/// Prints each setting that is not left at its default, and where it came from.
+fn report(config: &Config) -> io::Result<()> {
+    let mut output = io::stdout().lock();
+    let rows = config.stated.iter().map(|(key, Stated { values, place, .. })| {
+        [key.clone(), values.join(",".as_ref()).to_string_lossy().into_owned(), place.clone()]
+    });
+    if !config.stated.is_empty() {
+        table::write(&mut output, ["SETTING", "VALUE", "FROM"], rows)?;
+    }
+    writeln!(output, "The configuration is valid.")
+}
+
+/// Puts in force what can change while the daemon runs, or else nothing.
+fn reload(args: &Args, running: &Config) -> anyhow::Result<()> {
+    let config = Config::load(args.config.as_deref(), &args.flags)?;
+    let keys = config.changed_since(running);
+    if !keys.is_empty() {
+        tracing::warn!(?keys, "these settings change only at a restart");
+    }
+    tracing::info!("reloaded the configuration");
+    Ok(())
+}
+
+async fn serve(args: &Args, config: &Config) -> anyhow::Result<()> {
+    let options = &config.options;
     // Before CANN loads: its own handlers hand the signal on to those they found.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
-    let cann = if args.sim { None } else { Some(load_cann(args.cann_dir.as_deref())?) };
-    let listeners = Listeners::bind(&args.socket.path, args.socket_mode, args.plain_tcp).await?;
+    let mut hangup = signal(SignalKind::hangup())?;
+    let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
+    let listeners =
+        Listeners::bind(&options.socket, options.socket_mode, options.plain_tcp).await?;
     let (functions, simulator) = match cann {
         Some(functions) => (functions, None),
-        None => SimulatedHost::start(&args).map(|(functions, host)| (functions, Some(host)))?,
+        None => SimulatedHost::start(options).map(|(functions, host)| (functions, Some(host)))?,
     };
     let missing = functions.missing();
-    args.launch_path
+    options
+        .launch_path
         .map_or(Ok(()), |path| path.check_present(&functions))
         .context("--launch-path cannot be used")?;
-    let launch_path = args.launch_path.unwrap_or_else(|| LaunchPath::best(&functions));
-    let profile_dir = args
+    let launch_path = options.launch_path.unwrap_or_else(|| LaunchPath::best(&functions));
+    let profile_dir = options
         .profile_dir
         .as_ref()
         .map(|dir| fs::create_dir_all(dir).and_then(|()| dir.canonicalize()));
     let profile_dir = profile_dir.transpose().context("--profile-dir cannot be used")?;
-    if args.no_tracing {
+    if options.no_tracing {
         crate::trace::disable();
     }
     let acl = Acl::init(functions).context("could not start CANN")?;
@@ -147,11 +125,11 @@ async fn serve(args: Args) -> anyhow::Result<()> {
     let devices: Vec<_> = host.chips().iter().map(|chip| chip.id).collect();
 
     let settings = Settings {
-        launch_timeout: args.launch_timeout,
+        launch_timeout: options.launch_timeout,
         launch_path,
         profile_dir,
-        lease_idle_time: args.lease_idle_time,
-        chip_idle_time: args.chip_idle_time,
+        lease_idle_time: options.lease_idle_time,
+        chip_idle_time: options.chip_idle_time,
         simulator_dir: simulator
             .as_ref()
             .map(|host| Bytes::copy_from_slice(host.dir.as_os_str().as_bytes()))
@@ -162,11 +140,20 @@ async fn serve(args: Args) -> anyhow::Result<()> {
         tracing::warn!("sharing is off: {error}");
     }
     let (socket, tcp) =
-        (args.socket.path.display(), listeners.tcp_address().map(tracing::field::display));
+        (options.socket.display(), listeners.tcp_address().map(tracing::field::display));
     tracing::info!(%socket, tcp, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
 
     let stop = async {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        loop {
+            tokio::select! {
+                _ = terminate.recv() => break,
+                _ = interrupt.recv() => break,
+                _ = hangup.recv() => if let Err(error) = reload(args, config) {
+                    let error = format!("{error:#}");
+                    tracing::error!(error, "the configuration was not reloaded; the old one stays");
+                },
+            }
+        }
         tracing::info!("stopping");
     };
     rpc::serve(broker.clone(), listeners, stop).await?;
@@ -192,15 +179,15 @@ struct SimulatedHost {
 }
 
 impl SimulatedHost {
-    fn start(args: &Args) -> anyhow::Result<(Functions, Self)> {
+    fn start(options: &Options) -> anyhow::Result<(Functions, Self)> {
         let mut config = npud_sim::Config::from_env()?;
         let temporary = config.dir.is_none();
         let dir = std::path::absolute(
-            config.dir.take().unwrap_or_else(|| args.socket.path.with_added_extension("sim")),
+            config.dir.take().unwrap_or_else(|| options.socket.with_added_extension("sim")),
         )?;
         config.dir = Some(dir.clone());
-        config.devices = args.sim_devices.or(config.devices);
-        config.twins = args.sim_twins.clone().or(config.twins);
+        config.devices = options.sim_devices.or(config.devices);
+        config.twins = options.sim_twins.clone().or(config.twins);
         npud_sim::install(config)?;
         Ok((npud_sim::functions(), Self { dir, temporary }))
     }

@@ -5,6 +5,7 @@ mod support;
 mod attaching;
 mod bad_input;
 mod checkpoints;
+mod configuration;
 mod faults;
 mod grants;
 mod groups;

@@ -1,0 +1,236 @@
+//! The daemon's configuration. A flag overrides a variable, which overrides the file.
+//!
+//! All three go through the one parser of [`Options`], so a new setting is one new field there.
+
+mod file;
+mod options;
+
+use std::any::TypeId;
+use std::collections::BTreeMap;
+use std::error::Error;
+use std::ffi::{OsStr, OsString};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, anyhow, bail, ensure};
+use clap::builder::{BoolishValueParser, ValueParser};
+use clap::parser::ValueSource;
+use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
+
+use file::{File, Node};
+pub use options::Options;
+
+/// The settings that the command line gave.
+#[derive(Clone)]
+pub struct Flags(ArgMatches);
+
+impl FromArgMatches for Flags {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        Ok(Self(matches.clone()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        self.0 = matches.clone();
+        Ok(())
+    }
+}
+
+impl Args for Flags {
+    fn augment_args(command: Command) -> Command {
+        Options::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Options::augment_args_for_update(command)
+    }
+}
+
+pub struct Config {
+    pub options: Options,
+    /// By key. Those left at their defaults are absent.
+    pub stated: BTreeMap<String, Stated>,
+}
+
+pub struct Stated {
+    pub values: Vec<OsString>,
+    /// The flag, the variable, or the file and the line.
+    pub place: String,
+    source: Source,
+}
+
+#[derive(Clone, Copy, PartialEq, PartialOrd)]
+enum Source {
+    File,
+    Variable,
+    Flag,
+}
+
+impl Config {
+    pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<Self> {
+        let parser = parser();
+        let file = path.map(File::read).transpose()?;
+        let table = file.as_ref().map(File::parse).transpose()?;
+        let keys: Vec<_> = parser.get_arguments().map(key).collect();
+        let entries = match (&file, &table) {
+            (Some(file), Some(table)) => file.entries(table, &keys, |_| None)?,
+            _ => Vec::new(),
+        };
+
+        let mut stated = BTreeMap::new();
+        for arg in parser.get_arguments() {
+            let entry = entries.iter().find(|entry| entry.key == key(arg));
+            let in_file = entry.map(|&entry| from_file(arg, entry)).transpose()?;
+            let setting = match from_flag(arg, flags) {
+                None => from_variable(arg)?.or(in_file),
+                flag => flag,
+            };
+            stated.extend(setting.map(|setting| (key(arg).to_owned(), setting)));
+        }
+        settle_conflicts(&parser, &mut stated)?;
+        let config = Self { options: parse(parser, &stated)?, stated };
+        config.check()?;
+        Ok(config)
+    }
+
+    /// What concerns several settings at once.
+    fn check(&self) -> anyhow::Result<()> {
+        for key in ["sim-devices", "sim-twins"] {
+            // The simulator's library reads the same variables, when `cann-dir` loads it.
+            if let Some(setting) = self.stated.get(key).filter(|it| it.source != Source::Variable) {
+                ensure!(self.options.sim, "{}: `{key}` needs --sim", setting.place);
+            }
+        }
+        Ok(())
+    }
+
+    /// The keys whose values are not those of `earlier`.
+    pub fn changed_since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a str> {
+        let values = |config: &'a Self, key| config.stated.get(key).map(|it| &it.values);
+        let mut keys: Vec<_> = self.stated.keys().chain(earlier.stated.keys()).collect();
+        keys.sort();
+        keys.dedup();
+        keys.into_iter()
+            .filter(|&key| values(self, key) != values(earlier, key))
+            .map(String::as_str)
+            .collect()
+    }
+}
+
+/// The names of all the variables that configure the daemon.
+pub fn variables() -> Vec<String> {
+    parser().get_arguments().map(variable).chain(["NPUD_CONFIG".to_owned()]).collect()
+}
+
+fn parser() -> Command {
+    Options::augment_args(Command::new("serve").no_binary_name(true))
+}
+
+fn key(arg: &Arg) -> &str {
+    arg.get_long().unwrap_or_default()
+}
+
+fn variable(arg: &Arg) -> String {
+    format!("NPUD_{}", key(arg).to_uppercase().replace('-', "_"))
+}
+
+fn is_switch(arg: &Arg) -> bool {
+    !arg.get_action().takes_values()
+}
+
+fn is_list(arg: &Arg) -> bool {
+    matches!(arg.get_action(), clap::ArgAction::Append)
+}
+
+fn from_flag(arg: &Arg, Flags(matches): &Flags) -> Option<Stated> {
+    let id = arg.get_id().as_str();
+    (matches.value_source(id)? == ValueSource::CommandLine).then(|| Stated {
+        values: matches.get_raw(id).into_iter().flatten().map(OsStr::to_owned).collect(),
+        place: format!("--{}", key(arg)),
+        source: Source::Flag,
+    })
+}
+
+fn from_variable(arg: &Arg) -> anyhow::Result<Option<Stated>> {
+    let place = variable(arg);
+    let Some(value) = std::env::var_os(&place).filter(|value| !value.is_empty()) else {
+        return Ok(None);
+    };
+    let values = checked(arg, &value).context(place.clone())?;
+    Ok(Some(Stated { values, place, source: Source::Variable }))
+}
+
+fn from_file(arg: &Arg, entry: Node<'_>) -> anyhow::Result<Stated> {
+    let is_path = arg.get_value_parser().type_id() == TypeId::of::<PathBuf>();
+    let mut values = Vec::new();
+    for item in if is_list(arg) { entry.items() } else { vec![entry] } {
+        let value = if is_path { item.path()?.into_os_string() } else { item.text()?.into() };
+        values.extend(checked(arg, &value).map_err(|problem| item.error(problem))?);
+    }
+    Ok(Stated { values, place: entry.place(), source: Source::File })
+}
+
+/// Parses one value by itself, so that a problem can be blamed on its place. A switch's value
+/// comes back as `true` or `false`.
+fn checked(arg: &Arg, value: &OsStr) -> anyhow::Result<Vec<OsString>> {
+    let parser = match is_switch(arg) {
+        true => ValueParser::new(BoolishValueParser::new()),
+        false => arg.get_value_parser().clone(),
+    };
+    let alone = Arg::new("value")
+        .value_parser(parser)
+        .action(clap::ArgAction::Append)
+        .value_delimiter(arg.get_value_delimiter());
+    let command = Command::new("serve").no_binary_name(true).arg(alone);
+    let matches = command.try_get_matches_from([OsStr::new("--"), value]).map_err(|error| {
+        let choices = arg.get_possible_values();
+        let choices: Vec<_> = choices.iter().map(|choice| choice.get_name()).collect();
+        let why = match error.source() {
+            _ if is_switch(arg) => "expected true or false".to_owned(),
+            _ if !choices.is_empty() => file::suggestion(&value.to_string_lossy(), &choices),
+            Some(cause) => cause.to_string(),
+            None => error.kind().to_string(),
+        };
+        anyhow!("{value:?} is not valid: {why}")
+    })?;
+    Ok(match is_switch(arg) {
+        true => vec![(matches.get_one("value") == Some(&true)).to_string().into()],
+        false => matches.get_raw("value").into_iter().flatten().map(OsStr::to_owned).collect(),
+    })
+}
+
+impl Stated {
+    fn is_off(&self, arg: &Arg) -> bool {
+        is_switch(arg) && self.values == ["false"]
+    }
+}
+
+/// Of two settings that exclude each other, the one from the stronger source stays.
+fn settle_conflicts(parser: &Command, stated: &mut BTreeMap<String, Stated>) -> anyhow::Result<()> {
+    for one in parser.get_arguments() {
+        for other in parser.get_arg_conflicts_with(one) {
+            let active = |arg| stated.get(key(arg)).filter(|setting| !setting.is_off(arg));
+            let (Some(first), Some(second)) = (active(one), active(other)) else { continue };
+            if first.source == second.source {
+                let (one, other) = (key(one), key(other));
+                bail!("{}: `{one}` cannot be used with `{other}` ({})", first.place, second.place);
+            }
+            let weaker = if first.source < second.source { one } else { other };
+            stated.remove(key(weaker));
+        }
+    }
+    Ok(())
+}
+
+fn parse(parser: Command, stated: &BTreeMap<String, Stated>) -> anyhow::Result<Options> {
+    let mut words = Vec::new();
+    for arg in parser.get_arguments() {
+        let Some(setting) = stated.get(key(arg)).filter(|it| !it.is_off(arg)) else { continue };
+        for value in &setting.values {
+            let mut word = OsString::from(format!("--{}", key(arg)));
+            if !is_switch(arg) {
+                word.extend([OsStr::new("="), value]);
+            }
+            words.push(word);
+        }
+    }
+    Ok(Options::from_arg_matches(&parser.try_get_matches_from(words)?)?)
+}

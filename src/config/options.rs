@@ -1,0 +1,101 @@
+//! The daemon's settings. Each field is a flag, a key of the file and an `NPUD_*` variable.
+
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::Context;
+use clap::builder::{PossibleValuesParser, TypedValueParser};
+use npud_acl::LaunchPath;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::filter::LevelFilter;
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The daemon's Unix socket
+    #[arg(long, default_value = npud_proto::DEFAULT_SOCKET, value_name = "PATH")]
+    pub socket: PathBuf,
+    /// The socket's permissions, in octal
+    #[arg(long, default_value = "660", value_name = "MODE", value_parser = parse_mode)]
+    pub socket_mode: u32,
+    /// Also serve unauthenticated TCP on this loopback address, such as 127.0.0.1:7433
+    #[arg(long, value_name = "ADDR", value_parser = parse_loopback)]
+    pub plain_tcp: Option<SocketAddr>,
+    /// Serve simulated chips, with no NPU and no CANN
+    #[arg(long, conflicts_with = "cann_dir")]
+    pub sim: bool,
+    /// How many chips to simulate [default: 2]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..=i64::from(npud_sim::MAX_DEVICES)))]
+    pub sim_devices: Option<u32>,
+    /// A shared library of your own host twins, for the simulator to run in place of kernels
+    #[arg(long, value_name = "LIB")]
+    pub sim_twins: Option<PathBuf>,
+    /// CANN's toolkit folder, or its lib64 [default: the usual install places]
+    #[arg(long, value_name = "DIR")]
+    pub cann_dir: Option<PathBuf>,
+    /// Launch kernels with this CANN function [default: the best that is present]
+    #[arg(long, value_name = "FUNCTION", value_parser = launch_paths())]
+    pub launch_path: Option<LaunchPath>,
+    /// Let admins run CANN's profiler, with its files below this folder
+    #[arg(long, value_name = "DIR")]
+    pub profile_dir: Option<PathBuf>,
+    /// Refuse trace subscriptions, and give replies no correlation id
+    #[arg(long)]
+    pub no_tracing: bool,
+    /// How long a kernel may run, if its launch states no timeout
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
+    pub launch_timeout: Duration,
+    /// How long a default lease lasts with no call
+    #[arg(long, default_value = "10m", value_name = "TIME", value_parser = parse_period)]
+    pub lease_idle_time: Duration,
+    /// How long a chip stays open with nothing on it
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
+    pub chip_idle_time: Duration,
+    /// What to log: a level such as debug, or a filter such as warn,audit=info
+    #[arg(long, default_value = "info", value_name = "FILTER", value_parser = parse_log_filter)]
+    pub log: EnvFilter,
+}
+
+fn launch_paths() -> impl TypedValueParser<Value = LaunchPath> {
+    let find = |name: String| {
+        LaunchPath::ALL.into_iter().find(|path| path.function() == name).ok_or("no such path")
+    };
+    PossibleValuesParser::new(LaunchPath::ALL.map(LaunchPath::function)).try_map(find)
+}
+
+fn parse_mode(text: &str) -> anyhow::Result<u32> {
+    u32::from_str_radix(text.strip_prefix("0o").unwrap_or(text), 8)
+        .ok()
+        .filter(|mode| *mode <= 0o777)
+        .context("expected three octal digits")
+}
+
+fn parse_address(text: &str) -> anyhow::Result<SocketAddr> {
+    text.parse().ok().context("expected an IP address and a port, as in 127.0.0.1:7433")
+}
+
+fn parse_loopback(text: &str) -> anyhow::Result<SocketAddr> {
+    Some(parse_address(text)?)
+        .filter(|address| address.ip().is_loopback())
+        .context("plain TCP has no authentication, so it is for loopback alone")
+}
+
+fn parse_period(text: &str) -> anyhow::Result<Duration> {
+    /// Longer ones would overflow a deadline.
+    const CENTURY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
+    Some(humantime::parse_duration(text)?)
+        .filter(|period| !period.is_zero() && *period <= CENTURY)
+        .context("it must be above zero, and a hundred years at most")
+}
+
+fn parse_log_filter(text: &str) -> anyhow::Result<EnvFilter> {
+    // The library would take a misspelt level for a target, and then log nothing.
+    for word in text.split(',').map(str::trim).filter(|word| !word.contains(['=', ':'])) {
+        if word != "npud" && word != "audit" {
+            word.parse::<LevelFilter>().ok().context(
+                "expected off, error, warn, info, debug or trace, or TARGET=LEVEL pairs",
+            )?;
+        }
+    }
+    Ok(EnvFilter::builder().with_default_directive(LevelFilter::INFO.into()).parse(text)?)
+}

@@ -1,0 +1,139 @@
+//! The file, the variables and the flags of `npud serve`.
+
+use std::collections::BTreeSet;
+
+use crate::support::*;
+
+const SHIPPED: &str = include_str!("../../deploy/npud.toml");
+
+/// What `npud serve --check` prints, with runs of spaces closed up, or its complaint.
+async fn check(
+    file: impl AsRef<[u8]>,
+    env: &[(&str, &str)],
+    flags: &[&str],
+) -> Result<String, String> {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::create_dir(folder.path().join("etc")).unwrap();
+    std::fs::write(folder.path().join("etc/npud.toml"), file).unwrap();
+    let mut command = npud();
+    command.args(["serve", "--check", "--config", "etc/npud.toml"]).args(flags);
+    let output = command.envs(env.iter().copied()).current_dir(&folder).output().await.unwrap();
+    let closed_up = |bytes| {
+        let text = String::from_utf8(bytes).unwrap();
+        text.split(' ').filter(|word| !word.is_empty()).collect::<Vec<_>>().join(" ")
+    };
+    if output.status.success() {
+        Ok(closed_up(output.stdout))
+    } else {
+        Err(closed_up(output.stderr))
+    }
+}
+
+#[track_caller]
+fn says(text: &str, phrases: &[&str]) {
+    assert!(phrases.iter().all(|phrase| text.contains(phrase)), "{phrases:?} in:\n{text}");
+}
+
+#[tokio::test]
+async fn a_flag_overrides_a_variable_which_overrides_the_file() {
+    let file = "launch-timeout = '1min 30s'\nlease-idle-time = '1h'\nchip-idle-time = '1.5 hours'\n\
+                no-tracing = true\nsocket-mode = 0o640\nprofile-dir = 'profiles'\nsim = true";
+    let env = [
+        ("NPUD_LEASE_IDLE_TIME", "2h"),
+        ("NPUD_CHIP_IDLE_TIME", "2s"),
+        ("NPUD_NO_TRACING", "0"),
+        ("NPUD_SOCKET", ""),
+    ];
+    let report =
+        check(file, &env, &["--chip-idle-time", "3s", "--cann-dir", "/opt"]).await.unwrap();
+    assert_eq!(
+        report,
+        "SETTING VALUE FROM\n\
+         cann-dir /opt --cann-dir\n\
+         chip-idle-time 3s --chip-idle-time\n\
+         launch-timeout 1min 30s etc/npud.toml, line 1\n\
+         lease-idle-time 2h NPUD_LEASE_IDLE_TIME\n\
+         no-tracing false NPUD_NO_TRACING\n\
+         profile-dir etc/profiles etc/npud.toml, line 6\n\
+         socket-mode 0o640 etc/npud.toml, line 5\n\
+         The configuration is valid.\n"
+    );
+}
+
+#[tokio::test]
+async fn the_daemon_runs_as_its_file_says() {
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("npud.toml");
+    std::fs::write(&file, "sim-devices = 3").unwrap();
+    let daemon = Setup::default().env("NPUD_CONFIG", file.display()).start().await;
+    assert_eq!(daemon.client().await.devices().await.unwrap().len(), 3);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_mistake_is_named_with_its_line() {
+    for (line, phrases) in [
+        ("launch_timeout = '1s'", &["unknown key", "did you mean `launch-timeout`?"][..]),
+        ("Sockett = 'a'", &["did you mean `socket`?"]),
+        ("[zzz]", &["unknown key `zzz`", "expected one of socket, "]),
+        ("launch-timeout = 60", &["`launch-timeout`", "time unit needed"]),
+        ("launch-timeout = 60s", &["quoted", "launch-timeout = 60s"]),
+        ("launch-timeout = '0s'", &["above zero"]),
+        ("launch-timeout = '400000000000y'", &["a hundred years"]),
+        ("launch-timeout = ['1s']", &["expected one value"]),
+        ("launch-path = 'rtlaunch'", &["did you mean `rtLaunch`?"]),
+        ("socket-mode = 999", &["octal"]),
+        ("socket = ''", &["empty"]),
+        ("plain-tcp = '0.0.0.0:1'", &["loopback"]),
+        ("no-tracing = 'maybe'", &["true or false"]),
+        ("log = 'verbose'", &["debug or trace"]),
+        ("sim-devices = 4", &["needs --sim"]),
+        ("sim = true\ncann-dir = '/opt'", &["cannot be used with `cann-dir`"]),
+        ("\"\\u001b[2J\" = 1", &["unknown key `\\u{1b}[2J`"]),
+    ] {
+        let complaint = check(format!("# npud\n\n{line}\n"), &[], &[]).await.unwrap_err();
+        says(&complaint, &["etc/npud.toml, line 3: "]);
+        says(&complaint, phrases);
+    }
+    let complaint = check("", &[("NPUD_LAUNCH_TIMEOUT", "soon")], &[]).await.unwrap_err();
+    says(&complaint, &["NPUD_LAUNCH_TIMEOUT", "\"soon\""]);
+}
+
+#[tokio::test]
+async fn a_file_saved_on_windows_reads_the_same() {
+    let clean = "# Größe\nprofile-dir = '/tmp/é'\nsim = true\n";
+    let expected = check(clean, &[], &[]).await.unwrap();
+    says(&expected, &["/tmp/é etc/npud.toml, line 2"]);
+    let notepad = format!("\u{feff}{}", clean.replace('\n', "\r\n"));
+    let powershell: Vec<_> = notepad.encode_utf16().flat_map(u16::to_le_bytes).collect();
+    assert_eq!(check(notepad, &[], &[]).await.unwrap(), expected);
+    assert_eq!(check(powershell, &[], &[]).await.unwrap(), expected);
+    let ansi = check(b"sim = true\r\nprofile-dir = '\xe9'", &[], &[]).await.unwrap_err();
+    says(&ansi, &["line 2", "save the file as UTF-8"]);
+}
+
+#[tokio::test]
+async fn the_shipped_file_has_every_key_and_its_true_default() {
+    assert_eq!(check(SHIPPED, &[], &[]).await.unwrap(), "The configuration is valid.\n");
+    let help = npud().args(["serve", "--help"]).output().await.unwrap().stdout;
+    let help = String::from_utf8(help).unwrap();
+    let flags: Vec<_> = help.split("\n      --").skip(1).collect();
+    let key_of = |flag: &str| flag.split_whitespace().next().unwrap().to_owned();
+
+    let mut shown = BTreeSet::from(["config".to_owned(), "check".to_owned()]);
+    for paragraph in SHIPPED.split("\n\n").skip(1).take_while(|it| !it.contains("\n#[[")) {
+        let is_example = paragraph.to_lowercase().contains("example");
+        let settings = paragraph.lines().filter(|line| !line.starts_with("# "));
+        for (key, value) in settings.filter_map(|line| line[1..].split_once(" = ")) {
+            let flag = flags.iter().find(|flag| key_of(flag) == key).expect(key);
+            let default = format!("[default: {}]", value.trim_matches('"'));
+            assert!(is_example || value == "false" || flag.contains(&default), "{key}");
+            // An example may need a file or another key, but its own value must parse.
+            if let Err(complaint) = check(format!("{key} = {value}"), &[], &[]).await {
+                assert!(!complaint.contains(&format!("`{key}`: ")), "{complaint}");
+            }
+            shown.insert(key.to_owned());
+        }
+    }
+    assert_eq!(shown, flags.iter().map(|flag| key_of(flag)).collect(), "deploy/npud.toml's keys");
+}
