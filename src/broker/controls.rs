@@ -52,10 +52,13 @@ impl Call {
     }
 
     pub async fn select_group(&self, request: pb::SelectGroupRequest) -> Result<()> {
-        self.peer.check_admin("select a compute group")?;
+        self.peer.check_admin_somewhere("select a compute group")?;
         let (chip, group) =
             (self.broker.host.chip(request.device)?, required(request.group, "group")?);
-        chip.open().await?.select_group(group).await
+        self.peer.check_admin_on(chip.id, "select a compute group")?;
+        chip.open().await?.select_group(group).await?;
+        self.peer.audit_admin("select group", format_args!("group {group} on device {}", chip.id));
+        Ok(())
     }
 
     pub async fn start_profiler(
@@ -114,6 +117,7 @@ impl Call {
         )
         .await;
         let profiler = started.inspect_err(|_| drop(fs::remove_dir(&path)))?;
+        self.peer.audit_admin("start profiler", format_args!("into {}", quoted(&request.folder)));
         Ok(pb::StartProfilerResponse {
             profiler: self.add(Object::Profiler(Arc::new(profiler)))?,
             path: path.display().to_string(),
@@ -125,6 +129,8 @@ impl Call {
             Object::Profiler(profiler) => Some(profiler.clone()),
             _ => None,
         });
-        profiler?.stop().await
+        let profiler = profiler?;
+        self.peer.audit_admin("stop profiler", format_args!("profiler {handle}"));
+        profiler.stop().await
     }
 }

@@ -1,5 +1,6 @@
 //! Who is at the other end of a connection, and what they may do.
 
+use std::fmt;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufRead, BufReader};
@@ -141,13 +142,31 @@ impl Peer {
         }
     }
 
-    pub(super) fn check_admin(&self, act: &str) -> Result<()> {
+    pub fn is_admin(&self) -> bool {
+        self.admin
+    }
+
+    pub fn is_admin_on(&self, _device: u32) -> bool {
+        self.is_admin()
+    }
+
+    /// For a request whose chip is not known yet.
+    pub fn check_admin_somewhere(&self, act: &str) -> Result<()> {
+        self.check_admin(act)
+    }
+
+    pub fn check_admin_on(&self, device: u32, act: &str) -> Result<()> {
+        if self.is_admin_on(device) { Ok(()) } else { self.check_admin(act) }
+    }
+
+    pub fn check_admin(&self, act: &str) -> Result<()> {
         if self.admin {
             return Ok(());
         }
         let message = format!(
             "only an admin may {act}: root or the daemon's user, from the daemon's own namespaces"
         );
+        self.audit_refusal(act, &message);
         Err(Code::PermissionDenied.because("MISSING_RIGHT", message).with("right", "admin"))
     }
 
@@ -175,6 +194,16 @@ impl Peer {
             (None, _) => "the daemon cannot see the caller's process in /proc",
         };
         Err(Code::FailedPrecondition.because("NO_TGID", why))
+    }
+}
+
+impl fmt::Display for User {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Uid(uid) => write!(formatter, "{uid}"),
+            Self::ContainerRoot => formatter.write_str("container-root"),
+            Self::PlainTcp => formatter.write_str("plain-tcp"),
+        }
     }
 }
 

@@ -4,6 +4,7 @@
 //! decoded request.
 
 mod attachments;
+mod audit;
 mod bulk;
 mod claims;
 mod controls;
