@@ -29,6 +29,12 @@ pub struct ObjectFiles {
     sidecar: Option<PathBuf>,
 }
 
+impl From<PathBuf> for ObjectFiles {
+    fn from(object: PathBuf) -> Self {
+        Self { object, sidecar: None }
+    }
+}
+
 impl ObjectFiles {
     pub fn read(&self) -> Result<(Vec<u8>, Option<String>)> {
         let mut object = Vec::new();

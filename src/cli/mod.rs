@@ -1,5 +1,6 @@
 //! The command line: a file for each subcommand.
 
+mod bench;
 mod checkpoint;
 mod demo;
 mod evict;
@@ -49,6 +50,8 @@ enum Command {
     Run(run::Args),
     /// Write a timeline of what the daemon does, for Perfetto
     Trace(trace::Args),
+    /// Measure what the daemon adds, each row beside a floor from the same run
+    Bench(bench::Args),
     /// Tools for the simulator
     #[command(subcommand)]
     Sim(sim::Command),
@@ -65,6 +68,7 @@ pub fn run() -> ExitCode {
         Command::Kernels(args) => kernels::run(&args),
         Command::Run(args) => as_client(run::run(args)),
         Command::Trace(args) => as_client(trace::run(args)),
+        Command::Bench(args) => as_client(bench::run(args)),
         Command::Sim(command) => sim::run(command),
     };
     match outcome {

@@ -4,6 +4,7 @@ mod support;
 
 mod attaching;
 mod bad_input;
+mod bench;
 mod checkpoints;
 mod configuration;
 mod faults;

@@ -1,26 +1,27 @@
-//! The transport's floor: a tonic server that does nothing, in a process of its own, with the
-//! daemon's HTTP/2 settings.
+//! A tonic server that does nothing, on one thread.
 
 use std::convert::Infallible;
-use std::path::Path;
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures_util::stream;
-use npud_proto::http2;
-use tokio::process::{Child, Command};
-use tokio_stream::wrappers::UnixListenerStream;
+use tokio::net::{TcpListener, UnixListener};
 use tonic::codegen::http::{self, uri::PathAndQuery};
+use tonic::transport::server::TcpIncoming;
 use tonic::transport::{Channel, Endpoint, Server};
 use tonic::{Request, Response, Status, Streaming};
 use tonic_prost::ProstCodec;
 use tower::service_fn;
 
-pub const SOCKET_VARIABLE: &str = "BARE_TONIC_SOCKET";
 const ECHO: &str = "/bare.Bare/Echo";
 const COUNT: &str = "/bare.Bare/Count";
 
-pub async fn serve(socket: &Path) -> Result<()> {
+// Wide, and not the daemon's, so that tuning the daemon cannot move its floor.
+const STREAM_WINDOW: u32 = 16 << 20;
+const CONNECTION_WINDOW: u32 = 64 << 20;
+const FRAME_BYTES: u32 = 1 << 20;
+
+pub async fn serve(unix: UnixListener, tcp: TcpListener) -> Result<()> {
     let service = service_fn(async |request: http::Request<tonic::body::Body>| {
         let echo = service_fn(async |request: Request<Bytes>| {
             Ok::<_, Status>(Response::new(request.into_inner()))
@@ -41,54 +42,55 @@ pub async fn serve(socket: &Path) -> Result<()> {
             }
         })
     });
-    let incoming = UnixListenerStream::new(tokio::net::UnixListener::bind(socket)?);
-    let server = Server::builder()
-        .initial_stream_window_size(http2::STREAM_WINDOW)
-        .initial_connection_window_size(http2::CONNECTION_WINDOW)
-        .max_frame_size(http2::FRAME_BYTES);
-    Ok(server.serve_with_incoming(service, incoming).await?)
+    let server = || {
+        Server::builder()
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES)
+    };
+    let unix = stream::poll_fn(move |context| {
+        unix.poll_accept(context).map_ok(|(socket, _)| socket).map(Some)
+    });
+    let tcp = TcpIncoming::from(tcp).with_nodelay(Some(true));
+    tokio::try_join!(
+        server().serve_with_incoming(service, unix),
+        server().serve_with_incoming(service, tcp),
+    )?;
+    Ok(())
 }
 
-pub struct Bare {
-    client: tonic::client::Grpc<Channel>,
-    _server: Child,
-}
+pub struct BareTonic(tonic::client::Grpc<Channel>);
 
-impl Bare {
-    pub async fn start(socket: &Path) -> Result<Self> {
-        let server = Command::new(std::env::current_exe()?)
-            .env(SOCKET_VARIABLE, socket)
-            .kill_on_drop(true)
-            .spawn()?;
-        let endpoint = Endpoint::from_shared(format!("unix://{}", socket.display()))?
-            .initial_stream_window_size(http2::STREAM_WINDOW)
-            .initial_connection_window_size(http2::CONNECTION_WINDOW)
-            .max_frame_size(http2::FRAME_BYTES);
-        let channel = crate::once_listening(async || endpoint.connect().await).await?;
-        Ok(Self { client: tonic::client::Grpc::new(channel), _server: server })
+impl BareTonic {
+    pub async fn connect(target: String) -> Result<Self> {
+        let endpoint = Endpoint::from_shared(target)?
+            .initial_stream_window_size(STREAM_WINDOW)
+            .initial_connection_window_size(CONNECTION_WINDOW)
+            .max_frame_size(FRAME_BYTES);
+        Ok(Self(tonic::client::Grpc::new(endpoint.connect().await?)))
     }
 
     pub async fn echo(&mut self, data: Bytes) -> Result<()> {
-        self.client.ready().await?;
-        let call = self.client.unary(
+        self.0.ready().await?;
+        let call = self.0.unary(
             Request::new(data.clone()),
             PathAndQuery::from_static(ECHO),
             ProstCodec::<_, Bytes>::default(),
         );
-        ensure!(call.await?.into_inner() == data);
+        ensure!(call.await?.into_inner() == data, "bare tonic's echo differs");
         Ok(())
     }
 
     /// Sends `count` messages of `data` on one stream.
     pub async fn send(&mut self, data: Bytes, count: usize) -> Result<()> {
-        self.client.ready().await?;
+        self.0.ready().await?;
         let messages = Request::new(stream::iter(std::iter::repeat_n(data, count)));
-        let call = self.client.client_streaming(
+        let call = self.0.client_streaming(
             messages,
             PathAndQuery::from_static(COUNT),
             ProstCodec::<_, u64>::default(),
         );
-        ensure!(call.await?.into_inner() == count as u64);
+        ensure!(call.await?.into_inner() == count as u64, "bare tonic lost messages");
         Ok(())
     }
 }

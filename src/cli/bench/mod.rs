@@ -1,0 +1,120 @@
+//! `npud bench`: what the daemon adds, each row beside a floor from the same run.
+//!
+//! `rows` says what is measured, and measures it on the `rig`: a `daemon` and the `floors`.
+
+mod child;
+mod daemon;
+mod floors;
+mod report;
+mod rig;
+mod row;
+mod rows;
+mod samples;
+
+use std::io;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use indicatif::ProgressBar;
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::rig::Rig;
+use self::row::{Job, Outcome, Row, Skipped};
+
+/// It only bounds a job that has hung.
+const JOB_TIME: Duration = Duration::from_secs(600);
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Measure the daemon's overhead on simulated chips, with no NPU and no CANN
+    #[arg(long, conflicts_with = "cann_dir")]
+    sim: bool,
+    /// CANN's toolkit folder, or its lib64 [default: the usual install places]
+    #[arg(long, value_name = "DIR")]
+    cann_dir: Option<PathBuf>,
+    /// The chip, as this process's CANN numbers them
+    #[arg(long, default_value_t = 0, value_name = "N")]
+    device: usize,
+    /// A compiled kernel object. On an NPU the launch rows are skipped without one
+    #[arg(long, requires = "function", value_name = "FILE")]
+    kernel: Option<PathBuf>,
+    /// A function of that object which takes one u64 and does nothing
+    #[arg(long, requires = "kernel", value_name = "NAME")]
+    function: Option<String>,
+    /// Measure only these rows. While the tcp_ rows run, any local user can reach the chips
+    /// through a loopback port
+    #[arg(long, value_delimiter = ',', value_name = "NAME,...", value_parser = row_names())]
+    rows: Vec<String>,
+    /// Measure the further rows too, such as signals, sharing and tracing
+    #[arg(long, conflicts_with = "rows")]
+    all: bool,
+    /// Divide counts and sizes by this, to try the rows quickly. No target is judged then
+    #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
+    shrink: u16,
+    /// Print a JSON array, with an object for each row
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    child: child::Args,
+}
+
+fn row_names() -> PossibleValuesParser {
+    let rows = rows::STANDARD.iter().chain(rows::FURTHER).flat_map(|job| job.rows);
+    PossibleValuesParser::new(rows.map(|row| PossibleValue::new(row.name).help(row.what)))
+}
+
+impl Args {
+    fn wants(&self, row: &Row) -> bool {
+        self.rows.is_empty() || self.rows.iter().any(|name| name == row.name)
+    }
+
+    fn jobs(&self) -> impl Iterator<Item = &'static Job> {
+        let further = if self.all || !self.rows.is_empty() { rows::FURTHER } else { &[] };
+        rows::STANDARD.iter().chain(further).filter(|job| job.rows.iter().any(|it| self.wants(it)))
+    }
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    if let Some(role) = args.child.role {
+        return child::play(role, &args.child).await;
+    }
+    // Before CANN loads: its own handlers hand the signal on to those they found.
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let rig = Rig::new(&args)?;
+    let outcomes = tokio::select! {
+        outcomes = measure(&rig, &args) => outcomes,
+        _ = terminate.recv() => bail!("interrupted"),
+        _ = interrupt.recv() => bail!("interrupted"),
+    };
+    let write = if args.json { report::write_json } else { report::write_table };
+    write(&mut io::stdout().lock(), &rig, &outcomes)?;
+    let failed = outcomes.iter().filter(|(_, outcome)| matches!(outcome, Outcome::Failed(_)));
+    let failed: Vec<_> = failed.map(|(row, _)| row.name).collect();
+    ensure!(failed.is_empty(), "these rows failed: {}", failed.join(", "));
+    rig.finish().await
+}
+
+async fn measure(rig: &Rig, args: &Args) -> Vec<(&'static Row, Outcome)> {
+    let mut jobs: Vec<_> = args.jobs().enumerate().collect();
+    jobs.sort_by_key(|(_, job)| job.runs_last);
+    let progress = ProgressBar::new(jobs.len() as u64);
+    let mut measured = Vec::new();
+    for (place, job) in jobs {
+        let figures = tokio::time::timeout(JOB_TIME, (job.measure)(rig)).await;
+        let outcomes = match figures.unwrap_or_else(|_| Err(anyhow!("it ran out of time"))) {
+            Ok(figures) => figures.into_iter().map(Outcome::Measured).collect(),
+            Err(error) => match error.downcast_ref() {
+                Some(Skipped(reason)) => vec![Outcome::Skipped(reason); job.rows.len()],
+                None => vec![Outcome::Failed(format!("{error:#}")); job.rows.len()],
+            },
+        };
+        measured.extend(job.rows.iter().zip(outcomes).map(|pair| (place, pair)));
+        progress.inc(1);
+    }
+    progress.finish_and_clear();
+    measured.sort_by_key(|(place, _)| *place);
+    measured.into_iter().map(|(_, pair)| pair).filter(|(row, _)| args.wants(row)).collect()
+}

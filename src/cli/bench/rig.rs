@@ -1,0 +1,199 @@
+//! What the rows are measured on. Processes start when a row first needs them.
+
+use std::cell::Cell;
+use std::ffi::{OsStr, OsString};
+use std::ops::RangeInclusive;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use bytes::Bytes;
+use npud_client::{Client, Device, Launch};
+use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use tempfile::TempDir;
+use tokio::sync::OnceCell;
+
+use super::Args;
+use super::daemon::Daemon;
+use super::floors::{Direct, Launcher, Servers};
+use super::row::Skipped;
+use crate::cli::kernels::ObjectFiles;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Transport {
+    Unix,
+    Tcp,
+}
+
+/// A kernel that takes one u64 and does nothing.
+struct Nop {
+    object: Bytes,
+    sidecar: Option<String>,
+    function: String,
+}
+
+pub struct Rig {
+    pub direct: Direct,
+    pub shrink: u16,
+    nop: Option<Nop>,
+    back_end: Vec<OsString>,
+    /// Present with `--sim`.
+    simulator_dir: Option<PathBuf>,
+    earlier_violations: usize,
+    charging: Cell<bool>,
+    cann_is_named_by_flag_alone: bool,
+    unix_daemon: OnceCell<Daemon>,
+    tcp_daemon: OnceCell<Daemon>,
+    servers: OnceCell<Servers>,
+    folder: TempDir,
+}
+
+impl Rig {
+    pub fn new(args: &Args) -> Result<Self> {
+        // Hundreds of clients live in this process.
+        let most_files = getrlimit(Resource::Nofile).maximum;
+        let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
+        let folder = tempfile::Builder::new()
+            .prefix("npud-bench-")
+            .tempdir()
+            .context("could not make a temporary folder")?;
+        let (functions, back_end, simulator_dir) = if args.sim {
+            let mut config = npud_sim::Config::from_env()?;
+            let dir = config.dir.get_or_insert_with(|| folder.path().join("sim")).clone();
+            npud_sim::install(config)?;
+            (npud_sim::functions(), vec!["--sim".into()], Some(dir))
+        } else {
+            let (functions, dir) = npud_acl::load(args.cann_dir.as_deref()).map_err(|error| {
+                anyhow!("{error}. Name CANN's folder with --cann-dir, or use --sim")
+            })?;
+            (functions, vec!["--cann-dir".into(), dir.into()], None)
+        };
+        let mut direct = Direct::open(functions, args.device)?;
+        let nop = match args.kernel.clone().zip(args.function.clone()) {
+            Some((path, function)) => {
+                let (object, sidecar) = ObjectFiles::from(path).read()?;
+                Some(Nop { object: object.into(), sidecar, function })
+            }
+            None => direct.is_simulated().then(|| Nop {
+                object: npud_sim::kernel_object().into(),
+                sidecar: None,
+                function: "nop".to_owned(),
+            }),
+        };
+        if let Some(Nop { object, sidecar, function }) = &nop {
+            direct.load(object, sidecar.as_deref(), function).context("--kernel cannot be used")?;
+        }
+        Ok(Self {
+            direct,
+            shrink: args.shrink,
+            nop,
+            back_end,
+            earlier_violations: violations(simulator_dir.as_deref())?.len(),
+            simulator_dir,
+            charging: Cell::new(false),
+            cann_is_named_by_flag_alone: args.cann_dir.is_some()
+                && std::env::var_os("NPUD_CANN_DIR").is_none(),
+            unix_daemon: OnceCell::new(),
+            tcp_daemon: OnceCell::new(),
+            servers: OnceCell::new(),
+            folder,
+        })
+    }
+
+    pub fn count(&self, full: usize) -> usize {
+        full.div_ceil(self.shrink.into())
+    }
+
+    /// In whole pages.
+    pub fn size(&self, full: usize) -> usize {
+        self.count(full).next_multiple_of(4096)
+    }
+
+    pub fn period(&self, full: Duration) -> Duration {
+        full / u32::from(self.shrink)
+    }
+
+    /// The machine's speed drifts, so a row and its floor take turns. Turn 0 warms up.
+    pub fn turns(&self, full: usize) -> RangeInclusive<usize> {
+        0..=self.count(full)
+    }
+
+    /// For a row that changes its daemon, or measures the whole of it.
+    pub async fn new_daemon(&self, flags: &[&str]) -> Result<Daemon> {
+        let flags = self.back_end.iter().map(|it| &**it).chain(flags.iter().map(OsStr::new));
+        Daemon::start(self.folder.path(), flags, self.simulator_dir.as_deref()).await
+    }
+
+    pub async fn daemon(&self, transport: Transport) -> Result<&Daemon> {
+        let (daemon, flags) = match transport {
+            Transport::Unix => (&self.unix_daemon, [].as_slice()),
+            Transport::Tcp => (&self.tcp_daemon, ["--plain-tcp", "127.0.0.1:0"].as_slice()),
+        };
+        daemon.get_or_try_init(|| self.new_daemon(flags)).await
+    }
+
+    pub async fn connect(&self, transport: Transport) -> Result<(Client, Device)> {
+        let daemon = self.daemon(transport).await?;
+        let client = match transport {
+            Transport::Unix => daemon.connect().await?,
+            Transport::Tcp => daemon.connect_tcp().await?,
+        };
+        let device = self.device(&client);
+        Ok((client, device))
+    }
+
+    pub fn device(&self, client: &Client) -> Device {
+        client.physical_device(self.direct.physical_id)
+    }
+
+    pub async fn servers(&self) -> Result<&Servers> {
+        self.servers.get_or_try_init(|| Servers::start(self.folder.path())).await
+    }
+
+    pub async fn nop(&self, device: &Device) -> Result<Launch> {
+        let Nop { object, sidecar, function } = self.nop.as_ref().ok_or(NO_KERNEL)?;
+        let module = device.load_module(object.clone(), sidecar.as_deref()).await?;
+        Ok(Launch::new(&module.function(function)?, 1).arg(0_u64))
+    }
+
+    pub fn direct_nop(&self) -> Result<Launcher<'_>> {
+        self.direct.launcher().ok_or(NO_KERNEL)?
+    }
+
+    pub fn simulator_dir(&self) -> Result<&Path> {
+        Ok(self.simulator_dir.as_deref().ok_or(Skipped("it needs --sim"))?)
+    }
+
+    /// The client library maps shared memory through a CANN that it finds for itself.
+    pub fn check_can_attach(&self) -> Result<()> {
+        ensure!(!self.cann_is_named_by_flag_alone, Skipped("name CANN in NPUD_CANN_DIR too"));
+        Ok(())
+    }
+
+    /// Makes a launch cost a simulated process the host time that CANN's does, from now on.
+    pub fn charge_launches(&self, pid: u32) -> Result<()> {
+        let own = pid == std::process::id();
+        if own && self.charging.replace(true) {
+            return Ok(());
+        }
+        let charge = format!("{}:1+:busy=5us", self.direct.launch_path().function());
+        Ok(npud_sim::inspect::inject(self.simulator_dir()?, pid, &charge)?)
+    }
+
+    /// Stops the daemons, and checks that the simulator saw nothing wrong.
+    pub async fn finish(mut self) -> Result<()> {
+        for daemon in [self.unix_daemon.take(), self.tcp_daemon.take()].into_iter().flatten() {
+            daemon.stop().await?;
+        }
+        let seen = violations(self.simulator_dir.as_deref())?;
+        let seen = seen.get(self.earlier_violations..).unwrap_or_default();
+        ensure!(seen.is_empty(), "the simulator saw: {}", seen.join("; "));
+        Ok(())
+    }
+}
+
+const NO_KERNEL: Skipped = Skipped("it needs a kernel: give --kernel and --function");
+
+fn violations(simulator_dir: Option<&Path>) -> Result<Vec<String>> {
+    Ok(simulator_dir.map(npud_sim::inspect::violations).transpose()?.unwrap_or_default())
+}

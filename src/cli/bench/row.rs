@@ -1,0 +1,115 @@
+//! What a row is, and what measuring it gives.
+
+use std::fmt;
+
+use anyhow::Result;
+use futures_util::future::LocalBoxFuture;
+
+use super::rig::Rig;
+use super::samples::{Samples, Summary};
+
+pub struct Row {
+    pub name: &'static str,
+    pub unit: &'static str,
+    pub what: &'static str,
+    pub floor: &'static str,
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, Copy)]
+pub enum Target {
+    RatioAtMost(f64),
+    RatioAtLeast(f64),
+    ValueUnder(f64),
+}
+
+impl Target {
+    pub fn is_met_by(self, figures: &Figures) -> bool {
+        !figures.floor_is_too_slow
+            && match self {
+                Self::RatioAtMost(most) => figures.ratio() <= most,
+                Self::RatioAtLeast(least) => figures.ratio() >= least,
+                Self::ValueUnder(limit) => figures.value.value < limit,
+            }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::RatioAtMost(most) => write!(formatter, "ratio <= {most}"),
+            Self::RatioAtLeast(least) => write!(formatter, "ratio >= {least}"),
+            Self::ValueUnder(limit) => write!(formatter, "value < {limit}"),
+        }
+    }
+}
+
+/// Rows that one setup serves.
+pub struct Job {
+    pub rows: &'static [Row],
+    /// Gives the figures of each row, in order.
+    pub measure: fn(&Rig) -> LocalBoxFuture<'_, Result<Vec<Figures>>>,
+    /// It leaves the simulator charging for launches.
+    pub runs_last: bool,
+}
+
+#[derive(Clone)]
+pub struct Figures {
+    pub value: Summary,
+    pub floor: Summary,
+    pub note: Option<String>,
+    /// A slow floor flatters the ratio, which then meets no target.
+    pub floor_is_too_slow: bool,
+}
+
+impl Figures {
+    pub fn new(value: impl Into<Summary>, floor: impl Into<Summary>) -> Self {
+        Self { value: value.into(), floor: floor.into(), note: None, floor_is_too_slow: false }
+    }
+
+    pub fn medians(value: &Samples, floor: &Samples) -> Self {
+        Self::new(value.median(), floor.median())
+    }
+
+    pub fn noting(self, note: String) -> Self {
+        Self { note: Some(note), ..self }
+    }
+
+    pub fn ratio(&self) -> f64 {
+        self.value.value / self.floor.value
+    }
+}
+
+#[derive(Clone)]
+pub enum Outcome {
+    Measured(Figures),
+    Skipped(&'static str),
+    Failed(String),
+}
+
+/// The error by which a job says that it cannot run here, and why.
+#[derive(Debug)]
+pub struct Skipped(pub &'static str);
+
+impl fmt::Display for Skipped {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        formatter.write_str(self.0)
+    }
+}
+
+impl std::error::Error for Skipped {}
+
+#[cfg(test)]
+mod tests {
+    use super::{Figures, Target};
+
+    #[test]
+    fn a_target_is_judged_in_its_own_direction_and_never_against_a_slow_floor() {
+        let half = Figures::new(5.0, 10.0);
+        let met = [Target::RatioAtMost(0.5), Target::RatioAtLeast(0.5), Target::ValueUnder(6.0)];
+        let missed = [Target::RatioAtMost(0.4), Target::RatioAtLeast(0.6), Target::ValueUnder(5.0)];
+        assert_eq!(met.map(|target| target.is_met_by(&half)), [true; 3]);
+        assert_eq!(missed.map(|target| target.is_met_by(&half)), [false; 3]);
+        assert!(!met[0].is_met_by(&Figures { floor_is_too_slow: true, ..half }));
+    }
+}

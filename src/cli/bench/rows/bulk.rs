@@ -1,0 +1,149 @@
+//! Copies of 256 MiB. Only the copy is timed, and on both sides its memory is already touched.
+
+use std::io::Write;
+
+use anyhow::{Result, ensure};
+use bytes::Bytes;
+use futures_util::TryStreamExt;
+use npud_client::{Buffer, Transfer};
+
+use super::pattern::{check, pattern};
+use crate::cli::bench::rig::{Rig, Transport};
+use crate::cli::bench::row::Figures;
+use crate::cli::bench::samples::Samples;
+
+const BYTES: usize = 256 << 20;
+const TURNS: usize = 5;
+const PAGE: usize = 4096;
+
+/// Each turn has different bytes, so that a copy which did nothing cannot pass on an earlier one's.
+struct Payload {
+    all: Bytes,
+    size: usize,
+    gigabytes: f64,
+}
+
+impl Payload {
+    fn new(rig: &Rig) -> Self {
+        let size = rig.size(BYTES);
+        Self { all: pattern(size + TURNS * PAGE), size, gigabytes: size as f64 / 1e9 }
+    }
+
+    fn of_turn(&self, turn: usize) -> Bytes {
+        self.all.slice(turn * PAGE..).slice(..self.size)
+    }
+
+    fn of_last_turn(&self, rig: &Rig) -> Bytes {
+        self.of_turn(*rig.turns(TURNS).end())
+    }
+
+    async fn allocate(&self, rig: &Rig, transport: Transport) -> Result<Buffer> {
+        let (_, device) = rig.connect(transport).await?;
+        Ok(device.allocate(self.size as u64).await?)
+    }
+}
+
+/// Checks what a download gave, and wipes it for the next.
+fn check_and_wipe(seen: &mut [u8], expected: &[u8]) -> Result<()> {
+    check(seen, expected)?;
+    seen.fill(0);
+    Ok(())
+}
+
+async fn download(buffer: &Buffer, mut rest: &mut [u8]) -> Result<()> {
+    let mut chunks = buffer.download(0, buffer.size()).await?;
+    while let Some(chunk) = chunks.try_next().await? {
+        rest.write_all(&chunk)?;
+    }
+    ensure!(rest.is_empty(), "the download ended early");
+    Ok(())
+}
+
+pub async fn tcp_upload(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let buffer = payload.allocate(rig, Transport::Tcp).await?;
+    let mut raw = rig.servers().await?.raw(Transport::Tcp)?;
+    let [mut through, mut floor] = <[Samples; 2]>::default();
+    for data in rig.turns(TURNS).map(|turn| payload.of_turn(turn)) {
+        through.rate(payload.gigabytes, async { Ok(buffer.write(0, data.clone()).await?) }).await?;
+        floor.rate(payload.gigabytes, async { raw.upload(&data) }).await?;
+    }
+    let mut seen = buffer.read(0, buffer.size()).await.map(Vec::from)?;
+    check_and_wipe(&mut seen, &payload.of_last_turn(rig))?;
+    raw.download(&mut seen)?;
+    check(&seen, &payload.of_last_turn(rig))?;
+    Ok(vec![Figures::medians(&through, &floor)])
+}
+
+pub async fn tcp_download(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let buffer = payload.allocate(rig, Transport::Tcp).await?;
+    let mut raw = rig.servers().await?.raw(Transport::Tcp)?;
+    let (data, mut seen) = (payload.of_turn(0), vec![0; payload.size]);
+    buffer.write(0, data.clone()).await?;
+    raw.upload(&data)?;
+    let [mut through, mut floor] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        through.rate(payload.gigabytes, download(&buffer, &mut seen)).await?;
+        check_and_wipe(&mut seen, &data)?;
+        floor.rate(payload.gigabytes, async { raw.download(&mut seen) }).await?;
+        check_and_wipe(&mut seen, &data)?;
+    }
+    Ok(vec![Figures::medians(&through, &floor)])
+}
+
+pub async fn write_bytes(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let buffer = payload.allocate(rig, Transport::Unix).await?;
+    let memory = rig.direct.allocate(payload.size)?;
+    let [mut through, mut direct] = <[Samples; 2]>::default();
+    for data in rig.turns(TURNS).map(|turn| payload.of_turn(turn)) {
+        through.rate(payload.gigabytes, async { Ok(buffer.write(0, data.clone()).await?) }).await?;
+        direct.rate(payload.gigabytes, async { Ok(memory.write(0, &data)?) }).await?;
+    }
+    let mut seen = buffer.read(0, buffer.size()).await.map(Vec::from)?;
+    check_and_wipe(&mut seen, &payload.of_last_turn(rig))?;
+    memory.read(0, &mut seen)?;
+    check(&seen, &payload.of_last_turn(rig))?;
+    Ok(vec![Figures::medians(&through, &direct)])
+}
+
+/// `Buffer::read` returns new memory, so it alone pays for touching that.
+pub async fn read_bytes(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let buffer = payload.allocate(rig, Transport::Unix).await?;
+    let memory = rig.direct.allocate(payload.size)?;
+    let (data, mut seen) = (payload.of_turn(0), vec![0; payload.size]);
+    buffer.write(0, data.clone()).await?;
+    memory.write(0, &data)?;
+    let [mut through, mut direct] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        let read = async { Ok(buffer.read(0, buffer.size()).await?) };
+        check(&through.rate(payload.gigabytes, read).await?, &data)?;
+        direct.rate(payload.gigabytes, async { Ok(memory.read(0, &mut seen)?) }).await?;
+        check_and_wipe(&mut seen, &data)?;
+    }
+    Ok(vec![Figures::medians(&through, &direct)])
+}
+
+pub async fn on_chip(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let (data, size) = (payload.of_turn(0), payload.size as u64);
+    let (client, device) = rig.connect(Transport::Unix).await?;
+    let (src, dst) = (device.allocate(size).await?, device.allocate(size).await?);
+    let (from, to) = (rig.direct.allocate(payload.size)?, rig.direct.allocate(payload.size)?);
+    src.write(0, data.clone()).await?;
+    from.write(0, &data)?;
+    let (transfers, mut stream) = ([Transfer::new(&dst, &src, size)], rig.direct.stream()?);
+    let [mut through, mut direct] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        through.rate(payload.gigabytes, async { Ok(client.copy(&transfers).await?) }).await?;
+        let copy = async {
+            stream.copy(to.range(0, size)?, from.range(0, size)?)?;
+            Ok(stream.synchronize()?)
+        };
+        direct.rate(payload.gigabytes, copy).await?;
+    }
+    check(&dst.read(0, size).await?, &data)?;
+    Ok(vec![Figures::medians(&through, &direct)])
+}

@@ -1,0 +1,90 @@
+//! Small reads while another client copies gigabytes on the same chip.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use bytes::Bytes;
+use npud_client::{Buffer, Client, Stream, Transfer};
+use tokio::runtime::{Builder, Runtime};
+
+use super::pattern::{Small, check, pattern};
+use crate::cli::bench::rig::{Rig, Transport};
+use crate::cli::bench::row::Figures;
+use crate::cli::bench::samples::{Samples, microseconds};
+
+const TURNS: usize = 4;
+const COPY_BYTES: usize = 256 << 20;
+const READS: usize = 100;
+/// Reads come at their own pace. Sent back to back, thousands of quick ones would outvote a stall.
+const PAUSE: Duration = Duration::from_millis(1);
+
+/// The other client, which has a thread of its own.
+#[derive(Clone)]
+struct Copier {
+    client: Client,
+    buffers: [Buffer; 2],
+    data: Bytes,
+}
+
+impl Copier {
+    /// An upload and three copies within the chip: 1 GiB.
+    async fn copy(self) -> Result<()> {
+        let [src, dst] = &self.buffers;
+        src.write(0, self.data.clone()).await?;
+        for _ in 0..3 {
+            self.client.copy(&[Transfer::new(dst, src, src.size())]).await?;
+        }
+        check(&dst.read(dst.size() - 64, 64).await?, &self.data[self.data.len() - 64..])
+    }
+}
+
+/// Lets a runtime be dropped within another.
+struct OtherThread(Option<Runtime>);
+
+impl Drop for OtherThread {
+    fn drop(&mut self) {
+        self.0.take().into_iter().for_each(Runtime::shutdown_background);
+    }
+}
+
+pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
+    let (_, device) = rig.connect(Transport::Unix).await?;
+    let (small, stream) = (Small::new(&device).await?, device.create_stream().await?);
+    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let (other, _thread) = (runtime.handle().clone(), OtherThread(Some(runtime)));
+    let socket = rig.daemon(Transport::Unix).await?.socket();
+    let client = other.spawn(Client::connect_unix(socket)).await??;
+    let (size, its_device) = (rig.size(COPY_BYTES), rig.device(&client));
+    let buffers =
+        [its_device.allocate(size as u64).await?, its_device.allocate(size as u64).await?];
+    let copier = Copier { client, buffers, data: pattern(size) };
+
+    let [mut busy, mut quiet] = <[[Samples; 2]; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        let copying = other.spawn(copier.clone().copy());
+        read_until(&small, &stream, &mut busy, |_| copying.is_finished()).await?;
+        copying.await??;
+        read_until(&small, &stream, &mut quiet, |reads| reads == rig.count(READS)).await?;
+    }
+    let figures = |(busy, quiet): (&Samples, &Samples)| Figures::new(busy.tail(), quiet.tail());
+    Ok(busy.iter().zip(&quiet).map(figures).collect())
+}
+
+/// Adds a turn of reads on the stream, and one of unary reads.
+async fn read_until(
+    small: &Small,
+    stream: &Stream,
+    samples: &mut [Samples; 2],
+    is_over: impl Fn(usize) -> bool,
+) -> Result<()> {
+    let (mut on_stream, mut unary) = (Vec::new(), Vec::new());
+    while unary.is_empty() || !is_over(unary.len()) {
+        tokio::time::sleep(PAUSE).await;
+        on_stream.push(microseconds(small.read_on(stream)).await?);
+        tokio::time::sleep(PAUSE).await;
+        unary.push(microseconds(small.read_unary()).await?);
+    }
+    samples[0].push(on_stream);
+    samples[1].push(unary);
+    Ok(())
+}

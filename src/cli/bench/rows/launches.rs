@@ -1,0 +1,169 @@
+//! Launches: one at a time, in a training step's burst, and pipelined.
+
+use anyhow::{Result, ensure};
+use npud_client::{Buffer, Device, Launch, Stream};
+
+use super::pattern::{Small, check, pattern};
+use crate::cli::bench::rig::{Rig, Transport};
+use crate::cli::bench::row::{Figures, Skipped};
+use crate::cli::bench::samples::Samples;
+
+const TURNS: usize = 15;
+const CALLS: usize = 400;
+const STEP_LAUNCHES: usize = 1000;
+const STEPS: usize = 7;
+/// Beyond this, the simulator's own cost for a launch of 5 µs would hide the daemon's.
+const SLOWEST_DIRECT_LAUNCH: f64 = 5.6;
+const PIPELINED: usize = 100_000;
+const PIPELINED_TURNS: usize = 9;
+const ADDENDS: usize = 16;
+
+pub async fn launch_and_wait(stream: &Stream, launch: &Launch, count: usize) -> Result<()> {
+    for _ in 0..count {
+        stream.launch(launch.clone()).await?;
+    }
+    Ok(stream.synchronize().await?)
+}
+
+pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
+    let mut launcher = rig.direct_nop()?;
+    let (_, device) = rig.connect(Transport::Unix).await?;
+    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let mut raw = rig.servers().await?.raw(Transport::Unix)?;
+    let [mut through, mut direct, mut ping] = <[Samples; 3]>::default();
+    for _ in rig.turns(TURNS) {
+        through.time(rig.count(CALLS), async || launch_and_wait(&stream, &nop, 1).await).await?;
+        direct.time(rig.count(CALLS), async || launcher.launch_and_wait(1)).await?;
+        ping.time(rig.count(CALLS), async || raw.ping()).await?;
+    }
+    let [whole, own] = [&through, &direct].map(|side| side.median().value);
+    let note = format!("{whole:.1} µs through the daemon, {own:.1} µs direct");
+    Ok(vec![Figures::medians(&through.less(&direct), &ping).noting(note)])
+}
+
+pub async fn unary(rig: &Rig) -> Result<Vec<Figures>> {
+    let (client, device) = rig.connect(Transport::Unix).await?;
+    let (nop, message) = (rig.nop(&device).await?, pattern(64));
+    let mut tonic = rig.servers().await?.tonic(Transport::Unix).await?;
+    let [mut launch, mut echo] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        launch.time(rig.count(CALLS), async || Ok(client.launch(nop.clone()).await?)).await?;
+        echo.time(rig.count(CALLS), async || tonic.echo(message.clone()).await).await?;
+    }
+    Ok(vec![Figures::medians(&launch, &echo)])
+}
+
+pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
+    let mut launcher = rig.direct_nop()?;
+    let (_, device) = rig.connect(transport).await?;
+    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let charged = rig.simulator_dir().is_ok();
+    if charged {
+        rig.charge_launches(rig.daemon(transport).await?.pid)?;
+        rig.charge_launches(std::process::id())?;
+    }
+    let (launches, steps) = (rig.count(STEP_LAUNCHES), rig.count(STEPS));
+    let [mut through, mut direct] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        through.time(steps, async || launch_and_wait(&stream, &nop, launches).await).await?;
+        direct.time(steps, async || launcher.launch_and_wait(launches)).await?;
+    }
+    let mut figures = Figures::medians(&through, &direct);
+    let each = figures.floor.value / launches as f64;
+    let mut note = format!("a direct launch took {each:.2} µs");
+    if charged && each >= SLOWEST_DIRECT_LAUNCH {
+        figures.floor_is_too_slow = true;
+        note += &format!(", but the ratio counts only under {SLOWEST_DIRECT_LAUNCH} µs");
+    }
+    Ok(vec![figures.noting(note)])
+}
+
+pub async fn pipelined(rig: &Rig) -> Result<Vec<Figures>> {
+    let (_, device) = rig.connect(Transport::Tcp).await?;
+    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    beside_tonic(rig, async |count| launch_and_wait(&stream, &nop, count).await).await
+}
+
+pub async fn pipelined_adds(rig: &Rig) -> Result<Vec<Figures>> {
+    ensure!(rig.direct.is_simulated(), Skipped("it needs the simulator's add_f32"));
+    let (_, device) = rig.connect(Transport::Tcp).await?;
+    let (mut counter, stream) = (Counter::new(&device).await?, device.create_stream().await?);
+    beside_tonic(rig, async |count| counter.add_and_read(&stream, count).await).await
+}
+
+async fn beside_tonic(
+    rig: &Rig,
+    mut launch: impl AsyncFnMut(usize) -> Result<()>,
+) -> Result<Vec<Figures>> {
+    let mut tonic = rig.servers().await?.tonic(Transport::Tcp).await?;
+    let count = rig.count(PIPELINED);
+    let [mut launches, mut messages] = <[Samples; 2]>::default();
+    for _ in rig.turns(PIPELINED_TURNS) {
+        launches.rate(count as f64 / 1e6, launch(count)).await?;
+        messages.rate(count as f64 / 1e6, tonic.send(pattern(48), count)).await?;
+    }
+    Ok(vec![Figures::medians(&launches, &messages)])
+}
+
+pub async fn pipelined_locally(rig: &Rig) -> Result<Vec<Figures>> {
+    let mut launcher = rig.direct_nop()?;
+    let (_, device) = rig.connect(Transport::Unix).await?;
+    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let count = rig.count(PIPELINED);
+    let [mut through, mut direct] = <[Samples; 2]>::default();
+    for _ in rig.turns(PIPELINED_TURNS) {
+        through.rate(count as f64 / 1e6, launch_and_wait(&stream, &nop, count)).await?;
+        direct.rate(count as f64 / 1e6, async { launcher.launch_and_wait(count) }).await?;
+    }
+    Ok(vec![Figures::medians(&through, &direct)])
+}
+
+pub async fn then_read(rig: &Rig) -> Result<Vec<Figures>> {
+    let (_, device) = rig.connect(Transport::Tcp).await?;
+    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let small = Small::new(&device).await?;
+    let mut counter =
+        if rig.direct.is_simulated() { Some(Counter::new(&device).await?) } else { None };
+    let mut launch_and_read = async || match &mut counter {
+        Some(counter) => counter.add_and_read(&stream, 1).await,
+        None => {
+            stream.launch(nop.clone()).await?;
+            small.read_on(&stream).await
+        }
+    };
+    let mut raw = rig.servers().await?.raw(Transport::Tcp)?;
+    let [mut through, mut ping] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        through.time(rig.count(CALLS), &mut launch_and_read).await?;
+        ping.time(rig.count(CALLS), async || raw.ping()).await?;
+    }
+    Ok(vec![Figures::medians(&through, &ping)])
+}
+
+/// Sixteen floats to which each launch adds 1, so that a lost or repeated launch shows.
+struct Counter {
+    sums: Buffer,
+    add: Launch,
+    expected: f32,
+}
+
+impl Counter {
+    async fn new(device: &Device) -> Result<Self> {
+        let data = 1_f32.to_le_bytes().repeat(ADDENDS);
+        let size = data.len() as u64;
+        let (sums, ones) = (device.allocate(size).await?, device.allocate(size).await?);
+        ones.write(0, data).await?;
+        let add = device.load_module(npud_sim::kernel_object(), None).await?.function("add_f32")?;
+        let add = Launch::new(&add, 1).args([&sums, &sums, &ones]).arg(ADDENDS as u64);
+        Ok(Self { sums, add, expected: 0.0 })
+    }
+
+    async fn add_and_read(&mut self, stream: &Stream, count: usize) -> Result<()> {
+        for _ in 0..count {
+            stream.launch(self.add.clone()).await?;
+        }
+        self.expected += count as f32;
+        let sums = stream.read(&self.sums, self.sums.size()).await?.await?;
+        check(&sums, [self.expected.to_le_bytes(); ADDENDS].as_flattened())
+    }
+}

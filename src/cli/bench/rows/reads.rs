@@ -1,0 +1,35 @@
+//! How long a small read takes.
+
+use anyhow::Result;
+
+use super::pattern::Small;
+use crate::cli::bench::rig::{Rig, Transport};
+use crate::cli::bench::row::Figures;
+use crate::cli::bench::samples::Samples;
+
+const TURNS: usize = 15;
+const CALLS: usize = 400;
+
+pub async fn on_a_stream(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
+    let (_, device) = rig.connect(transport).await?;
+    let (small, stream) = (Small::new(&device).await?, device.create_stream().await?);
+    let mut raw = rig.servers().await?.raw(transport)?;
+    let [mut read, mut ping] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        read.time(rig.count(CALLS), async || small.read_on(&stream).await).await?;
+        ping.time(rig.count(CALLS), async || raw.ping()).await?;
+    }
+    Ok(vec![Figures::medians(&read, &ping)])
+}
+
+pub async fn unary(rig: &Rig) -> Result<Vec<Figures>> {
+    let (_, device) = rig.connect(Transport::Unix).await?;
+    let small = Small::new(&device).await?;
+    let mut tonic = rig.servers().await?.tonic(Transport::Unix).await?;
+    let [mut read, mut echo] = <[Samples; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        read.time(rig.count(CALLS), async || small.read_unary().await).await?;
+        echo.time(rig.count(CALLS), async || tonic.echo(small.data.clone()).await).await?;
+    }
+    Ok(vec![Figures::medians(&read, &echo)])
+}
