@@ -43,6 +43,15 @@ pub const SUBMIT_COMMANDS: Limit = limit(8192, "unfinished commands in one Submi
 pub const BATCH_COMMANDS: Limit = limit(8192, "commands in one batch");
 pub const SUBMIT_BYTES: Limit = limit(16 << 20, "bytes of unfinished commands in one Submit call");
 
+// Each is a mapping, and Linux allows a process 65,530 of those.
+pub const HOST_BUFFERS: Limit = limit(16_384, "shared host buffers");
+
+pub fn host_buffer_bytes() -> Limit {
+    let host = rustix::system::sysinfo();
+    let half = host.totalram / 2 * u64::from(host.mem_unit);
+    limit(usize::try_from(half).unwrap_or(usize::MAX), "bytes in all shared host buffers")
+}
+
 // A stream with its context takes two of a chip's 1,984 hardware streams.
 pub const CHIP_STREAMS: Limit = limit(512, "streams on one chip");
 pub const CHIP_POOLED_LAUNCHES: Limit = limit(256, "launches with no stream on one chip");

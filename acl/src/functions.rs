@@ -135,6 +135,8 @@ functions! {
     fn aclrtFree(address: Handle) -> i32;
     fn aclrtMallocHost(address: *mut Handle, size: usize) -> i32;
     fn aclrtFreeHost(address: Handle) -> i32;
+    fn aclrtHostRegister(address: Handle, size: u64, kind: u32, on_device: *mut Handle) -> i32;
+    fn aclrtHostUnregister(address: Handle) -> i32;
     fn aclrtGetMemInfo(attribute: u32, free: *mut usize, total: *mut usize) -> i32;
     fn aclrtMemGetAddressRange(address: Handle, base: *mut Handle, size: *mut usize) -> i32;
     fn aclrtMemcpy(dst: Handle, dst_max: usize, src: *const c_void, count: usize, kind: u32) -> i32;

@@ -5,8 +5,8 @@
 //! order that CANN demands. Each wrapper makes its own context current on the calling thread,
 //! and remembers that: do not mix them with raw CANN calls on one thread.
 //!
-//! The wrappers protect host memory. Keeping *device* memory and modules alive under queued work
-//! is the caller's job, because CANN frees without waiting for any stream.
+//! The wrappers protect host memory. Keeping *device* memory, registrations and modules alive under
+//! queued work is the caller's job, because CANN frees without waiting for any stream.
 
 #![allow(unsafe_code)]
 
@@ -24,6 +24,7 @@ mod loader;
 mod memory;
 mod profiler;
 mod runtime;
+mod shared_memory;
 mod stream;
 
 pub use context::{Context, Device};
@@ -38,4 +39,5 @@ pub use loader::{LoadError, load};
 pub use memory::{DeviceMemory, DeviceRange, Pages, PinnedMemory};
 pub use profiler::Profiler;
 pub use runtime::{Acl, DeviceAttribute, MemoryInfo, UserId};
+pub use shared_memory::SharedMemory;
 pub use stream::{Stream, StreamConfig};

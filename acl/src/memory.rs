@@ -23,7 +23,7 @@ const NORMAL_ONLY: u32 = 2;
 /// Added to a policy, it gives the form that peers can reach on a 310P.
 const P2P: u32 = 3;
 
-const OUT_OF_BOUNDS: Error = Error::Unusable("the range lies outside its memory");
+pub(crate) const OUT_OF_BOUNDS: Error = Error::Unusable("the range lies outside its memory");
 
 /// How an allocation sits in the device's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

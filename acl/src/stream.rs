@@ -4,12 +4,12 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::error::{OrIfMissing, report_release};
-use crate::functions::Raw;
+use crate::functions::{Handle, Raw};
 use crate::launch::launch;
 use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE};
 use crate::{
     Context, DeviceMemory, DeviceRange, Error, Event, Kernel, KernelCall, Pages, PinnedMemory,
-    Result,
+    Result, SharedMemory,
 };
 
 const STOP_ON_FAILURE: u64 = 1;
@@ -104,28 +104,49 @@ impl Stream {
 
     /// Queues a copy from the staging memory at `offset`.
     pub fn upload(&mut self, dst: DeviceRange<'_>, offset: usize) -> Result<()> {
-        let src = self.staging()?.start_of(&(offset..offset.saturating_add(dst.size)))?.cast();
-        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        let src = self.staging()?.start_of(&(offset..offset.saturating_add(dst.size)))?;
         // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
-        unsafe {
-            call!(
-                acl,
-                aclrtMemcpyAsync(dst.address, dst.size, src, dst.size, HOST_TO_DEVICE, stream)
-            )
-        }
+        unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
     }
 
     /// Queues a copy into the staging memory at `offset`.
     pub fn download(&mut self, offset: usize, src: DeviceRange<'_>) -> Result<()> {
-        let dst = self.staging()?.start_of(&(offset..offset.saturating_add(src.size)))?.cast();
-        let (acl, stream) = (self.context.enter()?, self.handle.0);
-        // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
-        unsafe {
-            call!(
-                acl,
-                aclrtMemcpyAsync(dst, src.size, src.address, src.size, DEVICE_TO_HOST, stream)
-            )
-        }
+        let dst = self.staging()?.start_of(&(offset..offset.saturating_add(src.size)))?;
+        // SAFETY: as in `upload`.
+        unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
+    }
+
+    /// Queues a copy from `offset` in memory that is registered with this stream's device.
+    pub fn upload_shared(
+        &mut self,
+        dst: DeviceRange<'_>,
+        src: &SharedMemory,
+        offset: usize,
+    ) -> Result<()> {
+        let src = src.start_of(&(offset..offset.saturating_add(dst.size)))?;
+        // SAFETY: both ranges were checked. The device reaches the host's through its registration.
+        unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
+    }
+
+    /// Queues a copy to `offset` in memory that is registered with this stream's device.
+    pub fn download_shared(
+        &mut self,
+        dst: &SharedMemory,
+        offset: usize,
+        src: DeviceRange<'_>,
+    ) -> Result<()> {
+        let dst = dst.start_of(&(offset..offset.saturating_add(src.size)))?;
+        // SAFETY: as in `upload_shared`.
+        unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
+    }
+
+    /// # Safety
+    ///
+    /// Both ranges have `size` bytes, and are what `kind` says.
+    unsafe fn copy_raw(&mut self, dst: Handle, src: Handle, size: usize, kind: u32) -> Result<()> {
+        let acl = self.context.enter()?;
+        // SAFETY: the caller's promise; the handle lives as long as `self`.
+        unsafe { call!(acl, aclrtMemcpyAsync(dst, size, src, size, kind, self.handle.0)) }
     }
 
     /// Queues a device copy. Within one chip both addresses must be 64-byte aligned; between

@@ -4,13 +4,13 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
+use futures_util::stream::{self, Stream, StreamExt};
 use npud_proto::MAX_INLINE_BYTES;
 use npud_proto::v1 as pb;
 
 use crate::command::{Command, into_data};
 use crate::handle::{Handle, Kind};
-use crate::{Client, Error, Result};
+use crate::{Client, Error, ErrorKind, Result};
 
 pub(crate) const UPLOAD_CHUNK: usize = 1 << 20;
 
@@ -114,11 +114,9 @@ impl Buffer {
         if size <= MAX_INLINE_BYTES as u64 {
             return into_data(Command::read(self.at(offset), size).call(self.client()).await?);
         }
-        let mut chunks = self.download(offset, size).await?;
-        let mut data = Vec::with_capacity(usize::try_from(size).unwrap_or_default());
-        while let Some(chunk) = chunks.try_next().await? {
-            data.extend_from_slice(&chunk);
-        }
+        self.at(offset).check_room(size)?;
+        let mut data = zeroed(size)?;
+        self.read_to_slice(offset, &mut data).await?;
         Ok(data.into())
     }
 
@@ -133,6 +131,9 @@ impl Buffer {
         size: u64,
         pieces: impl Stream<Item = Bytes> + Send + 'static,
     ) -> Result<()> {
+        if let Some(staging) = self.staging(offset, size).await {
+            return staging.upload(size, pieces).await;
+        }
         let header = pb::UploadRequest {
             dst: self.at(offset).encode(),
             size_bytes: size,
@@ -169,6 +170,14 @@ impl fmt::Debug for Buffer {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.info.fmt(formatter)
     }
+}
+
+pub(crate) fn zeroed(size: u64) -> Result<Vec<u8>> {
+    let zeros = usize::try_from(size).ok().and_then(|size| bytemuck::try_zeroed_vec(size).ok());
+    zeros.ok_or_else(|| {
+        let message = format!("could not allocate {size} bytes of host memory");
+        Error::new(ErrorKind::ResourceExhausted, "OUT_OF_MEMORY", message)
+    })
 }
 
 pub(crate) fn chunks(mut data: Bytes, most: usize) -> impl Iterator<Item = Bytes> + Send {

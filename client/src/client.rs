@@ -40,6 +40,8 @@ pub struct Client(pub(crate) Arc<Connection>);
 pub(crate) struct Connection {
     transport: Transport,
     identity: Identity,
+    /// Absent for a remote daemon.
+    pub socket_path: Option<PathBuf>,
     pub runtime: Runtime,
     pub notices: Notices,
     #[cfg(feature = "attach")]
@@ -86,15 +88,15 @@ impl Client {
 
     pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self> {
         let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
-        Self::connect_to(format!("unix://{}", path.display())).await
+        Self::connect_to(format!("unix://{}", path.display()), Some(path)).await
     }
 
     /// Connects to a daemon's `--plain-tcp` address.
     pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
-        Self::connect_to(format!("http://{address}")).await
+        Self::connect_to(format!("http://{address}"), None).await
     }
 
-    async fn connect_to(target: String) -> Result<Self> {
+    async fn connect_to(target: String, socket_path: Option<PathBuf>) -> Result<Self> {
         let unreachable = |error: tonic::transport::Error| {
             let message = format!("could not reach npud at {target}: {}", root_cause(&error));
             Error::new(ErrorKind::Unavailable, "UNREACHABLE", message)
@@ -129,6 +131,7 @@ impl Client {
         let client = Self(Arc::new(Connection {
             transport,
             identity,
+            socket_path,
             runtime: Runtime::current(),
             notices: Notices::default(),
             #[cfg(feature = "attach")]

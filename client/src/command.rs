@@ -184,6 +184,9 @@ impl Command {
             Kind::Barrier(request) => client.team_service().barrier(request).await.map(|_| None)?,
             Kind::Write(request) => client.memory_service().write(request).await.map(|_| None)?,
             Kind::Copy(request) => client.memory_service().copy(request).await.map(|_| None)?,
+            Kind::CopyHost(request) => {
+                client.memory_service().copy_host(request).await.map(|_| None)?
+            }
             Kind::Fill(request) => client.memory_service().fill(request).await.map(|_| None)?,
             Kind::Launch(request) => {
                 Some(Value::Timings(client.kernel_service().launch(request).await?.into_inner()))

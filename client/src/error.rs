@@ -86,6 +86,12 @@ impl Error {
         Err(Self::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message))
     }
 
+    /// For a stream that the caller knows nothing of.
+    pub(crate) fn without_commands(mut self) -> Self {
+        self.0.commands = None;
+        self
+    }
+
     pub fn kind(&self) -> ErrorKind {
         self.0.kind
     }
@@ -135,6 +141,12 @@ impl From<pb::Error> for Error {
             Code::Ok | Code::Unknown | Code::Internal | Code::DataLoss => ErrorKind::Internal,
         };
         Self(Box::new(Details { kind, error, commands: None }))
+    }
+}
+
+impl From<npud_ring::Corrupt> for Error {
+    fn from(problem: npud_ring::Corrupt) -> Self {
+        Self::new(ErrorKind::Internal, "RING_CORRUPT", format!("the ring is broken: {problem}"))
     }
 }
 

@@ -24,6 +24,7 @@
 //! The feature `attach` maps shared memory into this process, and publishes its own, through its
 //! own CANN. The feature `sim` does the same through the simulator.
 
+mod binding;
 mod buffer;
 mod client;
 mod command;
@@ -31,13 +32,17 @@ mod device;
 mod error;
 mod event;
 mod handle;
+mod host_buffer;
+mod host_copy;
 mod launch;
+mod link;
 #[cfg(feature = "attach")]
 mod local;
 mod module;
 mod notice;
 mod set;
 mod share;
+mod staging;
 mod stream;
 mod submission;
 mod symmetric;
@@ -50,6 +55,7 @@ pub use command::{Signal, Transfer, Wait};
 pub use device::{Device, VISIBLE_DEVICES};
 pub use error::{Error, ErrorKind, FailedCommands, Result};
 pub use event::Event;
+pub use host_buffer::HostBuffer;
 pub use launch::{Argument, Launch, TritonLayout};
 #[cfg(feature = "attach")]
 pub use local::{AttachedSet, LocalMemory, Mapping, Publication};

@@ -1,8 +1,8 @@
-//! An ordered queue of commands, sent in batches through `Submit`.
+//! An ordered queue of commands, sent through a ring or in batches through `Submit`.
 
 use std::pin::Pin;
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -12,6 +12,7 @@ use npud_proto::MAX_INLINE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
 use tokio::sync::oneshot;
 
+use crate::binding::Binding;
 use crate::buffer::chunks;
 use crate::command::{Command, Output, into_data, into_durations, into_word, into_words};
 use crate::handle::{self, Handle};
@@ -31,7 +32,7 @@ pub struct Stream {
     handle: Arc<Handle>,
     device: u32,
     submission: Arc<Submission>,
-    _closer: Arc<Closer>,
+    _binding: Arc<Binding>,
 }
 
 #[derive(Clone, Copy, Debug, Default)]
@@ -42,25 +43,24 @@ pub struct StreamOptions {
     pub fast_sync: bool,
 }
 
-struct Closer(Arc<Submission>);
-
-impl Drop for Closer {
-    fn drop(&mut self) {
-        self.0.close();
-    }
-}
-
 /// The result of a queued command. Dropping it does not cancel the command.
 #[must_use = "await it for the result"]
 pub struct Pending<T> {
     outcome: oneshot::Receiver<Result<Output>>,
     convert: fn(Output) -> Result<T>,
+    /// Taken by the first poll.
+    submission: Weak<Submission>,
 }
 
 impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
     fn poll(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<Result<T>> {
+        if self.outcome.is_empty()
+            && let Some(submission) = std::mem::take(&mut self.submission).upgrade()
+        {
+            submission.spin_until(|| !self.outcome.is_empty());
+        }
         self.outcome
             .poll_unpin(context)
             .map(|outcome| (self.convert)(outcome.unwrap_or_else(|_| Err(dropped()))?))
@@ -99,34 +99,14 @@ impl Device {
 }
 
 impl Stream {
-    /// Opens the stream's `Submit` call.
     pub(crate) async fn bind(handle: Arc<Handle>, device: u32) -> Result<Self> {
-        let submission = Submission::new(handle.id);
-        let closer = Arc::new(Closer(submission.clone()));
-        let stream = Self {
-            handle: handle.clone(),
-            device,
-            submission: submission.clone(),
-            _closer: closer,
-        };
-        let sending = submission.clone();
-        let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
-        let mut responses = handle.client.stream_service().submit(batches).await?.into_inner();
-        tokio::spawn(async move {
-            // The stream is destroyed only once the daemon has had every batch: it counts the
-            // recordings of events among them, as this end has.
-            let _handle = handle;
-            loop {
-                match responses.message().await {
-                    Ok(Some(response)) => submission.receive(response),
-                    Ok(None) => {
-                        return submission.end(Error::disconnected("the Submit call ended"));
-                    }
-                    Err(status) => return submission.end(status.into()),
-                }
-            }
-        });
-        Ok(stream)
+        let binding = Arc::new(Binding::open(handle.clone()).await?);
+        Ok(Self { handle, device, submission: binding.0.clone(), _binding: binding })
+    }
+
+    /// Whether its commands travel through shared memory, rather than through `Submit`.
+    pub fn uses_ring(&self) -> bool {
+        self.submission.uses_ring()
     }
 
     pub fn handle(&self) -> u64 {
@@ -161,14 +141,14 @@ impl Stream {
         self.submission.push(command, None, || ()).await
     }
 
-    async fn queue_for<T>(
+    pub(crate) async fn queue_for<T>(
         &self,
         command: Command,
         convert: fn(Output) -> Result<T>,
     ) -> Result<Pending<T>> {
         let (reply, outcome) = oneshot::channel();
         self.submission.push(command, Some(reply), || ()).await?;
-        Ok(Pending { outcome, convert })
+        Ok(Pending { outcome, convert, submission: Arc::downgrade(&self.submission) })
     }
 
     /// Writes any amount, as one command for each 2 MiB.
@@ -259,11 +239,15 @@ impl Stream {
 
     /// Waits until everything queued so far has completed.
     pub async fn synchronize(&self) -> Result<()> {
+        self.checkpoint().await?.await
+    }
+
+    pub(crate) async fn checkpoint(&self) -> Result<Pending<()>> {
         let command = Command {
             kind: Kind::Synchronize(pb::SynchronizeRequest::default()),
             uses: Vec::new(),
         };
-        self.queue_for(command, |_| Ok(())).await?.await
+        self.queue_for(command, |_| Ok(())).await
     }
 
     /// Stops the running command and drops the rest. That is a failure, to be acknowledged.

@@ -1,27 +1,30 @@
-//! The client's half of one `Submit` call: batching, credits, and matching results to commands.
+//! The client's half of one `Submit` call or ring: credits, and matching results to commands.
 
 use std::collections::VecDeque;
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1 as pb;
-use parking_lot::Mutex;
+use npud_ring::{Corrupt, Order};
+use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
 use crate::command::{Command, Output};
 use crate::handle::Handle;
+use crate::link::Link;
 use crate::{Error, ErrorKind, Result};
 
-/// A batch grows until the connection takes it, or until it is this large.
-const BATCH_BYTES: u64 = 64 << 10;
+/// How long a caller polls a ring for its result, before it sleeps.
+const SPIN: Duration = Duration::from_micros(50);
 /// What a batch adds to its commands' own encoding.
 const FRAMING_BYTES: u64 = 64;
 
 pub(crate) type Reply = oneshot::Sender<Result<Output>>;
 
-#[derive(Default)]
 pub(crate) struct Submission {
     state: Mutex<State>,
     /// Credit has returned, or the stream has failed.
@@ -29,11 +32,8 @@ pub(crate) struct Submission {
     pub external_id: AtomicU64,
 }
 
-#[derive(Default)]
 struct State {
-    unsent: VecDeque<pb::SubmitRequest>,
-    newest_batch_bytes: u64,
-    sender: Option<Waker>,
+    link: Link,
     credits: pb::Credits,
     /// The commands that have not ended, of which the last has the number `numbered`.
     unfinished: VecDeque<Unfinished>,
@@ -42,8 +42,8 @@ struct State {
     failure: Option<Error>,
     /// The call is over, so the failure is for good.
     ended: bool,
-    /// Nothing follows what is unsent.
-    closed: bool,
+    /// No spin has been in vain since the last command with a result was queued.
+    may_spin: bool,
 }
 
 struct Unfinished {
@@ -53,14 +53,22 @@ struct Unfinished {
 }
 
 impl Submission {
-    pub fn new(stream: u64) -> Arc<Self> {
-        let submission = Self::default();
-        submission
-            .state
-            .lock()
-            .unsent
-            .push_back(pb::SubmitRequest { stream, ..Default::default() });
-        Arc::new(submission)
+    pub fn new(link: Link) -> Arc<Self> {
+        let state = State {
+            link,
+            credits: pb::Credits::default(),
+            unfinished: VecDeque::new(),
+            unfinished_bytes: 0,
+            numbered: 0,
+            failure: None,
+            ended: false,
+            may_spin: false,
+        };
+        Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), external_id: 0.into() })
+    }
+
+    pub fn uses_ring(&self) -> bool {
+        matches!(self.state.lock().link, Link::Ring(_))
     }
 
     /// Queues a command once there is credit for it, and calls `on_queued` in the same step.
@@ -80,8 +88,8 @@ impl Submission {
         }
         // A caller that never has to wait would otherwise starve the connection's task.
         tokio::task::coop::consume_budget().await;
+        let mut changed = pin!(None);
         loop {
-            let changed = self.changed.notified();
             {
                 let mut state = self.state.lock();
                 if let Some(failure) = &state.failure {
@@ -90,70 +98,107 @@ impl Submission {
                 if (state.unfinished.len() as u64) < state.credits.commands
                     && state.unfinished_bytes + bytes <= state.credits.bytes
                 {
-                    state.queue(command, Unfinished { bytes, _uses: uses, reply });
+                    state.may_spin |= reply.is_some();
+                    state.unfinished_bytes += bytes;
+                    state.unfinished.push_back(Unfinished { bytes, _uses: uses, reply });
+                    self.send(&mut state, Order::Command(command), bytes);
                     on_queued();
                     return Ok(());
                 }
+                changed.set(Some(self.changed.notified()));
             }
-            changed.await;
+            if let Some(changed) = changed.as_mut().as_pin_mut() {
+                changed.await;
+            }
+        }
+    }
+
+    fn send(&self, state: &mut State, order: Order, bytes: u64) {
+        let next_number = state.numbered + 1;
+        state.numbered += u64::from(matches!(order, Order::Command(_)));
+        match state.link.send(order, bytes, next_number) {
+            Ok(true) => {}
+            Ok(false) => self.settle(state),
+            Err(problem) => self.end_locked(state, problem.into()),
         }
     }
 
     pub fn poll_batch(&self, context: &Context<'_>) -> Poll<Option<pb::SubmitRequest>> {
-        let mut state = self.state.lock();
-        match state.unsent.pop_front() {
-            None if !state.ended && !state.closed => {
-                state.sender = Some(context.waker().clone());
-                Poll::Pending
-            }
-            batch => Poll::Ready(batch),
-        }
+        self.state.lock().link.poll_batch(context)
     }
 
     pub fn receive(&self, response: pb::SubmitResponse) {
-        let mut state = self.state.lock();
-        state.credits = response.credits.unwrap_or(state.credits);
-        let mut results = response.results.into_iter().peekable();
-        let oldest = state.numbered + 1 - state.unfinished.len() as u64;
-        for number in oldest..=response.completed_through {
-            let Some(Unfinished { bytes, reply, _uses }) = state.unfinished.pop_front() else {
-                break;
-            };
-            state.unfinished_bytes -= bytes;
-            drop(_uses);
-            let output =
-                results.next_if(|result| result.number == number).and_then(|result| result.value);
-            if let Some(reply) = reply {
-                let _ = reply.send(Ok(output));
-            }
-        }
-        if let Some(failure) = response.failure {
-            state.fail(failure.into());
-        }
-        drop(state);
+        self.state.lock().receive(response);
         self.changed.notify_waiters();
     }
 
-    pub fn end(&self, cause: Error) {
-        let mut state = self.state.lock();
-        if !std::mem::replace(&mut state.ended, true) {
-            state.unsent.clear();
-            state.fail(cause);
-            state.wake_sender();
+    /// For when the ring's bell has rung.
+    pub fn attend_ring(&self) {
+        self.settle(&mut self.state.lock());
+    }
+
+    /// Moves what can be moved through the ring, and asks for the bell.
+    fn settle(&self, state: &mut State) {
+        loop {
+            self.exchange(state);
+            if state.link.ring().is_none_or(|ring| ring.may_sleep()) {
+                return;
+            }
         }
-        drop(state);
+    }
+
+    fn exchange(&self, state: &mut State) {
+        match state.exchange() {
+            Ok(true) => self.changed.notify_waiters(),
+            Ok(false) => {}
+            Err(problem) => self.end_locked(state, problem.into()),
+        }
+    }
+
+    /// Polls the ring for a moment, since a sleep and a bell cost more than a short command does.
+    pub fn spin_until(&self, is_done: impl Fn() -> bool) {
+        let mut state = self.state.lock();
+        let may_spin = state.may_spin;
+        let Some(ring) = state.link.ring().filter(|_| may_spin) else { return };
+        ring.stay_awake();
+        let start = Instant::now();
+        loop {
+            self.exchange(&mut state);
+            if is_done() {
+                break;
+            }
+            if start.elapsed() > SPIN {
+                state.may_spin = false;
+                break;
+            }
+            MutexGuard::unlocked(&mut state, std::thread::yield_now);
+        }
+        self.settle(&mut state);
+    }
+
+    pub fn end(&self, cause: Error) {
+        self.end_locked(&mut self.state.lock(), cause);
+    }
+
+    fn end_locked(&self, state: &mut State, cause: Error) {
+        if !std::mem::replace(&mut state.ended, true) {
+            state.link.end();
+            state.fail(cause);
+        }
         self.changed.notify_waiters();
     }
 
     pub fn close(&self) {
-        let mut state = self.state.lock();
-        state.request_cancel();
-        state.closed = true;
-        state.wake_sender();
+        self.cancel();
+        self.send(&mut self.state.lock(), Order::Close, 0);
     }
 
+    /// It travels with the commands, so it cannot overtake an acknowledgement.
     pub fn cancel(&self) {
-        self.state.lock().request_cancel();
+        let mut state = self.state.lock();
+        if state.failure.is_none() {
+            self.send(&mut state, Order::Cancel, 0);
+        }
     }
 
     pub async fn failure(&self) -> Error {
@@ -172,49 +217,44 @@ impl Submission {
             return state.failure.clone();
         }
         let failure = state.failure.take()?;
-        state.start_batch(true);
-        state.wake_sender();
+        self.send(&mut state, Order::Acknowledge, 0);
         Some(failure)
     }
 }
 
 impl State {
-    fn start_batch(&mut self, acknowledge: bool) {
-        self.unsent.push_back(pb::SubmitRequest {
-            first_number: self.numbered + 1,
-            acknowledge,
-            ..Default::default()
-        });
-        self.newest_batch_bytes = 0;
+    /// Returns whether a report came.
+    fn exchange(&mut self) -> std::result::Result<bool, Corrupt> {
+        let mut received = false;
+        while let Some(ring) = self.link.ring() {
+            if !ring.is_flushed() {
+                ring.flush()?;
+            }
+            let Some(response) = ring.receive()? else { break };
+            self.receive(response);
+            received = true;
+        }
+        Ok(received)
     }
 
-    fn queue(&mut self, command: pb::Command, unfinished: Unfinished) {
-        if self.unsent.is_empty() || self.newest_batch_bytes + unfinished.bytes > BATCH_BYTES {
-            self.start_batch(false);
+    fn receive(&mut self, response: pb::SubmitResponse) {
+        self.credits = response.credits.unwrap_or(self.credits);
+        let mut results = response.results.into_iter().peekable();
+        let oldest = self.numbered + 1 - self.unfinished.len() as u64;
+        for number in oldest..=response.completed_through {
+            let Some(Unfinished { bytes, reply, _uses }) = self.unfinished.pop_front() else {
+                break;
+            };
+            self.unfinished_bytes -= bytes;
+            drop(_uses);
+            let output =
+                results.next_if(|result| result.number == number).and_then(|result| result.value);
+            if let Some(reply) = reply {
+                let _ = reply.send(Ok(output));
+            }
         }
-        self.newest_batch_bytes += unfinished.bytes;
-        self.unfinished_bytes += unfinished.bytes;
-        self.numbered += 1;
-        self.unfinished.push_back(unfinished);
-        if let Some(batch) = self.unsent.back_mut() {
-            batch.commands.push(command);
-        }
-        self.wake_sender();
-    }
-
-    /// It travels with the batches, so it cannot overtake an acknowledgement.
-    fn request_cancel(&mut self) {
-        if self.failure.is_none() {
-            self.unsent.push_back(pb::SubmitRequest { cancel: true, ..Default::default() });
-            // Later commands belong behind it, in a batch of their own.
-            self.newest_batch_bytes = BATCH_BYTES;
-            self.wake_sender();
-        }
-    }
-
-    fn wake_sender(&mut self) {
-        if let Some(sender) = self.sender.take() {
-            sender.wake();
+        if let Some(failure) = response.failure {
+            self.fail(failure.into());
         }
     }
 

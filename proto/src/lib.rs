@@ -85,15 +85,19 @@ impl v1::Address {
 impl v1::Command {
     /// What this command counts against [`v1::Credits::bytes`].
     pub fn credit_bytes(&self) -> u64 {
-        let returned = match &self.kind {
+        prost::Message::encoded_len(self) as u64 + self.returned_bytes()
+    }
+
+    /// The part of that which is not its own encoding.
+    pub fn returned_bytes(&self) -> u64 {
+        match &self.kind {
             Some(v1::command::Kind::Read(read)) => read.size_bytes.min(MAX_INLINE_BYTES as u64),
             // The most that a duration encodes to.
             Some(v1::command::Kind::Launch(launch)) if launch.timed => {
                 20 * u64::from(launch.repeat.clamp(1, 1000))
             }
             _ => 0,
-        };
-        prost::Message::encoded_len(self) as u64 + returned
+        }
     }
 }
 

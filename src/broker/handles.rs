@@ -16,7 +16,7 @@ use super::sets::{Draft, ResidentSet};
 use super::share::Share;
 use super::streams::NamedStream;
 use super::teams::Member;
-use crate::device::{Buffer, Event, Function, Profiler};
+use crate::device::{Buffer, Event, Function, HostBuffer, Profiler};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
@@ -30,6 +30,7 @@ pub enum Owner {
 #[derive(Clone)]
 pub enum Object {
     Buffer(HeldBuffer),
+    HostBuffer(Arc<HostBuffer>),
     Module(Arc<[pb::Function]>),
     Profiler(Arc<Profiler>),
     Function(Arc<Function>),

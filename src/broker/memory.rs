@@ -49,6 +49,9 @@ impl Call {
     }
 
     pub fn free(&self, handle: u64) -> Result<()> {
+        if self.host_buffer(handle).is_ok() {
+            return self.take("buffer", handle, |_| Some(()));
+        }
         self.reachable_buffer(handle, |held, owner| match owner {
             _ if !self.owns(owner) => Err(super::grants::not_the_owner("free a buffer")),
             Owner::User(_) => Err(in_a_set("evict the set")),

@@ -13,6 +13,7 @@ mod events;
 mod fields;
 mod grants;
 mod handles;
+mod host_buffers;
 mod identity;
 mod kernel_object;
 mod kernels;
@@ -24,9 +25,11 @@ mod process;
 mod publications;
 mod request_ids;
 mod resolver;
+mod ring;
 mod sets;
 mod share;
 mod streams;
+mod submission;
 mod submit;
 mod subscriptions;
 mod teams;
@@ -56,6 +59,8 @@ pub struct Settings {
     pub launch_path: LaunchPath,
     /// CANN's profiler writes below this, and is off without it.
     pub profile_dir: Option<PathBuf>,
+    /// Whether local clients get rings and shared host buffers.
+    pub shared_memory: bool,
     pub lease_idle_time: Duration,
     pub chip_idle_time: Duration,
     /// Passed on to clients as it is.
@@ -75,6 +80,9 @@ pub struct Broker {
     set_names: Arc<directory::Directory>,
     forming_teams: teams::Lobby,
     profiling: Arc<Semaphore>,
+    host_usage: Arc<parking_lot::Mutex<host_buffers::HostUsage>>,
+    /// A ring's commands are resolved on a worker, outside the runtime.
+    runtime: tokio::runtime::Handle,
     stopping: CancellationToken,
 }
 
@@ -93,6 +101,8 @@ impl Broker {
             set_names: Default::default(),
             forming_teams: Default::default(),
             profiling: Arc::new(Semaphore::new(1)),
+            host_usage: Default::default(),
+            runtime: tokio::runtime::Handle::current(),
             stopping: CancellationToken::new(),
         });
         let for_leases = broker.clone();

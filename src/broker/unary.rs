@@ -33,6 +33,7 @@ pub fn stream_of(kind: &Kind) -> u64 {
         Kind::Quiet(request) => request.stream,
         Kind::Barrier(request) => request.stream,
         Kind::Mark(request) => request.stream,
+        Kind::CopyHost(request) => request.stream,
     }
 }
 
@@ -50,6 +51,7 @@ fn team_of(kind: &Kind) -> Option<u64> {
         Kind::Write(request) => in_address(request.dst),
         Kind::Read(request) => in_address(request.src),
         Kind::Fill(request) => in_address(request.dst),
+        Kind::CopyHost(request) => in_address(request.device),
         Kind::Copy(request) => in_transfers(&request.transfers),
         Kind::Signal(request) => in_address(request.update?.word),
         Kind::PutSignal(request) => {

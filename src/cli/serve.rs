@@ -128,6 +128,7 @@ async fn serve(args: &Args, config: &Config) -> anyhow::Result<()> {
         launch_timeout: options.launch_timeout,
         launch_path,
         profile_dir,
+        shared_memory: !options.no_shared_memory,
         lease_idle_time: options.lease_idle_time,
         chip_idle_time: options.chip_idle_time,
         simulator_dir: simulator

@@ -42,6 +42,9 @@ pub struct Options {
     /// Refuse trace subscriptions, and give replies no correlation id
     #[arg(long)]
     pub no_tracing: bool,
+    /// Give local clients no rings or shared host buffers: they use gRPC alone
+    #[arg(long)]
+    pub no_shared_memory: bool,
     /// How long a kernel may run, if its launch states no timeout
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
     pub launch_timeout: Duration,

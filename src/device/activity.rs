@@ -23,6 +23,11 @@ impl Command {
             }
             Self::Write { data, .. } => (Kind::Copy, fixed("write"), data.len() as u64),
             Self::Read { size, .. } => (Kind::Copy, fixed("read"), *size as u64),
+            Self::HostCopy(copy) => (
+                Kind::Copy,
+                fixed(if copy.to_host { "read" } else { "write" }),
+                copy.range.len() as u64,
+            ),
             Self::Fill { size, .. } => (Kind::Fill, fixed("fill"), *size),
             Self::Put(put) => {
                 let sizes = put

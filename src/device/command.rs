@@ -10,7 +10,7 @@ use npud_proto::v1::{LaunchResponse, MarkKind, Satisfied};
 use tokio::sync::{Mutex, OwnedMutexGuard};
 
 use super::event::{Recording, Stamp};
-use super::{Buffer, BufferKind, Event, Function, OpenChip};
+use super::{Buffer, BufferKind, Event, Function, HostBuffer, OpenChip};
 use crate::error::{Error, Result};
 
 pub enum Command {
@@ -28,6 +28,7 @@ pub enum Command {
         value: u8,
     },
     Put(Box<Put>),
+    HostCopy(HostCopy),
     Launch(Launch),
     /// Adds the chip's addend to a word. Only a worker makes these.
     Reduce(Place),
@@ -73,6 +74,14 @@ pub struct Transfer {
     pub dst: Place,
     pub src: Place,
     pub size: u64,
+}
+
+pub struct HostCopy {
+    pub device: Place,
+    pub host: Arc<HostBuffer>,
+    /// Within `host`.
+    pub range: std::ops::Range<usize>,
+    pub to_host: bool,
 }
 
 pub struct Launch {
@@ -161,6 +170,7 @@ impl Command {
             Self::Write { dst: place, .. }
             | Self::Read { src: place, .. }
             | Self::Fill { dst: place, .. }
+            | Self::HostCopy(HostCopy { device: place, .. })
             | Self::Reduce(place) => Some(place.chip()),
             Self::Wait { waits, .. } => waits.first().map(|wait| wait.word.chip()),
             Self::Put(put) => {
@@ -212,6 +222,16 @@ impl Output {
 impl From<Put> for Command {
     fn from(put: Put) -> Self {
         Self::Put(Box::new(put))
+    }
+}
+
+impl HostCopy {
+    /// Takes up to `most` bytes off its front.
+    pub(super) fn split_off_front(&mut self, most: usize) -> Self {
+        let range = self.range.start..self.range.start + self.range.len().min(most);
+        let device = self.device.clone();
+        (self.range.start, self.device.offset) = (range.end, device.offset + range.len() as u64);
+        Self { device, host: self.host.clone(), range, to_host: self.to_host }
     }
 }
 

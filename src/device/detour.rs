@@ -16,8 +16,8 @@ use tokio::sync::oneshot;
 use super::pool::BorrowedQueue;
 use super::worker::Message;
 use super::{
-    Buffer, Command, Once, OpenChip, Output, Place, Put, Quorum, Tenant, Ticket, Transfer, Update,
-    Wait,
+    Buffer, Command, HostCopy, Once, OpenChip, Output, Place, Put, Quorum, Tenant, Ticket,
+    Transfer, Update, Wait,
 };
 use crate::error::{Code, Error, Result};
 
@@ -156,6 +156,21 @@ pub fn write_elsewhere(writes: Vec<(Place, Bytes)>, tenant: &Arc<Tenant>) -> Det
 
 pub fn read(src: Place, size: usize, tenant: &Arc<Tenant>) -> Detour {
     Detour::finishing(read_anywhere(src, size, tenant.clone()))
+}
+
+/// One piece, whose device memory this stream's queue cannot reach from the host.
+pub fn copy_host(piece: HostCopy, tenant: &Arc<Tenant>) -> Detour {
+    if !piece.device.is_remote() {
+        return Detour::continuing(Command::HostCopy(piece).run(tenant));
+    }
+    let (HostCopy { device, host, range, to_host }, tenant) = (piece, tenant.clone());
+    Detour::continuing(async move {
+        if !to_host {
+            return write_anywhere(device, host.read(range)?.into(), tenant).await.map(drop);
+        }
+        let data = read_anywhere(device, range.len(), tenant).await?.into_data();
+        Ok(host.write(range.start, &data)?)
+    })
 }
 
 pub fn fill_piece(dst: Place, size: u64, value: u8, tenant: &Arc<Tenant>) -> Detour {

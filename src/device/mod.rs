@@ -9,7 +9,9 @@ mod command;
 mod controls;
 mod detour;
 mod event;
+mod feeds;
 mod host;
+mod host_buffer;
 mod import_guard;
 mod issue;
 mod lane;
@@ -27,11 +29,13 @@ mod worker;
 pub use buffer::{Buffer, BufferKind, Importer};
 pub use chip::OpenChip;
 pub use command::{
-    Command, Comparison, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum, Ticket,
-    Transfer, Update, UpdateOp, Wait,
+    Command, Comparison, HostCopy, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum,
+    Ticket, Transfer, Update, UpdateOp, Wait,
 };
 pub use controls::Profiler;
 pub use event::Event;
+pub use feeds::{Feed, Watcher};
 pub use host::Host;
+pub use host_buffer::HostBuffer;
 pub use module::{Function, Symbol};
 pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};

@@ -4,15 +4,16 @@
 //! each segment but the newest ends in an event that can be polled.
 
 use std::collections::VecDeque;
+use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use npud_acl::{Context, Device, DeviceRange, Event, EventKind, Stream, StreamConfig};
 
-use super::Launch;
 use super::event::Stamp;
 use super::staging::{STAGING_BYTES, StagingRing};
+use super::{HostBuffer, HostCopy, Launch};
 use crate::error::{Code, Error, Result};
 
 /// Far below the hardware's 2,013 entries, where queuing would block: a task may take several.
@@ -58,11 +59,17 @@ struct Segment {
     jobs: usize,
     staged_bytes: usize,
     staging_position: usize,
-    /// Where its last job's data lies in the staging memory.
-    readback: Option<std::ops::Range<usize>>,
+    /// Where its last task leaves data in the staging memory, and where that goes.
+    readback: Option<(Range<usize>, Readback)>,
     launches: usize,
     /// The sum of its launches' timeouts.
     allowance: Option<Duration>,
+}
+
+pub enum Readback {
+    Output,
+    /// A host buffer, at this offset.
+    Into(Arc<HostBuffer>, usize),
 }
 
 pub enum Polled {
@@ -209,6 +216,19 @@ impl DeviceQueue {
         Ok(self.stream.copy(dst, src)?)
     }
 
+    /// The host buffer is registered with this chip.
+    pub fn copy_host(
+        &mut self,
+        HostCopy { device, host, range, to_host }: &HostCopy,
+    ) -> Result<()> {
+        let device = device.range(0, range.len() as u64)?;
+        self.segment_for_task(false)?;
+        Ok(match to_host {
+            true => self.stream.download_shared(host, range.start, device),
+            false => self.stream.upload_shared(device, host, range.start),
+        }?)
+    }
+
     pub fn fill(&mut self, dst: DeviceRange<'_>, value: u8) -> Result<()> {
         self.segment_for_task(false)?;
         Ok(self.stream.fill(dst, value)?)
@@ -237,10 +257,16 @@ impl DeviceQueue {
     }
 
     /// Has the staging memory in `range` returned when the newest task has completed.
-    pub fn read_back(&mut self, range: std::ops::Range<usize>) {
+    pub fn read_back(&mut self, range: Range<usize>, destination: Readback) {
         if let Some(newest) = self.segments.back_mut() {
-            (newest.readback, newest.sealed) = (Some(range), true);
+            (newest.readback, newest.sealed) = (Some((range, destination)), true);
         }
+    }
+
+    pub fn owes_host_buffer(&self) -> bool {
+        self.segments
+            .iter()
+            .any(|segment| matches!(segment.readback, Some((_, Readback::Into(..)))))
     }
 
     /// Looks at the oldest segment. An error is the device's, and halts the stream for good.
@@ -262,8 +288,14 @@ impl DeviceQueue {
                 _ => Polled::Running,
             });
         }
-        let data = match oldest.readback.clone() {
-            Some(range) => Some(self.stream.staging()?.read(range)?.into()),
+        let data = match &oldest.readback {
+            Some((range, Readback::Output)) => {
+                Some(self.stream.staging()?.read(range.clone())?.into())
+            }
+            Some((range, Readback::Into(host, offset))) => {
+                host.unstage(*offset, self.stream.staging()?, range.clone())?;
+                None
+            }
             None => None,
         };
         let oldest = self.segments.pop_front().unwrap_or_default();

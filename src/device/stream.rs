@@ -8,7 +8,7 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::pool::BorrowedQueue;
 use super::worker::{LaneMessage, Message};
-use super::{Command, OpenChip, Output};
+use super::{Command, OpenChip, Output, Watcher};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 use crate::trace::Activity;
@@ -139,6 +139,11 @@ impl Stream {
 
     pub fn chip(&self) -> &Arc<OpenChip> {
         &self.chip
+    }
+
+    /// Of the worker that runs it.
+    pub fn watcher(&self) -> Watcher {
+        Watcher(self.chip.worker.clone())
     }
 
     fn send(&self, message: LaneMessage) {

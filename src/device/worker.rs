@@ -9,6 +9,7 @@ use std::{io, thread};
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
+use super::feeds::{Feed, Feeds};
 use super::lane::{Lane, LaneKind, Need};
 use super::pool::{BorrowedQueue, Slot};
 use super::stream::next_id;
@@ -33,6 +34,7 @@ pub enum Message {
     Update(Update, oneshot::Sender<Result<()>>),
     EndWaits { buffer: u64, range: std::ops::Range<u64>, cause: Error },
     Wait(Wait, oneshot::Sender<Result<i32>>),
+    Watch(Arc<dyn Feed>),
 }
 
 pub enum LaneMessage {
@@ -89,6 +91,7 @@ struct Worker {
     timers: BTreeSet<(Instant, u64)>,
     updates: Updates,
     waits: Waits,
+    feeds: Feeds,
 }
 
 struct Scheduled {
@@ -117,12 +120,13 @@ impl Worker {
             self.fire_timers(now);
             self.updates.advance(&mut self.waits);
             self.waits.poll_if_due(now);
-            if self.give_turns() || received > 0 {
-                last_moved = now;
+            // The feeds come last, so that none is released with a report unread.
+            if self.give_turns() | self.feeds.pump(now) || received > 0 {
+                last_moved = Instant::now();
                 continue;
             }
             let quiet = now - last_moved;
-            if quiet < SPIN {
+            if quiet < SPIN || !self.feeds.release_all() {
                 thread::yield_now();
                 continue;
             }
@@ -180,6 +184,7 @@ impl Worker {
             Message::Update(update, reply) => self.updates.receive(update, reply, &mut self.waits),
             Message::EndWaits { buffer, range, cause } => self.waits.end(buffer, range, &cause),
             Message::Wait(wait, reply) => self.waits.add(wait, reply),
+            Message::Watch(feed) => self.feeds.add(feed),
         }
     }
 

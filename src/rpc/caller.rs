@@ -42,12 +42,15 @@ impl Api {
                 })
                 .transpose()
         };
-        let lease = number(LEASE_KEY)?;
-        let mut origin = peer.origin(lease, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
+        Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
+    }
+
+    pub fn caller(&self, peer: Arc<Peer>, lease: Option<u64>, external_id: u64) -> Caller<'_> {
+        let mut origin = peer.origin(lease, external_id);
         if lease.is_none() && trace::is_watched() {
             origin.lease = self.0.default_lease_of(&peer).unwrap_or(0);
         }
-        Ok(Caller { broker: &self.0, peer, lease, origin })
+        Caller { broker: &self.0, peer, lease, origin }
     }
 }
 
@@ -68,14 +71,20 @@ impl Caller<'_> {
 }
 
 impl Exit {
-    pub fn reply<T>(self, outcome: Result<T>) -> std::result::Result<Response<T>, Status> {
+    /// Gives its correlation id.
+    pub fn end(self, error: Option<&Error>) -> u64 {
         if let Some(activity) = self.activity {
-            activity.end(outcome.as_ref().err());
+            activity.end(error);
         }
+        self.correlation_id
+    }
+
+    pub fn reply<T>(self, outcome: Result<T>) -> std::result::Result<Response<T>, Status> {
+        let correlation_id = self.end(outcome.as_ref().err());
         let mut reply = outcome.map(Response::new).map_err(Status::from);
-        if self.correlation_id != 0 {
+        if correlation_id != 0 {
             let metadata = reply.as_mut().map_or_else(Status::metadata_mut, Response::metadata_mut);
-            metadata.insert(CORRELATION_KEY, self.correlation_id.into());
+            metadata.insert(CORRELATION_KEY, correlation_id.into());
         }
         reply
     }

@@ -9,12 +9,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
-use futures_util::Stream;
+use futures_util::{Stream, StreamExt};
+use npud_ring::handshake;
 use tokio::net::{TcpListener, UnixListener, UnixSocket, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio_stream::wrappers::UnboundedReceiverStream;
 
+use super::caller::Api;
 use super::connection::Connection;
 use super::credentials::identify;
+use super::shared_memory;
 use crate::broker::Peer;
 use crate::limits;
 
@@ -59,32 +63,47 @@ impl Listeners {
         self.tcp.as_ref()?.local_addr().ok()
     }
 
-    pub(super) fn incoming(self) -> impl Stream<Item = io::Result<Connection>> {
+    /// The connections that speak gRPC. Each has a task until that is known, so that a silent one
+    /// holds up no other.
+    pub(super) fn incoming(self, api: Arc<Api>) -> impl Stream<Item = io::Result<Connection>> {
+        let (ready, connections) = mpsc::unbounded_channel();
         let slots = Arc::new(Semaphore::new(limits::CONNECTIONS.most));
-        futures_util::stream::unfold((self, slots), |(listeners, slots)| async {
-            loop {
-                match listeners.accept(slots.clone().acquire_owned().await.ok()?).await {
-                    Ok(connection) => return Some((Ok(connection), (listeners, slots))),
-                    Err(error) => tracing::warn!(%error, "could not accept a connection"),
+        let accepting = async move {
+            while let Ok(slot) = slots.clone().acquire_owned().await {
+                if let Err(error) = self.accept(slot, &api, &ready).await {
+                    tracing::warn!(%error, "could not accept a connection");
+                    tokio::time::sleep(ACCEPT_PAUSE).await;
                 }
-                tokio::time::sleep(ACCEPT_PAUSE).await;
             }
-        })
+        };
+        UnboundedReceiverStream::new(connections).map(Ok).take_until(accepting)
     }
 
-    async fn accept(&self, slot: OwnedSemaphorePermit) -> io::Result<Connection> {
+    async fn accept(
+        &self,
+        slot: OwnedSemaphorePermit,
+        api: &Arc<Api>,
+        ready: &mpsc::UnboundedSender<Connection>,
+    ) -> io::Result<()> {
         tokio::select! {
             accepted = self.unix.accept() => {
                 let (socket, _) = accepted?;
-                let peer = identify(&socket)?;
-                Ok(Connection::new(socket, peer, slot))
+                let (peer, api, ready) = (identify(&socket)?, api.clone(), ready.clone());
+                tokio::spawn(async move {
+                    if handshake::is_asking(&socket).await? {
+                        return shared_memory::serve(&api, socket, Arc::new(peer), slot).await;
+                    }
+                    let _ = ready.send(Connection::new(socket, peer, slot));
+                    Ok(())
+                });
             }
             Some(accepted) = async { Some(self.tcp.as_ref()?.accept().await) } => {
                 let (socket, _) = accepted?;
                 socket.set_nodelay(true)?;
-                Ok(Connection::new(socket, Peer::plain_tcp(), slot))
+                let _ = ready.send(Connection::new(socket, Peer::plain_tcp(), slot));
             }
         }
+        Ok(())
     }
 }
 

@@ -5,6 +5,7 @@ mod connection;
 mod credentials;
 mod listener;
 mod services;
+mod shared_memory;
 mod status;
 
 use std::sync::Arc;
@@ -90,8 +91,8 @@ pub async fn serve(
         .add_service(SignalServiceServer::from_arc(api.clone()))
         .add_service(StreamServiceServer::from_arc(api.clone()))
         .add_service(TeamServiceServer::from_arc(api.clone()))
-        .add_service(TraceServiceServer::from_arc(api))
-        .serve_with_incoming_shutdown(listeners.incoming(), async {
+        .add_service(TraceServiceServer::from_arc(api.clone()))
+        .serve_with_incoming_shutdown(listeners.incoming(api), async {
             draining.await.unwrap_or_default()
         });
     let mut server = tokio::spawn(server);

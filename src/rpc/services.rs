@@ -79,6 +79,8 @@ service!(memory_service_server::MemoryService {
         caller.execute(Kind::Copy(request)).await.map(empty)?;
     fn fill(caller, request: FillRequest) -> FillResponse =
         caller.execute(Kind::Fill(request)).await.map(empty)?;
+    fn copy_host(caller, request: CopyHostRequest) -> CopyHostResponse =
+        caller.execute(Kind::CopyHost(request)).await.map(empty)?;
     fn upload(caller, chunks: Streaming<UploadRequest>) -> UploadResponse =
         caller.call()?.upload(requests(chunks)).await.map(empty)?;
     fn download(caller, request: DownloadRequest) -> Self::DownloadStream =

@@ -33,6 +33,8 @@ pub(crate) mod code {
     pub const KERNEL_DUPLICATE: i32 = 507_028;
     pub const DEV_SETUP_ERROR: i32 = 507_033;
     pub const DRV_INTERNAL_ERROR: i32 = 507_899;
+    pub const HOST_MEMORY_ALREADY_REGISTERED: i32 = 507_910;
+    pub const HOST_MEMORY_NOT_REGISTERED: i32 = 507_911;
 }
 
 /// What a call returns, and what `aclGetRecentErrMsg` then says.

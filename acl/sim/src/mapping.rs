@@ -60,6 +60,7 @@ impl<'a> Bytes<'a> {
 pub(crate) struct Mapping {
     start: *mut u8,
     len: usize,
+    pub is_borrowed: bool,
 }
 
 // SAFETY: the mapping belongs to no thread.
@@ -78,7 +79,7 @@ impl Mapping {
         // SAFETY: the range was just mapped, and this advice leaves its contents alone.
         let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontDump) };
         let start = start.cast();
-        Ok(Self { start, len })
+        Ok(Self { start, len, is_borrowed: false })
     }
 
     pub fn anonymous(len: usize) -> io::Result<Self> {
@@ -86,7 +87,13 @@ impl Mapping {
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, READ_WRITE, MapFlags::SHARED) }?;
         let start = start.cast();
-        Ok(Self { start, len })
+        Ok(Self { start, len, is_borrowed: false })
+    }
+
+    /// # Safety
+    /// The range stays mapped for as long as the result is used. If it is used as words, it is aligned.
+    pub unsafe fn borrowed(start: *mut u8, len: usize) -> Self {
+        Self { start, len, is_borrowed: true }
     }
 
     pub fn bytes(&self) -> Bytes<'_> {
@@ -117,7 +124,9 @@ impl Mapping {
 
 impl Drop for Mapping {
     fn drop(&mut self) {
-        // SAFETY: nothing borrows the range any more.
-        let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+        if !self.is_borrowed {
+            // SAFETY: nothing borrows the range any more.
+            let _ = unsafe { mm::munmap(self.start.cast(), self.len) };
+        }
     }
 }

@@ -10,7 +10,7 @@ use npud_proto::v1::{self as pb, address::Base, command::Kind};
 
 use super::Call;
 use super::fields::{duration, required};
-use crate::device::{Command, Marker, OpenChip, Place, Quorum};
+use crate::device::{Command, HostCopy, Marker, OpenChip, Place, Quorum};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
@@ -31,6 +31,15 @@ impl Call {
                     Error::invalid("value", format_args!("is {value}, not 0 to 255"))
                 })?;
                 Command::Fill { dst: self.place(dst, size_bytes, "dst")?, size: size_bytes, value }
+            }
+            Kind::CopyHost(request) => {
+                let (offset, size) = (request.host_offset_bytes, request.size_bytes);
+                let device = self.place(request.device, size, "device")?;
+                let host = self.host_buffer(request.host_buffer)?;
+                check_bounds("host_buffer", offset, size, host.size() as u64)?;
+                let within_host = |bytes| usize::try_from(bytes).unwrap_or(usize::MAX);
+                let range = within_host(offset)..within_host(offset + size);
+                Command::HostCopy(HostCopy { device, host, range, to_host: request.to_host })
             }
             Kind::Copy(request) if request.transfers.is_empty() => {
                 return Err(Error::missing("transfers"));
@@ -114,16 +123,19 @@ impl Call {
             Base::Heap(heap) => self.member(heap.team)?.team.heap(heap.pe)?,
         };
         buffer.check_usable()?;
-        if offset.checked_add(size).is_none_or(|end| end > buffer.size) {
-            let limit = buffer.size;
-            let message = format!(
-                "`{field}`: {size} bytes at offset {offset} pass the end of a {limit}-byte buffer"
-            );
-            let error = Code::OutOfRange.because("OUT_OF_BOUNDS", message);
-            return Err(error.with("offset", offset).with("size", size).with("limit", limit));
-        }
+        check_bounds(field, offset, size, buffer.size)?;
         Ok(Place { buffer, offset })
     }
+}
+
+fn check_bounds(field: &str, offset: u64, size: u64, limit: u64) -> Result<()> {
+    if offset.checked_add(size).is_some_and(|end| end <= limit) {
+        return Ok(());
+    }
+    let message =
+        format!("`{field}`: {size} bytes at offset {offset} pass the end of a {limit}-byte buffer");
+    let error = Code::OutOfRange.because("OUT_OF_BOUNDS", message);
+    Err(error.with("offset", offset).with("size", size).with("limit", limit))
 }
 
 fn check_same_chip(one: &str, its: &OpenChip, other: &str, others: &OpenChip) -> Result<()> {

@@ -169,7 +169,7 @@ impl Call {
         let (team, pe) =
             self.member(request.team).map(|member| (member.team.clone(), member.presence.pe))?;
         // A worker has no timers of tokio's.
-        let runtime = tokio::runtime::Handle::current();
+        let runtime = self.broker.runtime.clone();
         let barrier = async move {
             let meeting =
                 runtime.spawn(async move { team.meet(pe, Collective::Barrier, timeout).await });

@@ -1,5 +1,6 @@
 //! Turns the command at the head of a stream into device tasks, one short step at a time.
 
+mod host_copy;
 mod launch;
 
 use std::sync::Arc;
@@ -9,7 +10,7 @@ use bytes::Bytes;
 use super::buffer::FILL_PIECE;
 use super::detour::{self, Detour};
 use super::event::new_stamp;
-use super::queue::{DeviceQueue, Equipment};
+use super::queue::{DeviceQueue, Equipment, Readback};
 use super::{Buffer, Command, Once, OpenChip, Output, Place, Put, Tenant, Transfer, Update};
 use crate::error::{Error, Result};
 
@@ -67,6 +68,7 @@ impl Issuer<'_> {
             Command::Read { src, size } => self.read(src, *size),
             Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
             Command::Put(put) => self.put(put),
+            Command::HostCopy(copy) => self.copy_host(copy),
             Command::Synchronize => Ok(self.all_issued()),
             Command::Reduce(word) => {
                 let addend = self.chip.addend.get().ok_or_else(Error::stopping)?.range(0, 4)?;
@@ -219,7 +221,7 @@ impl Issuer<'_> {
         let range = src.range(0, size as u64)?;
         self.staged(size, |queue, offset| {
             queue.stream.download(offset, range)?;
-            queue.read_back(offset..offset + size);
+            queue.read_back(offset..offset + size, Readback::Output);
             Ok(Step::Issued)
         })
     }

@@ -149,7 +149,6 @@ impl Lane {
         {
             self.announce();
         }
-        self.reporter.flush();
         let on_device = self.queue.as_ref().is_some_and(|queue| !queue.is_idle());
         let held = self.detour.is_some() || !self.leftovers.is_empty();
         let need = match (&self.kind, &self.verdict) {
@@ -160,6 +159,11 @@ impl Lane {
             _ if on_device || (!held && !self.waiting.is_empty()) => Need::Turn,
             _ => Need::Wake(self.detour.as_ref().and_then(|detour| detour.deadline)),
         };
+        // A report takes time from the launches that are still to be issued.
+        let is_issuing = advanced && need == Need::Turn && !self.waiting.is_empty();
+        if !is_issuing || self.reporter.is_due() {
+            self.reporter.flush();
+        }
         (retired || advanced, need)
     }
 

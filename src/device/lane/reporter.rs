@@ -6,6 +6,9 @@ use crate::device::{Command, Failure, Job, Output, Progress, Reply};
 use crate::error::Error;
 use crate::trace::Activity;
 
+/// The most launches that complete unreported, while their stream issues more.
+const UNREPORTED_LAUNCHES: u64 = 1024;
+
 #[derive(Default)]
 pub struct Reporter {
     /// The bound `Submit` call. Its credits bound what can pile up here.
@@ -13,6 +16,8 @@ pub struct Reporter {
     completed_through: u64,
     reported_through: u64,
     outputs: Vec<(u64, Output)>,
+    /// Something other than a launch is unreported.
+    may_be_awaited: bool,
 }
 
 impl Reporter {
@@ -29,6 +34,7 @@ impl Reporter {
         if let Command::RecordEvent(recording) = &mut command {
             recording.complete();
         }
+        self.may_be_awaited |= !matches!(command, Command::Launch(_));
         // The references go first, so that a `Free` after the reply really frees.
         drop(command);
         if let Some(activity) = activity {
@@ -74,7 +80,14 @@ impl Reporter {
         self.reports = None;
     }
 
+    pub fn is_due(&self) -> bool {
+        self.may_be_awaited
+            || !self.outputs.is_empty()
+            || self.completed_through - self.reported_through >= UNREPORTED_LAUNCHES
+    }
+
     pub fn flush(&mut self) {
+        self.may_be_awaited = false;
         if self.reported_through != self.completed_through {
             self.reported_through = self.completed_through;
             let outputs = std::mem::take(&mut self.outputs);

@@ -59,6 +59,9 @@ impl Setup {
             .args(["serve", "--socket-mode", "666", "--socket"])
             .arg(path("npud.sock"))
             .args(&self.args);
+        if std::env::var_os(super::SUBMIT_ONLY).is_some() {
+            command.arg("--no-shared-memory");
+        }
         let mut client_env = vec![];
         if self.through_loader {
             let library = std::env::current_exe().unwrap().with_file_name("libnpud_sim.so");

@@ -2,6 +2,7 @@
 
 mod actor;
 mod daemon;
+pub mod raw_ring;
 mod stage;
 #[allow(unsafe_code)]
 mod system;
@@ -14,6 +15,8 @@ pub use daemon::{Daemon, Setup, npud, on_both_back_ends, on_each_profile};
 use npud_client::{Device, ErrorKind, Function, Launch, Module};
 pub use system::{can_unshare, is_root};
 
+/// Set for a second run of some tests, in which no daemon offers rings.
+pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";
 pub const MIB: u64 = 1 << 20;
 /// For what should happen at once. It only bounds a test that has failed.
 pub const PATIENCE: Duration = Duration::from_secs(20);

@@ -90,6 +90,16 @@ impl Stage {
                 tokio::spawn(async move { client.launch(hang).await });
                 self.kept.push(Box::new((stream, buffer.download(0, buffer.size()).await?)));
             }
+            ["flood"] => {
+                let (buffer, stream) =
+                    (device.allocate(1 << 20).await?, device.create_stream().await?);
+                self.kept.push(Box::new(device.allocate_host(4096).await?));
+                let data = bytes::Bytes::from(pattern(1, buffer.size()));
+                stream.write(&buffer, data.clone()).await?;
+                tokio::spawn(
+                    async move { while stream.write(&buffer, data.clone()).await.is_ok() {} },
+                );
+            }
             ["read", buffer] => drop(self.buffer(buffer).await?.read(0, 1).await?),
             ["attach", buffer] => self.mappings.push(self.buffer(buffer).await?.attach().await?),
             ["attach-named", namespace, name] => {

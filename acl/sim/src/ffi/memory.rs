@@ -5,7 +5,7 @@ use std::ffi::c_void;
 use super::{ACL, Out, RT, call, nonzero, output, required};
 use crate::error::{Result, ensure};
 use crate::handles::Handle;
-use crate::mapping::Bytes;
+use crate::mapping::{Bytes, Mapping};
 use crate::memory::{Operand, chip_of, direction_of};
 
 #[unsafe(no_mangle)]
@@ -39,6 +39,27 @@ pub(super) extern "C" fn aclrtMallocHost(address: Out<'_, usize>, size: usize) -
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn aclrtFreeHost(address: usize) -> i32 {
     call("aclrtFreeHost", |sim| sim.free_host(nonzero(address, ACL)?))
+}
+
+#[unsafe(no_mangle)]
+pub(super) unsafe extern "C" fn aclrtHostRegister(
+    start: *mut c_void,
+    size: usize,
+    kind: u32,
+    on_device: Out<'_, usize>,
+) -> i32 {
+    call("aclrtHostRegister", |sim| {
+        let address = nonzero(start.addr(), ACL)?;
+        ensure!(kind == 0, FEATURE_NOT_SUPPORT, "only ACL_HOST_REGISTER_MAPPED is simulated");
+        // SAFETY: the caller keeps the range mapped until it is unregistered.
+        let memory = unsafe { Mapping::borrowed(start.cast(), nonzero(size, ACL)?) };
+        output(on_device, ACL, || sim.register_host(memory).map(|()| address))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn aclrtHostUnregister(address: usize) -> i32 {
+    call("aclrtHostUnregister", |sim| sim.unregister_host(nonzero(address, ACL)?))
 }
 
 #[unsafe(no_mangle)]

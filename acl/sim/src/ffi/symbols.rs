@@ -59,6 +59,8 @@ fn in_every_cann(name: &str) -> Option<*const c_void> {
             memory::aclrtFree,
             memory::aclrtMallocHost,
             memory::aclrtFreeHost,
+            memory::aclrtHostRegister,
+            memory::aclrtHostUnregister,
             memory::aclrtGetMemInfo,
             memory::aclrtMemcpy,
             memory::aclrtMemcpyAsync,

@@ -19,6 +19,7 @@ pub(crate) use region::{Home, Region};
 use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::host::Resource;
+use crate::mapping::Mapping;
 use crate::sim::Sim;
 
 /// The device's page sizes, whatever the host's is.
@@ -82,11 +83,30 @@ impl Sim {
 
     pub fn free_host(&self, address: usize) -> Result {
         let unknown = || failure!(PARAM_INVALID, "{address:#x} does not start pinned memory");
-        let block = self.pinned.find(address).filter(|&(_, offset)| offset == 0);
-        let len = block.ok_or_else(unknown)?.0.bytes().len();
-        self.audit_release("pinned memory", address..address + len);
-        self.pinned.free(address).ok_or_else(unknown)?;
-        Ok(())
+        self.unpin(address, false).ok_or_else(unknown)
+    }
+
+    pub fn register_host(&self, memory: Mapping) -> Result {
+        let (chip, address) = (self.working_context()?.chip.id, memory.bytes().address());
+        let possible = self.machine.soc != Soc::Ascend310P;
+        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot register host memory");
+        let is_host_page = address.is_multiple_of(PAGE) && chip_of(address).is_none();
+        ensure!(is_host_page, PARAM_INVALID, "{address:#x} does not start a 4 KiB host page");
+        self.pinned.register(chip, memory)
+    }
+
+    pub fn unregister_host(&self, address: usize) -> Result {
+        self.current_context()?;
+        let unknown = || failure!(HOST_MEMORY_NOT_REGISTERED, "{address:#x} is not registered");
+        self.unpin(address, true).ok_or_else(unknown)
+    }
+
+    fn unpin(&self, address: usize, is_registered: bool) -> Option<()> {
+        let found = self.pinned.find(address);
+        let (block, _) =
+            found.filter(|(block, at)| *at == 0 && block.is_borrowed == is_registered)?;
+        self.audit_release("pinned memory", address..address + block.bytes().len());
+        self.pinned.free(address).map(drop)
     }
 
     fn free_memory(&self, chip: u32) -> usize {

@@ -1,4 +1,4 @@
-//! Host memory from `aclrtMallocHost`.
+//! Host memory from `aclrtMallocHost`, or registered with `aclrtHostRegister`.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use parking_lot::RwLock;
 
 use super::JUNK;
-use crate::error::{Result, failure};
+use crate::error::{Result, ensure, failure};
 use crate::mapping::Mapping;
 
 /// Only this much of a new block is dirtied, so that a large one commits no memory.
@@ -30,6 +30,16 @@ impl PinnedMemory {
         let (address, mapping) = (mapping.bytes().address(), Arc::new(mapping));
         self.blocks.write().insert(address, Block { chip, mapping });
         Ok(address)
+    }
+
+    pub fn register(&self, chip: u32, memory: Mapping) -> Result {
+        let (start, len) = (memory.bytes().address(), memory.bytes().len());
+        let mut blocks = self.blocks.write();
+        let before_end = blocks.range(..start.saturating_add(len)).next_back();
+        let is_new = before_end.is_none_or(|(at, block)| at + block.mapping.bytes().len() <= start);
+        ensure!(is_new, HOST_MEMORY_ALREADY_REGISTERED, "{start:#x} is pinned already");
+        blocks.insert(start, Block { chip, mapping: Arc::new(memory) });
+        Ok(())
     }
 
     pub fn free(&self, address: usize) -> Option<Arc<Mapping>> {

@@ -1,0 +1,204 @@
+//! One end of a ring. An entry may be larger than a pipe, and then passes through it in parts.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use bytes::{Buf, BufMut, BytesMut};
+use npud_proto::{MAX_MESSAGE_BYTES, v1 as pb};
+use prost::Message;
+use rustix::net::SendFlags;
+use tokio::net::UnixStream;
+
+use crate::pipe::{Moved, Reader, Writer};
+use crate::segment::Half;
+use crate::{Corrupt, Frame, handshake};
+
+/// An entry's length in three bytes, little-endian, and then its tag.
+const HEADER_BYTES: usize = 4;
+/// A larger entry lends its bytes to its message, and its buffer is not kept for the next.
+const SMALL_BYTES: u32 = 16 << 10;
+
+const RING: u8 = 0;
+/// The reason for the end follows, and then the socket closes.
+const FAREWELL: u8 = 1;
+
+pub struct Channel {
+    writer: Writer<Half>,
+    reader: Reader<Half>,
+    bell: Bell,
+    unwritten: BytesMut,
+    has_written_large: bool,
+    unparsed: BytesMut,
+}
+
+impl Channel {
+    pub fn for_client(file: &OwnedFd, bell: Bell) -> io::Result<Self> {
+        Half::both(file).map(|[orders, reports]| Self::new(orders, reports, bell))
+    }
+
+    pub fn for_daemon(file: &OwnedFd, bell: Bell) -> io::Result<Self> {
+        Half::both(file).map(|[orders, reports]| Self::new(reports, orders, bell))
+    }
+
+    fn new(outgoing: Half, incoming: Half, bell: Bell) -> Self {
+        Self {
+            writer: Writer::new(outgoing),
+            reader: Reader::new(incoming),
+            bell,
+            unwritten: BytesMut::new(),
+            has_written_large: false,
+            unparsed: BytesMut::new(),
+        }
+    }
+
+    /// What does not fit waits here for a [`flush`](Self::flush). The caller's credits bound that.
+    #[inline]
+    pub fn send(&mut self, frame: &impl Frame) -> Result<(), Corrupt> {
+        let start = self.unwritten.len();
+        self.unwritten.put_u32(0);
+        let tag = frame.encode(&mut self.unwritten);
+        let [low, middle, high, ..] = (self.unwritten.len() - start - HEADER_BYTES).to_le_bytes();
+        self.unwritten[start..start + HEADER_BYTES].copy_from_slice(&[low, middle, high, tag]);
+        self.has_written_large |= self.unwritten.len() > SMALL_BYTES as usize;
+        self.flush().map(drop)
+    }
+
+    /// Returns whether anything was written.
+    pub fn flush(&mut self) -> Result<bool, Corrupt> {
+        let moved = self.writer.write(&self.unwritten)?;
+        if moved.bytes < self.unwritten.len() {
+            self.unwritten.advance(moved.bytes);
+        } else if std::mem::take(&mut self.has_written_large) {
+            self.unwritten = BytesMut::new();
+        } else {
+            self.unwritten.clear();
+        }
+        Ok(self.announce(moved))
+    }
+
+    pub fn is_flushed(&self) -> bool {
+        self.unwritten.is_empty()
+    }
+
+    fn announce(&self, Moved { bytes, must_ring }: Moved) -> bool {
+        if must_ring {
+            self.bell.ring();
+        }
+        bytes > 0
+    }
+
+    /// The length and the tag of the next entry, once its header is here.
+    #[inline]
+    fn header(&self) -> Result<Option<(usize, u8)>, Corrupt> {
+        let Some(&[low, middle, high, tag]) = self.unparsed.first_chunk() else { return Ok(None) };
+        match u32::from_le_bytes([low, middle, high, 0]) as usize {
+            length @ ..=MAX_MESSAGE_BYTES => Ok(Some((length, tag))),
+            length => Err(Corrupt::Length(length)),
+        }
+    }
+
+    /// The length of the next entry, once all of it has been copied out of the shared memory.
+    #[inline]
+    pub fn next_length(&mut self) -> Result<Option<usize>, Corrupt> {
+        loop {
+            let length = self.header()?.map(|(length, _)| length);
+            let missing = (HEADER_BYTES + length.unwrap_or(0)).saturating_sub(self.unparsed.len());
+            if missing == 0 {
+                return Ok(length);
+            }
+            self.unparsed.reserve(missing);
+            let most = match u32::try_from(missing).unwrap_or(u32::MAX) {
+                missing if length > Some(SMALL_BYTES as usize) => missing,
+                _ => SMALL_BYTES,
+            };
+            let moved = self.reader.read(&mut self.unparsed, most)?;
+            if !self.announce(moved) {
+                return Ok(None);
+            }
+        }
+    }
+
+    #[inline]
+    pub fn receive<F: Frame>(&mut self) -> Result<Option<F>, Corrupt> {
+        let Some(length) = self.next_length()? else { return Ok(None) };
+        let (tag, end) = (self.unparsed[HEADER_BYTES - 1], HEADER_BYTES + length);
+        if length > SMALL_BYTES as usize {
+            let rest = BytesMut::from(&self.unparsed[end..]);
+            let entry = std::mem::replace(&mut self.unparsed, rest).freeze();
+            return F::decode(tag, entry.slice(HEADER_BYTES..end)).map(Some);
+        }
+        let frame = F::decode(tag, &self.unparsed[HEADER_BYTES..end]);
+        self.unparsed.advance(end);
+        frame.map(Some)
+    }
+
+    /// Asks to be rung for the next entry, and for room if anything is unwritten. Returns false if
+    /// there is no need to wait.
+    pub fn may_sleep(&self) -> bool {
+        self.reader.may_sleep() && (self.is_flushed() || self.writer.may_sleep())
+    }
+
+    /// Spares the other end the bell, until the next [`may_sleep`](Self::may_sleep).
+    pub fn stay_awake(&self) {
+        self.reader.stay_awake();
+    }
+
+    /// How far this end has read.
+    pub fn position(&self) -> u32 {
+        self.reader.position()
+    }
+}
+
+/// A ring's socket. An eventfd would not do: whoever shares one can make it block.
+#[derive(Clone)]
+pub struct Bell(Arc<UnixStream>);
+
+pub enum Rung {
+    Again,
+    /// The other end has gone, perhaps saying why.
+    Closed(Option<pb::Error>),
+}
+
+impl Bell {
+    pub fn new(socket: UnixStream) -> Self {
+        Self(Arc::new(socket))
+    }
+
+    /// Answers the request that opened the socket.
+    pub fn answer(&self, response: &handshake::Response, file: Option<OwnedFd>) -> io::Result<()> {
+        handshake::answer(&self.0, response, file.as_ref())
+    }
+
+    pub fn ring(&self) {
+        self.send(&[RING]);
+    }
+
+    pub fn say_farewell(&self, cause: &pb::Error) {
+        self.send(&[&[FAREWELL], &cause.encode_to_vec()[..]].concat());
+    }
+
+    fn send(&self, bytes: &[u8]) {
+        // A full socket has been rung already, and a closed one needs no bell.
+        let _ = rustix::net::send(&*self.0, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
+    }
+
+    pub async fn rung(&self) -> Rung {
+        let mut heard = Vec::new();
+        loop {
+            heard.reserve(256);
+            match self.0.readable().await.and_then(|()| self.0.try_read_buf(&mut heard)) {
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+                Ok(1..) if !heard.contains(&FAREWELL) => {
+                    // `readable` never yields, and the other end can ring without pause.
+                    tokio::task::coop::consume_budget().await;
+                    return Rung::Again;
+                }
+                Ok(1..) if heard.len() < SMALL_BYTES as usize => {}
+                _ => break,
+            }
+        }
+        let farewell = heard.splitn(2, |&byte| byte == FAREWELL).nth(1);
+        Rung::Closed(farewell.and_then(|cause| Message::decode(cause).ok()))
+    }
+}

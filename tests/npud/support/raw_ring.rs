@@ -1,0 +1,90 @@
+//! A ring's client with none of the library's care.
+
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use npud_client::Client;
+use npud_proto::v1::{self as pb, command::Kind};
+use npud_ring::handshake::{self, Request, Wish};
+use npud_ring::{Bell, Channel, Order, Rung, segment};
+
+use super::{Daemon, PATIENCE};
+
+pub struct RawRing {
+    pub channel: Channel,
+    pub bell: Bell,
+    pub file: File,
+}
+
+impl RawRing {
+    /// Returns once the daemon has granted its credits.
+    pub async fn open(daemon: &Daemon, lease: u64, stream: u64) -> Self {
+        let request =
+            Request { version: handshake::VERSION, lease, wish: Some(Wish::Ring(stream)) };
+        let (socket, response, file) = handshake::ask(&daemon.socket(), &request).await.unwrap();
+        assert_eq!(response.error, None);
+        let (bell, file) = (Bell::new(socket), file.unwrap());
+        let channel = Channel::for_client(&file, bell.clone()).unwrap();
+        bell.ring();
+        let mut ring = Self { channel, bell, file: file.into() };
+        assert!(ring.report().await.credits.is_some());
+        ring
+    }
+
+    /// On a new stream of chip 0.
+    pub async fn on_new_stream(daemon: &Daemon, client: &Client) -> Self {
+        let lease = client.identity().lease;
+        Self::open(daemon, lease, create_stream(daemon, lease).await).await
+    }
+
+    pub fn send(&mut self, kind: Kind) {
+        self.channel
+            .send(&Order::Command(pb::Command { kind: Some(kind), external_id: 0 }))
+            .unwrap();
+    }
+
+    pub async fn report(&mut self) -> pb::SubmitResponse {
+        loop {
+            if let Some(report) = self.channel.receive().unwrap() {
+                return report;
+            }
+            if self.channel.may_sleep() {
+                let rung = tokio::time::timeout(PATIENCE, self.bell.rung()).await.unwrap();
+                assert!(matches!(rung, Rung::Again), "the ring has ended");
+            }
+        }
+    }
+
+    /// Writes at `offset` in the orders' bytes, and claims to have written up to `position`.
+    pub fn forge(&self, offset: usize, bytes: &[u8], position: u32) {
+        self.file.write_all_at(bytes, (segment::WORDS_BYTES + offset) as u64).unwrap();
+        self.file.write_all_at(&position.to_ne_bytes(), 0).unwrap();
+        self.bell.ring();
+    }
+
+    /// Waits for the daemon to end it, and gives the cause.
+    pub async fn ending(&mut self) -> pb::Error {
+        loop {
+            let _ = self.channel.flush();
+            self.channel.may_sleep();
+            if let Rung::Closed(cause) =
+                tokio::time::timeout(PATIENCE, self.bell.rung()).await.unwrap()
+            {
+                return cause.unwrap();
+            }
+        }
+    }
+}
+
+pub fn under<T>(lease: u64, message: T) -> tonic::Request<T> {
+    let mut request = tonic::Request::new(message);
+    request.metadata_mut().insert(npud_proto::LEASE_KEY, lease.into());
+    request
+}
+
+/// One that nothing is bound to, on chip 0.
+pub async fn create_stream(daemon: &Daemon, lease: u64) -> u64 {
+    let request = under(lease, pb::CreateStreamRequest { device: Some(0), ..Default::default() });
+    let mut streams = pb::stream_service_client::StreamServiceClient::new(daemon.channel().await);
+    streams.create_stream(request).await.unwrap().into_inner().stream
+}
