@@ -54,6 +54,8 @@ unsafe extern "C" {
     pub safe fn aclrtFree(memory: Ptr) -> i32;
     pub safe fn aclrtMallocHost(out: *mut Ptr, size: usize) -> i32;
     pub safe fn aclrtFreeHost(memory: Ptr) -> i32;
+    pub safe fn aclrtHostRegister(memory: Ptr, size: usize, kind: u32, out: *mut Ptr) -> i32;
+    pub safe fn aclrtHostUnregister(memory: Ptr) -> i32;
     pub safe fn aclrtGetMemInfo(attr: u32, free: *mut usize, total: *mut usize) -> i32;
     pub safe fn aclrtMemGetAddressRange(at: Ptr, base: *mut Ptr, size: *mut usize) -> i32;
     pub safe fn aclrtMemcpy(to: Ptr, max: usize, from: Ptr, len: usize, kind: u32) -> i32;

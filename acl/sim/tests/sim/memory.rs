@@ -172,3 +172,23 @@ fn a_reduce_sums_aligned_int32s_of_its_own_device() {
         assert_eq!(rtReduceAsync(memory, 4, memory + 8, 4, 10, 3, 0), 207000);
     });
 }
+
+#[test]
+fn host_memory_is_registered_by_whole_pages_and_once() {
+    alone(&[], || {
+        ok(aclrtSetDevice(0));
+        let host = vec![7_u8; 4 * 4096];
+        let (page, device) = (host.as_ptr().addr().next_multiple_of(4096), malloc(64));
+        assert_eq!(aclrtHostRegister(page + 1, 4096, 0, &mut 0), 107000);
+        ok(aclrtHostRegister(page, 8192, 0, &mut 0));
+        assert_eq!(aclrtHostRegister(page + 4096, 4096, 0, &mut 0), 507910);
+        ok(aclrtMemcpyAsync(device, 64, page + 5, 64, 1, 0));
+        ok(aclrtSynchronizeStream(0));
+        assert_eq!(read(device, 64).unwrap(), [7; 64]);
+
+        assert_eq!(aclrtFreeHost(page), 107000);
+        assert_eq!(aclrtHostUnregister(pinned(64)), 507911);
+        ok(aclrtHostUnregister(page));
+        assert_eq!(aclrtHostUnregister(page), 507911);
+    });
+}
