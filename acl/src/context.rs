@@ -20,7 +20,7 @@ thread_local! {
 /// An open chip. Opening the first takes seconds.
 pub struct Device {
     acl: Arc<Acl>,
-    id: UserId,
+    pub(crate) id: UserId,
 }
 
 impl Device {

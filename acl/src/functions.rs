@@ -253,8 +253,9 @@ functions! {
     fn rtIpcOpenMemory(address: *mut Handle, name: *const c_char) -> i32;
     fn rtIpcCloseMemory(address: *const c_void) -> i32;
 
-    // Not CANN's: only the simulator has it.
+    // Not CANN's: only the simulator has them.
     fn npudSimulated() -> i32;
+    fn npudHostView(address: Handle, size: usize, view: *mut *mut c_void) -> i32;
 }
 
 impl Functions {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use crate::error::OrIfMissing;
 use crate::functions::{Handle, Raw};
-use crate::{Context, Error, IpcName, Result};
+use crate::{Context, Error, IpcName, Result, UserId};
 
 pub(crate) const HOST_TO_DEVICE: u32 = 1;
 pub(crate) const DEVICE_TO_HOST: u32 = 2;
@@ -122,6 +122,23 @@ impl DeviceMemory {
 
     pub fn size(&self) -> u64 {
         self.size
+    }
+
+    /// Its chip, as this process numbers them.
+    pub fn user_id(&self) -> UserId {
+        self.context.device().id
+    }
+
+    /// On the simulator, where the host can reach these bytes for as long as `self` lives.
+    pub fn host_view(&self) -> Result<Option<usize>> {
+        let (acl, mut view) = (self.context.enter()?, ptr::null_mut());
+        if !acl.is_simulated() {
+            return Ok(None);
+        }
+        let size = usize::try_from(self.size).map_err(|_| OUT_OF_BOUNDS)?;
+        // SAFETY: the output is a live local.
+        unsafe { call!(acl, npudHostView(self.address.0, size, &mut view)) }?;
+        Ok(Some(view.expose_provenance()))
     }
 
     #[inline]

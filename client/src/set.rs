@@ -122,6 +122,11 @@ impl DraftSet {
         self.extend(Vec::new(), page).await
     }
 
+    /// Like dropping it, but waits for the daemon, so that the name is free at once.
+    pub async fn discard(self) -> Result<()> {
+        self.handle.release().await
+    }
+
     /// Makes the set visible, whole. Its buffers are no longer freed with this client.
     pub async fn commit(
         self,

@@ -72,6 +72,17 @@ impl LocalMemory {
         self.device
     }
 
+    /// Its chip as this process's CANN, and so torch_npu, numbers it.
+    pub fn device_index(&self) -> u32 {
+        self.memory.user_id().index()
+    }
+
+    /// On the simulator, a host address of the same bytes, valid while `self` lives. An NPU has none.
+    pub async fn host_view(&self) -> Result<Option<usize>> {
+        let memory = self.memory.clone();
+        runtime::run(move |_| Ok(memory.host_view()?)).await
+    }
+
     /// Reads with `aclrtMemcpy`, without the daemon.
     pub async fn read(&self, offset: u64, size: u64) -> Result<Vec<u8>> {
         Error::check_bounds(offset, size, self.size())?;

@@ -36,10 +36,11 @@ impl Device {
     /// [look it up](Client::lookup).
     pub async fn publish(
         &self,
-        memory: LocalMemory,
+        memory: impl Into<Arc<LocalMemory>>,
         name: Option<Name>,
         grants: Vec<Grant>,
     ) -> Result<Publication> {
+        let memory = memory.into();
         let (device, size_bytes) = (self.id(), memory.size());
         if memory.device() != device {
             let message = format!("the memory is on device {}, not {device}", memory.device());
@@ -64,7 +65,7 @@ impl Device {
                 client,
                 pb::BufferInfo { buffer, device, size_bytes, shareable: true },
             );
-            Ok(Publication { buffer, export: Some(export), memory: Arc::new(memory) })
+            Ok(Publication { buffer, export: Some(export), memory })
         };
         self.client.uncancellable(publish).await
     }
@@ -136,7 +137,7 @@ impl Publication {
         destroy(export).await
     }
 
-    /// Gives the memory back, if it has been withdrawn.
+    /// Gives the memory back, if it has been withdrawn and nothing else holds it.
     pub fn into_memory(self) -> Option<LocalMemory> {
         let memory = self.export.is_none().then(|| self.memory.clone());
         drop(self);

@@ -26,8 +26,18 @@ pub struct Runtime {
     pub mappings: HashMap<IpcName, Weak<DeviceMemory>>,
 }
 
+/// A fork copies neither CANN's threads nor this crate's.
+fn was_started_before_a_fork() -> bool {
+    static STARTER: LazyLock<u32> = LazyLock::new(std::process::id);
+    *STARTER != std::process::id()
+}
+
 /// Tasks run in the order they are posted.
-pub fn post(task: impl FnOnce(&mut Runtime) + Send + 'static) {
+fn post(task: impl FnOnce(&mut Runtime) + Send + 'static) {
+    if was_started_before_a_fork() {
+        // What it holds is the parent's.
+        return std::mem::forget(task);
+    }
     static TASKS: LazyLock<mpsc::Sender<Task>> = LazyLock::new(|| {
         let (sender, tasks) = mpsc::channel::<Task>();
         // If it cannot start, each task is dropped, and `run` says so.
@@ -43,6 +53,11 @@ pub fn post(task: impl FnOnce(&mut Runtime) + Send + 'static) {
 pub async fn run<T: Send + 'static>(
     task: impl FnOnce(&mut Runtime) -> Result<T> + Send + 'static,
 ) -> Result<T> {
+    if was_started_before_a_fork() {
+        let message = "this process was forked after its parent had begun to use CANN, so it \
+                       cannot map device memory; start it as a new program instead";
+        return Err(Error::new(ErrorKind::LocalRuntime, "FORKED", message));
+    }
     let (reply, outcome) = oneshot::channel();
     post(move |runtime| drop(reply.send(task(runtime))));
     outcome.await.unwrap_or_else(|_| Err(failure("the thread for CANN's calls is not running")))

@@ -31,6 +31,18 @@ pub(super) extern "C" fn aclrtFree(address: usize) -> i32 {
     call("aclrtFree", |sim| sim.free(nonzero(address, ACL)?))
 }
 
+/// Not CANN's: where the host can reach device memory, until that is freed or closed.
+#[unsafe(no_mangle)]
+pub(super) extern "C" fn npudHostView(address: usize, size: usize, view: Out<'_, usize>) -> i32 {
+    call("npudHostView", |sim| {
+        output(view, ACL, || {
+            let region = sim.locate(address, size)?;
+            region.check_alive(sim)?;
+            Ok(region.host_view())
+        })
+    })
+}
+
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn aclrtMallocHost(address: Out<'_, usize>, size: usize) -> i32 {
     call("aclrtMallocHost", |sim| output(address, ACL, || sim.malloc_host(nonzero(size, ACL)?)))

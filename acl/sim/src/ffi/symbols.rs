@@ -54,6 +54,7 @@ fn in_every_cann(name: &str) -> Option<*const c_void> {
             stream::aclrtRecordEvent,
             stream::aclrtQueryEventStatus,
             stream::aclrtEventElapsedTime,
+            memory::npudHostView,
             memory::aclrtMalloc,
             memory::aclrtMallocAlign32,
             memory::aclrtFree,

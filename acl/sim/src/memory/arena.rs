@@ -5,7 +5,8 @@
 //! key: a hole reads as the key. The key starts as junk, and becomes zero when the whole page is
 //! overwritten. Partial writes never change it, so processes need no lock between them.
 //!
-//! The file holds the data, then a state byte for each page, then the tickets of open imports.
+//! The file holds the data, then a state byte for each page, then the tickets of open imports,
+//! and then the bounds of all that any process has had a host view of.
 
 use std::fs::File;
 use std::io;
@@ -35,7 +36,7 @@ fn key(state: u8) -> u8 {
 }
 
 fn file_len(size: usize) -> usize {
-    size + size / PAGE + TICKETS * 8
+    size + size / PAGE + TICKETS * 8 + 16
 }
 
 /// Cuts a range into a partial page, whole pages and a partial page, as (offset, length).
@@ -79,6 +80,37 @@ impl Arena {
     pub fn ticket(&self, number: usize) -> &AtomicU64 {
         let first = (self.size + self.size / PAGE) / 8;
         self.mapping.word(first + number % TICKETS)
+    }
+
+    /// The lowest start of a view, counted back from the arena's end, and the highest end.
+    fn viewed(&self) -> [&AtomicU64; 2] {
+        let first = (self.size + self.size / PAGE) / 8 + TICKETS;
+        [self.mapping.word(first), self.mapping.word(first + 1)]
+    }
+
+    /// Stores the range's pages plainly from now on, so that the host can read and write them.
+    pub fn view(&self, offset: usize, len: usize) -> Bytes<'_> {
+        let (start, end) = (offset / PAGE * PAGE, (offset + len).next_multiple_of(PAGE));
+        let [from_end, highest] = self.viewed();
+        from_end.fetch_max((self.size - start) as u64, Ordering::AcqRel);
+        highest.fetch_max(end as u64, Ordering::AcqRel);
+        for page in (start..end).step_by(PAGE).filter(|&page| self.state(page) & PLAIN == 0) {
+            copy_keyed(self.data(page, PAGE), self.data(page, PAGE));
+        }
+        self.set_states(start, end - start, PLAIN | WRITTEN);
+        self.data(offset, len)
+    }
+
+    /// Marks released pages as holes, but for those that a view could write unnoticed.
+    fn set_released(&self, offset: usize, len: usize) {
+        self.set_states(offset, len, PLAIN);
+        let [from_end, highest] = self
+            .viewed()
+            .map(|bound| usize::try_from(bound.load(Ordering::Acquire)).unwrap_or(self.size));
+        let (start, end) = (offset.max(self.size - from_end), highest.min(offset + len));
+        if start < end {
+            self.set_states(start, end - start, PLAIN | WRITTEN);
+        }
     }
 
     fn data(&self, offset: usize, len: usize) -> Bytes<'_> {
@@ -150,9 +182,7 @@ impl Arena {
             let to = self.data(start, len);
             match len {
                 0 => {}
-                PAGE.. if value == 0 && self.release(start, len) => {
-                    self.set_states(start, len, PLAIN);
-                }
+                PAGE.. if value == 0 && self.release(start, len) => self.set_released(start, len),
                 PAGE.. => {
                     to.fill(value);
                     self.set_states(start, len, PLAIN | WRITTEN);

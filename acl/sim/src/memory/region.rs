@@ -138,6 +138,13 @@ impl<'a> Region<'a> {
         }
     }
 
+    pub fn host_view(&self) -> usize {
+        match self.storage() {
+            Storage::Host(bytes) => bytes.address(),
+            Storage::Device(arena) => arena.view(self.offset, self.len).address(),
+        }
+    }
+
     pub fn fill(&self, value: u8) {
         match self.storage() {
             Storage::Host(bytes) => bytes.fill(value),

@@ -28,6 +28,27 @@ fn memory_is_dirty_reused_and_out_of_the_hosts_reach() {
 }
 
 #[test]
+fn a_host_view_shows_the_devices_bytes_and_writes_them_even_after_a_fill() {
+    alone(&[], || {
+        const LEN: usize = 3 * 4096;
+        ok(aclrtSetDevice(0));
+        let memory = malloc(LEN);
+        ok(write(memory + 5000, b"keyed"));
+        let before = read(memory, LEN).unwrap();
+        let view = get(|out| npudHostView(memory, LEN, out)) as *mut u8;
+        // SAFETY: the view has this length, and nothing writes it meanwhile.
+        assert!(unsafe { std::slice::from_raw_parts(view, LEN) } == before);
+
+        ok(aclrtMemset(memory, LEN, 0, LEN));
+        // SAFETY: within the view.
+        unsafe { view.add(5001).write(7) };
+        assert_eq!(read(memory + 5000, 3).unwrap(), [0, 7, 0]);
+        assert_ne!(npudHostView(memory, LEN + 4096, &mut 0), 0);
+        ok(aclrtFree(memory));
+    });
+}
+
+#[test]
 fn any_mix_of_writes_fills_and_copies_matches_a_plain_array() {
     alone(&[], || {
         const LEN: usize = 6 * 4096;
