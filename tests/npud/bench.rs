@@ -27,7 +27,7 @@ const WITH_TARGETS: [&str; 10] = [
 
 fn bench(folder: &Path, args: &str) -> Command {
     let mut command = npud();
-    command.arg("bench").args(args.split(' ')).env("TMPDIR", folder).current_dir(folder);
+    command.arg("bench").args(args.split_whitespace()).env("TMPDIR", folder).current_dir(folder);
     command
 }
 
@@ -90,21 +90,24 @@ async fn a_users_kernel_runs_on_a_loaded_library_and_a_failure_spares_the_other_
     symlink(&library, folder.path().join("libascendcl.so")).unwrap();
     symlink(&library, folder.path().join("libruntime.so")).unwrap();
     fs::write(folder.path().join("kernels.o"), npud_sim::kernel_object()).unwrap();
-    let run = async |function| {
+    let run = async |kernel| {
         let rows = "local_read,local_step,tracing_on";
-        let args = format!(
-            "--cann-dir . --json --shrink 100 --rows {rows} --kernel kernels.o --function {function}"
-        );
+        let args = format!("--cann-dir . --json --shrink 100 --rows {rows} {kernel}");
         bench(folder.path(), &args).output().await.unwrap()
     };
 
-    let output = run("nop").await;
+    let output = run("").await;
+    let [read, step, _] = rows(&output).try_into().unwrap();
+    assert!(output.status.success() && read["ratio"].is_number() && step["ratio"].is_null());
+    assert!(step["skipped"].as_str().unwrap().contains("--kernel"), "{step}");
+
+    let output = run("--kernel kernels.o --function nop").await;
     assert!(output.status.success(), "{output:?}");
     let [_, step, tracing] = rows(&output).try_into().unwrap();
     assert!(step["ratio"].is_number() && tracing["ratio"].is_null());
     assert_eq!(tracing["skipped"], "it needs --sim");
 
-    let output = run("fault").await;
+    let output = run("--kernel kernels.o --function fault").await;
     let [read, step, _] = rows(&output).try_into().unwrap();
     assert!(!output.status.success() && read["ratio"].is_number() && step["ratio"].is_null());
     assert!(step["error"].as_str().unwrap().contains("507015"), "{step}");

@@ -37,14 +37,14 @@ pub struct Args {
     /// The chip, as this process's CANN numbers them
     #[arg(long, default_value_t = 0, value_name = "N")]
     device: usize,
-    /// A compiled kernel object. On an NPU the launch rows are skipped without one
+    /// A compiled kernel object. With neither this nor --sim, the launch rows are skipped
     #[arg(long, requires = "function", value_name = "FILE")]
     kernel: Option<PathBuf>,
     /// A function of that object which takes one u64 and does nothing
     #[arg(long, requires = "kernel", value_name = "NAME")]
     function: Option<String>,
-    /// Measure only these rows. While the tcp_ rows run, any local user can reach the chips
-    /// through a loopback port
+    /// Measure only these rows. From the first tcp_ row to the end of the run, any local user can
+    /// reach the chips through a loopback port
     #[arg(long, value_delimiter = ',', value_name = "NAME,...", value_parser = row_names())]
     rows: Vec<String>,
     /// Measure the further rows too, such as signals, sharing and tracing

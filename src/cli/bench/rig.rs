@@ -74,7 +74,7 @@ impl Rig {
                 let (object, sidecar) = ObjectFiles::from(path).read()?;
                 Some(Nop { object: object.into(), sidecar, function })
             }
-            None => direct.is_simulated().then(|| Nop {
+            None => args.sim.then(|| Nop {
                 object: npud_sim::kernel_object().into(),
                 sidecar: None,
                 function: "nop".to_owned(),
