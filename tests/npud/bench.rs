@@ -12,13 +12,15 @@ use tokio::process::Command;
 
 use crate::support::{PATIENCE, npud, within};
 
-const WITH_TARGETS: [&str; 10] = [
+const WITH_TARGETS: [&str; 12] = [
     "local_read",
     "local_launch_wait",
     "local_step",
     "tcp_step",
     "tcp_launch_rate",
     "unary_read",
+    "local_upload",
+    "local_download",
     "tcp_upload",
     "tcp_download",
     "many_buffers",

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use npud_client::{Client, Device, Launch};
+use npud_client::{Client, Device, Launch, Stream};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
@@ -144,6 +144,14 @@ impl Rig {
 
     pub fn device(&self, client: &Client) -> Device {
         client.physical_device(self.direct.physical_id)
+    }
+
+    /// A stream that fell back to `Submit` would be measured under the ring's name.
+    pub async fn connect_stream(&self, transport: Transport) -> Result<(Device, Stream)> {
+        let (_, device) = self.connect(transport).await?;
+        let stream = device.create_stream().await?;
+        ensure!(stream.uses_ring() || transport == Transport::Tcp, "the stream got no ring");
+        Ok((device, stream))
     }
 
     pub async fn servers(&self) -> Result<&Servers> {

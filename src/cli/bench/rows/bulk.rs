@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 use futures_util::TryStreamExt;
-use npud_client::{Buffer, Transfer};
+use npud_client::{Buffer, HostBuffer, Transfer};
 
 use super::pattern::{check, pattern};
 use crate::cli::bench::rig::{Rig, Transport};
@@ -57,6 +57,72 @@ async fn download(buffer: &Buffer, mut rest: &mut [u8]) -> Result<()> {
     }
     ensure!(rest.is_empty(), "the download ended early");
     Ok(())
+}
+
+async fn shared_pair(rig: &Rig, size: usize) -> Result<(Buffer, HostBuffer)> {
+    let (_, device) = rig.connect(Transport::Unix).await?;
+    let host = device.allocate_host(size as u64).await?;
+    ensure!(host.is_shared(), "the daemon does not share the host buffer");
+    Ok((device.allocate(size as u64).await?, host))
+}
+
+/// Which of the library's two ways is faster depends on the chip, and that one is the floor.
+fn beside_the_faster(through: &Samples, pageable: &Samples, pinned: &Samples) -> Vec<Figures> {
+    let [from_pageable, from_pinned] = [pageable, pinned].map(|side| side.median().value);
+    let floor = if from_pinned > from_pageable { pinned } else { pageable };
+    let note = format!(
+        "direct, {from_pageable:.2} GB/s with ordinary memory and {from_pinned:.2} with pinned"
+    );
+    vec![Figures::medians(through, floor).noting(note)]
+}
+
+pub async fn local_upload(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let (buffer, mut host) = shared_pair(rig, payload.size).await?;
+    let (memory, mut stream) = (rig.direct.allocate(payload.size)?, rig.direct.stream()?);
+    stream.allocate_staging(payload.size)?;
+    let [mut through, mut pageable, mut pinned] = <[Samples; 3]>::default();
+    for data in rig.turns(TURNS).map(|turn| payload.of_turn(turn)) {
+        host.copy_from_slice(&data);
+        through.rate(payload.gigabytes, async { Ok(buffer.write_from(0, &host).await?) }).await?;
+        pageable.rate(payload.gigabytes, async { Ok(memory.write(0, &data)?) }).await?;
+        stream.staging()?.write(0, &data)?;
+        let upload = async {
+            stream.upload(memory.range(0, buffer.size())?, 0)?;
+            Ok(stream.synchronize()?)
+        };
+        pinned.rate(payload.gigabytes, upload).await?;
+    }
+    download(&buffer, &mut host).await?;
+    check_and_wipe(&mut host, &payload.of_last_turn(rig))?;
+    memory.read(0, &mut host)?;
+    check(&host, &payload.of_last_turn(rig))?;
+    Ok(beside_the_faster(&through, &pageable, &pinned))
+}
+
+pub async fn local_download(rig: &Rig) -> Result<Vec<Figures>> {
+    let payload = Payload::new(rig);
+    let (buffer, mut host) = shared_pair(rig, payload.size).await?;
+    let (memory, mut stream) = (rig.direct.allocate(payload.size)?, rig.direct.stream()?);
+    stream.allocate_staging(payload.size)?;
+    let (data, mut seen) = (payload.of_turn(0), vec![0; payload.size]);
+    buffer.write(0, data.clone()).await?;
+    memory.write(0, &data)?;
+    let [mut through, mut pageable, mut pinned] = <[Samples; 3]>::default();
+    for _ in rig.turns(TURNS) {
+        let read = async { Ok(buffer.read_into(0, host).await?) };
+        host = through.rate(payload.gigabytes, read).await?;
+        check_and_wipe(&mut host, &data)?;
+        pageable.rate(payload.gigabytes, async { Ok(memory.read(0, &mut seen)?) }).await?;
+        check_and_wipe(&mut seen, &data)?;
+        let download = async {
+            stream.download(0, memory.range(0, buffer.size())?)?;
+            Ok(stream.synchronize()?)
+        };
+        pinned.rate(payload.gigabytes, download).await?;
+    }
+    check(&stream.staging()?.read(0..payload.size)?, &data)?;
+    Ok(beside_the_faster(&through, &pageable, &pinned))
 }
 
 pub async fn tcp_upload(rig: &Rig) -> Result<Vec<Figures>> {

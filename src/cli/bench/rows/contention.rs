@@ -1,10 +1,11 @@
 //! Small reads while another client copies gigabytes on the same chip.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use npud_client::{Buffer, Client, Stream, Transfer};
+use npud_client::{Buffer, Client, HostBuffer, Stream, Transfer};
 use tokio::runtime::{Builder, Runtime};
 
 use super::pattern::{Small, check, pattern};
@@ -24,14 +25,16 @@ struct Copier {
     client: Client,
     buffers: [Buffer; 2],
     data: Bytes,
+    host: Arc<HostBuffer>,
 }
 
 impl Copier {
-    /// An upload and three copies within the chip: 1 GiB.
+    /// An upload of each kind, and two copies within the chip: 1 GiB.
     async fn copy(self) -> Result<()> {
         let [src, dst] = &self.buffers;
         src.write(0, self.data.clone()).await?;
-        for _ in 0..3 {
+        src.write_from(0, &self.host).await?;
+        for _ in 0..2 {
             self.client.copy(&[Transfer::new(dst, src, src.size())]).await?;
         }
         check(&dst.read(dst.size() - 64, 64).await?, &self.data[self.data.len() - 64..])
@@ -48,8 +51,8 @@ impl Drop for OtherThread {
 }
 
 pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
-    let (_, device) = rig.connect(Transport::Unix).await?;
-    let (small, stream) = (Small::new(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Unix).await?;
+    let small = Small::new(&device).await?;
     let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
     let (other, _thread) = (runtime.handle().clone(), OtherThread(Some(runtime)));
     let socket = rig.daemon(Transport::Unix).await?.socket();
@@ -57,7 +60,9 @@ pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
     let (size, its_device) = (rig.size(COPY_BYTES), rig.device(&client));
     let buffers =
         [its_device.allocate(size as u64).await?, its_device.allocate(size as u64).await?];
-    let copier = Copier { client, buffers, data: pattern(size) };
+    let (data, mut host) = (pattern(size), its_device.allocate_host(size as u64).await?);
+    host.copy_from_slice(&data);
+    let copier = Copier { client, buffers, data, host: Arc::new(host) };
 
     let [mut busy, mut quiet] = <[[Samples; 2]; 2]>::default();
     for _ in rig.turns(TURNS) {

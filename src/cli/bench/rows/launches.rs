@@ -27,8 +27,8 @@ pub async fn launch_and_wait(stream: &Stream, launch: &Launch, count: usize) -> 
 
 pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
-    let (_, device) = rig.connect(Transport::Unix).await?;
-    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Unix).await?;
+    let nop = rig.nop(&device).await?;
     let mut raw = rig.servers().await?.raw(Transport::Unix)?;
     let [mut through, mut direct, mut ping] = <[Samples; 3]>::default();
     for _ in rig.turns(TURNS) {
@@ -55,8 +55,8 @@ pub async fn unary(rig: &Rig) -> Result<Vec<Figures>> {
 
 pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
-    let (_, device) = rig.connect(transport).await?;
-    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(transport).await?;
+    let nop = rig.nop(&device).await?;
     let charged = rig.simulator_dir().is_ok();
     if charged {
         rig.charge_launches(rig.daemon(transport).await?.pid)?;
@@ -79,15 +79,15 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
 }
 
 pub async fn pipelined(rig: &Rig) -> Result<Vec<Figures>> {
-    let (_, device) = rig.connect(Transport::Tcp).await?;
-    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
+    let nop = rig.nop(&device).await?;
     beside_tonic(rig, async |count| launch_and_wait(&stream, &nop, count).await).await
 }
 
 pub async fn pipelined_adds(rig: &Rig) -> Result<Vec<Figures>> {
     ensure!(rig.direct.is_simulated(), Skipped("it needs the simulator's add_f32"));
-    let (_, device) = rig.connect(Transport::Tcp).await?;
-    let (mut counter, stream) = (Counter::new(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
+    let mut counter = Counter::new(&device).await?;
     beside_tonic(rig, async |count| counter.add_and_read(&stream, count).await).await
 }
 
@@ -107,8 +107,8 @@ async fn beside_tonic(
 
 pub async fn pipelined_locally(rig: &Rig) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
-    let (_, device) = rig.connect(Transport::Unix).await?;
-    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Unix).await?;
+    let nop = rig.nop(&device).await?;
     let count = rig.count(PIPELINED);
     let [mut through, mut direct] = <[Samples; 2]>::default();
     for _ in rig.turns(PIPELINED_TURNS) {
@@ -119,8 +119,8 @@ pub async fn pipelined_locally(rig: &Rig) -> Result<Vec<Figures>> {
 }
 
 pub async fn then_read(rig: &Rig) -> Result<Vec<Figures>> {
-    let (_, device) = rig.connect(Transport::Tcp).await?;
-    let (nop, stream) = (rig.nop(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
+    let nop = rig.nop(&device).await?;
     let small = Small::new(&device).await?;
     let mut counter =
         if rig.direct.is_simulated() { Some(Counter::new(&device).await?) } else { None };

@@ -83,6 +83,28 @@ pub const STANDARD: &[Job] = &[
     },
     Job {
         rows: &[Row {
+            name: "local_upload",
+            unit: "GB/s",
+            what: "Upload 256 MiB through a shared host buffer",
+            floor: "the direct call",
+            target: Some(RatioAtLeast(0.9)),
+        }],
+        measure: |rig| Box::pin(bulk::local_upload(rig)),
+        runs_last: false,
+    },
+    Job {
+        rows: &[Row {
+            name: "local_download",
+            unit: "GB/s",
+            what: "Download 256 MiB through a shared host buffer",
+            floor: "the direct call",
+            target: Some(RatioAtLeast(0.9)),
+        }],
+        measure: |rig| Box::pin(bulk::local_download(rig)),
+        runs_last: false,
+    },
+    Job {
+        rows: &[Row {
             name: "tcp_upload",
             unit: "GB/s",
             what: "Upload 256 MiB over TCP loopback",

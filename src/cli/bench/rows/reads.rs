@@ -11,8 +11,8 @@ const TURNS: usize = 15;
 const CALLS: usize = 400;
 
 pub async fn on_a_stream(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
-    let (_, device) = rig.connect(transport).await?;
-    let (small, stream) = (Small::new(&device).await?, device.create_stream().await?);
+    let (device, stream) = rig.connect_stream(transport).await?;
+    let small = Small::new(&device).await?;
     let mut raw = rig.servers().await?.raw(transport)?;
     let [mut read, mut ping] = <[Samples; 2]>::default();
     for _ in rig.turns(TURNS) {
