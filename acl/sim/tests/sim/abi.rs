@@ -19,7 +19,7 @@ pub struct ServerPid(pub u32, pub *const i32, pub usize);
 
 unsafe extern "C" {
     pub safe fn npudSimulated() -> i32;
-    pub safe fn npudHostView(address: usize, size: usize, view: &mut usize) -> i32;
+    pub safe fn npudHostView(address: usize, size: usize, view: *mut usize) -> i32;
     pub safe fn aclInit(config: *const c_char) -> i32;
     pub safe fn aclFinalize() -> i32;
     safe fn aclGetRecentErrMsg() -> *const c_char;
