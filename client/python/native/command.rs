@@ -1,0 +1,158 @@
+//! Addresses, transfers, signals and conditions, from the Python half's values.
+
+use npud_client::{Comparison, Quorum, Satisfied};
+use pyo3::intern;
+use pyo3::prelude::*;
+
+use crate::buffer::Buffer;
+use crate::error::Failure;
+use crate::names::Seconds;
+use crate::span::Array;
+use crate::team::Team;
+
+enum Base {
+    Buffer(npud_client::Buffer),
+    Heap(Box<npud_client::Team>, u32),
+}
+
+/// An `Address`, a `Buffer` for its start, or anything else with their `_place`.
+pub struct Place {
+    base: Base,
+    offset: u64,
+}
+
+impl FromPyObject<'_, '_> for Place {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let Some(place) = value.getattr_opt(intern!(value.py(), "_place"))? else {
+            let message =
+                format!("expected a Buffer or an Address, not {}", value.get_type().name()?);
+            return Err(pyo3::exceptions::PyTypeError::new_err(message));
+        };
+        let (base, pe, offset): (Bound<'_, PyAny>, Option<u32>, u64) = place.extract()?;
+        let base = match pe {
+            Some(pe) => Base::Heap(Box::new(base.cast::<Team>()?.get().get()?), pe),
+            None => Base::Buffer(base.cast::<Buffer>()?.get().slot.get()?),
+        };
+        Ok(Self { base, offset })
+    }
+}
+
+impl Place {
+    pub fn address(&self) -> npud_client::Address<'_> {
+        self.after(0)
+    }
+
+    pub fn after(&self, bytes: u64) -> npud_client::Address<'_> {
+        let offset = self.offset.saturating_add(bytes);
+        match &self.base {
+            Base::Buffer(buffer) => buffer.at(offset),
+            Base::Heap(team, pe) => team.address(*pe, offset),
+        }
+    }
+}
+
+/// Device memory and its size in bytes, or else host memory.
+pub enum Source {
+    Device(Place, u64),
+    Host(Array),
+}
+
+impl FromPyObject<'_, '_> for Source {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        if value.is_instance_of::<pyo3::types::PyTuple>() {
+            return value.extract().map(|(place, size)| Self::Device(place, size));
+        }
+        value.extract().map(Self::Host)
+    }
+}
+
+pub type Transfer = (Place, Source);
+
+pub fn transfers(transfers: &[Transfer]) -> Vec<npud_client::Transfer<'_>> {
+    let transfers = transfers.iter().map(|(dst, src)| match src {
+        Source::Device(src, size) => {
+            npud_client::Transfer::new(dst.address(), src.address(), *size)
+        }
+        Source::Host(data) => npud_client::Transfer::from_host(dst.address(), data.copy()),
+    });
+    transfers.collect()
+}
+
+pub struct Signal {
+    word: Place,
+    adds: bool,
+    value: i32,
+    request_id: String,
+}
+
+impl FromPyObject<'_, '_> for Signal {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (word, op, value, request_id): (_, String, _, _) = value.extract()?;
+        let adds = match &*op {
+            "add" => true,
+            "set" => false,
+            _ => return Err(Failure::invalid(format_args!("{op:?} is not set or add")).into()),
+        };
+        Ok(Self { word, adds, value, request_id })
+    }
+}
+
+impl Signal {
+    pub fn get(&self) -> npud_client::Signal<'_> {
+        let update = if self.adds { npud_client::Signal::add } else { npud_client::Signal::set };
+        update(self.word.address(), self.value).request_id(&self.request_id)
+    }
+}
+
+pub struct Condition {
+    word: Place,
+    comparison: Comparison,
+    value: i32,
+}
+
+impl FromPyObject<'_, '_> for Condition {
+    type Error = PyErr;
+
+    fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
+        let (word, symbol, value): (_, String, _) = value.extract()?;
+        let comparison = match &*symbol {
+            "==" => Comparison::Eq,
+            "!=" => Comparison::Ne,
+            ">" => Comparison::Gt,
+            ">=" => Comparison::Ge,
+            "<" => Comparison::Lt,
+            "<=" => Comparison::Le,
+            _ => {
+                let message = format!("{symbol:?} is not one of ==, !=, >, >=, < and <=");
+                return Err(Failure::Invalid(message).into());
+            }
+        };
+        Ok(Self { word, comparison, value })
+    }
+}
+
+impl Condition {
+    pub fn get(&self, timeout: Option<Seconds>) -> npud_client::Wait<'_> {
+        let wait = npud_client::Wait::until(self.word.address(), self.comparison, self.value);
+        timeout.map_or(wait, |timeout| wait.timeout(timeout.0))
+    }
+}
+
+pub fn waits(conditions: &[Condition], timeout: Option<Seconds>) -> Vec<npud_client::Wait<'_>> {
+    conditions.iter().map(|condition| condition.get(timeout)).collect()
+}
+
+pub fn quorum(all: bool) -> Quorum {
+    if all { Quorum::All } else { Quorum::Any }
+}
+
+/// From each condition's index to the value that satisfied it.
+pub fn by_index(satisfied: Vec<Satisfied>) -> std::collections::BTreeMap<u32, i32> {
+    satisfied.into_iter().map(|word| (word.index, word.value)).collect()
+}

@@ -1,0 +1,69 @@
+//! Failures, and the exceptions of `npud.errors` that they become.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+
+use pyo3::prelude::*;
+
+pub type Result<T> = std::result::Result<T, Failure>;
+
+#[derive(Clone)]
+pub enum Failure {
+    Client(npud_client::Error),
+    Invalid(String),
+    Closed(&'static str),
+    Forked { parent: u32 },
+}
+
+impl Failure {
+    pub fn invalid(message: impl Display) -> Self {
+        Self::Invalid(message.to_string())
+    }
+}
+
+impl From<npud_client::Error> for Failure {
+    fn from(error: npud_client::Error) -> Self {
+        Self::Client(error)
+    }
+}
+
+/// The exception as a value.
+impl<'py> IntoPyObject<'py> for Failure {
+    type Target = PyAny;
+    type Output = Bound<'py, PyAny>;
+    type Error = PyErr;
+
+    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
+        let (mut metadata, mut commands, mut kind_name) = (BTreeMap::new(), None, None);
+        let (kind, reason, message) = match &self {
+            Self::Client(error) => {
+                metadata.clone_from(error.metadata());
+                commands = error
+                    .commands()
+                    .map(|it| (it.completed_through, it.submitted_through, it.command));
+                (
+                    kind_name.insert(format!("{:?}", error.kind())).as_str(),
+                    error.reason(),
+                    error.to_string(),
+                )
+            }
+            Self::Invalid(message) => ("InvalidArgument", "INVALID_FIELD", message.clone()),
+            Self::Closed(what) => ("Closed", "CLOSED", format!("the {what} has been closed")),
+            Self::Forked { parent } => {
+                let message = format!(
+                    "this belongs to process {parent}, and cannot be used in a fork of it; \
+                     call npud.connect() again in the child"
+                );
+                ("Forked", "FORKED", message)
+            }
+        };
+        let details = (kind, message, reason, metadata, commands);
+        py.import("npud.errors")?.call_method1("_from_native", details)
+    }
+}
+
+impl From<Failure> for PyErr {
+    fn from(failure: Failure) -> Self {
+        Python::attach(|py| failure.into_pyobject(py).map_or_else(|error| error, Self::from_value))
+    }
+}

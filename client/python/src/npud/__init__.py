@@ -1,0 +1,109 @@
+"""Tensors in and out of npud, the per-node daemon for Ascend NPUs.
+
+    with npud.connect() as client:
+        client.put_set("model", model.state_dict(), device=0)
+
+    # In any later process, with no copy:
+    weights = npud.connect().attach_set("model").torch()
+
+`connect_async` gives the same methods as coroutines, and `npud.testing` a simulated daemon.
+"""
+
+import pkgutil as _pkgutil
+
+from ._buffer import Address, Attachment, Buffer
+from ._calls import Asyncio, Blocking
+from ._client import Client, Identity, connect, connect_async
+from ._commands import Comparison, Condition, Signal, Transfer
+from ._device import Device, DeviceInfo, MemoryInfo
+from ._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
+from ._local import LocalMemory, Mapping
+from ._names import Grant, Name
+from ._packing import RawTensor, TensorInfo
+from ._publication import Publication
+from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._stream import Event, Pending, Stream
+from ._team import Symmetric, Team
+from ._tensor import Tensor
+from .errors import (
+    AbortedError,
+    AlreadyExistsError,
+    CancelledError,
+    ClosedError,
+    DeadlineExceededError,
+    Error,
+    FailedCommands,
+    FailedPreconditionError,
+    ForkedError,
+    InternalError,
+    InvalidArgumentError,
+    LocalRuntimeError,
+    NotFoundError,
+    OutOfRangeError,
+    PermissionDeniedError,
+    ResourceExhaustedError,
+    UnavailableError,
+    UnimplementedError,
+)
+
+# protoc puts the API's stubs in a folder `npud/v1`, which this package would otherwise hide.
+__path__ = _pkgutil.extend_path(__path__, __name__)
+
+__all__ = [
+    "AbortedError",
+    "Address",
+    "AlreadyExistsError",
+    "Argument",
+    "Asyncio",
+    "AttachedSet",
+    "Attachment",
+    "Blocking",
+    "Buffer",
+    "CancelledError",
+    "Client",
+    "ClosedError",
+    "Comparison",
+    "Condition",
+    "DeadlineExceededError",
+    "Device",
+    "DeviceInfo",
+    "Error",
+    "Event",
+    "FailedCommands",
+    "FailedPreconditionError",
+    "ForkedError",
+    "Function",
+    "Grant",
+    "Identity",
+    "InternalError",
+    "InvalidArgumentError",
+    "Launch",
+    "LaunchAttributes",
+    "LocalMemory",
+    "LocalRuntimeError",
+    "Mapping",
+    "MemoryInfo",
+    "Module",
+    "Name",
+    "NotFoundError",
+    "OutOfRangeError",
+    "Pending",
+    "PermissionDeniedError",
+    "Publication",
+    "RawTensor",
+    "ResidentSet",
+    "ResourceExhaustedError",
+    "SetInfo",
+    "Signal",
+    "Stream",
+    "Symmetric",
+    "Team",
+    "Tensor",
+    "TensorInfo",
+    "Transfer",
+    "TritonGrid",
+    "UnavailableError",
+    "UnimplementedError",
+    "connect",
+    "connect_async",
+]

@@ -1,0 +1,133 @@
+"""The daemon's buffers, and places in them."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from . import _native
+from ._arrays import Form, HostData, Shape, as_bytes, room_after
+from ._calls import Mode, Resource, Session, operation
+from ._local import Mapping
+from ._names import Grant
+
+
+@dataclasses.dataclass(frozen=True)
+class Address:
+    """A place in a buffer or in a PE's heap, from `Buffer.at` or `Team.at`."""
+
+    _base: _native.Buffer | _native.Team = dataclasses.field(repr=False)
+    pe: int | None
+    offset: int
+    _room: int = dataclasses.field(repr=False)
+
+    @property
+    def _place(self) -> tuple[object, int | None, int]:
+        return self._base, self.pe, self.offset
+
+
+class Buffer(Resource[Mode]):
+    """Device memory in the daemon. Where an address is wanted, a buffer stands for its start.
+
+    Closing frees it if this client allocated it, once no command or mapping uses it.
+    """
+
+    handle: int
+    """The number to give to a grantee, for `Client.buffer`."""
+    device: int
+    """Its chip's physical id."""
+    size: int
+    """In bytes."""
+
+    def __init__(self, session: Session[Mode], native: _native.Buffer) -> None:
+        self._session, self._native = session, native
+        self.handle, self.device, self.size = native.handle, native.device, native.size
+        self._place, self._room = (native, None, 0), native.size
+
+    def __repr__(self) -> str:
+        return f"<npud.Buffer {self.handle}: {self.size} bytes on device {self.device}>"
+
+    async def _release(self) -> None:
+        await self._finish(self._native.close())
+
+    def at(self, offset: int) -> Address:
+        """The place `offset` bytes in."""
+        return Address(self._native, None, offset, room_after(offset, self.size))
+
+    @operation
+    async def write(self, data: HostData, *, offset: int = 0) -> None:
+        """Write an array of any size, in row-major order."""
+        room_after(offset, self.size)
+        await self._finish(self._native.write(offset, as_bytes(data)))
+
+    @operation
+    async def read(
+        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+    ) -> NDArray[Any]:
+        """Read into a new array. With no shape it is flat, and goes to the buffer's end."""
+        form = Form.within(room_after(offset, self.size), dtype, shape)
+        return form.view(await self._finish(self._native.read(offset, form.size)))
+
+    @operation
+    async def fill(self, byte: int, size: int | None = None, *, offset: int = 0) -> None:
+        """Set `size` bytes, or else all to the buffer's end."""
+        size = Form.within(room_after(offset, self.size), np.uint8, size).size
+        await self._finish(self._native.fill(offset, size, byte))
+
+    @operation
+    async def grant(self, grant: Grant) -> None:
+        """Let someone else reach it, in place of any earlier grant to them."""
+        await self._finish(self._native.grant(grant))
+
+    @operation
+    async def revoke(self, grant: Grant) -> None:
+        """Take a grant back. If it ever admitted a process, all importers lose their mappings."""
+        await self._finish(self._native.revoke(grant))
+
+    @operation
+    async def destroy_name(self) -> None:
+        """Shut out all importers so far, those that were whitelisted by their TGID too."""
+        await self._finish(self._native.revoke(None))
+
+    @operation
+    async def attach(self) -> Mapping[Mode]:
+        """Map a shareable buffer into this process, through its own CANN or the simulator."""
+        return Mapping(self._session, await self._finish(self._native.attach()))
+
+    @operation
+    async def whitelist(
+        self, bare_tgid: int, *, sdid: int | None = None, time_limit: float = 60
+    ) -> Attachment[Mode]:
+        """Let another process open it by itself.
+
+        With `sdid` that process is on another server of the super pod, and its attachment ends
+        after `time_limit` seconds unless it is renewed.
+        """
+        call = self._native.whitelist(bare_tgid, sdid, time_limit)
+        return Attachment(self._session, await self._finish(call))
+
+
+Place: TypeAlias = Buffer[Any] | Address
+
+
+class Attachment(Resource[Mode]):
+    """Another process's hold on a buffer. Close it only after that process has closed the name."""
+
+    ipc_name: bytes
+    """What that process opens, or passes to `Device.import_buffer`."""
+    size: int
+
+    def __init__(self, session: Session[Mode], native: _native.Attachment) -> None:
+        self._session, self._native = session, native
+        self.ipc_name, self.size = native.ipc_name, native.size
+
+    async def _release(self) -> None:
+        await self._finish(self._native.close())
+
+    @operation
+    async def renew(self, time_limit: float = 60) -> None:
+        """Restart the time limit of an attachment for another server."""
+        await self._finish(self._native.renew(time_limit))

@@ -1,0 +1,196 @@
+"""A connection to the daemon, and the lease that it holds."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, TypeAlias
+
+from . import _native, _sets
+from ._arrays import HostData
+from ._buffer import Buffer, Place
+from ._calls import Asyncio, Blocking, Mode, Session, finish_on_loop, operation
+from ._commands import Commands, Comparison, Condition
+from ._device import Device, DeviceInfo
+from ._kernels import Launch
+from ._local import LocalMemory
+from ._names import Grant, Name
+from ._packing import Plan, RawTensor
+from ._publication import Publication
+from ._sets import AttachedSet, ResidentSet, SetInfo
+
+StrPath: TypeAlias = str | os.PathLike[str]
+
+
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    """How the daemon sees a client."""
+
+    lease: int
+    uid: int | None
+    """None over TCP."""
+    gids: list[int]
+    bare_tgid: int | None
+    """Its process id on the host."""
+    may_launch: bool
+    admin: bool
+    daemon_bare_tgid: int | None
+
+
+def connect(address: StrPath | None = None) -> Client[Blocking]:
+    """Connect to the daemon, and give a client whose methods block.
+
+    `address` is a socket's path, or `tcp://IP:PORT` for `--plain-tcp`. By default it is
+    `NPUD_SOCKET`, or else the service's socket.
+    """
+    return Client(Session(_connect(address).wait(), blocking=True))
+
+
+async def connect_async(address: StrPath | None = None) -> Client[Asyncio]:
+    """Connect as `connect` does, and give a client whose methods are coroutines."""
+    return Client(Session(await finish_on_loop(_connect(address)), blocking=False))
+
+
+def _connect(address: StrPath | None) -> _native.Call[_native.Client]:
+    if isinstance(address, str) and address.startswith("tcp://"):
+        return _native.connect(None, address.removeprefix("tcp://"))
+    return _native.connect(address, None)
+
+
+class Client(Commands[Mode]):
+    """A connection and its lease. Any thread may use it, but no forked child.
+
+    Closing it closes all that was made through it, and ends the calls that are waiting. Tensors
+    that view mapped memory stay valid. Times are in seconds, and sizes and offsets in bytes.
+    """
+
+    identity: Identity
+    _native: _native.Client
+
+    def __init__(self, session: Session[Mode]) -> None:
+        self._session, self._native = session, session.native
+        self.identity = Identity(**session.native.identity())
+
+    def __repr__(self) -> str:
+        return f"<npud.Client: lease {self.identity.lease}>"
+
+    @operation
+    async def devices(self) -> list[DeviceInfo]:
+        """All the chips that the daemon serves."""
+        return [DeviceInfo(**fields) for fields in await self._finish(self._native.devices())]
+
+    @operation
+    async def device(self, index: int) -> Device[Mode]:
+        """A chip as this process numbers them: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, 0 is 4."""
+        return Device(self._session, await self._finish(self._native.physical_id(index)))
+
+    def physical_device(self, physical_id: int) -> Device[Mode]:
+        """A chip by its physical id, which means the same to every process."""
+        return Device(self._session, physical_id)
+
+    @operation
+    async def buffer(self, handle: int) -> Buffer[Mode]:
+        """A buffer that someone granted to this client, by the handle they gave it."""
+        return Buffer(self._session, await self._finish(self._native.buffer(handle)))
+
+    @operation
+    async def publish(
+        self, memory: LocalMemory[Any], name: str | Name | None = None, grants: Sequence[Grant] = ()
+    ) -> Publication[Mode]:
+        """Offer memory of this process to the grantees. With a name, they can look it up."""
+        call = self._native.publish(memory._native, name, grants)
+        return Publication(self._session, *await self._finish(call))
+
+    @operation
+    async def lookup(self, name: str | Name, *, wait: float | None = None) -> Buffer[Mode]:
+        """Find a publication that this client was granted, waiting up to `wait` for it."""
+        return Buffer(self._session, await self._finish(self._native.lookup(name, wait)))
+
+    @operation
+    async def put_set(
+        self,
+        name: str | Name,
+        tensors: Mapping[str, HostData | RawTensor],
+        *,
+        device: int | Device[Any],
+        metadata: Mapping[str, str] | None = None,
+        grants: Sequence[Grant] = (),
+        wait: float | None = None,
+    ) -> None:
+        """Copy NumPy arrays or PyTorch tensors into a new resident set, all or nothing.
+
+        The set stays until it is evicted or the daemon exits. A `device` that is a number counts
+        as `Client.device` does. If another process is making a set of this name, this waits up to
+        `wait` to take over should it die; `AlreadyExistsError` means that the other one won.
+        """
+        plan, metadata = Plan(tensors), dict(metadata or {})
+        for key, value in metadata.items():
+            if not isinstance(key, str) or not isinstance(value, str):
+                raise TypeError(f"metadata maps str to str, but has {key!r}: {value!r}")
+        if not isinstance(device, Device):
+            device = self.physical_device(await self._finish(self._native.physical_id(device)))
+        draft = await self._finish(self._native.create_set(name, wait))
+        await _sets.fill(self, draft, device.id, plan, metadata, grants)
+
+    @operation
+    async def attach_set(self, name: str | Name, *, wait: float | None = None) -> AttachedSet[Mode]:
+        """Map a resident set's tensors with no copy, waiting up to `wait` for it to appear."""
+        found = await self._finish(self._native.lookup_set(name, wait))
+        return await ResidentSet(self._session, found)._attach()
+
+    @operation
+    async def lookup_set(self, name: str | Name, *, wait: float | None = None) -> ResidentSet[Mode]:
+        """Find a resident set without mapping it, waiting up to `wait` for it to appear."""
+        return ResidentSet(self._session, await self._finish(self._native.lookup_set(name, wait)))
+
+    @operation
+    async def sets(self, namespace: str | None = None) -> list[SetInfo]:
+        """The sets that this client may reach, in one namespace or in all."""
+        return list(map(_sets.set_info, await self._finish(self._native.sets(namespace))))
+
+    @operation
+    async def evict_set(
+        self, name: str | Name, *, timeout: float | None = None, force: bool = False
+    ) -> None:
+        """Remove a set once no process, this one included, has a view of it.
+
+        After a timeout the set stays. `force` takes the memory from under the importers instead.
+        """
+        await self._finish(self._native.evict_set(name, force, timeout))
+
+    @operation
+    async def time(self, launch: Launch) -> list[float]:
+        """Run a kernel, and give the device's seconds for each of its repeats."""
+        return await self._finish(self._native.time(launch._encode()))
+
+    @operation
+    async def wait(
+        self, word: Place, comparison: Comparison, value: int, timeout: float | None = None
+    ) -> int:
+        """Wait until a signal word satisfies the comparison, and give its value."""
+        return await self._finish(self._native.wait((word, comparison, value), timeout))
+
+    @operation
+    async def wait_any(
+        self, conditions: Sequence[Condition], timeout: float | None = None
+    ) -> dict[int, int]:
+        """Wait until a condition holds. Give the words' values, by the index of those that do."""
+        return await self._finish(self._native.wait_many(conditions, False, timeout))
+
+    @operation
+    async def wait_all(
+        self, conditions: Sequence[Condition], timeout: float | None = None
+    ) -> dict[int, int]:
+        """The same, until each has held at some moment."""
+        return await self._finish(self._native.wait_many(conditions, True, timeout))
+
+    @operation
+    async def test(self, conditions: Sequence[Condition]) -> dict[int, int]:
+        """Give the words' values, by the index of the conditions that hold now."""
+        return await self._finish(self._native.test(conditions))
+
+    @operation
+    async def fetch(self, word: Place) -> int:
+        """Read a signal word."""
+        return await self._finish(self._native.fetch(word))

@@ -1,0 +1,40 @@
+"""Element types, by the names that safetensors and resident sets give them."""
+
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+
+# NumPy's type, whose name is PyTorch's too, and DLPack's type code.
+_TYPES: dict[str, tuple[Any, int]] = {
+    "BOOL": (np.bool_, 6),
+    "U8": (np.uint8, 1),
+    "U16": (np.uint16, 1),
+    "U32": (np.uint32, 1),
+    "U64": (np.uint64, 1),
+    "I8": (np.int8, 0),
+    "I16": (np.int16, 0),
+    "I32": (np.int32, 0),
+    "I64": (np.int64, 0),
+    "F16": (np.float16, 2),
+    "F32": (np.float32, 2),
+    "F64": (np.float64, 2),
+    "C64": (np.complex64, 5),
+    "BF16": (ml_dtypes.bfloat16, 4),
+    "F8_E4M3": (ml_dtypes.float8_e4m3fn, 10),
+    "F8_E4M3FNUZ": (ml_dtypes.float8_e4m3fnuz, 11),
+    "F8_E5M2": (ml_dtypes.float8_e5m2, 12),
+    "F8_E5M2FNUZ": (ml_dtypes.float8_e5m2fnuz, 13),
+    "F8_E8M0": (ml_dtypes.float8_e8m0fnu, 14),
+}
+
+NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(kind) for name, (kind, _) in _TYPES.items()}
+DLPACK_CODES = {name: code for name, (_, code) in _TYPES.items()}
+_BY_COMMON_NAME = {dtype.name: name for name, dtype in NUMPY.items()}
+
+
+def name_of(common_name: str) -> str:
+    """`F32` for `float32`."""
+    if common_name not in _BY_COMMON_NAME:
+        raise TypeError(f"its dtype {common_name} is not one of {', '.join(_BY_COMMON_NAME)}")
+    return _BY_COMMON_NAME[common_name]

@@ -1,0 +1,39 @@
+"""Names and grants."""
+
+from __future__ import annotations
+
+from typing import Literal, NamedTuple, TypeAlias
+
+Access: TypeAlias = Literal["use", "attach"]
+
+
+class Name(NamedTuple):
+    """The name of a set, a publication or a team. A plain `str` is in your default namespace."""
+
+    name: str
+    namespace: str = "default"
+    owner: int | str | None = None
+    """Whose namespace: a uid, `container-root` or `plain-tcp`. None is the caller's."""
+
+
+class Grant(NamedTuple):
+    """Lets others `use` memory in commands, or also `attach` it."""
+
+    kind: Literal["user", "group", "lease"]
+    id: int
+    access: Access = "attach"
+
+    @staticmethod
+    def user(uid: int, access: Access = "attach") -> Grant:
+        """For a user as the host numbers them, in any container."""
+        return Grant("user", uid, access)
+
+    @staticmethod
+    def group(gid: int, access: Access = "attach") -> Grant:
+        """For a group as the host numbers them."""
+        return Grant("group", gid, access)
+
+    @staticmethod
+    def lease(lease: int, access: Access = "attach") -> Grant:
+        """For one client, by its `identity.lease`."""
+        return Grant("lease", lease, access)

@@ -1,0 +1,169 @@
+"""Resident sets: named tensors that stay on the device when their creator has gone."""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+from collections.abc import Iterator, Mapping, Sequence
+from datetime import datetime, timezone
+from typing import TYPE_CHECKING, Any
+
+from . import _native
+from ._buffer import Buffer
+from ._calls import Connected, Mode, Resource, Session, operation
+from ._names import Grant, Name
+from ._packing import Plan, TensorInfo
+from ._tensor import Tensor
+from .errors import ClosedError, Error
+
+if TYPE_CHECKING:
+    from torch import Tensor as TorchTensor
+
+
+@dataclasses.dataclass(frozen=True)
+class SetInfo:
+    """What `npud ls` shows of a set."""
+
+    name: Name
+    devices: list[int]
+    size_bytes: int
+    tensor_count: int
+    importers: int
+    """How many processes have it attached."""
+    evicting: bool
+    commit_time: datetime
+
+
+def set_info(fields: dict[str, Any]) -> SetInfo:
+    committed = datetime.fromtimestamp(fields["commit_time"], timezone.utc)
+    return SetInfo(**{**fields, "name": Name(**fields["name"]), "commit_time": committed})
+
+
+def _tensor_info(entry: _native._Entry) -> TensorInfo:
+    name, dtype, shape, strides = entry[:4]
+    return TensorInfo(name, dtype, tuple(shape), tuple(strides), *entry[4:])
+
+
+async def fill(
+    client: Connected[Any],
+    draft: _native.Draft,
+    device: int,
+    plan: Plan,
+    metadata: dict[str, str],
+    grants: Sequence[Grant],
+) -> None:
+    """Commit the draft with the plan's tensors, or else leave nothing behind."""
+    buffers: list[_native.Buffer] = []
+    try:
+        for size in plan.buffer_sizes:
+            buffers.append(
+                await client._finish(client._session.native.allocate(device, size, True))
+            )
+        await client._finish(draft.add(buffers, plan.manifest))
+        for index, offset, data in plan.writes():
+            await client._finish(buffers[index].write(offset, data))
+        await client._finish(draft.commit(metadata, grants))
+    finally:
+        for closing in [draft.close(), *(buffer.close() for buffer in buffers)]:
+            # An interrupted commit may have gone through, and then the buffers are the set's.
+            with contextlib.suppress(Error):
+                await client._finish(closing)
+
+
+class ResidentSet(Resource[Mode]):
+    """A committed set, as it was when it was looked up. Closing this leaves the set in place."""
+
+    info: SetInfo
+    metadata: dict[str, str]
+    buffers: list[Buffer[Mode]]
+    """In the order that `TensorInfo.buffer_index` counts."""
+
+    def __init__(self, session: Session[Mode], native: _native.ResidentSet) -> None:
+        self._session, self._native = session, native
+        self.info, self.metadata = set_info(native.summary()), native.metadata()
+        self.buffers = [Buffer(session, buffer) for buffer in native.buffers()]
+
+    async def _release(self) -> None:
+        await self._finish(self._native.close())
+
+    @operation
+    async def manifest(self) -> list[TensorInfo]:
+        """All of its tensors, in the order they were added."""
+        return list(map(_tensor_info, await self._finish(self._native.manifest())))
+
+    @operation
+    async def attach(self) -> AttachedSet[Mode]:
+        """Map it into this process. No tensor's bytes move."""
+        return await self._attach()
+
+    async def _attach(self) -> AttachedSet[Mode]:
+        entries, mappings = await self._finish(self._native.attach())
+        spans = [await self._finish(mapping.span()) for mapping in mappings]
+        tensors = {}
+        for name, dtype, shape, strides, npu_format, index, offset, size in entries:
+            mapping, span = mappings[index], spans[index].slice(offset, size)
+            layout = dtype, tuple(shape), tuple(strides), npu_format
+            tensors[name] = Tensor(*layout, mapping.device, mapping.address + offset, span)
+        return AttachedSet(self, tensors, mappings)
+
+    @operation
+    async def grant(self, grant: Grant) -> None:
+        """Let someone else reach it, in place of any earlier grant to them."""
+        await self._finish(self._native.grant(grant))
+
+    @operation
+    async def revoke(self, grant: Grant) -> None:
+        """Take a grant back. If it ever admitted a process, all importers lose their mappings."""
+        await self._finish(self._native.revoke(grant))
+
+
+class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
+    """A resident set in this process's address space, as a dict of its tensors.
+
+    Closing lets go of the tensors. Their memory stays mapped until the last view of it has gone.
+    """
+
+    info: SetInfo
+    metadata: dict[str, str]
+
+    def __init__(
+        self, found: ResidentSet[Mode], tensors: dict[str, Tensor], mappings: list[_native.Memory]
+    ) -> None:
+        self._session, self.info, self.metadata = found._session, found.info, found.metadata
+        self._tensors, self._mappings = tensors, mappings
+
+    def __repr__(self) -> str:
+        return f"<npud.AttachedSet {self.info.name.name!r}: {self.info.tensor_count} tensors>"
+
+    async def _release(self) -> None:
+        self._tensors = {}
+        for mapping in self._mappings:
+            await self._finish(mapping.close())
+
+    @property
+    def _open_tensors(self) -> dict[str, Tensor]:
+        if self._closed:
+            raise ClosedError("the attached set has been closed", "CLOSED")
+        return self._tensors
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self._open_tensors[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._open_tensors)
+
+    def __len__(self) -> int:
+        return len(self._open_tensors)
+
+    def torch(self) -> dict[str, TorchTensor]:
+        """`Tensor.torch` of each, as for `load_state_dict(..., assign=True)`."""
+        return {name: tensor.torch() for name, tensor in self.items()}
+
+    @operation
+    async def lost(self, timeout: float | None = None) -> Error | None:
+        """Wait until its memory can no longer be relied on, and give the cause.
+
+        Its reason is `EVICTED`, `REVOKED` or `DISCONNECTED`. After `timeout` seconds this gives
+        None.
+        """
+        return await self._finish(_native.Memory.lost(self._mappings, timeout))

@@ -1,0 +1,149 @@
+"""Starts and stops the `npud` program that came with the package."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import importlib.metadata
+import os
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from typing_extensions import Self
+
+import npud
+
+_PATIENCE_SECONDS = 30
+
+
+class DaemonError(Exception):
+    """The simulated daemon did not start, ended badly, or saw what is undefined on an NPU."""
+
+
+@functools.cache
+def executable() -> Path:
+    """The `npud` program that was installed with this package."""
+    for file in importlib.metadata.files("npud") or []:
+        if file.name == "npud" and os.path.isfile(program := Path(file.locate())):
+            return program.resolve()
+    raise DaemonError("the npud program is missing; build this package with pip, not maturin alone")
+
+
+@functools.cache
+def _host(pid: int, *hardware: object) -> Path:
+    """A process can join only one simulated host, so its daemons share one where they can."""
+    folder = tempfile.mkdtemp(prefix="npud-host-")
+
+    @atexit.register
+    def remove() -> None:
+        if os.getpid() == pid:
+            shutil.rmtree(folder, ignore_errors=True)
+
+    return Path(folder)
+
+
+class SimulatedDaemon:
+    """A new `npud serve --sim` on a private socket. It runs until `stop`, or the end of `with`.
+
+    `args` are further flags of `npud serve`, and `env` further variables, such as
+    `NPUD_SIM_FAULTS`. One process can map memory from only one combination of `devices`, `soc`
+    and `memory`: map any other in a subprocess.
+    """
+
+    socket: Path
+    """For `npud.connect`, or for `NPUD_SOCKET` in another process."""
+    process: subprocess.Popen[bytes]
+
+    def __init__(
+        self,
+        *,
+        devices: int = 8,
+        soc: str = "910B",
+        memory: str = "64GiB",
+        args: Sequence[str | os.PathLike[str]] = (),
+        env: Mapping[str, str] | None = None,
+    ) -> None:
+        program, self._owner = executable(), os.getpid()
+        host = _host(self._owner, devices, soc, memory)
+        self._violations_file, self._earlier_violations = host / "violations", 0
+        self._earlier_violations = len(self.violations())
+        self._folder = Path(tempfile.mkdtemp(prefix="npud-"))
+        self.socket = self._folder / "npud.sock"
+        self._env = {
+            **{k: v for k, v in os.environ.items() if not k.startswith(("NPUD_", "ASCEND_"))},
+            "NPUD_SIM_DIR": str(host),
+            "NPUD_SIM_DEVICES": str(devices),
+            "NPUD_SIM_SOC": soc,
+            "NPUD_SIM_MEMORY": memory,
+            **(env or {}),
+        }
+        command = [program, "serve", "--sim", "--socket", self.socket, *args]
+        with (self._folder / "log").open("wb") as log:
+            self.process = subprocess.Popen(
+                command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+            )
+        try:
+            self._wait_until_it_serves()
+        except BaseException:
+            self.process.kill()
+            self.process.wait()
+            shutil.rmtree(self._folder)
+            raise
+
+    def _wait_until_it_serves(self) -> None:
+        deadline = time.monotonic() + _PATIENCE_SECONDS
+        while self.process.poll() is None and time.monotonic() < deadline:
+            try:
+                return self.connect().close()
+            except npud.UnavailableError:
+                time.sleep(0.005)
+        raise DaemonError(f"the simulated daemon did not start:\n{self.log()}")
+
+    def connect(self) -> npud.Client:
+        """A new blocking client."""
+        return npud.connect(self.socket)
+
+    def kernels(self, *names: str) -> bytes:
+        """A kernel object for `Device.load_module`, with the built-in twins or with these."""
+        with tempfile.NamedTemporaryFile(dir=self._folder) as file:
+            command = [str(executable()), "sim", "kernels", "-o", file.name, *names]
+            subprocess.run(command, env=self._env, stdout=subprocess.DEVNULL, check=True)
+            return Path(file.name).read_bytes()
+
+    def log(self) -> str:
+        """What the daemon has printed so far."""
+        return (self._folder / "log").read_text(errors="replace")
+
+    def violations(self) -> list[str]:
+        """What any process has done since its start that is undefined on an NPU."""
+        if not self._violations_file.exists():
+            return []
+        return self._violations_file.read_text().splitlines()[self._earlier_violations :]
+
+    def stop(self) -> None:
+        """Stop it, and raise `DaemonError` if it had failed or there are violations."""
+        if os.getpid() != self._owner or not self._folder.exists():
+            return
+        self.process.terminate()
+        try:
+            self.process.wait(_PATIENCE_SECONDS)
+        finally:
+            self.process.kill()
+            log = self.log()
+            shutil.rmtree(self._folder)
+        if violations := self.violations():
+            raise DaemonError("the simulator saw violations:\n" + "\n".join(violations))
+        # A test may kill it on purpose.
+        if self.process.returncode not in (0, -signal.SIGKILL):
+            raise DaemonError(f"the daemon ended with status {self.process.returncode}:\n{log}")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.stop()

@@ -1,0 +1,54 @@
+import pytest
+from support import run
+
+import npud
+from npud.testing import DaemonError, SimulatedDaemon
+
+
+def test_a_users_suite_gets_the_fixtures_with_no_setup(pytester):
+    pytester.makepyfile("""
+        import npud, pytest
+
+        @pytest.mark.npud(devices=3, soc="950")
+        def test_hardware(npud_client):
+            assert [chip.soc_name[:9] for chip in npud.connect().devices()] == ["Ascend950"] * 3
+
+        @pytest.mark.parametrize("turn", range(2))
+        def test_a_fresh_daemon(npud_client, turn):
+            npud_client.put_set("set", {"x": bytes([turn])}, device=0)
+            assert npud_client.attach_set("set")["x"].numpy()[0] == turn
+    """)
+    pytester.runpytest_subprocess("--strict-markers").assert_outcomes(passed=3)
+
+
+def test_a_daemon_that_cannot_start_says_why():
+    with pytest.raises(DaemonError, match="911"):
+        SimulatedDaemon(soc="911")
+
+
+def test_stopping_removes_the_daemon():
+    with SimulatedDaemon() as daemon:
+        pass
+    assert daemon.process.returncode == 0 and not daemon.socket.parent.exists()
+    with pytest.raises(npud.UnavailableError, match=str(daemon.socket)):
+        daemon.connect()
+
+
+def test_a_violation_fails_the_test():
+    program = """
+        from npud.testing import DaemonError, SimulatedDaemon
+        try:
+            with SimulatedDaemon() as daemon, daemon.connect() as client:
+                memory = client.device(0).allocate_local(4096)
+                again = client.device(0).borrow_local(memory.address, memory.size, memory)
+                publications = [client.publish(memory), client.publish(again)]
+        except DaemonError as error:
+            print(error)
+    """
+    assert "double-export" in run(program)
+
+
+def test_faults_can_be_injected():
+    faults = {"NPUD_SIM_FAULTS": "aclrtMalloc:1+:fail=207001"}
+    with SimulatedDaemon(env=faults) as daemon, pytest.raises(npud.ResourceExhaustedError):
+        daemon.connect().device(0).allocate(4)
