@@ -32,6 +32,7 @@ pub const MODULE_FUNCTIONS: Limit = limit(4096, "functions in one module");
 pub const SYMBOL_BYTES: Limit = limit(512, "bytes in a function's name");
 
 pub const CONNECTIONS: Limit = limit(4096, "connections");
+pub const HANDSHAKES: Limit = limit(256, "TLS handshakes under way");
 pub const CONNECTION_CALLS: Limit = limit(8192, "open calls on one connection");
 pub const LEASES: Limit = limit(8192, "leases");
 pub const LEASE_HANDLES: Limit = limit(1 << 20, "handles in one lease");

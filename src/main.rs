@@ -8,6 +8,7 @@ mod config;
 mod device;
 mod error;
 mod limits;
+mod quota;
 mod rpc;
 mod trace;
 

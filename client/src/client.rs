@@ -3,6 +3,7 @@
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use npud_proto::http2;
 use npud_proto::v1::hold_response::Event as HoldEvent;
@@ -18,7 +19,8 @@ use tonic::{Request, Status, Streaming};
 use crate::command::{Command, Signal, Transfer, Wait, into_durations, into_word, into_words};
 use crate::error::root_cause;
 use crate::notice::{Notice, Notices};
-use crate::{Address, Error, ErrorKind, Identity, Launch, Quorum, Result, Satisfied};
+use crate::remote::{RETRY_PAUSE, Remote};
+use crate::{Address, Error, ErrorKind, Identity, Launch, Quorum, Result, Satisfied, Tls};
 
 pub(crate) type Transport = InterceptedService<Channel, NameLease>;
 
@@ -47,11 +49,19 @@ pub(crate) struct Connection {
     #[cfg(feature = "attach")]
     pub exports: crate::local::Exports,
     hold: AbortHandle,
+    /// Present over TCP.
+    remote: Option<Arc<Remote>>,
 }
 
 impl Drop for Connection {
     fn drop(&mut self) {
         self.hold.abort();
+        // The daemon would otherwise wait out the grace time.
+        if let Some(remote) = self.remote.as_ref().filter(|remote| !remote.grace().is_zero()) {
+            remote.set_grace(Duration::ZERO);
+            let mut leases = LeaseServiceClient::new(self.transport.clone());
+            self.runtime.spawn(async move { leases.release(pb::ReleaseRequest {}).await });
+        }
     }
 }
 
@@ -88,34 +98,37 @@ impl Client {
 
     pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self> {
         let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
-        Self::connect_to(format!("unix://{}", path.display()), Some(path)).await
+        let target = format!("unix://{}", path.display());
+        let failed = |error| unreachable(&target, &error);
+        let endpoint = tuned(Endpoint::from_shared(target.clone()).map_err(failed)?);
+        Self::begin(endpoint.connect().await.map_err(failed)?, Some(path), None).await
     }
 
-    /// Connects to a daemon's `--plain-tcp` address.
+    /// Connects to a daemon's `--listen` address, given as `HOST:PORT`.
+    ///
+    /// The lease outlasts a short break in the network, with its buffers and modules. Calls that
+    /// were under way fail with `DISCONNECTED` and are not retried, and so do all open
+    /// [`Stream`](crate::Stream)s. Later calls wait for the new connection.
+    pub async fn connect_tls(address: impl ToString, tls: &Tls) -> Result<Self> {
+        let remote = Remote::new(address.to_string(), Some(tls))?;
+        Self::begin(remote.channel().await?, None, Some(remote)).await
+    }
+
+    /// Connects to a daemon's `--plain-tcp` address. Breaks are handled as over TLS.
     pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
-        Self::connect_to(format!("http://{address}"), None).await
+        let remote = Remote::new(address.to_string(), None)?;
+        Self::begin(remote.channel().await?, None, Some(remote)).await
     }
 
-    async fn connect_to(target: String, socket_path: Option<PathBuf>) -> Result<Self> {
-        let unreachable = |error: tonic::transport::Error| {
-            let message = format!("could not reach npud at {target}: {}", root_cause(&error));
-            Error::new(ErrorKind::Unavailable, "UNREACHABLE", message)
-        };
-        let channel = Endpoint::from_shared(target.clone())
-            .map_err(unreachable)?
-            .initial_stream_window_size(http2::STREAM_WINDOW)
-            .initial_connection_window_size(http2::CONNECTION_WINDOW)
-            .max_frame_size(http2::FRAME_BYTES)
-            .connect()
-            .await
-            .map_err(unreachable)?;
-        let mut events =
-            LeaseServiceClient::new(channel.clone()).hold(pb::HoldRequest {}).await?.into_inner();
-        let Some(pb::HoldResponse { event: Some(HoldEvent::Lease(lease)) }) =
-            events.message().await?
-        else {
-            return Err(Error::unexpected("no lease"));
-        };
+    async fn begin(
+        channel: Channel,
+        socket_path: Option<PathBuf>,
+        remote: Option<Arc<Remote>>,
+    ) -> Result<Self> {
+        let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
+        let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
+        let (lease, grace) = greeting(&mut events).await?;
+        remote.iter().for_each(|remote| remote.set_grace(grace));
         let transport = InterceptedService::new(channel, NameLease(lease.into()));
         let identity = LeaseServiceClient::new(transport.clone())
             .who_am_i(pb::WhoAmIRequest {})
@@ -137,14 +150,26 @@ impl Client {
             #[cfg(feature = "attach")]
             exports: Default::default(),
             hold: hold.abort_handle(),
+            remote,
         }));
         let _ = made.send(Arc::downgrade(&client.0));
         Ok(client)
     }
 
-    /// How the daemon sees this client: its lease, uid, bare TGID and rights.
+    /// How the daemon saw this client when it connected: its lease, uid, bare TGID and rights.
     pub fn identity(&self) -> &Identity {
         &self.0.identity
+    }
+
+    /// The same as of now, with how much of each quota is in use.
+    pub async fn who_am_i(&self) -> Result<Identity> {
+        let mut leases = LeaseServiceClient::new(self.0.transport.clone());
+        Ok(leases.who_am_i(pb::WhoAmIRequest {}).await?.into_inner())
+    }
+
+    /// Whether `error` is a break in the network that the lease may outlast.
+    pub(crate) fn may_outlast(&self, error: &Error) -> bool {
+        error.is_break() && self.0.remote.as_ref().is_some_and(|remote| !remote.grace().is_zero())
     }
 
     /// Runs `work` to its end even if the caller stops waiting, so that what it makes gets an
@@ -172,7 +197,7 @@ impl Client {
     }
 
     /// The same, and gives the device's time for each of its runs.
-    pub async fn time(&self, launch: Launch) -> Result<Vec<std::time::Duration>> {
+    pub async fn time(&self, launch: Launch) -> Result<Vec<Duration>> {
         into_durations(Command::from(launch.timed()).call(self).await?)
     }
 
@@ -206,23 +231,85 @@ impl Client {
     }
 }
 
-async fn follow_hold(connection: Weak<Connection>, mut events: Streaming<pb::HoldResponse>) {
+pub(crate) fn tuned(endpoint: Endpoint) -> Endpoint {
+    endpoint
+        .initial_stream_window_size(http2::STREAM_WINDOW)
+        .initial_connection_window_size(http2::CONNECTION_WINDOW)
+        .max_frame_size(http2::FRAME_BYTES)
+}
+
+pub(crate) fn unreachable(target: &str, error: &(dyn std::error::Error + 'static)) -> Error {
+    let message = format!("could not reach npud at {target}: {}", root_cause(error));
+    Error::new(ErrorKind::Unavailable, "UNREACHABLE", message)
+}
+
+/// A `Hold` call's lease, and its grace time.
+async fn greeting(events: &mut Streaming<pb::HoldResponse>) -> Result<(u64, Duration)> {
+    match events.message().await? {
+        Some(pb::HoldResponse { event: Some(HoldEvent::Lease(lease)), grace }) => {
+            Ok((lease, grace.and_then(|grace| grace.try_into().ok()).unwrap_or_default()))
+        }
+        _ => Err(Error::unexpected("no lease")),
+    }
+}
+
+/// Takes the lease over on a new connection. It holds no `Client`, so one can still be dropped.
+async fn resume(
+    transport: Transport,
+    remote: &Remote,
+    lease: u64,
+) -> Result<Streaming<pb::HoldResponse>> {
+    let (start, mut leases) = (Instant::now(), LeaseServiceClient::new(transport));
     loop {
+        let attempt = async {
+            let request = pb::HoldRequest { resumable: true, resume: lease };
+            let mut events = leases.hold(request).await?.into_inner();
+            greeting(&mut events).await.map(|_| events)
+        };
+        match attempt.await {
+            // The broken connection counts against a quota until the daemon has noticed.
+            Err(error)
+                if (error.is_break() || error.reason() == "OVER_QUOTA")
+                    && start.elapsed() < remote.grace() =>
+            {
+                tokio::time::sleep(RETRY_PAUSE).await
+            }
+            outcome => return outcome,
+        }
+    }
+}
+
+async fn follow_hold(connection: Weak<Connection>, mut events: Streaming<pb::HoldResponse>) {
+    let cause = loop {
         let event = events.message().await;
         let Some(client) = connection.upgrade().map(Client) else { return };
         match event
             .map_err(Error::from)
             .and_then(|event| event.ok_or_else(|| Error::disconnected("its lease has ended")))
+            .map(|response| response.event)
         {
-            Ok(pb::HoldResponse { event: Some(HoldEvent::Notice(notice)) }) => {
-                client.0.notices.post(notice.into())
-            }
+            Ok(Some(HoldEvent::Notice(notice))) => client.0.notices.post(notice.into()),
             #[cfg(feature = "attach")]
-            Ok(pb::HoldResponse { event: Some(HoldEvent::Whitelist(order)) }) => {
+            Ok(Some(HoldEvent::Whitelist(order))) => {
                 tokio::spawn(crate::local::carry_out(client, order));
             }
             Ok(_) => {}
-            Err(cause) => return client.0.notices.post(Notice::Disconnected { cause }),
+            Err(cause) => {
+                let Some(remote) = client.0.remote.clone().filter(|_| client.may_outlast(&cause))
+                else {
+                    break cause;
+                };
+                let (transport, lease) = (client.0.transport.clone(), client.identity().lease);
+                drop(client);
+                match resume(transport, &remote, lease).await {
+                    Ok(resumed) => events = resumed,
+                    Err(cause) => break cause,
+                }
+            }
         }
+    };
+    if let Some(connection) = connection.upgrade() {
+        connection.remote.iter().for_each(|remote| remote.set_grace(Duration::ZERO));
+        connection.notices.post(Notice::Disconnected { cause });
     }
 }

@@ -73,6 +73,10 @@ impl Error {
         )
     }
 
+    pub(crate) fn is_break(&self) -> bool {
+        self.reason() == "DISCONNECTED"
+    }
+
     pub(crate) fn unexpected(what: &str) -> Self {
         Self::new(ErrorKind::Internal, "UNEXPECTED_RESPONSE", format!("the daemon sent {what}"))
     }

@@ -56,7 +56,20 @@ impl Drop for Handle {
     }
 }
 
+/// A handle is never used again, so releasing it twice does no harm.
 async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
+    let mut outcome = release_once(&client, kind, id).await;
+    while outcome.as_ref().is_err_and(|error| client.may_outlast(error)) {
+        tokio::time::sleep(crate::remote::RETRY_PAUSE).await;
+        outcome = match release_once(&client, kind, id).await {
+            Err(error) if error.reason() == "UNKNOWN_HANDLE" => Ok(()),
+            outcome => outcome,
+        };
+    }
+    outcome
+}
+
+async fn release_once(client: &Client, kind: Kind, id: u64) -> Result<()> {
     match kind {
         Kind::Buffer => {
             client.memory_service().free(pb::FreeRequest { buffer: id }).await.map(drop)

@@ -40,6 +40,7 @@ mod link;
 mod local;
 mod module;
 mod notice;
+mod remote;
 mod set;
 mod share;
 mod staging;
@@ -47,6 +48,7 @@ mod stream;
 mod submission;
 mod symmetric;
 mod team;
+mod tls;
 mod trace;
 
 pub use buffer::{Address, Buffer};
@@ -63,9 +65,9 @@ pub use module::{Function, Module};
 pub use notice::Notice;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
-    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, Grant, LaunchAttributes,
-    MarkKind, MemoryKind, Name, Quorum, RecordKind, Satisfied, SetSummary, SharedUser,
-    StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
+    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights, Grant,
+    LaunchAttributes, MarkKind, MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary,
+    SharedUser, StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
     SubscribeResponse as TraceBatch, Tensor, TraceRecord, WhoAmIResponse as Identity,
 };
 pub use set::{DraftSet, Eviction, ResidentSet};
@@ -73,4 +75,5 @@ pub use share::{Attachment, Importer};
 pub use stream::{Pending, Stream, StreamOptions};
 pub use symmetric::{Bits, Element, Source, Symmetric};
 pub use team::{Team, TeamShape};
+pub use tls::Tls;
 pub use trace::Profiler;

@@ -10,7 +10,6 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::fields::duration;
-use super::grants::not_the_owner;
 use super::handles::{HeldBuffer, unknown};
 use super::identity::Identity;
 use super::process::{Process, ProcessKey};
@@ -18,6 +17,7 @@ use super::share::{Applicant, Share, not_shareable};
 use super::{Broker, Call, Peer};
 use crate::device::Importer;
 use crate::error::{Code, Error, Result};
+use crate::quota::{Charge, Payer, Resource};
 use crate::trace::{self, Kind, Origin};
 
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -34,6 +34,7 @@ pub struct Attachment {
     expiry: watch::Sender<Option<Instant>>,
     /// For the record of its end.
     traced: (u32, Origin),
+    _charge: Charge,
 }
 
 /// Detaches unless it is disarmed, so that a failed or cancelled call leaves nothing.
@@ -52,10 +53,11 @@ impl Call {
         let (held, owner) =
             self.reachable_buffer(request.buffer, |held, owner| (held.clone(), owner))?;
         let HeldBuffer { buffer, grants, share } = held;
+        self.peer.check_use(buffer.chip().id)?;
         let share = share.ok_or_else(not_shareable)?;
         let is_owner = self.owns(owner);
         if request.bare_tgid.is_some() && !is_owner {
-            return Err(not_the_owner("attach another process"));
+            return Err(self.not_the_owner("attach another process"));
         }
         let (importer, process) = self.importer(&request)?;
         let key = process.as_ref().map(|process| process.key());
@@ -66,6 +68,7 @@ impl Call {
         let expiry = importer.sdid.map(|_| expiry_after(request.time_limit)).transpose()?;
         let (device, size_bytes) = (buffer.chip().id, buffer.size);
 
+        let _charge = self.peer.charge(Resource::Handles, 1)?;
         let attachment = self.broker.handles.mint();
         let applicant = Applicant {
             attachment,
@@ -78,13 +81,24 @@ impl Call {
         let sponsor = request.bare_tgid.map(|_| self.peer.identity.clone());
         self.broker.attachments.insert(
             attachment,
-            Attachment { share, process: key, sponsor, expiry, traced: (device, self.origin) },
+            Attachment {
+                share,
+                process: key,
+                sponsor,
+                expiry,
+                traced: (device, self.origin),
+                _charge,
+            },
         );
         tokio::spawn(self.broker.clone().watch_attachment(attachment, process, renewals));
 
         let mut unconfirmed = Unconfirmed(Some((&self.broker, attachment)));
         let name = name.await?;
         unconfirmed.0 = None;
+        let server = importer.sdid.map(|sdid| format!(" of SDID {sdid}")).unwrap_or_default();
+        let (tgid, buffer) = (importer.bare_tgid, request.buffer);
+        self.peer
+            .audit_grant("attach", format_args!("TGID {tgid}{server} may map buffer {buffer}"));
         self.note(Kind::Ipc, "attach", device, |record| record.size_bytes = size_bytes);
         Ok(pb::AttachResponse {
             attachment,

@@ -23,7 +23,7 @@ const DEFAULT_DATA_KINDS: u64 = 0x107;
 
 impl Call {
     pub async fn memory_info(&self, request: pb::GetMemoryInfoRequest) -> Result<pb::DeviceMemory> {
-        let chip = self.broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
         let kind = (request.kind() as u32).checked_sub(1);
         let kind = kind.ok_or_else(|| {
             Error::invalid("kind", format_args!("is {}, which is no MemoryKind", request.kind))
@@ -33,7 +33,7 @@ impl Call {
     }
 
     pub async fn list_groups(&self, device: Option<u32>) -> Result<Vec<pb::ComputeGroup>> {
-        let chip = self.broker.host.chip(device)?;
+        let chip = self.chip(device)?;
         let groups = chip.open().await?.compute_groups().await?;
         let selected = *chip.selected_group.lock();
         let describe =

@@ -36,12 +36,15 @@ impl From<&Name> for pb::Name {
             User::Uid(uid) => (Some(*uid), SharedUser::Unspecified),
             User::ContainerRoot => (None, SharedUser::ContainerRoot),
             User::PlainTcp => (None, SharedUser::PlainTcp),
+            User::Certificate(_) => (None, SharedUser::Unspecified),
         };
+        let certificate = if let User::Certificate(name) = owner { name } else { "" };
         Self {
             namespace: namespace.clone(),
             name: name.clone(),
             owner_uid,
             owner_shared: owner_shared.into(),
+            owner_certificate: certificate.to_owned(),
         }
     }
 }
@@ -60,7 +63,8 @@ impl Name {
 impl Call {
     /// A name to look for.
     pub(super) fn name(&self, name: Option<pb::Name>) -> Result<Name> {
-        let pb::Name { namespace, name, owner_uid, owner_shared } = required(name, "name")?;
+        let pb::Name { namespace, name, owner_uid, owner_shared, owner_certificate } =
+            required(name, "name")?;
         let namespace = if namespace.is_empty() { DEFAULT_NAMESPACE.to_owned() } else { namespace };
         if name.is_empty() {
             return Err(Error::missing("name.name"));
@@ -75,6 +79,15 @@ impl Call {
             }
         }
         let owner = match (owner_uid, SharedUser::try_from(owner_shared)) {
+            (None, Ok(SharedUser::Unspecified)) if !owner_certificate.is_empty() => {
+                User::known_certificate(&owner_certificate)
+            }
+            _ if !owner_certificate.is_empty() => {
+                return Err(Error::invalid(
+                    "name.owner_certificate",
+                    "is set beside another owner",
+                ));
+            }
             (uid, Ok(SharedUser::Unspecified)) => uid.map_or(self.peer.user(), User::Uid),
             (None, Ok(SharedUser::ContainerRoot)) => User::ContainerRoot,
             (None, Ok(SharedUser::PlainTcp)) => User::PlainTcp,
@@ -92,7 +105,7 @@ impl Call {
     pub(super) fn own_name(&self, name: Option<pb::Name>) -> Result<Name> {
         let name = self.name(name)?;
         if name.owner != self.peer.user() {
-            return Err(super::grants::not_the_owner("take a name in a user's namespaces"));
+            return Err(self.not_the_owner("take a name in a user's namespaces"));
         }
         Ok(name)
     }

@@ -19,11 +19,12 @@ fn as_event(object: &Object) -> Option<Arc<Event>> {
 
 impl Call {
     pub(super) fn event(&self, handle: u64) -> Result<Arc<Event>> {
-        self.owned("event", handle, as_event)
+        let event = self.owned("event", handle, as_event)?;
+        self.peer.check_use(event.chip().id).map(|()| event)
     }
 
     pub async fn create_event(&self, request: pb::CreateEventRequest) -> Result<u64> {
-        self.add(Object::Event(Event::new(self.broker.host.chip(request.device)?.open().await?)))
+        self.add(Object::Event(Event::new(self.chip(request.device)?.open().await?)))
     }
 
     pub fn destroy_event(&self, handle: u64) -> Result<()> {

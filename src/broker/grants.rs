@@ -25,10 +25,10 @@ pub struct Grantee<'a> {
 pub struct Grants(RwLock<Vec<(Who, Access)>>);
 
 impl Grants {
-    pub fn new(grants: Vec<pb::Grant>) -> Result<Arc<Self>> {
+    pub fn new(grants: &[pb::Grant]) -> Result<Arc<Self>> {
         limits::GRANTS.check(grants.len())?;
         let checked = Self::default();
-        for grant in grants {
+        for &grant in grants {
             checked.add(grant)?;
         }
         Ok(Arc::new(checked))
@@ -72,8 +72,19 @@ fn who(grantee: Option<pb::Grantee>) -> Result<Who> {
     required(grantee.and_then(|grantee| grantee.who), "grantee")
 }
 
+fn describe(who: Option<Who>) -> String {
+    match who {
+        // A lease's id is a secret.
+        Some(Who::Lease(_)) => "a lease".to_owned(),
+        Some(Who::Uid(uid)) => format!("uid {uid}"),
+        Some(Who::Gid(gid)) => format!("gid {gid}"),
+        None => "every importer".to_owned(),
+    }
+}
+
 /// A buffer or a set, with everything that its grants open.
 struct Target {
+    named: (&'static str, u64),
     grants: Arc<Grants>,
     shares: Vec<Arc<Share>>,
 }
@@ -86,7 +97,21 @@ impl Target {
 
 impl Call {
     pub(super) fn grantee(&self) -> Grantee<'_> {
-        Grantee { lease: self.lease.id, uid: self.peer.user().uid(), gids: &self.peer.gids }
+        Grantee { lease: self.lease.id, uid: self.peer.user().uid(), gids: &self.peer.subject.gids }
+    }
+
+    pub(super) fn not_the_owner(&self, act: &str) -> Error {
+        let message = format!("only the owner may {act}");
+        self.peer.refused(act, Code::PermissionDenied.because("NOT_THE_OWNER", message))
+    }
+
+    /// `target` is a kind and a handle.
+    pub(super) fn audit_grants(&self, (kind, handle): (&str, u64), grants: &[pb::Grant]) {
+        for grant in grants {
+            let access = if grant.access() == Access::Attach { "attach" } else { "use" };
+            let grantee = describe(grant.grantee.and_then(|grantee| grantee.who));
+            self.peer.audit_grant("grant", format_args!("{grantee} may {access} {kind} {handle}"));
+        }
     }
 
     pub async fn grant(&self, request: pb::GrantRequest) -> Result<pb::GrantResponse> {
@@ -99,6 +124,7 @@ impl Call {
             return Err(super::share::not_shareable());
         }
         target.grants.add(grant)?;
+        self.audit_grants(target.named, &[grant]);
         self.broker.publication_names.announce_change();
         self.broker.set_names.announce_change();
         // It may have replaced a wider one.
@@ -115,6 +141,9 @@ impl Call {
             let who = who(request.grantee)?;
             target.grants.0.write().retain(|(other, _)| *other != who);
         }
+        let (grantee, (kind, handle)) =
+            (describe(request.grantee.and_then(|it| it.who)), target.named);
+        self.peer.audit_grant("revoke", format_args!("{grantee} loses {kind} {handle}"));
         if request.destroy_name {
             target.shares.iter().for_each(|share| share.taint_name());
         }
@@ -131,9 +160,10 @@ impl Call {
 
     fn buffer_target(&self, handle: u64) -> Result<Target> {
         self.reachable_buffer(handle, |held, owner| match owner {
-            _ if !self.owns(owner) => Err(not_the_owner("change a buffer's grants")),
+            _ if !self.owns(owner) => Err(self.not_the_owner("change a buffer's grants")),
             Owner::User(_) => Err(in_a_set("change the set's grants")),
             Owner::Lease(_) => Ok(Target {
+                named: ("buffer", handle),
                 grants: held.grants.clone(),
                 shares: held.share.iter().cloned().collect(),
             }),
@@ -142,16 +172,14 @@ impl Call {
 
     fn set_target(&self, handle: u64) -> Result<Target> {
         self.owned("set", handle, |object| match object {
-            Object::Set(set) => {
-                Some(Target { grants: set.grants.clone(), shares: set.shares.clone() })
-            }
+            Object::Set(set) => Some(Target {
+                named: ("set", handle),
+                grants: set.grants.clone(),
+                shares: set.shares.clone(),
+            }),
             _ => None,
         })
     }
-}
-
-pub fn not_the_owner(act: &str) -> Error {
-    Code::PermissionDenied.because("NOT_THE_OWNER", format!("only the owner may {act}"))
 }
 
 pub fn in_a_set(instead: &str) -> Error {

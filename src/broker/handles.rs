@@ -19,6 +19,7 @@ use super::teams::Member;
 use crate::device::{Buffer, Event, Function, HostBuffer, Profiler};
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::quota::{Charge, Payer, Resource};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
@@ -53,6 +54,7 @@ pub struct HeldBuffer {
 pub struct Entry {
     pub owner: Owner,
     pub object: Object,
+    _charge: Charge,
 }
 
 pub struct Handles {
@@ -74,12 +76,13 @@ impl Handles {
         self.next.fetch_add(1, Ordering::Relaxed)
     }
 
-    /// Adds all of `objects` to a lease, or none.
+    /// Adds all of `objects` to the call's lease, or none.
     pub fn insert(
         &self,
-        lease: &Lease,
+        Call { lease, peer, .. }: &Call,
         objects: impl ExactSizeIterator<Item = (u64, Object)>,
     ) -> Result<()> {
+        let mut charge = peer.charge(Resource::Handles, objects.len() as u64)?;
         let mut owned = lease.handles.lock();
         let owned = owned.as_mut().ok_or_else(|| lease.ending())?;
         if owned.len() + objects.len() > limits::LEASE_HANDLES.most {
@@ -87,7 +90,8 @@ impl Handles {
         }
         for (handle, object) in objects {
             owned.insert(handle);
-            self.entries.insert(handle, Entry { owner: Owner::Lease(lease.id), object });
+            let owner = Owner::Lease(lease.id);
+            self.entries.insert(handle, Entry { owner, object, _charge: charge.split_one() });
         }
         Ok(())
     }
@@ -132,7 +136,7 @@ pub fn unknown(kind: &'static str, handle: u64) -> Error {
 impl Call {
     pub(super) fn add(&self, object: Object) -> Result<u64> {
         let handle = self.broker.handles.mint();
-        self.broker.handles.insert(&self.lease, std::iter::once((handle, object)))?;
+        self.broker.handles.insert(self, std::iter::once((handle, object)))?;
         Ok(handle)
     }
 
@@ -151,7 +155,7 @@ impl Call {
             .broker
             .handles
             .peek(handle, |entry| self.owns(entry.owner).then(|| pick(&entry.object))?);
-        picked.ok_or_else(|| unknown(kind, handle))
+        picked.ok_or_else(|| self.out_of_reach(kind, handle))
     }
 
     /// Removes an object of the caller's lease, if `pick` accepts it.
@@ -165,11 +169,23 @@ impl Call {
         let owned = owned
             .as_mut()
             .filter(|owned| owned.contains(&handle))
-            .ok_or_else(|| unknown(kind, handle))?;
+            .ok_or_else(|| self.out_of_reach(kind, handle))?;
         let picked = self.owned(kind, handle, pick)?;
         owned.remove(&handle);
         self.broker.handles.remove(handle);
         Ok(picked)
+    }
+
+    fn reaches(&self, held: &HeldBuffer, owner: Owner) -> bool {
+        self.owns(owner) || held.grants.allow(self.grantee(), Access::Use)
+    }
+
+    /// For a look-up that is tried again and again, and whose misses are no refusals.
+    pub(super) fn visible_buffer(&self, handle: u64) -> Option<pb::BufferInfo> {
+        self.broker.handles.peek(handle, |entry| match &entry.object {
+            Object::Buffer(held) if self.reaches(held, entry.owner) => Some(held.info(handle)),
+            _ => None,
+        })
     }
 
     /// What `pick` takes from a buffer that the caller owns or was granted.
@@ -179,13 +195,21 @@ impl Call {
         pick: impl FnOnce(&HeldBuffer, Owner) -> T,
     ) -> Result<T> {
         let picked = self.broker.handles.peek(handle, |entry| match &entry.object {
-            Object::Buffer(held)
-                if self.owns(entry.owner) || held.grants.allow(self.grantee(), Access::Use) =>
-            {
+            Object::Buffer(held) if self.reaches(held, entry.owner) => {
                 Some(pick(held, entry.owner))
             }
             _ => None,
         });
-        picked.ok_or_else(|| unknown("buffer", handle))
+        picked.ok_or_else(|| self.out_of_reach("buffer", handle))
+    }
+
+    /// Only the audit log learns whether the handle is another's.
+    #[cold]
+    fn out_of_reach(&self, kind: &'static str, handle: u64) -> Error {
+        let error = unknown(kind, handle);
+        match self.broker.handles.peek(handle, |entry| Some(self.owns(entry.owner))) {
+            Some(false) => self.peer.refused("reach another's handle", error),
+            _ => error,
+        }
     }
 }

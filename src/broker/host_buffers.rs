@@ -14,6 +14,7 @@ use super::ring::no_shared_memory;
 use crate::device::HostBuffer;
 use crate::error::{Error, Result};
 use crate::limits;
+use crate::quota::{Payer, Resource};
 
 /// What all host buffers take together.
 #[derive(Default)]
@@ -52,8 +53,11 @@ impl Call {
     /// Gives its handle, and the file that its client maps.
     pub async fn allocate_host(&self, request: pb::AllocateRequest) -> Result<(u64, OwnedFd)> {
         self.check_shared_memory()?;
-        let chip = self.broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
         check_not_empty(request.size_bytes)?;
+        // It takes whole pages.
+        let pages = request.size_bytes.checked_next_multiple_of(rustix::param::page_size() as u64);
+        let charge = self.peer.charge(Resource::PinnedMemory, pages.unwrap_or(u64::MAX))?;
         let reservation = Reservation::take(&self.broker.host_usage, request.size_bytes)?;
         let size = reservation.1;
         let commit = tokio::task::spawn_blocking(move || {
@@ -62,7 +66,8 @@ impl Call {
         });
         let (mapping, file) =
             commit.await.map_err(|_| Error::stopping())?.map_err(no_shared_memory)?;
-        let buffer = HostBuffer::new(chip.open().await?, mapping, Box::new(reservation)).await?;
+        let buffer =
+            HostBuffer::new(chip.open().await?, mapping, Box::new((reservation, charge))).await?;
         Ok((self.add(Object::HostBuffer(buffer))?, file))
     }
 

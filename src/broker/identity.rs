@@ -1,12 +1,17 @@
-//! Who is at the other end of a connection, and what they may do.
+//! Who is at the other end of a connection.
 
+use std::collections::BTreeSet;
 use std::fmt;
 use std::fs::{self, File};
 use std::hash::{BuildHasher, RandomState};
 use std::io::{BufRead, BufReader};
+use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock};
 
+use parking_lot::Mutex;
+
+use super::Peer;
 use super::process::{Process, status_field};
 use crate::error::{Code, Result};
 use crate::trace::{self, Origin};
@@ -18,6 +23,27 @@ pub enum User {
     ContainerRoot,
     /// Whoever connects to the plain TCP port. They cannot be told apart.
     PlainTcp,
+    /// A remote caller, by the common name of their certificate.
+    Certificate(&'static str),
+}
+
+/// Each is kept for good, so only the operator's rules and the operator's CA may add to them.
+static CERTIFICATE_NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
+
+/// All that the operator's rules know a caller by.
+#[derive(Clone)]
+pub struct Subject {
+    pub user: User,
+    pub gids: Arc<[u32]>,
+    /// In the daemon's own pid and mount namespaces.
+    pub at_home: bool,
+}
+
+impl Subject {
+    pub fn runs_the_daemon(&self) -> bool {
+        let daemon = rustix::process::geteuid().as_raw();
+        self.at_home && [User::Uid(0), User::Uid(daemon)].contains(&self.user)
+    }
 }
 
 /// Leases belong to an identity.
@@ -79,50 +105,47 @@ impl Container {
 
 impl Identity {
     /// Keyed, so that nobody can choose a lease id that gives them another's.
-    fn audience(&self) -> u64 {
+    pub(super) fn audience(&self) -> u64 {
         static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
         KEY.hash_one((self.user, (self.user == User::ContainerRoot).then_some(&self.container)))
     }
 }
 
-/// What a connection's credentials say. They are read once, when it is accepted.
-pub struct Peer {
+/// What a connection proves about its other end. It is read once, when that is accepted.
+pub struct Credentials {
     pub(super) identity: Identity,
-    pub(super) gids: Arc<[u32]>,
-    /// Absent over TCP, and for a process that the daemon's pid namespace does not show.
+    pub(super) subject: Subject,
     pub(super) process: Option<Arc<Process>>,
-    pub(super) admin: bool,
-    audience: u64,
+    pub(super) address: Option<SocketAddr>,
 }
 
-impl Peer {
+impl Credentials {
     pub fn local(uid: u32, gids: Vec<u32>, pid: u32, pidfd: Option<OwnedFd>) -> Self {
         let process = Process::pin(pid, pidfd);
         let container = process.as_deref().and_then(Container::of).unwrap_or(Container::Unknown);
-        let user = if uid == 0 && container != Container::Daemons {
-            User::ContainerRoot
-        } else {
-            User::Uid(uid)
-        };
-        let admin = container == Container::Daemons
-            && (uid == 0 || uid == rustix::process::geteuid().as_raw());
-        let identity = Identity { user, container };
-        Self { audience: identity.audience(), identity, gids: gids.into(), process, admin }
+        let at_home = container == Container::Daemons;
+        let user = if uid == 0 && !at_home { User::ContainerRoot } else { User::Uid(uid) };
+        let subject = Subject { user, gids: gids.into(), at_home };
+        Self { identity: Identity { user, container }, subject, process, address: None }
     }
 
-    pub fn plain_tcp() -> Self {
-        let identity = Identity { user: User::PlainTcp, container: Container::Unknown };
+    pub fn remote(user: User, address: SocketAddr) -> Self {
         Self {
-            audience: identity.audience(),
-            identity,
-            gids: Arc::default(),
+            identity: Identity { user, container: Container::Unknown },
+            subject: Subject { user, gids: Arc::default(), at_home: false },
             process: None,
-            admin: false,
+            address: Some(address),
         }
     }
+}
 
+impl Peer {
     pub(super) fn user(&self) -> User {
         self.identity.user
+    }
+
+    pub fn is_remote(&self) -> bool {
+        self.address.is_some()
     }
 
     /// The origin of a new call, which names `lease` or none.
@@ -142,55 +165,12 @@ impl Peer {
         }
     }
 
-    pub fn is_admin(&self) -> bool {
-        self.admin
-    }
-
-    pub fn is_admin_on(&self, _device: u32) -> bool {
-        self.is_admin()
-    }
-
-    /// For a request whose chip is not known yet.
-    pub fn check_admin_somewhere(&self, act: &str) -> Result<()> {
-        self.check_admin(act)
-    }
-
-    pub fn check_admin_on(&self, device: u32, act: &str) -> Result<()> {
-        if self.is_admin_on(device) { Ok(()) } else { self.check_admin(act) }
-    }
-
-    pub fn check_admin(&self, act: &str) -> Result<()> {
-        if self.admin {
-            return Ok(());
-        }
-        let message = format!(
-            "only an admin may {act}: root or the daemon's user, from the daemon's own namespaces"
-        );
-        self.audit_refusal(act, &message);
-        Err(Code::PermissionDenied.because("MISSING_RIGHT", message).with("right", "admin"))
-    }
-
-    pub(super) fn may_launch(&self) -> bool {
-        self.admin || self.user() == User::PlainTcp
-    }
-
-    pub(super) fn check_may_launch(&self) -> Result<()> {
-        if self.may_launch() {
-            return Ok(());
-        }
-        let message = "kernels need the `launch` right, which root and the daemon's user have, \
-                       from the daemon's own pid and mount namespaces";
-        Err(Code::PermissionDenied.because("MISSING_RIGHT", message).with("right", "launch"))
-    }
-
     /// The caller's process, checked to be alive now: a forked child's socket still names its parent.
     pub(super) fn live_process(&self) -> Result<&Arc<Process>> {
-        let why = match (&self.process, self.user()) {
+        let why = match (&self.process, self.is_remote()) {
             (Some(process), _) if process.is_alive() => return Ok(process),
             (Some(_), _) => "the process that opened this connection has ended",
-            (None, User::PlainTcp) => {
-                "a caller over TCP has no TGID on this host; use the Unix socket"
-            }
+            (None, true) => "a caller over TCP has no TGID on this host; use the Unix socket",
             (None, _) => "the daemon cannot see the caller's process in /proc",
         };
         Err(Code::FailedPrecondition.because("NO_TGID", why))
@@ -203,6 +183,7 @@ impl fmt::Display for User {
             Self::Uid(uid) => write!(formatter, "{uid}"),
             Self::ContainerRoot => formatter.write_str("container-root"),
             Self::PlainTcp => formatter.write_str("plain-tcp"),
+            Self::Certificate(name) => write!(formatter, "cert:{name}"),
         }
     }
 }
@@ -212,7 +193,23 @@ impl User {
         match self {
             Self::Uid(uid) => Some(uid),
             Self::ContainerRoot => Some(0),
-            Self::PlainTcp => None,
+            Self::PlainTcp | Self::Certificate(_) => None,
         }
+    }
+
+    pub fn certificate(name: &str) -> std::result::Result<Self, String> {
+        if !(1..=255).contains(&name.len()) || name.contains(char::is_control) {
+            let name = super::fields::quoted(name);
+            return Err(format!("the common name {name} is not 1 to 255 bytes of plain text"));
+        }
+        let mut names = CERTIFICATE_NAMES.lock();
+        let kept = names.get(name).copied().unwrap_or_else(|| name.to_owned().leak());
+        names.insert(kept);
+        Ok(Self::Certificate(kept))
+    }
+
+    /// For a name in a request. One that the daemon has never met gives a user who owns nothing.
+    pub(super) fn known_certificate(name: &str) -> Self {
+        Self::Certificate(CERTIFICATE_NAMES.lock().get(name).copied().unwrap_or_default())
     }
 }

@@ -14,6 +14,7 @@ use super::kernel_object::KernelObject;
 use crate::device::Function;
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::quota::{Payer, Resource};
 
 fn as_module(object: &Object) -> Option<Arc<[pb::Function]>> {
     match object {
@@ -28,7 +29,9 @@ impl Call {
         request: pb::LoadModuleRequest,
     ) -> Result<pb::LoadModuleResponse> {
         self.peer.check_may_launch()?;
-        let chip = self.broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
+        self.peer.check_may_launch_on(chip.id)?;
+        let charge = self.peer.charge(Resource::DeviceMemory, request.binary.len() as u64)?;
         let object = request.binary.clone();
         // Hashing a large object would hold up other calls.
         let check = tokio::task::spawn_blocking(move || {
@@ -37,7 +40,8 @@ impl Call {
         let KernelObject { magic, symbols } = check.await.map_err(|_| Error::stopping())??;
         let path = self.broker.settings.launch_path;
         let loaded =
-            Function::load(chip.open().await?, request.binary, magic, path, symbols).await?;
+            Function::load(chip.open().await?, request.binary, magic, path, symbols, charge)
+                .await?;
 
         let handles = &self.broker.handles;
         let describe = |Function { symbol, .. }: &Function| pb::Function {
@@ -54,7 +58,7 @@ impl Call {
             .zip(loaded.into_iter().map(Object::Function))
             .collect();
         objects.push((module, Object::Module(functions.as_slice().into())));
-        handles.insert(&self.lease, objects.into_iter())?;
+        handles.insert(self, objects.into_iter())?;
         Ok(pb::LoadModuleResponse { module, functions })
     }
 
@@ -66,7 +70,7 @@ impl Call {
         let gather = async {
             let mut requests = pin!(requests);
             let first = requests.next().await.unwrap_or_else(|| Err(Error::missing("device")))?;
-            self.broker.host.chip(first.device)?;
+            self.peer.check_may_launch_on(self.chip(first.device)?.id)?;
             let size = limits::MODULE_BYTES.check(first.size_bytes)?;
             // The largest takes half of a lease's allowance.
             let permit = self.permit(size / 2, false).await?;

@@ -5,20 +5,20 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use dashmap::DashMap;
-use npud_proto::v1::{self as pb, hold_response::Event as HoldEvent};
+use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, SetOnce, mpsc};
 
-use super::identity::Identity;
+use super::holds::Resumptions;
+use super::identity::{Identity, Subject};
+use super::policy::{Chips, Right};
 use super::request_ids::RequestIds;
 use super::{Broker, Peer};
 use crate::device::Tenant;
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::quota::{Charge, Payer, Resource};
 use crate::trace::Origin;
-
-/// What a `Hold` call may leave unread.
-const HOLD_BACKLOG: usize = 4096;
 
 pub type HoldEvents = mpsc::Sender<Result<pb::HoldResponse>>;
 
@@ -31,6 +31,7 @@ pub struct Leases {
 pub struct Lease {
     pub id: u64,
     identity: Identity,
+    subject: Subject,
     pub tenant: Arc<Tenant>,
     /// `None` once the lease has ended, so that nothing can be added behind the clean-up.
     pub handles: Mutex<Option<HashSet<u64>>>,
@@ -39,7 +40,9 @@ pub struct Lease {
     pub request_ids: Mutex<RequestIds>,
     /// Absent for a default lease.
     pub hold: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
+    pub(super) resumptions: Option<Resumptions>,
     pub ended: SetOnce<Error>,
+    charge: Mutex<Option<Charge>>,
     activity: Mutex<Activity>,
 }
 
@@ -91,80 +94,68 @@ impl Broker {
             }
         };
         if let Some(id) = lease {
-            let lease = self.leases.by_id.get(&id).filter(|lease| lease.identity == peer.identity);
-            return lease.map(|lease| begin(&lease)).ok_or_else(|| {
-                Code::NotFound
-                    .because("UNKNOWN_LEASE", format!("lease {id} has ended, or is not yours"))
-                    .with("lease", id)
-            });
+            return self.lease_of(&peer, id).map(|lease| begin(&lease));
         }
         let mut defaults = self.leases.defaults.lock();
-        if let Some(lease) = defaults.get(&peer.identity) {
+        if let Some(lease) = defaults.get(&peer.identity).filter(|it| !it.ended.initialized()) {
             return Ok(begin(lease));
         }
-        let lease = self.new_lease(&peer, None)?;
+        let lease = self.new_lease(&peer, None, None)?;
         defaults.insert(peer.identity.clone(), lease.clone());
         Ok(begin(&lease))
     }
 
-    /// Makes a lease that lasts while the receiver is held and the peer's process lives.
-    pub fn hold(
-        self: &Arc<Self>,
-        peer: Arc<Peer>,
-    ) -> Result<mpsc::Receiver<Result<pb::HoldResponse>>> {
-        let (events, receiver) = mpsc::channel(HOLD_BACKLOG);
-        let lease = self.new_lease(&peer, Some(&events))?;
-        let _ = events.try_send(Ok(pb::HoldResponse { event: Some(HoldEvent::Lease(lease.id)) }));
-        let broker = self.clone();
-        tokio::spawn(async move {
-            let process = async {
-                let Some(process) = &peer.process else { return std::future::pending().await };
-                tokio::select! {
-                    () = process.ended() => {}
-                    () = broker.notices.deliver(process.key(), &events) => {}
-                }
-            };
-            let cause = tokio::select! {
-                () = events.closed() => lease_ended("its Hold call ended"),
-                () = process => lease_ended("its process ended"),
-                () = broker.stopping.cancelled() => Error::stopping(),
-            };
-            broker.end_lease(&lease, &cause);
-            let _ = events.send(Err(cause)).await;
-        });
-        Ok(receiver)
+    pub(super) fn lease_of(&self, peer: &Peer, id: u64) -> Result<Arc<Lease>> {
+        match self.leases.by_id.get(&id).map(|lease| lease.clone()) {
+            Some(lease) if lease.identity == peer.identity => Ok(lease),
+            Some(_) => {
+                // The id is a secret, so the line leaves it out.
+                peer.audit_refusal("reach another's lease", "UNKNOWN_LEASE");
+                Err(unknown_lease(id))
+            }
+            None => Err(unknown_lease(id)),
+        }
     }
 
     pub fn default_lease_of(&self, peer: &Peer) -> Option<u64> {
         self.leases.defaults.lock().get(&peer.identity).map(|lease| lease.id)
     }
 
-    fn new_lease(&self, peer: &Peer, hold: Option<&HoldEvents>) -> Result<Arc<Lease>> {
+    pub(super) fn new_lease(
+        &self,
+        peer: &Peer,
+        hold: Option<&HoldEvents>,
+        resumptions: Option<Resumptions>,
+    ) -> Result<Arc<Lease>> {
         if self.leases.by_id.len() >= limits::LEASES.most {
             return Err(limits::LEASES.reached());
         }
         let lease = Arc::new(Lease {
             id: unguessable_id()?,
             identity: peer.identity.clone(),
+            subject: peer.subject.clone(),
             tenant: Tenant::new(),
             handles: Mutex::new(Some(HashSet::new())),
             commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             posted_commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             request_ids: Mutex::default(),
             hold: hold.map(HoldEvents::downgrade),
+            resumptions,
             ended: SetOnce::new(),
+            charge: Mutex::new(Some(peer.charge(Resource::Leases, 1)?)),
             activity: Mutex::new(Activity { calls: 0, last_call: Instant::now() }),
         });
         self.leases.by_id.insert(lease.id, lease.clone());
-        tracing::debug!(user = ?peer.user(), held = hold.is_some(), "lease began");
+        peer.audit_grant("begin a lease", peer.describe_rights());
         Ok(lease)
     }
 
-    fn end_lease(&self, lease: &Lease, cause: &Error) {
+    pub(super) fn end_lease(&self, lease: &Lease, cause: &Error) {
         if lease.ended.set(cause.clone()).is_err() {
             return;
         }
         self.leases.by_id.remove(&lease.id);
+        lease.charge.lock().take();
         lease.tenant.end(&self.host, cause.clone());
         let objects = self.handles.remove_all_of(lease);
         tracing::debug!(user = ?lease.identity.user, handles = objects.len(), %cause, "lease ended");
@@ -182,6 +173,13 @@ impl Broker {
             self.leases.defaults.lock().extract_if(|_, lease| is_idle(lease)).collect();
         for (_, lease) in idle {
             self.end_lease(&lease, &lease_ended("it was idle for too long"));
+        }
+    }
+
+    pub(super) fn end_leases_of(&self, whose: impl Fn(&Subject) -> bool, why: &str) {
+        let leases: Vec<_> = self.leases.by_id.iter().map(|lease| lease.clone()).collect();
+        for lease in leases.iter().filter(|lease| whose(&lease.subject)) {
+            self.end_lease(lease, &lease_ended(why));
         }
     }
 
@@ -207,19 +205,28 @@ impl Call {
         let process = broker.check_pid_namespace().ok().and(peer.process.as_ref());
         pb::WhoAmIResponse {
             uid: peer.user().uid(),
-            gids: peer.gids.to_vec(),
+            gids: peer.subject.gids.to_vec(),
             bare_tgid: process.map(|process| process.key().pid),
             lease: lease.id,
-            may_launch: peer.may_launch(),
-            admin: peer.admin,
+            may_launch: peer.chips_with(Right::Launch) != Chips::NONE,
+            admin: peer.is_admin(),
             daemon_uid: rustix::process::geteuid().as_raw(),
             daemon_bare_tgid: broker.host.bare_tgid.as_ref().ok().copied(),
             simulator_dir: broker.settings.simulator_dir.clone(),
+            user: peer.user().to_string(),
+            rights: broker.chips_of(peer).map(|chip| peer.rights_on(chip.id)).collect(),
+            quotas: Resource::ALL.map(|resource| peer.quota(resource)).into(),
         }
     }
 }
 
-fn lease_ended(why: &str) -> Error {
+pub fn unknown_lease(id: u64) -> Error {
+    Code::NotFound
+        .because("UNKNOWN_LEASE", format!("lease {id} has ended, or is not yours"))
+        .with("lease", id)
+}
+
+pub fn lease_ended(why: &str) -> Error {
     Code::Aborted.because("LEASE_ENDED", format!("the lease has ended: {why}"))
 }
 

@@ -6,7 +6,7 @@ use npud_proto::v1 as pb;
 
 use super::Call;
 use super::grants::in_a_set;
-use super::handles::{HeldBuffer, Object, Owner};
+use super::handles::{Entry, HeldBuffer, Object, Owner};
 use super::share::Share;
 use crate::device::{Buffer, BufferKind};
 use crate::error::{Code, Error, Result};
@@ -33,10 +33,15 @@ pub fn check_not_empty(size_bytes: u64) -> Result<()> {
 
 impl Call {
     pub async fn allocate(&self, request: pb::AllocateRequest) -> Result<u64> {
-        let chip = self.broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
         check_not_empty(request.size_bytes)?;
-        let buffer =
-            Buffer::allocate(chip.open().await?, request.size_bytes, request.shareable).await?;
+        let buffer = Buffer::allocate_for(
+            &*self.peer,
+            chip.open().await?,
+            request.size_bytes,
+            request.shareable,
+        )
+        .await?;
         buffer.trace_as(&self.origin);
         let handle = self.broker.handles.mint();
         let share = request.shareable.then(|| Share::new(handle, &buffer, None));
@@ -44,16 +49,17 @@ impl Call {
     }
 
     pub(super) fn add_buffer(&self, handle: u64, held: HeldBuffer) -> Result<u64> {
-        self.broker.handles.insert(&self.lease, std::iter::once((handle, Object::Buffer(held))))?;
+        self.broker.handles.insert(self, std::iter::once((handle, Object::Buffer(held))))?;
         Ok(handle)
     }
 
     pub fn free(&self, handle: u64) -> Result<()> {
-        if self.host_buffer(handle).is_ok() {
+        let is_host_buffer = |entry: &Entry| Some(matches!(entry.object, Object::HostBuffer(_)));
+        if self.broker.handles.peek(handle, is_host_buffer) == Some(true) {
             return self.take("buffer", handle, |_| Some(()));
         }
         self.reachable_buffer(handle, |held, owner| match owner {
-            _ if !self.owns(owner) => Err(super::grants::not_the_owner("free a buffer")),
+            _ if !self.owns(owner) => Err(self.not_the_owner("free a buffer")),
             Owner::User(_) => Err(in_a_set("evict the set")),
             Owner::Lease(_) if held.buffer.kind == BufferKind::Published => Err(Code::FailedPrecondition
                 .because("PUBLISHED", "the buffer is a publication; withdraw it, to learn when its importers have left")),

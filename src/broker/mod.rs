@@ -3,6 +3,7 @@
 //! Each transport identifies its [`Peer`], starts a [`Call`] under a lease, and hands over the
 //! decoded request.
 
+mod admission;
 mod attachments;
 mod audit;
 mod bulk;
@@ -13,6 +14,7 @@ mod events;
 mod fields;
 mod grants;
 mod handles;
+mod holds;
 mod host_buffers;
 mod identity;
 mod kernel_object;
@@ -21,10 +23,12 @@ mod lease;
 mod manifest;
 mod memory;
 mod notices;
+mod policy;
 mod process;
 mod publications;
 mod request_ids;
 mod resolver;
+mod rights;
 mod ring;
 mod sets;
 mod share;
@@ -46,9 +50,12 @@ use npud_proto::v1 as pb;
 use tokio::sync::Semaphore;
 use tokio_util::sync::CancellationToken;
 
-pub use identity::Peer;
+pub use admission::Peer;
+pub use audit::refused_stranger;
+pub use identity::{Credentials, User};
 pub use kernel_object::KernelObject;
 pub use lease::Call;
+pub use policy::{Allowed, Chips, Policy, Right, Rule, Whom};
 
 use crate::device::Host;
 use crate::error::{Code, Error, Result};
@@ -62,6 +69,7 @@ pub struct Settings {
     /// Whether local clients get rings and shared host buffers.
     pub shared_memory: bool,
     pub lease_idle_time: Duration,
+    pub lease_grace_time: Duration,
     pub chip_idle_time: Duration,
     /// Passed on to clients as it is.
     pub simulator_dir: Bytes,
@@ -70,6 +78,7 @@ pub struct Settings {
 pub struct Broker {
     host: Host,
     settings: Settings,
+    admissions: admission::Admissions,
     leases: lease::Leases,
     handles: handles::Handles,
     attachments: attachments::Attachments,
@@ -87,10 +96,11 @@ pub struct Broker {
 }
 
 impl Broker {
-    pub fn start(host: Host, settings: Settings) -> Arc<Self> {
+    pub fn start(host: Host, settings: Settings, policy: Policy) -> Arc<Self> {
         let broker = Arc::new(Self {
             host,
             settings,
+            admissions: admission::Admissions::new(policy),
             leases: Default::default(),
             handles: handles::Handles::new(),
             attachments: Default::default(),
@@ -111,6 +121,7 @@ impl Broker {
                 for_leases.end_idle_leases();
             }
         });
+        tokio::spawn(broker.stopping.clone().run_until_cancelled_owned(audit::count_by_seconds()));
         // A task for each chip, so that a stuck driver call holds up no other.
         for chip in broker.host.chips() {
             let (broker, chip) = (broker.clone(), chip.clone());
@@ -129,8 +140,8 @@ impl Broker {
         self.stopping.run_until_cancelled(tokio::time::sleep(pause)).await.is_some()
     }
 
-    pub async fn list_devices(&self) -> Vec<pb::Device> {
-        join_all(self.host.chips().iter().map(|chip| chip.describe())).await
+    pub async fn list_devices(&self, peer: &Peer) -> Vec<pb::Device> {
+        join_all(self.chips_of(peer).map(|chip| chip.describe())).await
     }
 
     /// Socket credentials give a bare TGID only to a process in the host's initial pid namespace.
@@ -155,6 +166,7 @@ impl Broker {
         self.stopping.cancel();
         self.end_all_leases(&Error::stopping());
         self.handles.clear();
+        audit::report_omitted();
     }
 
     /// After [`stop`](Self::stop): ends when every chip is closed.

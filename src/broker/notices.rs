@@ -61,7 +61,10 @@ impl NoticeBoard {
                 Some((serial, notice)) => {
                     sent = serial;
                     events
-                        .send(Ok(pb::HoldResponse { event: Some(HoldEvent::Notice(notice)) }))
+                        .send(Ok(pb::HoldResponse {
+                            event: Some(HoldEvent::Notice(notice)),
+                            grace: None,
+                        }))
                         .await
                         .is_ok()
                 }

@@ -16,7 +16,7 @@ use tokio::sync::oneshot;
 use super::claims::Claimant;
 use super::directory::{Listing, not_found};
 use super::fields::{duration, quoted, within};
-use super::grants::{Grants, not_the_owner};
+use super::grants::Grants;
 use super::handles::{HeldBuffer, Object, unknown};
 use super::lease::Lease;
 use super::memory::check_not_empty;
@@ -75,7 +75,7 @@ impl Publication {
         let event = HoldEvent::Whitelist(pb::WhitelistOrder { order, ipc_name, bare_tgid, sdid });
         if let Some(hold) = lease.hold.as_ref().and_then(|hold| hold.upgrade()) {
             // An owner whose backlog is full has stopped reading, and runs into the timeout.
-            let _ = hold.try_send(Ok(pb::HoldResponse { event: Some(event) }));
+            let _ = hold.try_send(Ok(pb::HoldResponse { event: Some(event), grace: None }));
         }
         async move {
             let _forget = forget;
@@ -104,10 +104,10 @@ fn owner_gone() -> Error {
 impl Call {
     pub async fn publish(&self, request: pb::PublishRequest) -> Result<u64> {
         let broker = &self.broker;
-        let chip = broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
         let ipc_name = ipc_name(&request.ipc_name)?;
         check_not_empty(request.size_bytes)?;
-        let grants = Grants::new(request.grants)?;
+        let grants = Grants::new(&request.grants)?;
         let process = self.local_process()?.clone();
         if self.lease.hold.is_none() {
             let message =
@@ -137,12 +137,13 @@ impl Call {
         self.note(Kind::Ipc, "publish", buffer.chip().id, |record| record.size_bytes = buffer.size);
         let share = Some(Share::new(handle, &buffer, Some(publication)));
         self.add_buffer(handle, HeldBuffer { buffer, grants, share })?;
+        self.audit_grants(("buffer", handle), &request.grants);
         broker.publication_names.announce_change();
         Ok(handle)
     }
 
     pub async fn import(&self, request: pb::ImportRequest) -> Result<u64> {
-        let chip = self.broker.host.chip(request.device)?;
+        let chip = self.chip(request.device)?;
         let ipc_name = ipc_name(&request.ipc_name)?;
         check_not_empty(request.size_bytes)?;
         if chip.facts.super_pod_id.is_none() {
@@ -211,14 +212,14 @@ impl Call {
             _ => None,
         });
         withdrawal.unwrap_or_else(|| {
-            self.reachable_buffer(handle, |_, _| Err(not_the_owner("withdraw a publication")))?
+            self.reachable_buffer(handle, |_, _| Err(self.not_the_owner("withdraw a publication")))?
         })
     }
 
     pub async fn lookup(&self, request: pb::LookupRequest) -> Result<pb::BufferInfo> {
         let (name, wait) = (self.name(request.name)?, duration(request.wait, "wait")?);
         let names = &self.broker.publication_names;
-        let found = names.retry(wait, || self.describe_buffer(names.find(&name)?).ok());
+        let found = names.retry(wait, || self.visible_buffer(names.find(&name)?));
         self.while_leased(found.map(Ok)).await?.ok_or_else(|| not_found(&name, "publication", wait))
     }
 }

@@ -12,13 +12,14 @@ use parking_lot::Mutex;
 use super::Call;
 use super::directory::{Listing, not_found};
 use super::fields::{duration, within};
-use super::grants::{Grants, not_the_owner};
-use super::handles::{Entry, Object, Owner, unknown};
+use super::grants::Grants;
+use super::handles::{Object, Owner, unknown};
 use super::manifest::Manifest;
 use super::share::{Share, not_shareable};
 use crate::device::BufferKind;
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::quota::{Charge, Payer, Resource};
 
 /// Empty once it has been committed.
 pub struct Draft(Mutex<Option<Contents>>);
@@ -27,6 +28,7 @@ struct Contents {
     listing: Listing,
     buffers: Vec<pb::BufferInfo>,
     manifest: Manifest,
+    _charge: Charge,
 }
 
 pub struct ResidentSet {
@@ -41,7 +43,7 @@ pub struct ResidentSet {
 
 impl ResidentSet {
     fn summary(&self) -> pb::SetSummary {
-        let Contents { listing, buffers, manifest } = &self.contents;
+        let Contents { listing, buffers, manifest, .. } = &self.contents;
         let importers: HashSet<_> =
             self.shares.iter().flat_map(|share| share.importers()).collect();
         pb::SetSummary {
@@ -83,9 +85,11 @@ impl Call {
         let listing = self.while_leased(names.retry(wait, attempt).map(Ok)).await?;
         let listing = listing.ok_or_else(|| name.taken("another creator's draft"))??;
         limits::SETS.check(names.count())?;
-        let contents = Contents { listing, buffers: Vec::new(), manifest: Manifest::default() };
+        let _charge = self.peer.charge(Resource::Sets, 1)?;
+        let contents =
+            Contents { listing, buffers: Vec::new(), manifest: Manifest::default(), _charge };
         let draft = Object::Draft(Arc::new(Draft(Mutex::new(Some(contents)))));
-        handles.insert(&self.lease, std::iter::once((handle, draft)))?;
+        handles.insert(self, std::iter::once((handle, draft)))?;
         Ok(handle)
     }
 
@@ -106,7 +110,7 @@ impl Call {
                 handle,
                 |held, owner| match held.buffer.kind {
                     _ if owner != Owner::Lease(self.lease.id) => {
-                        Err(not_the_owner("add a buffer to a set, and only to one"))
+                        Err(self.not_the_owner("add a buffer to a set, and only to one"))
                     }
                     BufferKind::Shareable => Ok(held.info(handle)),
                     BufferKind::Private => Err(not_shareable()),
@@ -127,7 +131,8 @@ impl Call {
 
     pub async fn commit_set(&self, request: pb::CommitSetRequest) -> Result<()> {
         limits::METADATA_BYTES.check(npud_proto::metadata_bytes(&request.metadata))?;
-        let set = self.commit(request.set, request.metadata, Grants::new(request.grants)?)?;
+        let set = self.commit(request.set, request.metadata, Grants::new(&request.grants)?)?;
+        self.audit_grants(("set", set.handle), &request.grants);
         self.broker.set_names.announce_change();
         tracing::info!(name = %set.contents.listing.name, tensors = set.contents.manifest.tensor_count(), "set committed");
         // The set's grants have replaced those of its buffers.
@@ -184,7 +189,8 @@ impl Call {
         });
         owned.remove(&handle);
         handles.change(handle, |entry| {
-            Some(std::mem::replace(entry, Entry { owner, object: Object::Set(set.clone()) }))
+            entry.owner = owner;
+            Some(std::mem::replace(&mut entry.object, Object::Set(set.clone())))
         });
         Ok(set)
     }
@@ -201,12 +207,16 @@ impl Call {
         })?
     }
 
+    fn administers(&self, set: &ResidentSet) -> bool {
+        set.contents.buffers.iter().all(|buffer| self.peer.is_admin_on(buffer.device))
+    }
+
     /// A committed set that the caller owns or was granted. An admin sees all, but not their memory.
     fn visible_set(&self, handle: u64) -> Option<Arc<ResidentSet>> {
         self.broker.handles.peek(handle, |entry| match &entry.object {
             Object::Set(set)
                 if self.owns(entry.owner)
-                    || self.peer.admin
+                    || self.administers(set)
                     || set.grants.allow(self.grantee(), Access::Use) =>
             {
                 Some(set.clone())
@@ -260,8 +270,8 @@ impl Call {
         let broker = &self.broker;
         let set = broker.set_names.find(&name).and_then(|handle| self.visible_set(handle));
         let set = set.ok_or_else(|| name.unknown("committed set"))?;
-        if name.owner != self.peer.user() && !self.peer.admin {
-            return Err(not_the_owner("evict a set, or an admin"));
+        if name.owner != self.peer.user() && !self.administers(&set) {
+            return Err(self.not_the_owner("evict a set, or an admin"));
         }
         let _barred: Vec<_> = set.shares.iter().map(Share::bar).collect();
         if !request.force {
@@ -294,6 +304,9 @@ impl Call {
         }
         broker.handles.remove(set.handle);
         set.contents.listing.release();
+        if name.owner != self.peer.user() {
+            self.peer.audit_admin("evict a set", format_args!("{name}, of user {}", name.owner));
+        }
         tracing::info!(%name, forced = request.force, "set evicted");
         join_all(expulsions)
             .await

@@ -91,7 +91,9 @@ impl Share {
         let mut state = self.state.lock();
         if grants.is_some_and(|grants| !grants.allow(call.grantee(), Access::Attach)) {
             let message = "the buffer was granted for use in commands, not for attaching";
-            return Err(Code::PermissionDenied.because("NOT_GRANTED", message));
+            return Err(call
+                .peer
+                .refused("attach", Code::PermissionDenied.because("NOT_GRANTED", message)));
         }
         if let Some(cause) = &state.closed {
             return Err(cause.clone());
@@ -253,7 +255,8 @@ impl State {
             self.admitted.retain(|(process, _), _| process.is_alive());
             self.prune_at = 2 * self.admitted.len() + 64;
         }
-        let admitted = Admitted { uid: call.peer.user().uid(), gids: call.peer.gids.clone() };
+        let admitted =
+            Admitted { uid: call.peer.user().uid(), gids: call.peer.subject.gids.clone() };
         self.admitted.insert((process, call.lease.id), admitted);
     }
 }

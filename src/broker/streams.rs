@@ -8,8 +8,9 @@ use parking_lot::Mutex;
 
 use super::Call;
 use super::handles::Object;
-use crate::device::Stream;
+use crate::device::{STAGING_BYTES, Stream};
 use crate::error::{Code, Error, Result};
+use crate::quota::{Charge, Payer, Resource};
 use crate::trace::{self, Kind, Origin};
 
 pub struct NamedStream {
@@ -18,11 +19,12 @@ pub struct NamedStream {
     pub bound: Mutex<bool>,
     handle: u64,
     origin: Origin,
+    _charges: [Charge; 2],
 }
 
 impl NamedStream {
-    pub fn object(stream: Stream, handle: u64, origin: Origin) -> Object {
-        let named = Self { stream, bound: Mutex::new(false), handle, origin };
+    pub fn object(stream: Stream, handle: u64, origin: Origin, _charges: [Charge; 2]) -> Object {
+        let named = Self { stream, bound: Mutex::new(false), handle, origin, _charges };
         named.note("create");
         Object::Stream(Arc::new(named))
     }
@@ -61,19 +63,27 @@ impl Call {
         self.owned("stream", handle, as_stream)
     }
 
+    /// For a stream, and for the pinned memory that it stages copies through.
+    pub(super) fn charge_for_stream(&self) -> Result<[Charge; 2]> {
+        let stream = self.peer.charge(Resource::Streams, 1)?;
+        let staging = self.peer.charge(Resource::PinnedMemory, STAGING_BYTES as u64);
+        Ok([stream, staging.map_err(|error| error.during("the stream's staging memory"))?])
+    }
+
     pub async fn create_stream(&self, request: pb::CreateStreamRequest) -> Result<u64> {
         let pb::CreateStreamRequest { device, priority, fast_launch, fast_sync } = request;
-        let chip = self.broker.host.chip(device)?;
+        let chip = self.chip(device)?;
         let priority = u8::try_from(priority).ok().filter(|&priority| priority < 8);
         let priority = priority.ok_or_else(|| {
             Error::invalid("priority", format_args!("is {}, not 0 to 7", request.priority))
         })?;
         let config = StreamConfig { priority, fast_launch, fast_sync };
+        let charges = self.charge_for_stream()?;
         let stream = Stream::create(chip.open().await?, self.lease.tenant.clone(), config).await?;
         let handle = self.broker.handles.mint();
         self.broker.handles.insert(
-            &self.lease,
-            std::iter::once((handle, NamedStream::object(stream, handle, self.origin))),
+            self,
+            std::iter::once((handle, NamedStream::object(stream, handle, self.origin, charges))),
         )?;
         Ok(handle)
     }

@@ -16,9 +16,11 @@ mod sim;
 mod table;
 mod timeline;
 mod trace;
+mod whoami;
 
 use std::io;
 use std::process::ExitCode;
+use std::time::{Duration, Instant};
 
 use clap::{Parser, Subcommand};
 
@@ -52,6 +54,8 @@ enum Command {
     Trace(trace::Args),
     /// Measure what the daemon adds, each row beside a floor from the same run
     Bench(bench::Args),
+    /// Show your rights on each chip, and your quotas
+    Whoami(whoami::Args),
     /// Tools for the simulator
     #[command(subcommand)]
     Sim(sim::Command),
@@ -69,6 +73,7 @@ pub fn run() -> ExitCode {
         Command::Run(args) => as_client(run::run(args)),
         Command::Trace(args) => as_client(trace::run(args)),
         Command::Bench(args) => as_client(bench::run(args)),
+        Command::Whoami(args) => as_client(whoami::run(args)),
         Command::Sim(command) => sim::run(command),
     };
     match outcome {
@@ -87,5 +92,12 @@ pub fn run() -> ExitCode {
 }
 
 fn as_client(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
-    tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(command)
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A remote lease is released by a task, and would otherwise stay for its grace time.
+    let deadline = Instant::now() + Duration::from_millis(500);
+    while runtime.metrics().num_alive_tasks() > 0 && Instant::now() < deadline {
+        runtime.block_on(async { tokio::time::sleep(Duration::from_millis(1)).await });
+    }
+    outcome
 }

@@ -3,20 +3,30 @@
 use std::net::SocketAddr;
 use std::path::PathBuf;
 
-use npud_client::{Client, Device, Name, SharedUser};
-
-#[derive(clap::Args)]
-pub struct Socket {
-    /// The daemon's Unix socket
-    #[arg(long = "socket", env = "NPUD_SOCKET", default_value = npud_proto::DEFAULT_SOCKET, value_name = "PATH")]
-    pub path: PathBuf,
-}
+use npud_client::{Client, Device, Name, SharedUser, Tls};
 
 /// Where a client finds the daemon.
 #[derive(clap::Args)]
+#[command(next_help_heading = "Finding the daemon")]
 pub struct Target {
-    #[command(flatten)]
-    socket: Socket,
+    /// The daemon's Unix socket
+    #[arg(long, env = "NPUD_SOCKET", default_value = npud_proto::DEFAULT_SOCKET, value_name = "PATH")]
+    socket: PathBuf,
+    /// Use the daemon's --listen address in place of its socket, with mutual TLS
+    #[arg(long, env = "NPUD_ADDRESS", value_name = "HOST:PORT", requires_all = ["tls_ca", "tls_cert", "tls_key"])]
+    address: Option<String>,
+    /// The CA of the daemon's certificate, in PEM
+    #[arg(long, env = "NPUD_TLS_CA", value_name = "FILE")]
+    tls_ca: Option<PathBuf>,
+    /// Your certificate, in PEM
+    #[arg(long, env = "NPUD_TLS_CERT", value_name = "FILE")]
+    tls_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, env = "NPUD_TLS_KEY", value_name = "FILE")]
+    tls_key: Option<PathBuf>,
+    /// The name in the daemon's certificate [default: the address's host]
+    #[arg(long, env = "NPUD_TLS_NAME", value_name = "NAME")]
+    tls_name: Option<String>,
     /// Use the daemon's --plain-tcp address, or a tunnel to it, in place of its socket
     #[arg(long, value_name = "ADDR")]
     plain_tcp: Option<SocketAddr>,
@@ -24,10 +34,16 @@ pub struct Target {
 
 impl Target {
     pub async fn connect(&self) -> npud_client::Result<Client> {
-        match self.plain_tcp {
-            Some(address) => Client::connect_plain_tcp(address).await,
-            None => Client::connect_unix(&self.socket.path).await,
+        if let Some(address) = self.plain_tcp {
+            return Client::connect_plain_tcp(address).await;
         }
+        let (Some(address), Some(ca), Some(cert), Some(key)) =
+            (&self.address, &self.tls_ca, &self.tls_cert, &self.tls_key)
+        else {
+            return Client::connect_unix(&self.socket).await;
+        };
+        let tls = self.tls_name.iter().fold(Tls::from_files(ca, cert, key)?, Tls::with_server_name);
+        Client::connect_tls(address, &tls).await
     }
 }
 
@@ -59,16 +75,22 @@ const SHARED_USERS: [(SharedUser, &str); 2] =
 
 /// Gives a name that has only its owner set.
 fn parse_owner(text: &str) -> Result<Name, &'static str> {
+    if let Some(name) = text.strip_prefix("cert:").filter(|name| !name.is_empty()) {
+        return Ok(Name { owner_certificate: name.to_owned(), ..Name::default() });
+    }
     match SHARED_USERS.iter().find(|(_, spelling)| *spelling == text) {
         Some(&(user, _)) => Ok(Name { owner_shared: user.into(), ..Name::default() }),
         None => text
             .parse()
             .map(|uid| Name::default().of_user(uid))
-            .map_err(|_| "expected a uid, container-root or plain-tcp"),
+            .map_err(|_| "expected a uid, cert:NAME, container-root or plain-tcp"),
     }
 }
 
 pub fn owner_of(name: &Name) -> String {
+    if !name.owner_certificate.is_empty() {
+        return format!("cert:{}", name.owner_certificate);
+    }
     let shared = SHARED_USERS.iter().find(|(user, _)| *user == name.owner_shared());
     shared.map_or_else(
         || name.owner_uid.unwrap_or_default().to_string(),

@@ -3,6 +3,7 @@
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
@@ -11,12 +12,13 @@ use bytes::Bytes;
 use npud_acl::{Acl, Functions, LaunchPath};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
+use tokio::sync::watch;
 
 use super::table;
-use crate::broker::{Broker, Settings};
-use crate::config::{Config, Flags, Options, Stated};
+use crate::broker::{Broker, Policy, Settings};
+use crate::config::{Access, Config, Flags, Options, Stated};
 use crate::device::Host;
-use crate::rpc::{self, Listeners};
+use crate::rpc::{self, Listeners, Tls};
 
 /// After this the daemon exits anyway, and the driver reclaims what it held.
 const CLOSE_TIME: Duration = Duration::from_secs(3);
@@ -37,9 +39,9 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> anyhow::Result<()> {
-    let config = Config::load(args.config.as_deref(), &args.flags)?;
+    let (config, access) = Config::load(args.config.as_deref(), &args.flags)?;
     if args.check {
-        return Ok(report(&config)?);
+        return Ok(report(&config, &access)?);
     }
     tracing_subscriber::fmt()
         .with_env_filter(config.options.log.clone())
@@ -57,13 +59,13 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let threads = thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, 8);
     let runtime =
         tokio::runtime::Builder::new_multi_thread().worker_threads(threads).enable_all().build()?;
-    let outcome = runtime.block_on(serve(&args, &config));
+    let outcome = runtime.block_on(serve(&args, &config, access));
     runtime.shutdown_background();
     outcome
 }
 
 /// Prints each setting that is not left at its default, and where it came from.
-fn report(config: &Config) -> io::Result<()> {
+fn report(config: &Config, access: &Access) -> io::Result<()> {
     let mut output = io::stdout().lock();
     let rows = config.stated.iter().map(|(key, Stated { values, place, .. })| {
         [key.clone(), values.join(",".as_ref()).to_string_lossy().into_owned(), place.clone()]
@@ -71,29 +73,44 @@ fn report(config: &Config) -> io::Result<()> {
     if !config.stated.is_empty() {
         table::write(&mut output, ["SETTING", "VALUE", "FROM"], rows)?;
     }
+    let Policy { rights, quotas } = &access.policy;
+    if !rights.is_empty() || !quotas.is_empty() {
+        writeln!(output, "Rules: {} of rights, {} of quotas.", rights.len(), quotas.len())?;
+    }
     writeln!(output, "The configuration is valid.")
 }
 
 /// Puts in force what can change while the daemon runs, or else nothing.
-fn reload(args: &Args, running: &Config) -> anyhow::Result<()> {
-    let config = Config::load(args.config.as_deref(), &args.flags)?;
-    let keys = config.changed_since(running);
+fn reload(
+    args: &Args,
+    running: &Config,
+    broker: &Broker,
+    tls: Option<&watch::Sender<Arc<Tls>>>,
+) -> anyhow::Result<()> {
+    // Looking up a user's name may ask a server.
+    let load = || Config::load(args.config.as_deref(), &args.flags);
+    let (config, access) = tokio::task::block_in_place(load)?;
+    let keys = config.needing_restart(running);
     if !keys.is_empty() {
         tracing::warn!(?keys, "these settings change only at a restart");
     }
-    tracing::info!("reloaded the configuration");
+    broker.set_policy(access.policy);
+    if let Some((current, new)) = tls.zip(access.tls) {
+        current.send_replace(new.into());
+    }
+    tracing::info!(target: "audit", event = "admin", act = "reload", "reloaded the configuration");
     Ok(())
 }
 
-async fn serve(args: &Args, config: &Config) -> anyhow::Result<()> {
+async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<()> {
     let options = &config.options;
     // Before CANN loads: its own handlers hand the signal on to those they found.
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
     let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
-    let listeners =
-        Listeners::bind(&options.socket, options.socket_mode, options.plain_tcp).await?;
+    let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
+    let listeners = Listeners::bind(options, tls.as_ref().map(watch::Sender::subscribe)).await?;
     let (functions, simulator) = match cann {
         Some(functions) => (functions, None),
         None => SimulatedHost::start(options).map(|(functions, host)| (functions, Some(host)))?,
@@ -130,26 +147,28 @@ async fn serve(args: &Args, config: &Config) -> anyhow::Result<()> {
         profile_dir,
         shared_memory: !options.no_shared_memory,
         lease_idle_time: options.lease_idle_time,
+        lease_grace_time: options.lease_grace_time,
         chip_idle_time: options.chip_idle_time,
         simulator_dir: simulator
             .as_ref()
             .map(|host| Bytes::copy_from_slice(host.dir.as_os_str().as_bytes()))
             .unwrap_or_default(),
     };
-    let broker = Broker::start(host, settings);
+    let broker = Broker::start(host, settings, access.policy);
     if let Err(error) = broker.check_pid_namespace() {
         tracing::warn!("sharing is off: {error}");
     }
-    let (socket, tcp) =
-        (options.socket.display(), listeners.tcp_address().map(tracing::field::display));
-    tracing::info!(%socket, tcp, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
+    let [tcp, listen] = [listeners.plain_address(), listeners.tls_address()]
+        .map(|address| address.map(tracing::field::display));
+    let socket = options.socket.display();
+    tracing::info!(%socket, tcp, listen, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
 
     let stop = async {
         loop {
             tokio::select! {
                 _ = terminate.recv() => break,
                 _ = interrupt.recv() => break,
-                _ = hangup.recv() => if let Err(error) = reload(args, config) {
+                _ = hangup.recv() => if let Err(error) = reload(args, config, &broker, tls.as_ref()) {
                     let error = format!("{error:#}");
                     tracing::error!(error, "the configuration was not reloaded; the old one stays");
                 },
@@ -157,7 +176,7 @@ async fn serve(args: &Args, config: &Config) -> anyhow::Result<()> {
         }
         tracing::info!("stopping");
     };
-    rpc::serve(broker.clone(), listeners, stop).await?;
+    rpc::serve(broker.clone(), listeners, options.keepalive_time, stop).await?;
     if tokio::time::timeout(CLOSE_TIME, broker.closed()).await.is_err() {
         tracing::warn!("a chip is still busy; leaving it to the driver");
     }

@@ -121,6 +121,20 @@ impl<'a> Node<'a> {
         }
     }
 
+    /// A table's entries, as [`File::entries`] gives them.
+    pub fn entries(
+        self,
+        known: &[&str],
+        hint: impl Fn(&str) -> Option<String>,
+    ) -> anyhow::Result<Vec<Self>> {
+        match self.value.get_ref() {
+            DeValue::Table(table) => self.file.entries(table, known, hint),
+            _ => {
+                Err(self.error(format_args!("expected a table that starts with [[{}]]", self.key)))
+            }
+        }
+    }
+
     /// A list's items. One value counts as a list of one.
     pub fn items(self) -> Vec<Self> {
         match self.value.get_ref() {

@@ -4,6 +4,7 @@
 
 mod file;
 mod options;
+mod rules;
 
 use std::any::TypeId;
 use std::collections::BTreeMap;
@@ -18,6 +19,12 @@ use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 
 use file::{File, Node};
 pub use options::Options;
+
+use crate::broker::Policy;
+use crate::rpc::Tls;
+
+/// The settings that a reload puts in force, beside the rules.
+const TLS_FILES: [&str; 4] = ["server-cert", "server-key", "client-ca", "client-crl"];
 
 /// The settings that the command line gave.
 #[derive(Clone)]
@@ -50,6 +57,12 @@ pub struct Config {
     pub stated: BTreeMap<String, Stated>,
 }
 
+/// What a reload replaces.
+pub struct Access {
+    pub policy: Policy,
+    pub tls: Option<Tls>,
+}
+
 pub struct Stated {
     pub values: Vec<OsString>,
     /// The flag, the variable, or the file and the line.
@@ -65,13 +78,15 @@ enum Source {
 }
 
 impl Config {
-    pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<Self> {
+    pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<(Self, Access)> {
         let parser = parser();
         let file = path.map(File::read).transpose()?;
         let table = file.as_ref().map(File::parse).transpose()?;
         let keys: Vec<_> = parser.get_arguments().map(key).collect();
         let entries = match (&file, &table) {
-            (Some(file), Some(table)) => file.entries(table, &keys, |_| None)?,
+            (Some(file), Some(table)) => {
+                file.entries(table, &[&keys[..], &rules::TABLES].concat(), rules::stray_key_hint)?
+            }
             _ => Vec::new(),
         };
 
@@ -85,10 +100,26 @@ impl Config {
             };
             stated.extend(setting.map(|setting| (key(arg).to_owned(), setting)));
         }
+        let policy = rules::policy(&entries, &keys)?;
         settle_conflicts(&parser, &mut stated)?;
         let config = Self { options: parse(parser, &stated)?, stated };
         config.check()?;
-        Ok(config)
+        let tls = config.load_tls()?;
+        Ok((config, Access { policy, tls }))
+    }
+
+    fn load_tls(&self) -> anyhow::Result<Option<Tls>> {
+        let Options { listen, server_cert, server_key, client_ca, client_crl, .. } = &self.options;
+        let Some(address) = listen else { return Ok(None) };
+        let (Some(cert), Some(key), Some(ca)) = (server_cert, server_key, client_ca) else {
+            let lacking = TLS_FILES[..3].iter().filter(|&&key| !self.stated.contains_key(key));
+            let lacking = lacking.map(|key| format!("`{key}`")).collect::<Vec<_>>().join(", ");
+            bail!(
+                "{}: listening on {address} takes mutual TLS; set {lacking}",
+                self.stated["listen"].place
+            );
+        };
+        Tls::load(cert, key, ca, client_crl.as_deref()).map(Some)
     }
 
     /// What concerns several settings at once.
@@ -102,8 +133,8 @@ impl Config {
         Ok(())
     }
 
-    /// The keys whose values are not those of `earlier`.
-    pub fn changed_since<'a>(&'a self, earlier: &'a Self) -> Vec<&'a str> {
+    /// The keys whose values are not those of `earlier`, and which a reload cannot change.
+    pub fn needing_restart<'a>(&'a self, earlier: &'a Self) -> Vec<&'a str> {
         let values = |config: &'a Self, key| config.stated.get(key).map(|it| &it.values);
         let mut keys: Vec<_> = self.stated.keys().chain(earlier.stated.keys()).collect();
         keys.sort();
@@ -111,6 +142,7 @@ impl Config {
         keys.into_iter()
             .filter(|&key| values(self, key) != values(earlier, key))
             .map(String::as_str)
+            .filter(|key| !TLS_FILES.contains(key))
             .collect()
     }
 }

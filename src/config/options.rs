@@ -18,6 +18,21 @@ pub struct Options {
     /// The socket's permissions, in octal
     #[arg(long, default_value = "660", value_name = "MODE", value_parser = parse_mode)]
     pub socket_mode: u32,
+    /// Also serve remote callers on this address, such as 0.0.0.0:7433, with mutual TLS
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub listen: Option<SocketAddr>,
+    /// The daemon's certificate, and any intermediates, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub server_cert: Option<PathBuf>,
+    /// Its private key, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub server_key: Option<PathBuf>,
+    /// The CAs whose certificates admit a remote caller, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub client_ca: Option<PathBuf>,
+    /// Their revocation lists, in PEM
+    #[arg(long, value_name = "FILE")]
+    pub client_crl: Option<PathBuf>,
     /// Also serve unauthenticated TCP on this loopback address, such as 127.0.0.1:7433
     #[arg(long, value_name = "ADDR", value_parser = parse_loopback)]
     pub plain_tcp: Option<SocketAddr>,
@@ -51,6 +66,12 @@ pub struct Options {
     /// How long a default lease lasts with no call
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = parse_period)]
     pub lease_idle_time: Duration,
+    /// How long a TCP peer may be silent before it is pinged, and then has to answer
+    #[arg(long, default_value = "10s", value_name = "TIME", value_parser = parse_period)]
+    pub keepalive_time: Duration,
+    /// How long a remote client has to resume its lease, once its connection has broken
+    #[arg(long, default_value = "20s", value_name = "TIME", value_parser = parse_period)]
+    pub lease_grace_time: Duration,
     /// How long a chip stays open with nothing on it
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
     pub chip_idle_time: Duration,

@@ -14,6 +14,7 @@ use super::import_guard::overstated;
 use super::side::Resident;
 use super::worker::Message;
 use crate::error::{Code, Error, Result};
+use crate::quota::{Charge, Payer, Resource};
 use crate::trace::{self, Kind, Origin};
 
 /// The most that one turn of the side thread fills.
@@ -51,6 +52,8 @@ pub struct Buffer {
     origin: OnceLock<Origin>,
     /// Why no wait on it may go on.
     pub(super) waits_ended: OnceLock<Error>,
+    /// For its size, and for its padding.
+    charges: OnceLock<[Charge; 2]>,
 }
 
 /// The fields drop in the order that the driver needs: the name, then the memory.
@@ -96,6 +99,22 @@ impl Buffer {
             buffer.fill_aside(zeroed, (padded - zeroed).min(FILL_PIECE), 0).await?;
             zeroed += FILL_PIECE;
         }
+        Ok(buffer)
+    }
+
+    /// The same, counted against `payer`'s quota for as long as the memory lasts.
+    pub async fn allocate_for(
+        payer: &dyn Payer,
+        chip: Arc<OpenChip>,
+        size: u64,
+        shareable: bool,
+    ) -> Result<Arc<Self>> {
+        let charge = payer.charge(Resource::DeviceMemory, size)?;
+        let buffer = Self::allocate(chip, size, shareable).await?;
+        let padding = payer
+            .charge(Resource::DeviceMemory, buffer.memory().size().saturating_sub(size))
+            .map_err(|error| error.during("the buffer takes whole pages"))?;
+        let _ = buffer.charges.set([charge, padding]);
         Ok(buffer)
     }
 
@@ -146,6 +165,7 @@ impl Buffer {
             kind,
             origin: OnceLock::new(),
             waits_ended: OnceLock::new(),
+            charges: OnceLock::new(),
         };
         buffer.chip().allocated_bytes.fetch_add(buffer.allocated_bytes(), Ordering::Relaxed);
         Ok(Arc::new(buffer))

@@ -12,6 +12,7 @@ use tokio::sync::{Mutex, OwnedMutexGuard};
 use super::event::{Recording, Stamp};
 use super::{Buffer, BufferKind, Event, Function, HostBuffer, OpenChip};
 use crate::error::{Error, Result};
+use crate::quota::{Charge, Payer};
 
 pub enum Command {
     Write {
@@ -100,6 +101,7 @@ pub struct Launch {
 #[derive(Default)]
 pub struct LaunchExtras {
     pub workspace_bytes: u64,
+    pub workspace_payer: Option<Arc<dyn Payer>>,
     /// Where each workspace argument is in the block. It holds its offset in the workspace.
     pub workspace_pointers: Vec<usize>,
     pub timed: bool,
@@ -159,6 +161,8 @@ pub struct Wait {
     pub comparison: Comparison,
     pub value: i32,
     pub timeout: Option<Duration>,
+    /// Absent for one that cannot block.
+    pub charge: Option<Charge>,
 }
 
 pub type Comparison = fn(&i32, &i32) -> bool;

@@ -27,7 +27,7 @@ mod waits;
 mod worker;
 
 pub use buffer::{Buffer, BufferKind, Importer};
-pub use chip::OpenChip;
+pub use chip::{Chip, OpenChip};
 pub use command::{
     Command, Comparison, HostCopy, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum,
     Ticket, Transfer, Update, UpdateOp, Wait,
@@ -38,4 +38,5 @@ pub use feeds::{Feed, Watcher};
 pub use host::Host;
 pub use host_buffer::HostBuffer;
 pub use module::{Function, Symbol};
+pub use staging::STAGING_BYTES;
 pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};

@@ -9,6 +9,7 @@ use npud_acl::{Kernel, LaunchPath, Magic, Module};
 use super::OpenChip;
 use super::side::Resident;
 use crate::error::{Code, Error, Result};
+use crate::quota::Charge;
 
 /// A function, as its object describes it.
 pub struct Symbol {
@@ -25,6 +26,8 @@ pub struct Function {
     pub symbol: Symbol,
     /// Only some chips have one.
     pub sync_address: Result<u64>,
+    /// For the module's memory.
+    _charge: Arc<Charge>,
 }
 
 impl Function {
@@ -35,8 +38,9 @@ impl Function {
         magic: Magic,
         path: LaunchPath,
         symbols: Vec<Symbol>,
+        charge: Charge,
     ) -> Result<Vec<Arc<Self>>> {
-        let open = chip.clone();
+        let (open, charge) = (chip.clone(), Arc::new(charge));
         let load = chip.side.run(move || {
             let refused = |error| {
                 Error::from(error)
@@ -57,6 +61,7 @@ impl Function {
                     kernel: Resident::new(open.clone(), kernel),
                     symbol,
                     sync_address: sync_address.clone(),
+                    _charge: charge.clone(),
                 }))
             };
             symbols.into_iter().map(find).collect()

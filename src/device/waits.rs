@@ -8,6 +8,7 @@ use tokio::sync::oneshot;
 
 use super::{Buffer, Comparison, Place, Wait};
 use crate::error::{Code, Error, Result};
+use crate::quota::Charge;
 
 /// Kernels and other processes write words too, so waits are polled: soon at first, then less often.
 const SHORTEST_INTERVAL: Duration = Duration::from_micros(100);
@@ -36,6 +37,7 @@ struct Watched {
 }
 
 struct Waiter {
+    charge: Option<Charge>,
     comparison: Comparison,
     value: i32,
     deadline: Option<Instant>,
@@ -53,16 +55,16 @@ struct Sighting<'a> {
 impl Waits {
     pub fn add(
         &mut self,
-        Wait { word, comparison, value, timeout }: Wait,
+        Wait { word, comparison, value, timeout, charge }: Wait,
         reply: oneshot::Sender<Result<i32>>,
     ) {
         let now = Instant::now();
         let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
-        let waiter = Waiter { comparison, value, deadline, reply };
+        let waiter = Waiter { comparison, value, deadline, reply, charge };
         let hopeless = word.buffer.waits_ended.get();
         if let Some(outcome) = waiter.outcome(&Sighting { word: word.read_word(), hopeless, now }) {
             drop(word);
-            let _ = waiter.reply.send(outcome);
+            waiter.answer(outcome);
             return;
         }
         self.watched
@@ -150,6 +152,12 @@ fn windows(offsets: &[u64]) -> impl Iterator<Item = &[u64]> {
 }
 
 impl Waiter {
+    /// Its quota is free again by the time that the caller hears.
+    fn answer(self, outcome: Result<i32>) {
+        drop(self.charge);
+        let _ = self.reply.send(outcome);
+    }
+
     fn outcome(&self, sighting: &Sighting<'_>) -> Option<Result<i32>> {
         match &sighting.word {
             Ok(word) if !(self.comparison)(word, &self.value) => {
@@ -170,7 +178,7 @@ fn settle(waiters: &mut Vec<Waiter>, sighting: &Sighting<'_>) {
     let ends = |waiter: &mut Waiter| waiter.reply.is_closed() || waiter.outcome(sighting).is_some();
     for waiter in waiters.extract_if(.., ends) {
         if let Some(outcome) = waiter.outcome(sighting) {
-            let _ = waiter.reply.send(outcome);
+            waiter.answer(outcome);
         }
     }
 }

@@ -4,26 +4,113 @@ use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
+use futures_util::FutureExt;
+use futures_util::future::{self, BoxFuture};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
-use tokio::sync::OwnedSemaphorePermit;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use tokio::time::{Instant, sleep_until, timeout_at};
 use tonic::transport::server::Connected;
 
-use crate::broker::Peer;
+use crate::broker::{Broker, Credentials, Peer};
+use crate::limits;
+use crate::quota::Charge;
+
+/// A connection that is over its user's quota stays this long, so that its first call can say so.
+const REFUSAL_TIME: Duration = Duration::from_secs(1);
+/// More than this many are closed at once, or they would take others' slots.
+const REFUSALS_AT_ONCE: usize = 64;
 
 pub trait Socket: AsyncRead + AsyncWrite + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
 
+/// The socket has one, and TCP another, so that remote callers cannot crowd out local ones.
+pub struct Entrance {
+    broker: Arc<Broker>,
+    slots: Arc<Semaphore>,
+    refusals: Arc<Semaphore>,
+}
+
+impl Entrance {
+    pub fn new(broker: Arc<Broker>) -> Arc<Self> {
+        let slots = Semaphore::new(limits::CONNECTIONS.most).into();
+        Arc::new(Self { broker, slots, refusals: Semaphore::new(REFUSALS_AT_ONCE).into() })
+    }
+
+    pub async fn slot(&self) -> OwnedSemaphorePermit {
+        self.slots.clone().acquire_owned().await.expect("nothing closes the semaphore")
+    }
+
+    pub fn admit(&self, credentials: Credentials, slot: OwnedSemaphorePermit) -> Option<Ticket> {
+        let (peer, charge) = self.broker.admit(credentials);
+        let turn = match charge {
+            Some(_) => None,
+            None => Some(self.refusals.clone().try_acquire_owned().ok()?),
+        };
+        let deadline = turn.is_some().then(|| Instant::now() + REFUSAL_TIME);
+        Some(Ticket { peer, deadline, _held: (slot, charge, turn) })
+    }
+}
+
+/// A connection's identity, and its share of the daemon's and its user's limits.
+pub struct Ticket {
+    pub peer: Arc<Peer>,
+    /// Present if it is over its user's quota.
+    deadline: Option<Instant>,
+    _held: (OwnedSemaphorePermit, Option<Charge>, Option<OwnedSemaphorePermit>),
+}
+
+impl Ticket {
+    pub fn deadline(&self) -> Option<Instant> {
+        self.deadline
+    }
+
+    /// For what the peer could drag out.
+    pub async fn in_time<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, work).await?,
+            None => work.await,
+        }
+    }
+}
+
+/// Where the connections that speak gRPC go.
+pub type Accepted = mpsc::UnboundedSender<Connection>;
+
 pub struct Connection {
     socket: Pin<Box<dyn Socket>>,
-    peer: Arc<Peer>,
-    _slot: OwnedSemaphorePermit,
+    ticket: Ticket,
+    /// Once this has ended, so has the connection.
+    end: Option<BoxFuture<'static, ()>>,
 }
 
 impl Connection {
-    pub fn new(socket: impl Socket + 'static, peer: Peer, slot: OwnedSemaphorePermit) -> Self {
-        Self { socket: Box::pin(socket), peer: Arc::new(peer), _slot: slot }
+    pub fn new(socket: impl Socket + 'static, ticket: Ticket) -> Self {
+        let Ticket { peer, deadline, .. } = &ticket;
+        let end = match deadline {
+            Some(deadline) => Some(sleep_until(*deadline).boxed()),
+            None => peer.is_remote().then(|| peer.cut.clone().cancelled_owned().boxed()),
+        };
+        Self { socket: Box::pin(socket), ticket, end }
+    }
+
+    /// Has it break when `end` ends, if not earlier.
+    pub fn until(mut self, end: impl Future<Output = ()> + Send + 'static) -> Self {
+        self.end = Some(match self.end.take() {
+            Some(other) => future::select(other, end.boxed()).map(drop).boxed(),
+            None => end.boxed(),
+        });
+        self
+    }
+
+    fn open_socket(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Socket>> {
+        if self.end.as_mut().is_some_and(|end| end.poll_unpin(context).is_ready()) {
+            self.end = Some(future::poll_fn(|_| Poll::Ready(())).boxed());
+            return Err(io::ErrorKind::ConnectionAborted.into());
+        }
+        Ok(self.socket.as_mut())
     }
 }
 
@@ -31,7 +118,7 @@ impl Connected for Connection {
     type ConnectInfo = Arc<Peer>;
 
     fn connect_info(&self) -> Arc<Peer> {
-        self.peer.clone()
+        self.ticket.peer.clone()
     }
 }
 
@@ -41,7 +128,7 @@ impl AsyncRead for Connection {
         context: &mut Context<'_>,
         buffer: &mut ReadBuf<'_>,
     ) -> Poll<io::Result<()>> {
-        self.socket.as_mut().poll_read(context, buffer)
+        self.open_socket(context)?.poll_read(context, buffer)
     }
 }
 
@@ -51,7 +138,7 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         data: &[u8],
     ) -> Poll<io::Result<usize>> {
-        self.socket.as_mut().poll_write(context, data)
+        self.open_socket(context)?.poll_write(context, data)
     }
 
     fn poll_write_vectored(
@@ -59,7 +146,7 @@ impl AsyncWrite for Connection {
         context: &mut Context<'_>,
         data: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.socket.as_mut().poll_write_vectored(context, data)
+        self.open_socket(context)?.poll_write_vectored(context, data)
     }
 
     fn is_write_vectored(&self) -> bool {
@@ -67,10 +154,10 @@ impl AsyncWrite for Connection {
     }
 
     fn poll_flush(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket.as_mut().poll_flush(context)
+        self.open_socket(context)?.poll_flush(context)
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, context: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.socket.as_mut().poll_shutdown(context)
+        self.open_socket(context)?.poll_shutdown(context)
     }
 }

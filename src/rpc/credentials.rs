@@ -7,13 +7,13 @@ use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 
 use tokio::net::UnixStream;
 
-use crate::broker::Peer;
+use crate::broker::Credentials;
 
 /// These two have the same numbers on x86-64 and aarch64.
 const SO_PEERGROUPS: i32 = 59;
 const SO_PEERPIDFD: i32 = 77;
 
-pub fn identify(socket: &UnixStream) -> io::Result<Peer> {
+pub fn identify(socket: &UnixStream) -> io::Result<Credentials> {
     let credentials = socket.peer_cred()?;
     let mut gids = option_words(socket, SO_PEERGROUPS).unwrap_or_default();
     if !gids.contains(&credentials.gid()) {
@@ -25,7 +25,12 @@ pub fn identify(socket: &UnixStream) -> io::Result<Peer> {
             // SAFETY: the kernel has just opened this descriptor for us.
             unsafe { OwnedFd::from_raw_fd(fd.cast_signed()) }
         });
-    Ok(Peer::local(credentials.uid(), gids, credentials.pid().unwrap_or(0).cast_unsigned(), pidfd))
+    Ok(Credentials::local(
+        credentials.uid(),
+        gids,
+        credentials.pid().unwrap_or(0).cast_unsigned(),
+        pidfd,
+    ))
 }
 
 /// Reads a socket option that is a list of 32-bit words.

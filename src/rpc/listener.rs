@@ -1,153 +1,118 @@
-//! Takes the socket's path, and accepts connections.
+//! The daemon's sockets, and the connections that come through them.
 
-use std::fs::{self, File, Permissions};
 use std::io;
 use std::net::SocketAddr;
-use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
-use anyhow::{Context, bail, ensure};
+use anyhow::Context;
+use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
 use npud_ring::handshake;
-use tokio::net::{TcpListener, UnixListener, UnixSocket, UnixStream};
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
+use parking_lot::Mutex;
+use tokio::net::{TcpListener, UnixStream};
+use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::caller::Api;
-use super::connection::Connection;
+use super::connection::{Accepted, Connection, Entrance, Ticket};
 use super::credentials::identify;
-use super::shared_memory;
-use crate::broker::Peer;
-use crate::limits;
+use super::socket_file::SocketFile;
+use super::tls::CurrentTls;
+use super::{remote, shared_memory};
+use crate::config::Options;
 
 /// Accepting fails at once while descriptors are short, and would otherwise spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const BACKLOG: u32 = 1024;
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Listeners {
-    unix: UnixListener,
-    tcp: Option<TcpListener>,
-    path: PathBuf,
-    inode: u64,
+    unix: SocketFile,
+    plain: Option<TcpListener>,
+    tls: Option<(TcpListener, CurrentTls)>,
 }
+
+pub trait Incoming: Stream<Item = io::Result<Connection>> + Send + 'static {}
+
+impl<T: Stream<Item = io::Result<Connection>> + Send + 'static> Incoming for T {}
 
 impl Listeners {
-    pub async fn bind(
-        path: &Path,
-        mode: u32,
-        plain_tcp: Option<SocketAddr>,
-    ) -> anyhow::Result<Self> {
-        let tcp = match plain_tcp {
-            Some(address) => {
-                ensure!(
-                    address.ip().is_loopback(),
-                    "plain TCP has no authentication, so it is for loopback alone, and {address} is not"
-                );
-                Some(
-                    TcpListener::bind(address)
-                        .await
-                        .with_context(|| format!("could not listen on {address}"))?,
-                )
-            }
-            None => None,
-        };
-        let unix = bind_unix(path, mode)
-            .await
-            .with_context(|| format!("could not listen on {}", path.display()))?;
-        Ok(Self { unix, tcp, path: path.to_owned(), inode: fs::metadata(path)?.ino() })
+    pub async fn bind(options: &Options, tls: Option<CurrentTls>) -> anyhow::Result<Self> {
+        let plain = OptionFuture::from(options.plain_tcp.map(bind_tcp)).await.transpose()?;
+        let secure = OptionFuture::from(options.listen.map(bind_tcp)).await.transpose()?;
+        let unix = SocketFile::bind(&options.socket, options.socket_mode).await?;
+        Ok(Self { unix, plain, tls: secure.zip(tls) })
     }
 
-    pub fn tcp_address(&self) -> Option<SocketAddr> {
-        self.tcp.as_ref()?.local_addr().ok()
+    pub fn plain_address(&self) -> Option<SocketAddr> {
+        self.plain.as_ref()?.local_addr().ok()
     }
 
-    /// The connections that speak gRPC. Each has a task until that is known, so that a silent one
-    /// holds up no other.
-    pub(super) fn incoming(self, api: Arc<Api>) -> impl Stream<Item = io::Result<Connection>> {
-        let (ready, connections) = mpsc::unbounded_channel();
-        let slots = Arc::new(Semaphore::new(limits::CONNECTIONS.most));
-        let accepting = async move {
-            while let Ok(slot) = slots.clone().acquire_owned().await {
-                if let Err(error) = self.accept(slot, &api, &ready).await {
-                    tracing::warn!(%error, "could not accept a connection");
-                    tokio::time::sleep(ACCEPT_PAUSE).await;
+    pub fn tls_address(&self) -> Option<SocketAddr> {
+        self.tls.as_ref()?.0.local_addr().ok()
+    }
+
+    /// The local and the remote connections that speak gRPC. Dropping either closes its sockets.
+    pub(super) fn incoming(self, api: Arc<Api>) -> (impl Incoming, impl Incoming) {
+        let Self { unix, plain, tls } = self;
+        let entrance = Entrance::new(api.0.clone());
+        let local = connections(|accepted| accept_local(unix, api, accepted));
+        let remote = connections(|accepted| async move {
+            let plain = plain.map(|it| remote::accept_plain(it, &entrance, &accepted));
+            let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &entrance, &accepted));
+            tokio::join!(OptionFuture::from(plain), OptionFuture::from(tls));
+            std::future::pending().await
+        });
+        (local, remote)
+    }
+}
+
+pub(super) async fn bind_tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("could not listen on {address}"))
+}
+
+fn connections<A, F>(accept: A) -> impl Incoming
+where
+    A: FnOnce(Accepted) -> F,
+    F: Future<Output = ()> + Send + 'static,
+{
+    let (accepted, connections) = mpsc::unbounded_channel();
+    UnboundedReceiverStream::new(connections).map(Ok).take_until(accept(accepted))
+}
+
+async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
+    let entrance = Entrance::new(api.0.clone());
+    loop {
+        let slot = entrance.slot().await;
+        match unix.listener.accept().await.and_then(|(socket, _)| Ok((identify(&socket)?, socket)))
+        {
+            Ok((credentials, socket)) => {
+                if let Some(ticket) = entrance.admit(credentials, slot) {
+                    tokio::spawn(sort(socket, ticket, api.clone(), accepted.clone()));
                 }
             }
-        };
-        UnboundedReceiverStream::new(connections).map(Ok).take_until(accepting)
-    }
-
-    async fn accept(
-        &self,
-        slot: OwnedSemaphorePermit,
-        api: &Arc<Api>,
-        ready: &mpsc::UnboundedSender<Connection>,
-    ) -> io::Result<()> {
-        tokio::select! {
-            accepted = self.unix.accept() => {
-                let (socket, _) = accepted?;
-                let (peer, api, ready) = (identify(&socket)?, api.clone(), ready.clone());
-                tokio::spawn(async move {
-                    if handshake::is_asking(&socket).await? {
-                        return shared_memory::serve(&api, socket, Arc::new(peer), slot).await;
-                    }
-                    let _ = ready.send(Connection::new(socket, peer, slot));
-                    Ok(())
-                });
-            }
-            Some(accepted) = async { Some(self.tcp.as_ref()?.accept().await) } => {
-                let (socket, _) = accepted?;
-                socket.set_nodelay(true)?;
-                let _ = ready.send(Connection::new(socket, Peer::plain_tcp(), slot));
-            }
-        }
-        Ok(())
-    }
-}
-
-impl Drop for Listeners {
-    fn drop(&mut self) {
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
-            let _ = fs::remove_file(&self.path);
+            Err(error) => pause_after(&error).await,
         }
     }
 }
 
-async fn bind_unix(path: &Path, mode: u32) -> anyhow::Result<UnixListener> {
-    std::os::unix::net::SocketAddr::from_pathname(path)
-        .context("a socket's path has at most 107 bytes")?;
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    fs::create_dir_all(folder)?;
-    let _lock = lock_briefly(folder).await;
-    if let Ok(existing) = fs::symlink_metadata(path) {
-        ensure!(existing.file_type().is_socket(), "that is not a socket, and it was left alone");
-        match UnixStream::connect(path).await {
-            Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => {
-                fs::remove_file(path)?
-            }
-            Err(error) if error.kind() != io::ErrorKind::WouldBlock => return Err(error.into()),
-            _ => bail!("another daemon is already serving there"),
-        }
+/// Each connection has a task until it is known what it speaks, so a silent one holds up no other.
+async fn sort(socket: UnixStream, ticket: Ticket, api: Arc<Api>, accepted: Accepted) {
+    match ticket.in_time(handshake::is_asking(&socket)).await {
+        Ok(true) => drop(shared_memory::serve(&api, socket, ticket).await),
+        Ok(false) => drop(accepted.send(Connection::new(socket, ticket))),
+        Err(_) => {}
     }
-    let socket = UnixSocket::new_stream()?;
-    socket.bind(path)?;
-    // Nobody can connect before `listen`, so the umask's mode is never in force.
-    fs::set_permissions(path, Permissions::from_mode(mode))?;
-    Ok(socket.listen(BACKLOG)?)
 }
 
-/// Keeps two daemons that start together from both replacing one stale socket. Anyone can lock a
-/// folder like /tmp, so this gives up after a second.
-async fn lock_briefly(folder: &Path) -> Option<File> {
-    let folder = File::open(folder).ok()?;
-    for _ in 0..100 {
-        if folder.try_lock().is_ok() {
-            return Some(folder);
+pub(super) async fn pause_after(error: &io::Error) {
+    static LAST_COMPLAINT: Mutex<Option<Instant>> = Mutex::new(None);
+    {
+        let mut last = LAST_COMPLAINT.lock();
+        if last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {
+            *last = Some(Instant::now());
+            tracing::warn!(%error, "could not accept a connection");
         }
-        tokio::time::sleep(Duration::from_millis(10)).await;
     }
-    None
+    tokio::time::sleep(ACCEPT_PAUSE).await;
 }

@@ -4,9 +4,12 @@ mod caller;
 mod connection;
 mod credentials;
 mod listener;
+mod remote;
 mod services;
 mod shared_memory;
+mod socket_file;
 mod status;
+mod tls;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -23,11 +26,14 @@ use npud_proto::v1::signal_service_server::{self, SignalServiceServer};
 use npud_proto::v1::stream_service_server::{self, StreamServiceServer};
 use npud_proto::v1::team_service_server::{self, TeamServiceServer};
 use npud_proto::v1::trace_service_server::{self, TraceServiceServer};
+use tokio_util::sync::CancellationToken;
+use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tower::util::MapResponseLayer;
 
 pub use listener::Listeners;
+pub use tls::Tls;
 
 use crate::broker::Broker;
 use crate::limits;
@@ -54,6 +60,7 @@ const SERVICES: [&str; 12] = [
 pub async fn serve(
     broker: Arc<Broker>,
     listeners: Listeners,
+    keepalive_time: Duration,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
     let (health, health_service) = tonic_health::server::health_reporter();
@@ -71,14 +78,7 @@ pub async fn serve(
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
     let api = Arc::new(caller::Api(broker.clone()));
-    let (drain, draining) = tokio::sync::oneshot::channel::<()>();
-    let server = Server::builder()
-        .initial_stream_window_size(http2::STREAM_WINDOW)
-        .initial_connection_window_size(http2::CONNECTION_WINDOW)
-        .max_frame_size(http2::FRAME_BYTES)
-        .max_concurrent_streams(u32::try_from(limits::CONNECTION_CALLS.most).ok())
-        .layer(MapResponseLayer::new(status::explain_undecodable))
-        .add_service(health_service)
+    let routes = Routes::new(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
         .add_service(DeviceServiceServer::from_arc(api.clone()))
@@ -91,18 +91,34 @@ pub async fn serve(
         .add_service(SignalServiceServer::from_arc(api.clone()))
         .add_service(StreamServiceServer::from_arc(api.clone()))
         .add_service(TeamServiceServer::from_arc(api.clone()))
-        .add_service(TraceServiceServer::from_arc(api.clone()))
-        .serve_with_incoming_shutdown(listeners.incoming(api), async {
-            draining.await.unwrap_or_default()
-        });
-    let mut server = tokio::spawn(server);
+        .add_service(TraceServiceServer::from_arc(api.clone()));
+    let drain = CancellationToken::new();
+    let builder = || {
+        Server::builder()
+            .initial_stream_window_size(http2::STREAM_WINDOW)
+            .initial_connection_window_size(http2::CONNECTION_WINDOW)
+            .max_frame_size(http2::FRAME_BYTES)
+            .max_concurrent_streams(u32::try_from(limits::CONNECTION_CALLS.most).ok())
+            .layer(MapResponseLayer::new(status::explain_undecodable))
+    };
+    let (local, remote) = listeners.incoming(api);
+    // A local client is not pinged: it may be stopped in a debugger, and its process is watched.
+    let local = builder()
+        .add_routes(routes.clone())
+        .serve_with_incoming_shutdown(local, drain.clone().cancelled_owned());
+    let remote = builder()
+        .http2_keepalive_interval(Some(keepalive_time))
+        .http2_keepalive_timeout(Some(keepalive_time))
+        .add_routes(routes)
+        .serve_with_incoming_shutdown(remote, drain.clone().cancelled_owned());
+    let mut server = tokio::spawn(async { tokio::try_join!(local, remote).map(drop) });
     tokio::select! {
         () = stop => {}
         outcome = &mut server => return Ok(outcome??),
     }
     report(ServingStatus::NotServing).await;
     broker.stop();
-    drop(drain);
+    drain.cancel();
     if tokio::time::timeout(DRAIN_TIME, &mut server).await.is_err() {
         server.abort();
     }

@@ -33,7 +33,8 @@ macro_rules! service {
             $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
                 let $caller = self.identify(&request)?;
                 let (exit, $request) = ($caller.enter(stringify!($method)), request.into_inner());
-                exit.reply(async move { Ok($body) }.await)
+                let admitted = $caller.peer.check_admitted(stringify!($method));
+                exit.reply(async move { admitted?; Ok($body) }.await)
             })*
         }
     };
@@ -46,7 +47,7 @@ fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
 
 service!(device_service_server::DeviceService {
     fn list_devices(caller, _: ListDevicesRequest) -> ListDevicesResponse =
-        ListDevicesResponse { devices: caller.broker.list_devices().await };
+        ListDevicesResponse { devices: caller.broker.list_devices(&caller.peer).await };
     fn get_memory_info(caller, request: GetMemoryInfoRequest) -> GetMemoryInfoResponse =
         GetMemoryInfoResponse { memory: Some(caller.call()?.memory_info(request).await?) };
     fn list_groups(caller, request: ListGroupsRequest) -> ListGroupsResponse =
@@ -57,8 +58,10 @@ service!(device_service_server::DeviceService {
 
 service!(lease_service_server::LeaseService {
     type HoldStream = Responses<HoldResponse>;
-    fn hold(caller, _: HoldRequest) -> Self::HoldStream =
-        responses(caller.broker.hold(caller.peer)?);
+    fn hold(caller, request: HoldRequest) -> Self::HoldStream =
+        responses(caller.broker.hold(caller.peer, request)?);
+    fn release(caller, _: ReleaseRequest) -> ReleaseResponse =
+        caller.call().map(|call| call.release()).map(empty)?;
     fn who_am_i(caller, _: WhoAmIRequest) -> WhoAmIResponse =
         caller.call()?.who_am_i();
 });

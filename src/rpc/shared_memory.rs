@@ -1,39 +1,49 @@
 //! A local connection that asks for shared memory: a ring, or a host buffer.
 
 use std::io;
-use std::sync::Arc;
 
-use npud_ring::Bell;
 use npud_ring::handshake::{self, Request, Response, Wish};
+use npud_ring::{Bell, segment};
 use tokio::net::UnixStream;
+use tokio_util::sync::CancellationToken;
 
 use super::caller::Api;
-use crate::broker::Peer;
+use super::connection::Ticket;
 use crate::error::{Code, Error};
+use crate::quota::{Payer, Resource};
 
-/// `slot` counts the connection, until a ring's stream counts for it.
-pub async fn serve(
-    api: &Api,
-    mut socket: UnixStream,
-    peer: Arc<Peer>,
-    slot: impl Send,
-) -> io::Result<()> {
-    let Request { version, lease, wish } = handshake::read_request(&mut socket).await?;
-    let (bell, caller) = (Bell::new(socket), api.caller(peer, Some(lease), 0));
+/// `ticket` counts the connection, until a ring's stream counts for it. It is served even if it is
+/// over its user's quota of connections, as long as it is quick.
+pub async fn serve(api: &Api, mut socket: UnixStream, ticket: Ticket) -> io::Result<()> {
+    let Request { version, lease, wish } =
+        ticket.in_time(handshake::read_request(&mut socket)).await?;
+    let peer = ticket.peer.clone();
+    let (bell, caller) = (Bell::new(socket), api.caller(peer.clone(), Some(lease), 0));
     let refuse =
         |error: &Error| bell.answer(&Response { error: Some(error.into()), host_buffer: 0 }, None);
     match wish.filter(|_| version == handshake::VERSION) {
         Some(Wish::Ring(stream)) => {
             let exit = caller.enter("submit");
-            let offer = caller.call().and_then(|call| call.offer_ring(stream, bell.clone()));
+            let offer = caller.call().and_then(|call| {
+                let offer = call.offer_ring(stream, bell.clone())?;
+                Ok((offer, peer.charge(Resource::PinnedMemory, segment::RING_BYTES as u64)?))
+            });
             exit.end(offer.as_ref().err());
-            let (offer, file) = match offer {
+            let ((offer, file), _charge) = match offer {
                 Ok(offer) => offer,
                 Err(error) => return refuse(&error),
             };
             bell.answer(&Response::default(), Some(file))?;
-            if let Err(error) = offer.serve(slot).await {
-                bell.say_farewell(&(&error).into());
+            let (deadline, bound) = (ticket.deadline(), CancellationToken::new());
+            let too_slow = async {
+                let timer = tokio::time::sleep_until(deadline?);
+                bound.run_until_cancelled(timer).await
+            };
+            tokio::select! {
+                outcome = offer.serve((ticket, bound.clone().drop_guard())) => {
+                    outcome.unwrap_or_else(|error| bell.say_farewell(&(&error).into()));
+                }
+                Some(()) = too_slow => {}
             }
             Ok(())
         }

@@ -29,11 +29,6 @@ async fn check(
     }
 }
 
-#[track_caller]
-fn says(text: &str, phrases: &[&str]) {
-    assert!(phrases.iter().all(|phrase| text.contains(phrase)), "{phrases:?} in:\n{text}");
-}
-
 #[tokio::test]
 async fn a_flag_overrides_a_variable_which_overrides_the_file() {
     let file = "launch-timeout = '1min 30s'\nlease-idle-time = '1h'\nchip-idle-time = '1.5 hours'\n\
@@ -89,6 +84,15 @@ async fn a_mistake_is_named_with_its_line() {
         ("log = 'verbose'", &["debug or trace"]),
         ("sim-devices = 4", &["needs --sim"]),
         ("sim = true\ncann-dir = '/opt'", &["cannot be used with `cann-dir`"]),
+        ("listen = '0.0.0.0:1'", &["mutual TLS", "`server-cert`, `server-key`, `client-ca`"]),
+        ("streams = 4", &["below a [[rights]] or [[quotas]] line"]),
+        ("rights = [{allow = 'use'}]", &["say whom it is for"]),
+        ("rights = [{users = 'no such', allow = 'use'}]", &["no user \"no such\""]),
+        ("rights = [{users = 'plain-tcp', allow = 'admin'}]", &["cannot be an admin"]),
+        ("rights = [{users = 1, allow = 'use', devices = '0-3'}]", &["as in [0, 1]"]),
+        ("quotas = [{users = 1, device_memory = 1}]", &["did you mean `device-memory`?"]),
+        ("quotas = [{users = 1, device-memory = '-1G'}]", &["a size such as"]),
+        ("quotas = [{users = 1, sim = true}]", &["above the first [[table]] line"]),
         ("\"\\u001b[2J\" = 1", &["unknown key `\\u{1b}[2J`"]),
     ] {
         let complaint = check(format!("# npud\n\n{line}\n"), &[], &[]).await.unwrap_err();
@@ -115,6 +119,9 @@ async fn a_file_saved_on_windows_reads_the_same() {
 #[tokio::test]
 async fn the_shipped_file_has_every_key_and_its_true_default() {
     assert_eq!(check(SHIPPED, &[], &[]).await.unwrap(), "The configuration is valid.\n");
+    let rules =
+        SHIPPED[SHIPPED.find("\n#[[").unwrap()..].replace("\n# ", "\n## ").replace("\n#", "\n");
+    says(&check(rules, &[], &[]).await.unwrap(), &["Rules: 2 of rights, 1 of quotas."]);
     let help = npud().args(["serve", "--help"]).output().await.unwrap().stdout;
     let help = String::from_utf8(help).unwrap();
     let flags: Vec<_> = help.split("\n      --").skip(1).collect();

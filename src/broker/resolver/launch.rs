@@ -25,6 +25,7 @@ impl Call {
             Object::Function(function) => Some(function.clone()),
             _ => None,
         })?;
+        self.peer.check_may_launch_on(function.chip().id)?;
         if let Some(chip) = stream_chip {
             check_same_chip("the function", function.chip(), "the stream", chip)?;
         }
@@ -145,6 +146,7 @@ impl Packer {
             Value::WorkspaceBytes(0) => self.scalar([0; 8]),
             Value::WorkspaceBytes(size) => {
                 let extras = self.launch.extras.get_or_insert_default();
+                extras.workspace_payer = Some(call.peer.clone());
                 let offset = extras.workspace_bytes;
                 // Too much is refused when it is allocated.
                 extras.workspace_bytes = offset

@@ -17,6 +17,7 @@ use crate::limits;
 impl Call {
     /// `stream_chip` is the chip of the stream that the command is for, if any.
     pub(super) fn resolve(&self, kind: Kind, stream_chip: Option<&OpenChip>) -> Result<Command> {
+        stream_chip.map_or(Ok(()), |chip| self.peer.check_use(chip.id))?;
         Ok(match kind {
             Kind::Write(pb::WriteRequest { dst, data, .. }) => {
                 limits::INLINE_BYTES.check(data.len())?;
@@ -122,6 +123,7 @@ impl Call {
             Base::Buffer(handle) => self.reachable_buffer(handle, |held, _| held.buffer.clone())?,
             Base::Heap(heap) => self.member(heap.team)?.team.heap(heap.pe)?,
         };
+        self.peer.check_use(buffer.chip().id)?;
         buffer.check_usable()?;
         check_bounds(field, offset, size, buffer.size)?;
         Ok(Place { buffer, offset })

@@ -9,6 +9,7 @@ use crate::broker::fields::{duration, required};
 use crate::device::{BufferKind, Command, Comparison, Place, Quorum, Update, UpdateOp, Wait};
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::quota::{Payer, Resource};
 
 pub const WORD_BYTES: u64 = 4;
 
@@ -62,7 +63,9 @@ impl Call {
         };
         let word = self.word(word)?;
         check_local(&word, "a wait")?;
-        Ok(Wait { word, comparison, value, timeout })
+        let can_block = timeout != Some(Duration::ZERO);
+        let charge = can_block.then(|| self.peer.charge(Resource::Waits, 1)).transpose()?;
+        Ok(Wait { word, comparison, value, timeout, charge })
     }
 
     pub(super) fn wait_many(&self, request: pb::WaitManyRequest) -> Result<Command> {
@@ -102,7 +105,7 @@ impl Call {
     pub(super) fn fetch(&self, word: Option<pb::Address>) -> Result<Command> {
         let word = self.word(word)?;
         check_local(&word, "a fetch")?;
-        let wait = Wait { word, comparison: |_, _| true, value: 0, timeout: None };
+        let wait = Wait { word, comparison: |_, _| true, value: 0, timeout: None, charge: None };
         Ok(Command::Wait { waits: vec![wait], quorum: Quorum::Only })
     }
 }

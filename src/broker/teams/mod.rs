@@ -53,8 +53,7 @@ impl Call {
 
     pub async fn join_team(&self, request: pb::JoinTeamRequest) -> Result<pb::JoinTeamResponse> {
         let pb::JoinTeamRequest { name, pe, pe_count, heap_bytes, device, timeout } = request;
-        let (name, pe, chip) =
-            (self.own_name(name)?, required(pe, "pe")?, self.broker.host.chip(device)?);
+        let (name, pe, chip) = (self.own_name(name)?, required(pe, "pe")?, self.chip(device)?);
         limits::TEAM_PES.check(pe_count)?;
         if pe >= pe_count {
             return Err(Error::invalid(
@@ -68,7 +67,8 @@ impl Call {
         let timeout = duration(timeout, "timeout")?.unwrap_or(JOIN_TIMEOUT);
 
         let chip = chip.open().await?;
-        let buffer = Buffer::allocate(chip.clone(), heap_bytes, true).await?;
+        let charges = self.charge_for_stream()?;
+        let buffer = Buffer::allocate_for(&*self.peer, chip.clone(), heap_bytes, true).await?;
         let stream = Stream::create(chip, self.lease.tenant.clone(), Default::default()).await?;
         buffer.trace_as(&self.origin);
         let seat = self.broker.forming_teams.join(
@@ -96,9 +96,9 @@ impl Call {
         let objects = [
             (joined.team, Object::Member(Arc::new(member))),
             (joined.heap, Object::Buffer(HeldBuffer { buffer, grants: Arc::default(), share })),
-            (joined.stream, NamedStream::object(stream, joined.stream, self.origin)),
+            (joined.stream, NamedStream::object(stream, joined.stream, self.origin, charges)),
         ];
-        handles.insert(&self.lease, objects.into_iter())?;
+        handles.insert(self, objects.into_iter())?;
         Ok(joined)
     }
 

@@ -1,5 +1,7 @@
 //! A launch's steps: its workspace, each of its runs, and their times.
 
+use std::sync::Arc;
+
 use npud_proto::v1::LaunchResponse;
 
 use super::{Issuer, Step};
@@ -8,6 +10,7 @@ use crate::device::event::new_stamp;
 use crate::device::queue::Equipment;
 use crate::device::{Buffer, Launch, LaunchExtras, Output};
 use crate::error::Result;
+use crate::quota::Payer;
 
 impl Issuer<'_> {
     pub(super) fn launch(&mut self, launch: &mut Launch) -> Result<Step> {
@@ -35,11 +38,15 @@ impl Issuer<'_> {
     /// The step that must come before the next run, or after the last, if there is one.
     fn prepare(&mut self, launch: &mut Launch, equipment: Equipment) -> Result<Option<Step>> {
         let Some(extras) = &mut launch.extras else { return Ok(None) };
-        if !extras.workspace_pointers.is_empty() {
+        if !extras.workspace_pointers.is_empty()
+            && let Some(payer) = &extras.workspace_payer
+        {
             let size = extras.workspace_bytes;
             let Some(workspace) = self.workspace.clone().filter(|workspace| workspace.size >= size)
             else {
-                return self.when_idle(|this| Ok(this.grow_workspace(size))).map(Some);
+                return self
+                    .when_idle(|this| Ok(this.grow_workspace(size, payer.clone())))
+                    .map(Some);
             };
             for at in extras.workspace_pointers.drain(..) {
                 let Some(pointer) = launch.call.block[at..].first_chunk_mut() else { continue };
@@ -70,11 +77,12 @@ impl Issuer<'_> {
         self.when_idle(|this| Ok(this.read_times(extras))).map(Some)
     }
 
-    fn grow_workspace(&mut self, size: u64) -> Step {
+    fn grow_workspace(&mut self, size: u64, payer: Arc<dyn Payer>) -> Step {
         // The old one goes first, to make room.
         *self.workspace = None;
-        let allocation = Buffer::allocate(self.chip.clone(), size, false);
-        Step::Detour(Detour::waiting(async {
+        let chip = self.chip.clone();
+        Step::Detour(Detour::waiting(async move {
+            let allocation = Buffer::allocate_for(&*payer, chip, size, false);
             allocation.await.map(Resumed::ContinueIn).map_err(|error| error.during("the workspace"))
         }))
     }

@@ -150,11 +150,24 @@ impl Daemon {
         self.setup.env.iter().any(|(_, set)| set == value)
     }
 
+    /// The audit lines of one kind of event.
+    pub fn audited(&self, event: &str) -> Vec<String> {
+        let is_one = |line: &&str| line.replace('"', "").contains(&format!(" event={event} "));
+        self.log().lines().filter(is_one).map(str::to_owned).collect()
+    }
+
     pub fn tcp_address(&self) -> SocketAddr {
-        self.log()
-            .split_whitespace()
-            .find_map(|word| word.strip_prefix("tcp=")?.parse().ok())
-            .unwrap()
+        self.address("tcp")
+    }
+
+    /// As its log names it.
+    pub fn address(&self, field: &str) -> SocketAddr {
+        let address = |word: &str| word.strip_prefix(field)?.strip_prefix('=')?.parse().ok();
+        self.log().split_whitespace().find_map(address).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), signal).unwrap();
     }
 
     pub async fn client(&self) -> Client {
@@ -206,7 +219,7 @@ impl Daemon {
 
     /// Stops it, and checks that it misused nothing, leaked nothing and did not panic.
     pub async fn stop(mut self) {
-        kill_process(Pid::from_raw(self.pid().cast_signed()).unwrap(), Signal::TERM).unwrap();
+        self.signal(Signal::TERM);
         let status = tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap();
         let log = self.log();
         assert!(

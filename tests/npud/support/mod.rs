@@ -3,6 +3,7 @@
 mod actor;
 mod daemon;
 pub mod raw_ring;
+mod site;
 mod stage;
 #[allow(unsafe_code)]
 mod system;
@@ -13,7 +14,8 @@ use std::time::{Duration, Instant};
 pub use actor::Actor;
 pub use daemon::{Daemon, Setup, npud, on_both_back_ends, on_each_profile};
 use npud_client::{Device, ErrorKind, Function, Launch, Module};
-pub use system::{can_unshare, is_root};
+pub use site::{Authority, Site};
+pub use system::{as_user, can_unshare, is_root};
 
 /// Set for a second run of some tests, in which no daemon offers rings.
 pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";
@@ -79,6 +81,11 @@ pub fn refusal<T>(
     let Err(error) = outcome else { panic!("expected {reason}, but it succeeded") };
     assert_eq!((error.kind(), error.reason()), (kind, reason), "{error}");
     error
+}
+
+#[track_caller]
+pub fn says(text: &str, phrases: &[&str]) {
+    assert!(phrases.iter().all(|phrase| text.contains(phrase)), "{phrases:?} in:\n{text}");
 }
 
 #[track_caller]

@@ -77,6 +77,7 @@ impl Stage {
         match *order {
             ["lease"] => return Ok(client.identity().lease.to_string()),
             ["tgid"] => return Ok(client.identity().bare_tgid.unwrap_or(0).to_string()),
+            ["is-admin"] => return Ok(client.identity().admin.to_string()),
             ["getpid"] => return Ok(std::process::id().to_string()),
             ["device", index] => return Ok(client.device(number(index)).await?.id().to_string()),
             ["fork"] => return Ok(system::fork_sleeper().to_string()),
@@ -280,7 +281,7 @@ impl Stage {
         let channel =
             tonic::transport::Endpoint::from_shared(socket).unwrap().connect().await.unwrap();
         let mut hold = pb::lease_service_client::LeaseServiceClient::new(channel.clone())
-            .hold(pb::HoldRequest {})
+            .hold(pb::HoldRequest::default())
             .await?
             .into_inner();
         let Some(Event::Lease(lease)) = hold.message().await?.unwrap().event else {

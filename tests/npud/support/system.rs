@@ -3,6 +3,8 @@
 use std::io;
 use std::process::{Command, Stdio};
 
+use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
+
 pub fn is_root() -> bool {
     let is_root = rustix::process::geteuid().is_root();
     if !is_root {
@@ -30,6 +32,19 @@ pub fn become_user(uid: u32, gids: &[u32]) {
         [libc::setgroups(gids.len(), gids.as_ptr()), libc::setgid(gids[0]), libc::setuid(uid)]
     };
     assert_eq!(outcomes, [0; 3]);
+}
+
+/// Runs `work` with this thread, and so a test's whole runtime, as another user with no groups.
+pub async fn as_user<T>(uid: u32, work: impl Future<Output = T>) -> T {
+    let groups = rustix::process::getgroups().unwrap();
+    set_thread_groups(&[]).unwrap();
+    set_thread_res_gid(None, Gid::from_raw(uid), None).unwrap();
+    set_thread_res_uid(None, Uid::from_raw(uid), None).unwrap();
+    let outcome = work.await;
+    set_thread_res_uid(None, Uid::ROOT, None).unwrap();
+    set_thread_res_gid(None, rustix::process::getgid(), None).unwrap();
+    set_thread_groups(&groups).unwrap();
+    outcome
 }
 
 /// Forks a child that only keeps this process's descriptors open, for half a minute at most.

@@ -1,0 +1,178 @@
+//! The operator's rules: who has which rights on which chips, and how much they may hold.
+
+use super::identity::{Subject, User};
+use crate::quota::{PerResource, Resource};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Use,
+    Launch,
+    Admin,
+}
+
+impl Right {
+    pub const ALL: [Self; 3] = [Self::Use, Self::Launch, Self::Admin];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Use => "use",
+            Self::Launch => "launch",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+/// A bit for each physical id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chips(pub u64);
+
+impl Chips {
+    pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u64::MAX);
+
+    /// The driver numbers chips below 64.
+    pub fn one(id: u32) -> Option<Self> {
+        1_u64.checked_shl(id).map(Self)
+    }
+
+    pub fn contains(self, id: u32) -> bool {
+        Self::one(id).map_or(self == Self::ALL, |one| self.0 & one.0 != 0)
+    }
+}
+
+impl std::fmt::Display for Chips {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_list().entries((0..u64::BITS).filter(|&id| self.contains(id))).finish()
+    }
+}
+
+#[derive(Default)]
+pub struct Policy {
+    pub rights: Vec<Rule<Allowed>>,
+    pub quotas: Vec<Rule<PerResource<Option<u64>>>>,
+}
+
+pub struct Rule<T> {
+    pub whom: Whom,
+    pub gives: T,
+}
+
+#[derive(Default)]
+pub struct Whom {
+    pub users: Vec<User>,
+    pub gids: Vec<u32>,
+    /// Also those whom no other rule names.
+    pub others: bool,
+}
+
+pub struct Allowed {
+    pub rights: Vec<Right>,
+    pub chips: Chips,
+}
+
+impl Whom {
+    fn has_user(&self, subject: &Subject) -> bool {
+        self.users.contains(&subject.user)
+    }
+
+    /// Most pods run with gid 0, which does not make them the host's group of that number.
+    fn has_group(&self, subject: &Subject) -> bool {
+        self.gids.iter().any(|gid| subject.gids.contains(gid) && (*gid != 0 || subject.at_home))
+    }
+}
+
+impl Policy {
+    /// The chips on which `subject` has each [`Right`].
+    pub(super) fn rights_of(&self, subject: &Subject) -> [Chips; 3] {
+        if subject.runs_the_daemon() {
+            return [Chips::ALL; 3];
+        }
+        let names = |whom: &Whom| whom.has_user(subject) || whom.has_group(subject);
+        let mut rules: Vec<_> = self.rights.iter().filter(|rule| names(&rule.whom)).collect();
+        if rules.is_empty() {
+            rules = self.rights.iter().filter(|rule| rule.whom.others).collect();
+        }
+        if rules.is_empty() {
+            let launch = if subject.user == User::PlainTcp { Chips::ALL } else { Chips::NONE };
+            return [Chips::ALL, launch, Chips::NONE];
+        }
+        let may_be_admin = subject.at_home || matches!(subject.user, User::Certificate(_));
+        Right::ALL.map(|right| {
+            let gives = |rule: &&&Rule<Allowed>| match right {
+                Right::Use => !rule.gives.rights.is_empty(),
+                Right::Admin if !may_be_admin => false,
+                _ => rule.gives.rights.contains(&right),
+            };
+            Chips(rules.iter().filter(gives).fold(0, |chips, rule| chips | rule.gives.chips.0))
+        })
+    }
+
+    /// A user's own rules come before their groups', and those before the rules for others. Of
+    /// several of one kind, the largest counts.
+    pub(super) fn limit_of(&self, subject: &Subject, resource: Resource) -> u64 {
+        let largest = |applies: &dyn Fn(&Whom) -> bool| {
+            let rules = self.quotas.iter().filter(|rule| applies(&rule.whom));
+            rules.filter_map(|rule| rule.gives[resource as usize]).max()
+        };
+        largest(&|whom| whom.has_user(subject))
+            .or_else(|| largest(&|whom| whom.has_group(subject)))
+            .or_else(|| largest(&|whom| whom.others))
+            .unwrap_or(u64::MAX)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn subject(user: User, gids: &[u32], at_home: bool) -> Subject {
+        Subject { user, gids: gids.into(), at_home }
+    }
+
+    fn whom(users: &[User], gids: &[u32]) -> Whom {
+        Whom { users: users.into(), gids: gids.into(), others: users.is_empty() && gids.is_empty() }
+    }
+
+    #[test]
+    fn the_rules_that_name_a_caller_add_up_and_hide_those_for_others() {
+        let rule = |whom, right, chips| Rule {
+            whom,
+            gives: Allowed { rights: vec![right], chips: Chips(chips) },
+        };
+        let rights = vec![
+            rule(whom(&[User::Uid(60_001)], &[]), Right::Launch, 0b001),
+            rule(whom(&[], &[0, 7]), Right::Admin, 0b010),
+            rule(whom(&[], &[]), Right::Admin, 0b100),
+        ];
+        let policy = Policy { rights, quotas: vec![] };
+        let of = |user, gids, at_home| {
+            policy.rights_of(&subject(user, gids, at_home)).map(|chips| chips.0)
+        };
+        assert_eq!(of(User::Uid(60_001), &[7], true), [0b011, 0b001, 0b010]);
+        assert_eq!(of(User::Uid(60_001), &[7], false), [0b011, 0b001, 0]);
+        assert_eq!(of(User::Uid(60_002), &[8], true), [0b100, 0, 0b100]);
+        assert_eq!(of(User::ContainerRoot, &[0], false), [0b100, 0, 0]);
+        assert_eq!(of(User::PlainTcp, &[], false), [0b100, 0, 0]);
+        assert_eq!(of(User::Uid(0), &[0], true), [u64::MAX; 3]);
+    }
+
+    #[test]
+    fn each_limit_comes_from_the_closest_rule_that_states_it() {
+        let rule = |whom, limits: &[(Resource, u64)]| {
+            let mut gives = PerResource::default();
+            limits.iter().for_each(|&(resource, limit)| gives[resource as usize] = Some(limit));
+            Rule { whom, gives }
+        };
+        let (handles, streams, waits) = (Resource::Handles, Resource::Streams, Resource::Waits);
+        let quotas = vec![
+            rule(whom(&[], &[]), &[(handles, 90), (streams, 91), (waits, 92)]),
+            rule(whom(&[], &[7]), &[(handles, 70), (streams, 71)]),
+            rule(whom(&[], &[8]), &[(streams, 81)]),
+            rule(whom(&[User::Uid(5)], &[]), &[(handles, 1)]),
+        ];
+        let (policy, five) =
+            (Policy { rights: vec![], quotas }, subject(User::Uid(5), &[7, 8], true));
+        let limits = [handles, streams, waits, Resource::Sets].map(|it| policy.limit_of(&five, it));
+        assert_eq!(limits, [1, 81, 92, u64::MAX]);
+    }
+}

@@ -1,0 +1,128 @@
+//! The file's `[[rights]]` and `[[quotas]]` tables.
+
+use bytesize::ByteSize;
+
+use super::file::{Node, suggestion};
+use crate::broker::{Allowed, Chips, Policy, Right, Rule, User, Whom};
+use crate::quota::{PerResource, Resource};
+
+pub const TABLES: [&str; 2] = ["rights", "quotas"];
+const WHOM_KEYS: [&str; 4] = ["users", "groups", "certificates", "others"];
+
+/// For a rule's key that stands outside any rule.
+pub fn stray_key_hint(key: &str) -> Option<String> {
+    let is_rules = WHOM_KEYS.contains(&key)
+        || key == "allow"
+        || Resource::ALL.map(Resource::name).contains(&key);
+    is_rules.then(|| "it belongs below a [[rights]] or [[quotas]] line".to_owned())
+}
+
+/// `settings` are the keys that belong at the top of the file.
+pub fn policy(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Policy> {
+    let rules = |name| entries.iter().filter(move |it| it.key == name).flat_map(|it| it.items());
+    Ok(Policy {
+        rights: rules("rights").map(|it| rights(it, settings)).collect::<anyhow::Result<_>>()?,
+        quotas: rules("quotas").map(|it| quotas(it, settings)).collect::<anyhow::Result<_>>()?,
+    })
+}
+
+/// Whom a rule is for, and its entries with one of `own_keys`.
+fn open<'a>(
+    rule: Node<'a>,
+    own_keys: &[&str],
+    settings: &[&str],
+) -> anyhow::Result<(Whom, Vec<Node<'a>>)> {
+    let hint = |key: &str| {
+        settings.contains(&key).then(|| "it belongs above the first [[table]] line".to_owned())
+    };
+    let (mut whom, mut rest) = (Whom::default(), Vec::new());
+    let entries = rule.entries(&[&WHOM_KEYS, own_keys].concat(), hint)?;
+    if !entries.iter().any(|entry| WHOM_KEYS.contains(&entry.key)) {
+        return Err(rule.error("say whom it is for: users, groups, certificates or others = true"));
+    }
+    for entry in entries {
+        match entry.key {
+            "users" => whom.users.extend(each(entry, user)?),
+            "certificates" => whom.users.extend(each(entry, User::certificate)?),
+            "groups" => whom.gids = each(entry, group)?,
+            "others" => {
+                whom.others =
+                    entry.text()?.parse().map_err(|_| entry.error("expected true or false"))?
+            }
+            _ => rest.push(entry),
+        }
+    }
+    Ok((whom, rest))
+}
+
+fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<Vec<T>> {
+    let item = |item: Node<'_>| parse(item.text()?).map_err(|problem| item.error(problem));
+    entry.items().into_iter().map(item).collect()
+}
+
+fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
+    let (whom, entries) = open(rule, &["allow", "devices"], settings)?;
+    let find = |key| entries.iter().copied().find(|entry| entry.key == key);
+    let allow = find("allow").ok_or_else(|| rule.error("`allow` is missing; [] allows nothing"))?;
+    let rights = each(allow, right)?;
+    let never_admin = [User::PlainTcp, User::ContainerRoot];
+    if rights.contains(&Right::Admin)
+        && let Some(user) = whom.users.iter().find(|user| never_admin.contains(user))
+    {
+        return Err(allow.error(format_args!("{user} could be anyone, so it cannot be an admin")));
+    }
+    let chips = match find("devices") {
+        Some(devices) => Chips(each(devices, chip)?.iter().fold(0, |all, one| all | one.0)),
+        None => Chips::ALL,
+    };
+    Ok(Rule { whom, gives: Allowed { rights, chips } })
+}
+
+fn quotas(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<PerResource<Option<u64>>>> {
+    let (whom, entries) = open(rule, &Resource::ALL.map(Resource::name), settings)?;
+    let mut gives = PerResource::default();
+    for resource in Resource::ALL {
+        let Some(entry) = entries.iter().find(|it| it.key == resource.name()) else { continue };
+        let limit = limit(resource, entry.text()?).map_err(|problem| entry.error(problem))?;
+        gives[resource as usize] = Some(limit);
+    }
+    Ok(Rule { whom, gives })
+}
+
+fn limit(resource: Resource, text: &str) -> Result<u64, String> {
+    let (limit, example) = match text.trim() {
+        "unlimited" => return Ok(u64::MAX),
+        size if resource.is_bytes() => {
+            (size.parse().ok().map(|ByteSize(bytes)| bytes), "a size such as \"16 GiB\"")
+        }
+        count => (count.parse().ok(), "a whole number"),
+    };
+    limit.ok_or_else(|| format!("{text:?} is not {example}, or \"unlimited\""))
+}
+
+fn user(text: &str) -> Result<User, String> {
+    let shared =
+        [User::ContainerRoot, User::PlainTcp].into_iter().find(|it| it.to_string() == text);
+    let uid = || text.parse().ok().or_else(|| Some(uzers::get_user_by_name(text)?.uid()));
+    shared.or_else(|| uid().map(User::Uid)).ok_or_else(|| {
+        format!(
+            "this host has no user {text:?}; expected a name, a uid, container-root or plain-tcp"
+        )
+    })
+}
+
+fn group(text: &str) -> Result<u32, String> {
+    let gid = text.parse().ok().or_else(|| Some(uzers::get_group_by_name(text)?.gid()));
+    gid.ok_or_else(|| format!("this host has no group {text:?}; expected a name or a gid"))
+}
+
+fn right(text: &str) -> Result<Right, String> {
+    Right::ALL.into_iter().find(|right| right.name() == text).ok_or_else(|| {
+        format!("{text:?} is no right; {}", suggestion(text, &Right::ALL.map(Right::name)))
+    })
+}
+
+fn chip(text: &str) -> Result<Chips, String> {
+    let chip = text.parse().ok().and_then(Chips::one);
+    chip.ok_or_else(|| format!("{text:?} is not a physical id from 0 to 63, as in [0, 1]"))
+}

@@ -1,0 +1,122 @@
+//! A daemon with a configuration file and a CA of its own.
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, SystemTime};
+
+use npud_client::{Client, Tls};
+use rcgen::{
+    BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
+    IsCa, KeyIdMethod, KeyPair, RevokedCertParams, date_time_ymd,
+};
+use rustix::process::Signal;
+use tempfile::TempDir;
+
+use super::{Daemon, PATIENCE, Setup, within};
+
+const LISTEN: &str = "listen = '127.0.0.1:0'\nserver-cert = 'server.pem'\nserver-key = 'server.key'\n\
+                      client-ca = 'ca.pem'\nclient-crl = 'crl.pem'\n";
+
+pub struct Authority {
+    issuer: CertifiedIssuer<'static, KeyPair>,
+    folder: TempDir,
+}
+
+impl Authority {
+    pub fn new() -> Self {
+        let mut params = CertificateParams::default();
+        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
+        let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
+        let authority = Self { issuer, folder: tempfile::tempdir().unwrap() };
+        fs::write(authority.path("ca.pem"), authority.issuer.pem()).unwrap();
+        authority.issue("server", "server", 2100);
+        authority.revoke(&[]);
+        authority
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.folder.path().join(name)
+    }
+
+    /// Writes `FILE.pem` and `FILE.key`, valid for 127.0.0.1 until the start of `year`.
+    pub fn issue(&self, file: &str, common_name: &str, year: i32) {
+        self.issue_with(file, common_name, |params| params.not_after = date_time_ymd(year, 1, 1));
+    }
+
+    pub fn issue_briefly(&self, name: &str, lifetime: Duration) {
+        self.issue_with(name, name, |it| it.not_after = (SystemTime::now() + lifetime).into());
+    }
+
+    fn issue_with(&self, file: &str, name: &str, change: impl FnOnce(&mut CertificateParams)) {
+        let mut params = CertificateParams::new(["127.0.0.1".to_owned()]).unwrap();
+        params.distinguished_name.push(DnType::CommonName, name);
+        params.serial_number = Some(file.as_bytes().to_vec().into());
+        change(&mut params);
+        let key = KeyPair::generate().unwrap();
+        let certificate = params.signed_by(&key, &self.issuer).unwrap();
+        fs::write(self.path(&format!("{file}.pem")), certificate.pem()).unwrap();
+        fs::write(self.path(&format!("{file}.key")), key.serialize_pem()).unwrap();
+    }
+
+    pub fn revoke(&self, files: &[&str]) {
+        let revoked = |file: &&str| RevokedCertParams {
+            serial_number: file.as_bytes().to_vec().into(),
+            revocation_time: date_time_ymd(2020, 1, 1),
+            reason_code: None,
+            invalidity_date: None,
+        };
+        let list = CertificateRevocationListParams {
+            this_update: date_time_ymd(2020, 1, 1),
+            next_update: date_time_ymd(2100, 1, 1),
+            crl_number: 1.into(),
+            issuing_distribution_point: None,
+            revoked_certs: files.iter().map(revoked).collect(),
+            key_identifier_method: KeyIdMethod::Sha256,
+        };
+        let list = list.signed_by(&self.issuer).unwrap();
+        fs::write(self.path("crl.pem"), list.pem().unwrap()).unwrap();
+    }
+
+    /// For a client with the certificate in `file`, who trusts `trusted`.
+    pub fn tls(&self, file: &str, trusted: &Self) -> Tls {
+        let [cert, key] = ["pem", "key"].map(|kind| self.path(&format!("{file}.{kind}")));
+        Tls::from_files(trusted.path("ca.pem"), cert, key).unwrap()
+    }
+}
+
+pub struct Site {
+    pub daemon: Daemon,
+    pub authority: Authority,
+}
+
+impl Site {
+    /// `config` follows the settings that make it listen.
+    pub async fn start(config: &str) -> Self {
+        let authority = Authority::new();
+        let file = authority.path("npud.toml");
+        fs::write(&file, format!("{LISTEN}{config}")).unwrap();
+        Self {
+            daemon: Setup::default().env("NPUD_CONFIG", file.display()).start().await,
+            authority,
+        }
+    }
+
+    pub async fn client(&self, name: &str) -> Client {
+        Client::connect_tls(self.daemon.address("listen"), &self.tls(name)).await.unwrap()
+    }
+
+    pub fn tls(&self, name: &str) -> Tls {
+        self.authority.issue(name, name, 2100);
+        self.authority.tls(name, &self.authority)
+    }
+
+    /// Returns whether the daemon took it.
+    pub async fn reload(&self, config: &str) -> bool {
+        fs::write(self.authority.path("npud.toml"), format!("{LISTEN}{config}")).unwrap();
+        let start = self.daemon.log().len();
+        self.daemon.signal(Signal::HUP);
+        within(PATIENCE, "the reload", async || self.daemon.log()[start..].contains("reloaded"))
+            .await;
+        !self.daemon.log()[start..].contains("not reloaded")
+    }
+}
