@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
 use crate::error::Failure;
-use crate::names::Seconds;
+use crate::names::{Seconds, fields, wrong_type};
 use crate::span::Array;
 use crate::team::Team;
 
@@ -26,9 +26,7 @@ impl FromPyObject<'_, '_> for Place {
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
         let Some(place) = value.getattr_opt(intern!(value.py(), "_place"))? else {
-            let message =
-                format!("expected a Buffer or an Address, not {}", value.get_type().name()?);
-            return Err(pyo3::exceptions::PyTypeError::new_err(message));
+            return Err(wrong_type(value, "a Buffer or an Address"));
         };
         let (base, pe, offset): (Bound<'_, PyAny>, Option<u32>, u64) = place.extract()?;
         let base = match pe {
@@ -93,7 +91,7 @@ impl FromPyObject<'_, '_> for Signal {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (word, op, value, request_id): (_, String, _, _) = value.extract()?;
+        let (word, op, value, request_id): (_, String, _, _) = fields(value, "a Signal")?;
         let adds = match &*op {
             "add" => true,
             "set" => false,
@@ -120,7 +118,7 @@ impl FromPyObject<'_, '_> for Condition {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (word, symbol, value): (_, String, _) = value.extract()?;
+        let (word, symbol, value): (_, String, _) = fields(value, "(word, comparison, value)")?;
         let comparison = match &*symbol {
             "==" => Comparison::Eq,
             "!=" => Comparison::Ne,

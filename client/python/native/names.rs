@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use npud_client::{Access, Grantee, SharedUser};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
+use pyo3::types::{PyString, PyTuple};
 
 use crate::error::{Failure, Result};
 use crate::output::{Output, record};
@@ -30,6 +32,25 @@ pub fn duration(seconds: Option<Seconds>) -> Option<Duration> {
     seconds.map(|seconds| seconds.0)
 }
 
+pub fn wrong_type(value: Borrowed<'_, '_, PyAny>, expected: &str) -> PyErr {
+    match value.get_type().name() {
+        Ok(name) => PyTypeError::new_err(format!("expected {expected}, not {name}")),
+        Err(error) => error,
+    }
+}
+
+/// The fields of one of the Python half's named tuples.
+pub fn fields<'a, 'py, T>(value: Borrowed<'a, 'py, PyAny>, expected: &str) -> PyResult<T>
+where
+    T: FromPyObject<'a, 'py, Error = PyErr>,
+{
+    if value.is_instance_of::<PyTuple>() {
+        value.extract()
+    } else {
+        Err(wrong_type(value, expected))
+    }
+}
+
 /// A value of one of the API's enums: `container-root` is `SHARED_USER_CONTAINER_ROOT`.
 pub fn variant<T>(prefix: &str, word: &str, find: fn(&str) -> Option<T>) -> Result<T> {
     find(&format!("{prefix}_{}", word.to_uppercase().replace('-', "_"))).ok_or_else(|| {
@@ -50,10 +71,10 @@ impl FromPyObject<'_, '_> for Name {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        if value.is_instance_of::<pyo3::types::PyString>() {
+        if value.is_instance_of::<PyString>() {
             return Ok(Self(value.extract::<&str>()?.into()));
         }
-        let (text, namespace, owner): (String, String, _) = value.extract()?;
+        let (text, namespace, owner): (String, String, _) = fields(value, "a str or a Name")?;
         let mut name = npud_client::Name::new(namespace, text);
         match owner {
             Some(Owner::Uid(uid)) => name.owner_uid = Some(uid),
@@ -81,7 +102,7 @@ impl FromPyObject<'_, '_> for Grant {
     type Error = PyErr;
 
     fn extract(value: Borrowed<'_, '_, PyAny>) -> PyResult<Self> {
-        let (kind, id, access): (String, Bound<'_, PyAny>, String) = value.extract()?;
+        let (kind, id, access): (String, Bound<'_, PyAny>, String) = fields(value, "a Grant")?;
         let who = match &*kind {
             "user" => Grantee::Uid(id.extract()?),
             "group" => Grantee::Gid(id.extract()?),

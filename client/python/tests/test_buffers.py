@@ -65,6 +65,10 @@ def test_bad_input_names_its_cause_and_writes_nothing(client, device):
         (TypeError, "not str", lambda: buffer.write("text")),
         (TypeError, "dtype object", lambda: buffer.write(np.array([None]))),
         (TypeError, "Buffer or an Address", lambda: client.copy(3, buffer)),
+        (TypeError, "Buffer or an Address", lambda: device.create_stream().read(3)),
+        (TypeError, "a str or a Name, not int", lambda: client.lookup(3)),
+        (TypeError, "a Grant, not int", lambda: buffer.grant(3)),
+        (TypeError, "a Signal, not Buffer", lambda: client.signal(buffer)),
         (TypeError, "cannot be pickled", lambda: pickle.dumps(buffer)),
     ]:
         with pytest.raises(error, match=match):

@@ -48,6 +48,14 @@ def test_a_violation_fails_the_test():
     assert "double-export" in run(program)
 
 
+def test_mapping_from_a_second_kind_of_host_says_why_it_cannot(device):
+    device.allocate_local(4)
+    with SimulatedDaemon(soc="950") as daemon, daemon.connect() as client:
+        buffer = client.device(0).allocate(4, shareable=True)
+        with pytest.raises(npud.LocalRuntimeError, match="has joined the simulated host"):
+            buffer.attach()
+
+
 def test_faults_can_be_injected():
     faults = {"NPUD_SIM_FAULTS": "aclrtMalloc:1+:fail=207001"}
     with SimulatedDaemon(env=faults) as daemon, pytest.raises(npud.ResourceExhaustedError):

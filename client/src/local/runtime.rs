@@ -14,12 +14,15 @@ use tokio::sync::oneshot;
 use crate::{Client, Error, ErrorKind, Result, VISIBLE_DEVICES};
 
 const CANN_DIR: &str = "NPUD_CANN_DIR";
+const SIM_DIR: &str = "NPUD_SIM_DIR";
 
 type Task = Box<dyn FnOnce(&mut Runtime) + Send>;
 
 #[derive(Default)]
 pub struct Runtime {
     acl: Option<Arc<Acl>>,
+    /// The simulated host that this process took from its first daemon, and can never leave.
+    simulated_host: Option<PathBuf>,
     /// By physical id. A chip is open only while something of this crate lives on it.
     contexts: HashMap<u32, Weak<Context>>,
     /// The driver gives a process one mapping of a name.
@@ -109,7 +112,11 @@ impl Runtime {
         }
         let functions = match (std::env::var_os(CANN_DIR).map(PathBuf::from), simulator_dir(client))
         {
-            (None, Some(dir)) => join_simulator(dir)?,
+            (None, Some(dir)) => {
+                let functions = join_simulator(dir)?;
+                self.simulated_host = std::env::var_os(SIM_DIR).is_none().then(|| real_path(dir));
+                functions
+            }
             (folder, _) => {
                 let advice =
                     |error| failure(format_args!("{error}. Name its folder in {CANN_DIR}"));
@@ -121,6 +128,15 @@ impl Runtime {
 
     /// A context on the chip with the physical id `device`.
     pub fn context(&mut self, client: &Client, device: u32) -> Result<Arc<Context>> {
+        if let (Some(joined), Some(wanted)) = (&self.simulated_host, simulator_dir(client))
+            && *joined != real_path(wanted)
+        {
+            let (joined, wanted) = (joined.display(), wanted.display());
+            return Err(failure(format_args!(
+                "this process has joined the simulated host {joined}, so it cannot map memory of \
+                 the host {wanted} too; use another process"
+            )));
+        }
         if let Some(context) = self.contexts.get(&device).and_then(Weak::upgrade) {
             return Ok(context);
         }
@@ -142,6 +158,10 @@ fn simulator_dir(client: &Client) -> Option<&Path> {
     Some(&client.identity().simulator_dir)
         .filter(|dir| !dir.is_empty())
         .map(|dir| Path::new(OsStr::from_bytes(dir)))
+}
+
+fn real_path(path: &Path) -> PathBuf {
+    path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
 
 #[cfg(feature = "sim")]

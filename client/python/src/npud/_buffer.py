@@ -113,6 +113,12 @@ class Buffer(Resource[Mode]):
 Place: TypeAlias = Buffer[Any] | Address
 
 
+def room_at(place: Place) -> int:
+    if not isinstance(place, Buffer | Address):
+        raise TypeError(f"expected a Buffer or an Address, not {type(place).__name__}")
+    return place._room
+
+
 class Attachment(Resource[Mode]):
     """Another process's hold on a buffer. Close it only after that process has closed the name."""
 

@@ -66,7 +66,7 @@ class Mapping(LocalMemory[Mode]):
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until the memory can no longer be relied on, and give the cause.
 
-        Its reason is `OWNER_GONE`, `REVOKED`, `EVICTED` or `DISCONNECTED`. After `timeout`
-        seconds this gives None.
+        Its reason is `OWNER_GONE`, `REVOKED` or `EVICTED`, or else the daemon has gone. After
+        `timeout` seconds this gives None.
         """
         return await self._finish(_native.Memory.lost([self._native], timeout))

@@ -163,7 +163,7 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until its memory can no longer be relied on, and give the cause.
 
-        Its reason is `EVICTED`, `REVOKED` or `DISCONNECTED`. After `timeout` seconds this gives
-        None.
+        Its reason is `EVICTED` or `REVOKED`, or else the daemon has gone. After `timeout` seconds
+        this gives None.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))

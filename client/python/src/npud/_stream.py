@@ -11,7 +11,7 @@ from typing_extensions import TypeVar
 
 from . import _native
 from ._arrays import Form, HostData, Shape, as_bytes
-from ._buffer import Place
+from ._buffer import Place, room_at
 from ._calls import Connected, Mode, Resource, Session, operation
 from ._commands import Commands, Comparison, Condition
 from ._kernels import Launch
@@ -85,14 +85,14 @@ class Stream(Commands[Mode]):
         self, src: Place, dtype: DTypeLike = np.uint8, shape: Shape | None = None
     ) -> Pending[NDArray[Any], Mode]:
         """Read into a new array. With no shape it is flat, and goes to the end of `src`."""
-        form = Form.within(src._room, dtype, shape)
+        form = Form.within(room_at(src), dtype, shape)
         pending = await self._finish(self._native.read(src, form.size))
         return Pending(self, pending, form.view)
 
     @operation
     async def fill(self, dst: Place, byte: int, size: int | None = None) -> None:
         """Set `size` bytes, or else all to the end of `dst`."""
-        await self._finish(self._native.fill(dst, dst._room if size is None else size, byte))
+        await self._finish(self._native.fill(dst, room_at(dst) if size is None else size, byte))
 
     @operation
     async def time(self, launch: Launch) -> Pending[list[float], Mode]:

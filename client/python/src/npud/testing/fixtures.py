@@ -26,8 +26,8 @@ def npud_daemon(request: pytest.FixtureRequest) -> Iterator[SimulatedDaemon]:
     options = marker.kwargs if marker else {}
     with SimulatedDaemon(**options) as daemon, pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUD_SOCKET", str(daemon.socket))
-        # These would lead the test's own mappings to other chips.
-        for name in ["NPUD_CANN_DIR", "NPUD_SIM_DIR", "ASCEND_RT_VISIBLE_DEVICES"]:
+        # These would lead the test's commands to another daemon, or its mappings to other chips.
+        for name in ["NPUD_ADDRESS", "NPUD_CANN_DIR", "NPUD_SIM_DIR", "ASCEND_RT_VISIBLE_DEVICES"]:
             patch.delenv(name, raising=False)
         yield daemon
 
