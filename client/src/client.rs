@@ -167,6 +167,15 @@ impl Client {
         Ok(leases.who_am_i(pb::WhoAmIRequest {}).await?.into_inner())
     }
 
+    /// Ends a remote lease for all clones, and waits for the daemon. Dropping does that in the
+    /// background, which a process that exits next may cut short. A local lease is left as it is.
+    pub async fn release_remote(&self) -> Result<()> {
+        let Some(remote) = &self.0.remote else { return Ok(()) };
+        remote.set_grace(Duration::ZERO);
+        LeaseServiceClient::new(self.0.transport.clone()).release(pb::ReleaseRequest {}).await?;
+        Ok(())
+    }
+
     /// Whether `error` is a break in the network that the lease may outlast.
     pub(crate) fn may_outlast(&self, error: &Error) -> bool {
         error.is_break() && self.0.remote.as_ref().is_some_and(|remote| !remote.grace().is_zero())

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use npud_client::{DeviceInfo, Eviction, MemoryKind, StreamOptions, TeamShape};
+use npud_client::{DeviceInfo, ErrorKind, Eviction, MemoryKind, StreamOptions, TeamShape, Tls};
 use pyo3::prelude::*;
 
 use crate::buffer::Buffer;
@@ -23,19 +23,40 @@ use crate::team::Team;
 #[pyclass(frozen, module = "npud._native")]
 pub struct Client(Slot<npud_client::Client>);
 
-/// With neither a socket nor an address, it finds the daemon as the commands do.
+impl Client {
+    fn connect(
+        client: impl Future<Output = npud_client::Result<npud_client::Client>> + Send + 'static,
+    ) -> Call {
+        Call::new(async { Ok(Self(Session::default().slot("client", client.await?))) })
+    }
+}
+
+/// With no socket it takes `NPUD_SOCKET`, or else the service's.
 #[pyfunction]
-pub fn connect(socket: Option<PathBuf>, address: Option<String>) -> Call {
-    Call::new(async move {
-        let client = match (socket, address) {
-            (Some(socket), _) => npud_client::Client::connect_unix(socket).await,
-            (None, Some(address)) => {
-                let invalid = |_| Failure::invalid(format_args!("{address:?} is not IP:PORT"));
-                npud_client::Client::connect_plain_tcp(address.parse().map_err(invalid)?).await
-            }
-            (None, None) => npud_client::Client::connect().await,
-        };
-        Ok(Client(Session::default().slot("client", client?)))
+pub fn connect_unix(address: Option<PathBuf>) -> Call {
+    match address {
+        Some(socket) => Client::connect(npud_client::Client::connect_unix(socket)),
+        None => Client::connect(npud_client::Client::connect()),
+    }
+}
+
+#[pyfunction]
+pub fn connect_plain_tcp(address: &str) -> Result<Call> {
+    let invalid = |_| Failure::invalid(format_args!("{address:?} is not IP:PORT"));
+    Ok(Client::connect(npud_client::Client::connect_plain_tcp(address.parse().map_err(invalid)?)))
+}
+
+#[pyfunction]
+pub fn connect_tls(
+    address: String,
+    ca: PathBuf,
+    cert: PathBuf,
+    key: PathBuf,
+    server_name: Option<String>,
+) -> Call {
+    Client::connect(async move {
+        let tls = server_name.iter().fold(Tls::from_files(ca, cert, key)?, Tls::with_server_name);
+        npud_client::Client::connect_tls(address, &tls).await
     })
 }
 
@@ -52,13 +73,20 @@ impl Client {
     }
 
     fn close(&self) -> Call {
+        let closing = self.0.close(async |client| match client.release_remote().await {
+            // The lease had run out during a break.
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            outcome => outcome,
+        });
         self.0.session().iter().for_each(Session::close);
-        self.0.discard()
+        closing
     }
 
     fn identity(&self) -> Result<Output> {
         let identity = self.0.get()?.identity().clone();
-        Ok(record!(identity: lease, uid, gids, bare_tgid, may_launch, admin, daemon_bare_tgid))
+        Ok(
+            record!(identity: lease, user, uid, gids, bare_tgid, may_launch, admin, daemon_bare_tgid),
+        )
     }
 
     fn devices(&self) -> Result<Call> {

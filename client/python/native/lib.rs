@@ -27,7 +27,7 @@ mod _native {
     use crate::{
         buffer::{Attachment, Buffer},
         call::Call,
-        client::{Client, connect},
+        client::{Client, connect_plain_tcp, connect_tls, connect_unix},
         doorbell::Doorbell,
         launch::{Function, Module},
         local::{Memory, Publication},

@@ -62,7 +62,7 @@ pub fn variant<T>(prefix: &str, word: &str, find: fn(&str) -> Option<T>) -> Resu
 #[derive(FromPyObject)]
 enum Owner {
     Uid(u32),
-    Shared(String),
+    Named(String),
 }
 
 pub struct Name(pub npud_client::Name);
@@ -78,9 +78,14 @@ impl FromPyObject<'_, '_> for Name {
         let mut name = npud_client::Name::new(namespace, text);
         match owner {
             Some(Owner::Uid(uid)) => name.owner_uid = Some(uid),
-            Some(Owner::Shared(user)) => {
-                name.set_owner_shared(variant("SHARED_USER", &user, SharedUser::from_str_name)?);
-            }
+            Some(Owner::Named(user)) => match user.strip_prefix("cert:") {
+                Some(common_name) if !common_name.is_empty() => {
+                    name.owner_certificate = common_name.to_owned();
+                }
+                _ => {
+                    name.set_owner_shared(variant("SHARED_USER", &user, SharedUser::from_str_name)?)
+                }
+            },
             None => {}
         }
         Ok(Self(name))
@@ -89,8 +94,11 @@ impl FromPyObject<'_, '_> for Name {
 
 pub fn describe_name(name: npud_client::Name) -> Output {
     let shared = name.owner_shared().as_str_name().trim_start_matches("SHARED_USER_");
-    let shared = shared.to_lowercase().replace('_', "-");
-    record!(name: name, namespace, owner = name.owner_uid.map_or(Output::of(shared), Output::of))
+    let named = match &*name.owner_certificate {
+        "" => shared.to_lowercase().replace('_', "-"),
+        common_name => format!("cert:{common_name}"),
+    };
+    record!(name: name, namespace, owner = name.owner_uid.map_or(Output::of(named), Output::of))
 }
 
 pub struct Grant {

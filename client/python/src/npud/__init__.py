@@ -13,8 +13,9 @@ import pkgutil as _pkgutil
 
 from ._buffer import Address, Attachment, Buffer
 from ._calls import Asyncio, Blocking
-from ._client import Client, Identity, connect, connect_async
+from ._client import Client, Identity
 from ._commands import Comparison, Condition, Signal, Transfer
+from ._connect import Tls, connect, connect_async
 from ._device import Device, DeviceInfo, MemoryInfo
 from ._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
 from ._local import LocalMemory, Mapping
@@ -100,6 +101,7 @@ __all__ = [
     "Team",
     "Tensor",
     "TensorInfo",
+    "Tls",
     "Transfer",
     "TritonGrid",
     "UnavailableError",

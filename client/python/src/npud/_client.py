@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-import os
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
 from . import _native, _sets
 from ._arrays import HostData
 from ._buffer import Buffer, Place
-from ._calls import Asyncio, Blocking, Mode, Session, finish_on_loop, operation
+from ._calls import Mode, Session, operation
 from ._commands import Commands, Comparison, Condition
 from ._device import Device, DeviceInfo
 from ._kernels import Launch
@@ -20,14 +19,14 @@ from ._packing import Plan, RawTensor
 from ._publication import Publication
 from ._sets import AttachedSet, ResidentSet, SetInfo
 
-StrPath: TypeAlias = str | os.PathLike[str]
-
 
 @dataclasses.dataclass(frozen=True)
 class Identity:
     """How the daemon sees a client."""
 
     lease: int
+    user: str
+    """A uid, `container-root`, `plain-tcp`, or `cert:` and a certificate's common name."""
     uid: int | None
     """None over TCP."""
     gids: list[int]
@@ -36,26 +35,6 @@ class Identity:
     may_launch: bool
     admin: bool
     daemon_bare_tgid: int | None
-
-
-def connect(address: StrPath | None = None) -> Client[Blocking]:
-    """Connect to the daemon, and give a client whose methods block.
-
-    `address` is a socket's path, or `tcp://IP:PORT` for `--plain-tcp`. By default it is
-    `NPUD_SOCKET`, or else the service's socket.
-    """
-    return Client(Session(_connect(address).wait(), blocking=True))
-
-
-async def connect_async(address: StrPath | None = None) -> Client[Asyncio]:
-    """Connect as `connect` does, and give a client whose methods are coroutines."""
-    return Client(Session(await finish_on_loop(_connect(address)), blocking=False))
-
-
-def _connect(address: StrPath | None) -> _native.Call[_native.Client]:
-    if isinstance(address, str) and address.startswith("tcp://"):
-        return _native.connect(None, address.removeprefix("tcp://"))
-    return _native.connect(address, None)
 
 
 class Client(Commands[Mode]):

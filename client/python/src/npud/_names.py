@@ -13,7 +13,7 @@ class Name(NamedTuple):
     name: str
     namespace: str = "default"
     owner: int | str | None = None
-    """Whose namespace: a uid, `container-root` or `plain-tcp`. None is the caller's."""
+    """Whose namespace: a uid, `cert:NAME`, `container-root` or `plain-tcp`. None is your own."""
 
 
 class Grant(NamedTuple):

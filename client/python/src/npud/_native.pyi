@@ -30,18 +30,25 @@ __all__ = [
     "Span",
     "Stream",
     "Team",
-    "connect",
+    "connect_plain_tcp",
+    "connect_tls",
+    "connect_unix",
 ]
 
 _T = TypeVar("_T")
 _Bytes: TypeAlias = NDArray[np.uint8]
 _Entry: TypeAlias = tuple[str, str, list[int], list[int], int | None, int, int, int]
 _Launch: TypeAlias = tuple[object, ...]
+_Path: TypeAlias = str | PathLike[str]
 _Record: TypeAlias = dict[str, Any]
 _Transfers: TypeAlias = Sequence[tuple[Place, object]]
 _Words: TypeAlias = dict[int, int]
 
-def connect(socket: str | PathLike[str] | None, address: str | None) -> Call[Client]: ...
+def connect_unix(address: _Path | None) -> Call[Client]: ...
+def connect_plain_tcp(address: str) -> Call[Client]: ...
+def connect_tls(
+    address: str, ca: _Path, cert: _Path, key: _Path, server_name: str | None
+) -> Call[Client]: ...
 
 @final
 class Call(Generic[_T]):
