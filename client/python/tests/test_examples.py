@@ -1,12 +1,15 @@
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
+from support import run
 
 PACKAGE = Path(__file__).parent.parent
-PROTO = PACKAGE.parent.parent / "proto"
+REPOSITORY = PACKAGE.parent.parent
+PROTO = REPOSITORY / "proto"
 
 
 def run_example(name, **env):
@@ -35,3 +38,12 @@ def test_plain_grpc(npud_daemon, tmp_path, beside_the_package):
         # This hides the installed one.
         (tmp_path / "npud" / "__init__.py").touch()
     assert run_example("plain_grpc.py", PYTHONPATH=str(tmp_path)) == "read back (1.0, 2.0, 3.0)\n"
+
+
+def test_the_manuals_code_runs(npud_daemon, tmp_path, monkeypatch):
+    manual = (REPOSITORY / "docs" / "python.md").read_text()
+    blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
+    assert blocks
+    monkeypatch.chdir(tmp_path)
+    Path("kernels.o").write_bytes(npud_daemon.kernels())
+    run("\n".join(blocks))
