@@ -77,6 +77,14 @@ pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
 pub const METADATA_BYTES: Limit =
     limit(npud_proto::MAX_METADATA_BYTES, "bytes of a set's metadata");
 
+/// How many connections fit in a limit on open files. Each local one takes a socket and a pidfd,
+/// and some files are kept back for CANN and for reading `/proc`.
+pub fn connections_within(open_files: Option<u64>) -> usize {
+    let files = open_files.and_then(|files| usize::try_from(files).ok()).unwrap_or(usize::MAX);
+    let kept_back = (files / 2).min(1024);
+    ((files - kept_back) / 2).clamp(1, CONNECTIONS.most)
+}
+
 impl Limit {
     /// Returns `value`, if it is within the limit.
     pub fn check(self, value: impl TryInto<usize> + std::fmt::Display + Copy) -> Result<usize> {

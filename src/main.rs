@@ -3,13 +3,18 @@
 //! A request goes one way: `rpc`, `broker`, `device`, and then CANN.
 
 mod broker;
+mod checkup;
 mod cli;
 mod config;
 mod device;
 mod error;
 mod limits;
+mod logging;
+mod metrics;
 mod quota;
 mod rpc;
+mod systemd;
+mod text;
 mod trace;
 
 fn main() -> std::process::ExitCode {

@@ -48,6 +48,11 @@ impl Resource {
         }
     }
 
+    /// An amount of it, for a person.
+    pub fn spell(self, amount: u64) -> String {
+        if self.is_bytes() { bytesize::ByteSize(amount).to_string() } else { amount.to_string() }
+    }
+
     pub fn is_bytes(self) -> bool {
         matches!(self, Self::DeviceMemory | Self::PinnedMemory)
     }

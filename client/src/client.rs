@@ -25,11 +25,18 @@ use crate::{Address, Error, ErrorKind, Identity, Launch, Quorum, Result, Satisfi
 pub(crate) type Transport = InterceptedService<Channel, NameLease>;
 
 #[derive(Clone)]
-pub(crate) struct NameLease(MetadataValue<Ascii>);
+pub(crate) struct NameLease {
+    lease: MetadataValue<Ascii>,
+    /// The channel reconnects by itself, and a later run of the daemon can then say what happened.
+    run: Option<MetadataValue<Ascii>>,
+}
 
 impl Interceptor for NameLease {
     fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
-        request.metadata_mut().insert(npud_proto::LEASE_KEY, self.0.clone());
+        request.metadata_mut().insert(npud_proto::LEASE_KEY, self.lease.clone());
+        if let Some(run) = &self.run {
+            request.metadata_mut().insert(npud_proto::RUN_KEY, run.clone());
+        }
         Ok(request)
     }
 }
@@ -76,6 +83,7 @@ macro_rules! services {
 }
 
 services! {
+    admin_service: admin_service_client::AdminServiceClient,
     device_service: device_service_client::DeviceServiceClient,
     event_service: event_service_client::EventServiceClient,
     kernel_service: kernel_service_client::KernelServiceClient,
@@ -129,8 +137,9 @@ impl Client {
         let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
         let (lease, grace) = greeting(&mut events).await?;
         remote.iter().for_each(|remote| remote.set_grace(grace));
-        let transport = InterceptedService::new(channel, NameLease(lease.into()));
-        let identity = LeaseServiceClient::new(transport.clone())
+        let transport =
+            |run| InterceptedService::new(channel.clone(), NameLease { lease: lease.into(), run });
+        let identity = LeaseServiceClient::new(transport(None))
             .who_am_i(pb::WhoAmIRequest {})
             .await?
             .into_inner();
@@ -142,7 +151,7 @@ impl Client {
             }
         });
         let client = Self(Arc::new(Connection {
-            transport,
+            transport: transport(Some(identity.daemon_run.into())),
             identity,
             socket_path,
             runtime: Runtime::current(),

@@ -24,6 +24,7 @@
 //! The feature `attach` maps shared memory into this process, and publishes its own, through its
 //! own CANN. The feature `sim` does the same through the simulator.
 
+mod admin;
 mod binding;
 mod buffer;
 mod client;
@@ -65,10 +66,12 @@ pub use module::{Function, Module};
 pub use notice::Notice;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
-    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights, Grant,
-    LaunchAttributes, MarkKind, MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary,
-    SharedUser, StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
-    SubscribeResponse as TraceBatch, Tensor, TraceRecord, WhoAmIResponse as Identity,
+    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights,
+    DeviceState, Finding, Grant, Holder, HolderKind, LaunchAttributes, LocalProcess, MarkKind,
+    MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary, SharedUser,
+    StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
+    SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
+    WhoAmIResponse as Identity,
 };
 pub use set::{DraftSet, Eviction, ResidentSet};
 pub use share::{Attachment, Importer};

@@ -12,7 +12,8 @@ use crate::{Client, Error};
 #[non_exhaustive]
 pub enum Notice {
     /// A mapping of this process can no longer be relied on: stop using it, and drop it. The
-    /// cause's reason is `OWNER_GONE`, `REVOKED` or `EVICTED`.
+    /// cause's reason is `OWNER_GONE`, `REVOKED`, `EVICTED`, `DEVICE_UNAVAILABLE`, `DEVICE_RESET`
+    /// or `STOPPING`.
     AttachmentLost { buffer: u64, attachment: u64, cause: Error },
     /// The lease has ended, and no notice follows. If the daemon has gone, so have its buffers and
     /// resident sets.

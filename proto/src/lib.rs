@@ -1,6 +1,7 @@
 //! npud's gRPC API, generated from the files in `npud/v1`.
 
 mod functions;
+mod words;
 
 pub use functions::{FunctionKey, find_function};
 
@@ -14,6 +15,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// The metadata key by which a call names its lease, in decimal.
 pub const LEASE_KEY: &str = "npud-lease";
+/// The metadata key by which a call names the run of the daemon that it is meant for.
+pub const RUN_KEY: &str = "npud-run";
 /// The metadata key of a reply's correlation id, and that of a caller's own id for its call.
 pub const CORRELATION_KEY: &str = "npud-correlation";
 pub const EXTERNAL_ID_KEY: &str = "npud-external-id";

@@ -131,10 +131,9 @@ impl Peer {
     #[cold]
     fn over_quota(&self, resource: Resource, amount: u64, used: u64, limit: u64) -> Error {
         let (user, name) = (self.user(), resource.name());
-        let unit = if resource.is_bytes() { " bytes" } else { "" };
+        let [most, held, more] = [limit, used, amount].map(|it| resource.spell(it));
         let message = format!(
-            "user {user} has a `{name}` quota of {limit}{unit} and holds {used}, \
-             so {amount} more would pass it"
+            "user {user} has a `{name}` quota of {most} and holds {held}, so {more} more would pass it"
         );
         let error = Code::ResourceExhausted.because("OVER_QUOTA", message).with("quota", name);
         error.with("value", amount).with("used", used).with("limit", limit)

@@ -26,8 +26,10 @@ const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
 pub type Attachments = DashMap<u64, Attachment>;
 
 pub struct Attachment {
-    share: Arc<Share>,
-    process: Option<ProcessKey>,
+    pub share: Arc<Share>,
+    pub process: Option<ProcessKey>,
+    /// Who asked for it.
+    pub caller: Identity,
     /// The owner that attached another process, and so may detach it.
     sponsor: Option<Identity>,
     /// For a process on another server. Dropping it ends the watching task.
@@ -55,6 +57,7 @@ impl Call {
         let HeldBuffer { buffer, grants, share } = held;
         self.peer.check_use(buffer.chip().id)?;
         let share = share.ok_or_else(not_shareable)?;
+        buffer.chip().health.check_admits()?;
         let is_owner = self.owns(owner);
         if request.bare_tgid.is_some() && !is_owner {
             return Err(self.not_the_owner("attach another process"));
@@ -84,6 +87,7 @@ impl Call {
             Attachment {
                 share,
                 process: key,
+                caller: self.peer.identity.clone(),
                 sponsor,
                 expiry,
                 traced: (device, self.origin),

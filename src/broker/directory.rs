@@ -21,7 +21,7 @@ const DEFAULT_NAMESPACE: &str = "default";
 pub struct Name {
     pub owner: User,
     pub namespace: String,
-    name: String,
+    pub name: String,
 }
 
 impl fmt::Display for Name {
@@ -99,6 +99,17 @@ impl Call {
             }
         };
         Ok(Name { owner, namespace, name })
+    }
+
+    /// Tries `attempt` as [`Directory::retry`] does, as one of the user's waits.
+    pub(super) async fn await_name<T>(
+        &self,
+        names: &Directory,
+        patience: Option<Duration>,
+        attempt: impl FnMut() -> Option<T>,
+    ) -> Result<Option<T>> {
+        let _charge = self.charge_wait(Some(patience.unwrap_or_default()))?;
+        self.while_leased(async { Ok(names.retry(patience, attempt).await) }).await
     }
 
     /// A name to take.

@@ -21,6 +21,9 @@ use crate::error::{Code, Error, Result};
 use crate::limits;
 use crate::quota::{Charge, Payer, Resource};
 
+/// Handles count on from the time in nanoseconds, so a lower number never was one.
+const OLDEST_HANDLE: u64 = 1 << 60;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Owner {
     Lease(u64),
@@ -43,6 +46,20 @@ pub enum Object {
     Member(Arc<Member>),
 }
 
+impl Object {
+    /// The chip that it keeps open by itself.
+    pub fn device(&self) -> Option<u32> {
+        match self {
+            Self::Buffer(held) => Some(held.buffer.chip().id),
+            Self::HostBuffer(buffer) => Some(buffer.chip().id),
+            Self::Function(function) => Some(function.chip().id),
+            Self::Stream(named) => Some(named.stream.chip().id),
+            Self::Event(event) => Some(event.chip().id),
+            _ => None,
+        }
+    }
+}
+
 #[derive(Clone)]
 pub struct HeldBuffer {
     pub buffer: Arc<Buffer>,
@@ -59,6 +76,8 @@ pub struct Entry {
 
 pub struct Handles {
     entries: DashMap<u64, Entry>,
+    /// It also names this run of the daemon.
+    pub first: u64,
     next: AtomicU64,
 }
 
@@ -66,10 +85,8 @@ impl Handles {
     pub fn new() -> Self {
         // Making a handle takes over a nanosecond, so a restarted daemon begins past all the old ones.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
-        Self {
-            entries: DashMap::new(),
-            next: AtomicU64::new(u64::try_from(now).unwrap_or(0).max(1)),
-        }
+        let first = u64::try_from(now).unwrap_or(0).max(1);
+        Self { entries: DashMap::new(), first, next: AtomicU64::new(first) }
     }
 
     pub fn mint(&self) -> u64 {
@@ -115,6 +132,17 @@ impl Handles {
         self.entries.remove(&handle).map(|(_, entry)| entry.object)
     }
 
+    pub fn remove_from(&self, lease: &Lease, handle: u64) {
+        if lease.handles.lock().as_mut().is_some_and(|owned| owned.remove(&handle)) {
+            self.remove(handle);
+        }
+    }
+
+    /// `look` must not use the table.
+    pub fn for_each(&self, mut look: impl FnMut(u64, &Entry)) {
+        self.entries.iter().for_each(|entry| look(*entry.key(), entry.value()));
+    }
+
     pub fn remove_all_of(&self, lease: &Lease) -> Vec<Object> {
         let owned = lease.handles.lock().take().unwrap_or_default();
         owned.into_iter().filter_map(|handle| self.remove(handle)).collect()
@@ -138,6 +166,21 @@ impl Call {
         let handle = self.broker.handles.mint();
         self.broker.handles.insert(self, std::iter::once((handle, object)))?;
         Ok(handle)
+    }
+
+    /// Says why a handle matches nothing, where the caller may know.
+    fn unknown(&self, kind: &'static str, handle: u64) -> Error {
+        if let Some(cause) = self.lease.destroyed.lock().get(&handle) {
+            return cause.clone().with(kind, handle);
+        }
+        let error = unknown(kind, handle);
+        if !(OLDEST_HANDLE..self.broker.handles.first).contains(&handle) {
+            return error;
+        }
+        let started = humantime::format_rfc3339_seconds(self.broker.started);
+        error
+            .during(format_args!("the handle is older than the daemon, which started at {started}"))
+            .with("daemon_start_time", started)
     }
 
     pub(super) fn owns(&self, owner: Owner) -> bool {
@@ -206,7 +249,7 @@ impl Call {
     /// Only the audit log learns whether the handle is another's.
     #[cold]
     fn out_of_reach(&self, kind: &'static str, handle: u64) -> Error {
-        let error = unknown(kind, handle);
+        let error = self.unknown(kind, handle);
         match self.broker.handles.peek(handle, |entry| Some(self.owns(entry.owner))) {
             Some(false) => self.peer.refused("reach another's handle", error),
             _ => error,

@@ -2,9 +2,8 @@
 
 use std::collections::BTreeSet;
 use std::fmt;
-use std::fs::{self, File};
+use std::fs;
 use std::hash::{BuildHasher, RandomState};
-use std::io::{BufRead, BufReader};
 use std::net::SocketAddr;
 use std::os::fd::OwnedFd;
 use std::sync::{Arc, LazyLock};
@@ -12,7 +11,8 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 
 use super::Peer;
-use super::process::{Process, status_field};
+use super::process::Process;
+use crate::checkup::first_mount;
 use crate::error::{Code, Result};
 use crate::trace::{self, Origin};
 
@@ -76,13 +76,12 @@ struct Namespaces {
 
 impl Namespaces {
     fn of(pid: &str) -> Option<Self> {
-        let mut first_mount = Vec::new();
-        BufReader::new(File::open(format!("/proc/{pid}/mountinfo")).ok()?)
-            .read_until(b' ', &mut first_mount)
-            .ok()?;
-        let pid_depth =
-            status_field(pid, "NSpid").map_or(1, |pids| pids.split_whitespace().count());
-        Some(Self { first_mount, pid_depth })
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        let status = String::from_utf8_lossy(&status);
+        // Kernels before 4.1 have no such line.
+        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
+        let pid_depth = pids.map_or(1, |pids| pids.split_whitespace().count());
+        Some(Self { first_mount: first_mount(pid)?, pid_depth })
     }
 }
 

@@ -1,8 +1,9 @@
 //! Leases, which own what clients make, and the calls that run under them.
 
 use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Instant, SystemTime};
 
 use dashmap::DashMap;
 use npud_proto::v1 as pb;
@@ -12,6 +13,7 @@ use tokio::sync::{Semaphore, SetOnce, mpsc};
 use super::holds::Resumptions;
 use super::identity::{Identity, Subject};
 use super::policy::{Chips, Right};
+use super::process::ProcessKey;
 use super::request_ids::RequestIds;
 use super::{Broker, Peer};
 use crate::device::Tenant;
@@ -30,8 +32,15 @@ pub struct Leases {
 
 pub struct Lease {
     pub id: u64,
-    identity: Identity,
     subject: Subject,
+    pub identity: Identity,
+    /// The local process that holds it, if one does.
+    pub process: Option<ProcessKey>,
+    /// Where it was made from, if over TCP.
+    pub address: Option<IpAddr>,
+    pub began: SystemTime,
+    /// The handles that a chip's reset took, so that their use can be explained.
+    pub destroyed: Mutex<HashMap<u64, Error>>,
     pub tenant: Arc<Tenant>,
     /// `None` once the lease has ended, so that nothing can be added behind the clean-up.
     pub handles: Mutex<Option<HashSet<u64>>>,
@@ -63,6 +72,16 @@ impl Drop for Call {
     fn drop(&mut self) {
         let mut activity = self.lease.activity.lock();
         *activity = Activity { calls: activity.calls - 1, last_call: Instant::now() };
+    }
+}
+
+impl Leases {
+    pub fn all(&self) -> Vec<Arc<Lease>> {
+        self.by_id.iter().map(|lease| lease.clone()).collect()
+    }
+
+    pub fn find(&self, id: u64) -> Option<Arc<Lease>> {
+        self.by_id.get(&id).map(|lease| lease.clone())
     }
 }
 
@@ -106,7 +125,7 @@ impl Broker {
     }
 
     pub(super) fn lease_of(&self, peer: &Peer, id: u64) -> Result<Arc<Lease>> {
-        match self.leases.by_id.get(&id).map(|lease| lease.clone()) {
+        match self.leases.find(id) {
             Some(lease) if lease.identity == peer.identity => Ok(lease),
             Some(_) => {
                 // The id is a secret, so the line leaves it out.
@@ -134,6 +153,10 @@ impl Broker {
             id: unguessable_id()?,
             identity: peer.identity.clone(),
             subject: peer.subject.clone(),
+            process: hold.and(peer.process.as_ref()).map(|process| process.key()),
+            address: peer.address.map(|address| address.ip()),
+            began: SystemTime::now(),
+            destroyed: Mutex::default(),
             tenant: Tenant::new(),
             handles: Mutex::new(Some(HashSet::new())),
             commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
@@ -177,15 +200,13 @@ impl Broker {
     }
 
     pub(super) fn end_leases_of(&self, whose: impl Fn(&Subject) -> bool, why: &str) {
-        let leases: Vec<_> = self.leases.by_id.iter().map(|lease| lease.clone()).collect();
-        for lease in leases.iter().filter(|lease| whose(&lease.subject)) {
+        for lease in self.leases.all().iter().filter(|lease| whose(&lease.subject)) {
             self.end_lease(lease, &lease_ended(why));
         }
     }
 
     pub(super) fn end_all_leases(&self, cause: &Error) {
-        let leases: Vec<_> = self.leases.by_id.iter().map(|lease| lease.clone()).collect();
-        for lease in leases {
+        for lease in self.leases.all() {
             self.end_lease(&lease, cause);
         }
     }
@@ -212,6 +233,9 @@ impl Call {
             admin: peer.is_admin(),
             daemon_uid: rustix::process::geteuid().as_raw(),
             daemon_bare_tgid: broker.host.bare_tgid.as_ref().ok().copied(),
+            daemon_version: env!("CARGO_PKG_VERSION").to_owned(),
+            daemon_start_time: Some(broker.started.into()),
+            daemon_run: broker.handles.first,
             simulator_dir: broker.settings.simulator_dir.clone(),
             user: peer.user().to_string(),
             rights: broker.chips_of(peer).map(|chip| peer.rights_on(chip.id)).collect(),

@@ -12,14 +12,17 @@ mod controls;
 mod directory;
 mod events;
 mod fields;
+mod gauges;
 mod grants;
 mod handles;
+mod holders;
 mod holds;
 mod host_buffers;
 mod identity;
 mod kernel_object;
 mod kernels;
 mod lease;
+mod lifecycle;
 mod manifest;
 mod memory;
 mod notices;
@@ -38,10 +41,11 @@ mod submit;
 mod subscriptions;
 mod teams;
 mod unary;
+mod whereabouts;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 
 use bytes::Bytes;
 use futures_util::future::join_all;
@@ -71,6 +75,9 @@ pub struct Settings {
     pub lease_idle_time: Duration,
     pub lease_grace_time: Duration,
     pub chip_idle_time: Duration,
+    pub chip_stuck_time: Duration,
+    /// Where CANN was loaded from, if it was.
+    pub cann_dir: Option<PathBuf>,
     /// Passed on to clients as it is.
     pub simulator_dir: Bytes,
 }
@@ -92,6 +99,7 @@ pub struct Broker {
     host_usage: Arc<parking_lot::Mutex<host_buffers::HostUsage>>,
     /// A ring's commands are resolved on a worker, outside the runtime.
     runtime: tokio::runtime::Handle,
+    started: SystemTime,
     stopping: CancellationToken,
 }
 
@@ -113,6 +121,7 @@ impl Broker {
             profiling: Arc::new(Semaphore::new(1)),
             host_usage: Default::default(),
             runtime: tokio::runtime::Handle::current(),
+            started: SystemTime::now(),
             stopping: CancellationToken::new(),
         });
         let for_leases = broker.clone();
@@ -122,15 +131,7 @@ impl Broker {
             }
         });
         tokio::spawn(broker.stopping.clone().run_until_cancelled_owned(audit::count_by_seconds()));
-        // A task for each chip, so that a stuck driver call holds up no other.
-        for chip in broker.host.chips() {
-            let (broker, chip) = (broker.clone(), chip.clone());
-            tokio::spawn(async move {
-                while broker.pause_within(broker.settings.chip_idle_time).await {
-                    chip.close_if_idle(broker.settings.chip_idle_time).await;
-                }
-            });
-        }
+        broker.monitor_chips();
         broker
     }
 
@@ -159,6 +160,23 @@ impl Broker {
                  namespace ({found}); run it on the host, or in a container with the host's pids"
             ),
         ))
+    }
+
+    pub fn is_stopping(&self) -> bool {
+        self.stopping.is_cancelled()
+    }
+
+    /// Refuses a call that was meant for another run of the daemon.
+    pub fn check_run(&self, run: u64) -> Result<()> {
+        if run == self.handles.first {
+            return Ok(());
+        }
+        let started = humantime::format_rfc3339_seconds(self.started);
+        let message = format!(
+            "the daemon restarted at {started}, and every earlier lease, handle and resident set \
+             has gone; connect again"
+        );
+        Err(Code::NotFound.because("DAEMON_RESTARTED", message).with("daemon_start_time", started))
     }
 
     /// Ends every lease, wait, attachment and resident set, and refuses new calls.

@@ -219,8 +219,8 @@ impl Call {
     pub async fn lookup(&self, request: pb::LookupRequest) -> Result<pb::BufferInfo> {
         let (name, wait) = (self.name(request.name)?, duration(request.wait, "wait")?);
         let names = &self.broker.publication_names;
-        let found = names.retry(wait, || self.visible_buffer(names.find(&name)?));
-        self.while_leased(found.map(Ok)).await?.ok_or_else(|| not_found(&name, "publication", wait))
+        let found = self.await_name(names, wait, || self.visible_buffer(names.find(&name)?));
+        found.await?.ok_or_else(|| not_found(&name, "publication", wait))
     }
 }
 

@@ -7,6 +7,7 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
 
 use npud_ring::{Bell, Channel, Corrupt, Order, Rung, segment};
 use parking_lot::Mutex;
@@ -22,6 +23,8 @@ const WORKER_ENTRY_BYTES: usize = 16 << 10;
 const BYTES_PER_PUMP: usize = 16 << 10;
 /// What an entry costs beside its bytes, so that a pump takes at most 64.
 const ENTRY_COST: usize = BYTES_PER_PUMP / 64;
+/// A stuck worker does not ask for the bell.
+const STUCK_POLL: Duration = Duration::from_millis(100);
 
 /// A ring that its client has not mapped yet.
 pub struct RingOffer {
@@ -90,7 +93,10 @@ impl RingOffer {
             has_large_entry: false,
             outcome: None,
         });
-        let outcome = call.while_leased(ring.attend(&bell)).await;
+        let outcome = tokio::select! {
+            outcome = call.while_leased(ring.attend(&bell)) => outcome,
+            error = ring.stranded() => Err(error),
+        };
         let state = ring.state.lock().take();
         if let (Some(state), Err(error)) = (state, &outcome) {
             state.submission.break_off(error);
@@ -100,6 +106,24 @@ impl RingOffer {
 }
 
 impl Ring {
+    /// Ends when it has work for a chip that is stuck. An idle ring outlasts that.
+    async fn stranded(&self) -> Error {
+        loop {
+            let stuck = self.state.try_lock().and_then(|it| Some(it.as_ref()?.submission.stuck()));
+            if let Some(stuck) = stuck {
+                let error = stuck.await;
+                let has_work = |state: &mut State| {
+                    state.submission.has_unfinished()
+                        || !matches!(state.channel.next_length(), Ok(None))
+                };
+                if self.state.try_lock().is_some_and(|mut it| it.as_mut().is_some_and(has_work)) {
+                    return error;
+                }
+            }
+            tokio::time::sleep(STUCK_POLL).await;
+        }
+    }
+
     async fn attend(self: &Arc<Self>, bell: &Bell) -> Result<()> {
         loop {
             self.wake_by_ref();

@@ -9,13 +9,13 @@ use futures_util::future::join_all;
 use npud_proto::v1::{self as pb, Access};
 use parking_lot::Mutex;
 
-use super::Call;
-use super::directory::{Listing, not_found};
+use super::directory::{Listing, Name, not_found};
 use super::fields::{duration, within};
 use super::grants::Grants;
 use super::handles::{Object, Owner, unknown};
 use super::manifest::Manifest;
 use super::share::{Share, not_shareable};
+use super::{Broker, Call};
 use crate::device::BufferKind;
 use crate::error::{Code, Error, Result};
 use crate::limits;
@@ -42,7 +42,24 @@ pub struct ResidentSet {
 }
 
 impl ResidentSet {
-    fn summary(&self) -> pb::SetSummary {
+    /// Evicts it by force. The names are destroyed in the background.
+    pub fn unlist(&self, broker: &Broker, cause: &Error) {
+        for share in &self.shares {
+            share.end(broker, cause);
+            tokio::spawn(share.expel());
+            broker.handles.remove(share.handle);
+        }
+        broker.handles.remove(self.handle);
+        self.contents.listing.release();
+        self.log("set evicted by force");
+    }
+
+    fn log(&self, event: &str) {
+        let Name { owner, namespace, name } = &self.contents.listing.name;
+        tracing::info!(%owner, namespace, name, "{event}");
+    }
+
+    pub fn summary(&self) -> pb::SetSummary {
         let Contents { listing, buffers, manifest, .. } = &self.contents;
         let importers: HashSet<_> =
             self.shares.iter().flat_map(|share| share.importers()).collect();
@@ -82,7 +99,7 @@ impl Call {
                 matches!(entry.object, Object::Set(_)).then(|| Err(name.taken("a committed set")))
             }),
         };
-        let listing = self.while_leased(names.retry(wait, attempt).map(Ok)).await?;
+        let listing = self.await_name(names, wait, attempt).await?;
         let listing = listing.ok_or_else(|| name.taken("another creator's draft"))??;
         limits::SETS.check(names.count())?;
         let _charge = self.peer.charge(Resource::Sets, 1)?;
@@ -134,7 +151,7 @@ impl Call {
         let set = self.commit(request.set, request.metadata, Grants::new(&request.grants)?)?;
         self.audit_grants(("set", set.handle), &request.grants);
         self.broker.set_names.announce_change();
-        tracing::info!(name = %set.contents.listing.name, tensors = set.contents.manifest.tensor_count(), "set committed");
+        set.log("set committed");
         // The set's grants have replaced those of its buffers.
         self.enforce(&set.grants, &set.shares).await
     }
@@ -228,11 +245,8 @@ impl Call {
     pub async fn lookup_set(&self, request: pb::LookupSetRequest) -> Result<pb::LookupSetResponse> {
         let (name, wait) = (self.name(request.name)?, duration(request.wait, "wait")?);
         let names = &self.broker.set_names;
-        let found = names.retry(wait, || self.visible_set(names.find(&name)?));
-        let set = self
-            .while_leased(found.map(Ok))
-            .await?
-            .ok_or_else(|| not_found(&name, "committed set", wait))?;
+        let found = self.await_name(names, wait, || self.visible_set(names.find(&name)?)).await?;
+        let set = found.ok_or_else(|| not_found(&name, "committed set", wait))?;
         Ok(pb::LookupSetResponse {
             summary: Some(set.summary()),
             buffers: set.contents.buffers.clone(),
@@ -307,7 +321,7 @@ impl Call {
         if name.owner != self.peer.user() {
             self.peer.audit_admin("evict a set", format_args!("{name}, of user {}", name.owner));
         }
-        tracing::info!(%name, forced = request.force, "set evicted");
+        set.log(if request.force { "set evicted by force" } else { "set evicted" });
         join_all(expulsions)
             .await
             .into_iter()

@@ -201,6 +201,15 @@ impl Share {
         Barred(self.clone())
     }
 
+    pub fn buffer(&self) -> Option<Arc<Buffer>> {
+        self.buffer.upgrade()
+    }
+
+    /// The buffer, if that attachment still keeps it.
+    pub fn kept_by(&self, attachment: u64) -> Option<Arc<Buffer>> {
+        self.state.lock().attached.get(&attachment)?.buffer.clone()
+    }
+
     pub fn is_closed(&self) -> bool {
         self.state.lock().closed.is_some()
     }

@@ -77,6 +77,16 @@ impl Submission {
         self.batch.is_empty()
     }
 
+    pub fn has_unfinished(&self) -> bool {
+        !self.costs.is_empty() || self.awaits_failure
+    }
+
+    /// Ends when the stream's chip is stuck, and so may never report.
+    pub fn stuck(&self) -> impl Future<Output = Error> + use<> {
+        let health = self.named.stream.chip().health.clone();
+        async move { health.stuck().await }
+    }
+
     pub fn is_half_closed(&self) -> bool {
         self.half_closed
     }

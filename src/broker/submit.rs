@@ -43,12 +43,13 @@ async fn carry(
     responses: &mpsc::Sender<Result<pb::SubmitResponse>>,
 ) -> Result<()> {
     submission.receive_batch(first)?;
+    let mut stuck = pin!(submission.stuck());
     loop {
         submission.admit();
         if let Some(outcome) = submission.outcome() {
             return outcome;
         }
-        let has_news = submission.has_news();
+        let (has_news, has_unfinished) = (submission.has_news(), submission.has_unfinished());
         let takes_more = submission.has_admitted_all() && !submission.is_half_closed();
         tokio::select! {
             biased;
@@ -60,6 +61,7 @@ async fn carry(
                 Some(request) => submission.receive_batch(request?)?,
                 None => submission.half_close(),
             },
+            error = &mut stuck, if has_unfinished => return Err(error),
             () = responses.closed() => return Err(caller_left()),
         }
     }

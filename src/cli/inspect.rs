@@ -1,7 +1,7 @@
 //! `npud inspect`
 
 use std::collections::BTreeMap;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, Write};
 
 use npud_client::Tensor;
 use serde::Serialize;
@@ -85,13 +85,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         metadata: set.metadata,
         tensors,
     };
-    let mut output = BufWriter::new(io::stdout());
-    if args.json {
-        writeln!(output, "{}", serde_json::to_string_pretty(&report)?)?;
-    } else {
-        write_tables(&mut output, report)?;
-    }
-    Ok(output.flush()?)
+    table::print(args.json, report, write_tables)
 }
 
 fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {

@@ -1,7 +1,7 @@
 //! `npud kernels`
 
 use std::fs::{self, File};
-use std::io::{self, Read, Write};
+use std::io::Read;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
@@ -62,12 +62,8 @@ pub fn run(args: &Args) -> Result<()> {
         npud_acl::Magic::Vector => "vector",
         npud_acl::Magic::Cube => "cube",
     };
-    let mut output = io::stdout().lock();
-    if args.json {
-        let describe = |it: &crate::device::Symbol| json!({"name": *it.name, "entry": it.entry, "takes_sync_address": it.takes_sync_address});
-        let report = json!({"cores": cores, "sidecar": sidecar.is_some(), "functions": symbols.iter().map(describe).collect::<Vec<_>>()});
-        return Ok(writeln!(output, "{report:#}")?);
-    }
+    let describe = |it: &crate::device::Symbol| json!({"name": *it.name, "entry": it.entry, "takes_sync_address": it.takes_sync_address});
+    let report = json!({"cores": cores, "sidecar": sidecar.is_some(), "functions": symbols.iter().map(describe).collect::<Vec<_>>()});
     let rows = symbols.iter().map(|it| {
         [
             it.name.to_string(),
@@ -76,5 +72,6 @@ pub fn run(args: &Args) -> Result<()> {
             if it.takes_sync_address { "first" } else { "no" }.to_owned(),
         ]
     });
-    Ok(table::write(&mut output, ["FUNCTION", "ENTRY", "CORES", "SYNC ADDRESS"], rows)?)
+    let header = ["FUNCTION", "ENTRY", "CORES", "SYNC ADDRESS"];
+    table::print(args.json, report, |output, _| table::write(output, header, rows))
 }

@@ -1,7 +1,7 @@
 //! `npud ls`
 
-use std::io::{self, BufWriter, Write};
-use std::time::{Duration, SystemTime};
+use std::io::{self, Write};
+use std::time::Duration;
 
 use npud_client::SetSummary;
 use serde::Serialize;
@@ -50,8 +50,7 @@ impl From<SetSummary> for Row {
             ..
         } = summary;
         let name = name.unwrap_or_default();
-        let committed =
-            commit_time.and_then(|time| time.try_into().ok()).unwrap_or(SystemTime::UNIX_EPOCH);
+        let (commit_time, age) = table::time_and_age(commit_time).unwrap_or_default();
         Self {
             owner: owner_of(&name),
             name: name.name,
@@ -61,8 +60,8 @@ impl From<SetSummary> for Row {
             tensor_count,
             importers,
             evicting,
-            commit_time: humantime::format_rfc3339_seconds(committed).to_string(),
-            age: Duration::from_secs(committed.elapsed().unwrap_or_default().as_secs()),
+            commit_time,
+            age,
         }
     }
 }
@@ -73,11 +72,11 @@ pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
             row.namespace.clone(),
             row.name.clone(),
             row.owner.clone(),
-            row.devices.iter().map(u32::to_string).collect::<Vec<_>>().join(","),
+            table::list(row.devices.iter().copied()),
             table::size(row.size_bytes),
             row.tensor_count.to_string(),
             format!("{}{}", row.importers, if row.evicting { " (evicting)" } else { "" }),
-            humantime::format_duration(row.age).to_string(),
+            table::age(row.age),
         ]
     };
     let header = ["NAMESPACE", "NAME", "OWNER", "DEVICES", "SIZE", "TENSORS", "IMPORTERS", "AGE"];
@@ -87,11 +86,5 @@ pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let sets = args.daemon.connect().await?.sets(args.namespace.as_deref()).await?;
     let rows: Vec<Row> = sets.into_iter().map(Row::from).collect();
-    let mut output = BufWriter::new(io::stdout());
-    if args.json {
-        writeln!(output, "{}", serde_json::to_string_pretty(&rows)?)?;
-    } else {
-        write_table(&mut output, &rows)?;
-    }
-    Ok(output.flush()?)
+    table::print(args.json, rows, |output, rows| write_table(output, &rows))
 }

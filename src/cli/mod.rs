@@ -2,19 +2,29 @@
 
 mod bench;
 mod checkpoint;
+mod deadline;
 mod demo;
+mod devices;
+mod doctor;
 mod evict;
 mod inspect;
 mod kernels;
+mod kill;
+mod lifecycle;
 mod load;
 mod ls;
+mod manual;
+mod metrics;
 mod npy;
 mod options;
+mod ps;
 mod run;
+mod screen;
 mod serve;
 mod sim;
 mod table;
 mod timeline;
+mod top;
 mod trace;
 mod whoami;
 
@@ -22,7 +32,7 @@ use std::io;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
 /// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
 #[derive(Parser)]
@@ -38,6 +48,24 @@ enum Command {
     Serve(serve::Args),
     /// Show the main job on simulated chips, and check every value
     Demo(demo::Args),
+    /// List the chips, with their state and memory
+    Devices(devices::Args),
+    /// Show who holds device memory
+    Ps(ps::Args),
+    /// Watch the chips and their clients
+    Top(top::Args),
+    /// End a lease: abort its work, and free its memory
+    Kill(kill::Args),
+    /// Have a chip take nothing new, and close once it is empty
+    Drain(lifecycle::DrainArgs),
+    /// Put a drained chip back in service
+    Undrain(lifecycle::Chip),
+    /// Close the daemon's contexts on a chip, and open it again
+    Reset(lifecycle::ResetArgs),
+    /// Check libraries, device files, namespaces and limits, and say how to mend them
+    Doctor(doctor::Args),
+    /// Print the daemon's metrics, in Prometheus's text format
+    Metrics(options::Target),
     /// Load a safetensors checkpoint into a resident set
     Load(load::Args),
     /// List resident sets
@@ -59,12 +87,25 @@ enum Command {
     /// Tools for the simulator
     #[command(subcommand)]
     Sim(sim::Command),
+    /// Print a script that completes these commands in a shell
+    Completions(manual::CompletionsArgs),
+    /// Write a man page for each command
+    Man(manual::ManArgs),
 }
 
 pub fn run() -> ExitCode {
     let outcome = match Cli::parse().command {
         Command::Serve(args) => serve::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
+        Command::Devices(args) => as_client(devices::run(args)),
+        Command::Ps(args) => as_client(ps::run(args)),
+        Command::Top(args) => as_client(top::run(args)),
+        Command::Kill(args) => as_client(kill::run(args)),
+        Command::Drain(args) => as_client(lifecycle::drain(args)),
+        Command::Undrain(args) => as_client(lifecycle::undrain(args)),
+        Command::Reset(args) => as_client(lifecycle::reset(args)),
+        Command::Doctor(args) => as_client(doctor::run(args)),
+        Command::Metrics(daemon) => as_client(metrics::run(daemon)),
         Command::Load(args) => as_client(load::run(args)),
         Command::Ls(args) => as_client(ls::run(args)),
         Command::Inspect(args) => as_client(inspect::run(args)),
@@ -75,6 +116,8 @@ pub fn run() -> ExitCode {
         Command::Bench(args) => as_client(bench::run(args)),
         Command::Whoami(args) => as_client(whoami::run(args)),
         Command::Sim(command) => sim::run(command),
+        Command::Completions(args) => manual::completions(&args, Cli::command()),
+        Command::Man(args) => manual::man(&args, Cli::command()),
     };
     match outcome {
         Ok(()) => ExitCode::SUCCESS,

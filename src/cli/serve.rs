@@ -1,6 +1,6 @@
 //! `npud serve`
 
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -9,19 +9,21 @@ use std::{fs, thread};
 
 use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
+use futures_util::future::OptionFuture;
 use npud_acl::{Acl, Functions, LaunchPath};
 use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::table;
+use super::{deadline, table};
 use crate::broker::{Broker, Policy, Settings};
 use crate::config::{Access, Config, Flags, Options, Stated};
 use crate::device::Host;
-use crate::rpc::{self, Listeners, Tls};
+use crate::rpc::{self, Listeners, Monitoring, Tls};
+use crate::{logging, systemd};
 
 /// After this the daemon exits anyway, and the driver reclaims what it held.
-const CLOSE_TIME: Duration = Duration::from_secs(3);
+const CLOSE_TIME: Duration = Duration::from_millis(2500);
 
 #[derive(clap::Args)]
 #[command(after_help = "Each option from --socket on is also a key of the file and a variable: \
@@ -43,14 +45,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if args.check {
         return Ok(report(&config, &access)?);
     }
-    tracing_subscriber::fmt()
-        .with_env_filter(config.options.log.clone())
-        .with_target(false)
-        .with_ansi(io::stderr().is_terminal())
-        .with_writer(io::stderr)
-        // Reporting a closed stderr on stderr would panic.
-        .log_internal_errors(false)
-        .init();
+    logging::start(config.options.log.clone(), config.options.log_format);
     // Each local client takes a socket and a pidfd.
     let most_files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
@@ -108,11 +103,14 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     let (mut terminate, mut interrupt) =
         (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut hangup = signal(SignalKind::hangup())?;
+    deadline::enforce_on_signal()?;
     let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
     let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
     let listeners = Listeners::bind(options, tls.as_ref().map(watch::Sender::subscribe)).await?;
+    let monitoring = OptionFuture::from(options.metrics.map(Monitoring::bind)).await.transpose()?;
+    let cann_dir = cann.as_ref().map(|(_, folder)| folder.clone());
     let (functions, simulator) = match cann {
-        Some(functions) => (functions, None),
+        Some((functions, _)) => (functions, None),
         None => SimulatedHost::start(options).map(|(functions, host)| (functions, Some(host)))?,
     };
     let missing = functions.missing();
@@ -149,6 +147,8 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         lease_idle_time: options.lease_idle_time,
         lease_grace_time: options.lease_grace_time,
         chip_idle_time: options.chip_idle_time,
+        chip_stuck_time: options.chip_stuck_time,
+        cann_dir,
         simulator_dir: simulator
             .as_ref()
             .map(|host| Bytes::copy_from_slice(host.dir.as_os_str().as_bytes()))
@@ -158,10 +158,14 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     if let Err(error) = broker.check_pid_namespace() {
         tracing::warn!("sharing is off: {error}");
     }
-    let [tcp, listen] = [listeners.plain_address(), listeners.tls_address()]
+    let metrics = monitoring.as_ref().and_then(Monitoring::address);
+    let [tcp, listen, metrics] = [listeners.plain_address(), listeners.tls_address(), metrics]
         .map(|address| address.map(tracing::field::display));
     let socket = options.socket.display();
-    tracing::info!(%socket, tcp, listen, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
+    monitoring.map(|monitoring| tokio::spawn(monitoring.serve(broker.clone())));
+    let for_status = broker.clone();
+    systemd::announce_ready(move || for_status.status())?;
+    tracing::info!(%socket, tcp, listen, metrics, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
 
     let stop = async {
         loop {
@@ -174,6 +178,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
                 },
             }
         }
+        systemd::announce_stopping();
         tracing::info!("stopping");
     };
     rpc::serve(broker.clone(), listeners, options.keepalive_time, stop).await?;
@@ -183,12 +188,12 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     Ok(())
 }
 
-fn load_cann(folder: Option<&Path>) -> anyhow::Result<Functions> {
+fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {
     let (functions, folder) = npud_acl::load(folder).map_err(|error| {
         anyhow!("{error}. Name CANN's folder with --cann-dir, or run on simulated chips with --sim")
     })?;
     tracing::info!(folder = %folder.display(), "loaded CANN");
-    Ok(functions)
+    Ok((functions, folder))
 }
 
 /// The folder through which other processes share the simulated chips.

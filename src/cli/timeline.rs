@@ -227,7 +227,7 @@ impl<W: Write> Timeline<W> {
     }
 
     fn write(&mut self, event: &Value) -> io::Result<()> {
-        write!(self.output, ",\n{event}")
+        write!(self.output, ",\n{}", crate::text::printable_json(&event.to_string()))
     }
 }
 

@@ -1,8 +1,8 @@
 //! `npud whoami`
 
-use std::io::{self, Write};
+use std::io::Write;
 
-use npud_client::Identity;
+use npud_client::{Identity, Quota};
 use serde_json::json;
 
 use super::options::Target;
@@ -24,24 +24,23 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let held = [("use", true), ("launch", chip.may_launch), ("admin", chip.admin)];
         (chip.device, held.iter().filter(|it| it.1).map(|it| it.0).collect::<Vec<_>>())
     });
-    let mut output = io::stdout().lock();
-    if args.json {
-        let devices = rights.map(|(device, rights)| json!({ "device": device, "rights": rights }));
-        let quotas = quotas
-            .iter()
-            .map(|it| json!({ "resource": it.resource, "used": it.used, "limit": it.limit }));
-        let (devices, quotas): (Vec<_>, Vec<_>) = (devices.collect(), quotas.collect());
-        let all = json!({ "user": user, "devices": devices, "quotas": quotas });
-        return Ok(writeln!(output, "{all:#}")?);
-    }
-    writeln!(output, "You are user {}.\n", table::printable(&user))?;
-    let rows = rights.map(|(device, rights)| [device.to_string(), rights.join(", ")]);
-    table::write(&mut output, ["DEVICE", "RIGHTS"], rows)?;
-    writeln!(output)?;
-    let rows = quotas.iter().map(|quota| {
-        let is_bytes = Resource::ALL.iter().any(|it| it.is_bytes() && it.name() == quota.resource);
-        let amount = |amount: u64| if is_bytes { table::size(amount) } else { amount.to_string() };
-        [quota.resource.clone(), amount(quota.used), quota.limit.map_or("none".to_owned(), amount)]
-    });
-    Ok(table::write(&mut output, ["QUOTA", "USED", "LIMIT"], rows)?)
+    let devices = rights.clone().map(|(device, held)| json!({"device": device, "rights": held}));
+    let limits = quotas
+        .iter()
+        .map(|it| json!({"resource": it.resource, "used": it.used, "limit": it.limit}));
+    let (devices, limits): (Vec<_>, Vec<_>) = (devices.collect(), limits.collect());
+    let report = json!({"user": user, "devices": devices, "quotas": limits});
+    table::print(args.json, report, |output, _| {
+        writeln!(output, "You are user {}.\n", table::printable(&user))?;
+        let rows = rights.map(|(device, rights)| [device.to_string(), rights.join(", ")]);
+        table::write(output, ["DEVICE", "RIGHTS"], rows)?;
+        writeln!(output)?;
+        table::write(output, ["QUOTA", "USED", "LIMIT"], quotas.iter().map(cells))
+    })
+}
+
+fn cells(quota: &Quota) -> [String; 3] {
+    let resource = Resource::ALL.into_iter().find(|it| it.name() == quota.resource);
+    let amount = |amount: u64| resource.map_or(amount.to_string(), |it| it.spell(amount));
+    [quota.resource.clone(), amount(quota.used), quota.limit.map_or("none".to_owned(), amount)]
 }

@@ -75,6 +75,15 @@ pub struct Options {
     /// How long a chip stays open with nothing on it
     #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
     pub chip_idle_time: Duration,
+    /// How long a driver call may take before its chip is marked stuck
+    #[arg(long, default_value = "60s", value_name = "TIME", value_parser = parse_period)]
+    pub chip_stuck_time: Duration,
+    /// Serve /metrics and /healthz over plain HTTP, to anyone who reaches this address
+    #[arg(long, value_name = "ADDR", value_parser = parse_address)]
+    pub metrics: Option<SocketAddr>,
+    /// How each line of the log is written
+    #[arg(long, default_value = "text", value_name = "FORMAT")]
+    pub log_format: crate::logging::Format,
     /// What to log: a level such as debug, or a filter such as warn,audit=info
     #[arg(long, default_value = "info", value_name = "FILTER", value_parser = parse_log_filter)]
     pub log: EnvFilter,

@@ -219,7 +219,10 @@ impl Buffer {
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        self.backing.loss.get().map_or(Ok(()), |cause| Err(cause.clone()))
+        self.backing
+            .loss
+            .get()
+            .map_or_else(|| self.chip().health.check(), |cause| Err(cause.clone()))
     }
 
     /// The driver unmaps a dying owner's memory before the daemon hears of the death.

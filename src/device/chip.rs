@@ -6,16 +6,18 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use npud_acl::{Acl, Context, Device, DeviceAttribute, DeviceMemory, MemoryInfo, UserId};
-use npud_proto::v1 as pb;
+use npud_proto::v1::{self as pb, DeviceState};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::health::Health;
 use super::import_guard::ImportGuard;
+use super::meter::ChipMeter;
 use super::peers::PeerLinks;
 use super::pool::IdleQueues;
 use super::side::SideThread;
 use super::worker::{self, Inbox};
-use crate::error::{Code, Result};
+use crate::error::{Code, Error, Result};
 use crate::limits;
 use crate::trace::{self, Kind, Origin};
 
@@ -42,6 +44,8 @@ pub struct Chip {
     /// CANN forgets it when the chip closes.
     pub selected_group: Mutex<Option<u32>>,
     state: Mutex<State>,
+    pub health: Arc<Health>,
+    pub(super) meter: ChipMeter,
     pub(super) side: SideThread,
     pub(super) worker: Inbox,
     pub(super) surroundings: Arc<Surroundings>,
@@ -54,6 +58,8 @@ pub struct Chip {
 
 struct State {
     open: Option<Arc<OpenChip>>,
+    /// It has left `open`, but the driver has not let go of it yet.
+    closing: bool,
     last_used: Instant,
     memory: Option<MemoryInfo>,
     memory_query_queued: bool,
@@ -86,6 +92,7 @@ impl Chip {
     ) -> Result<Arc<Self>> {
         let facts = read_facts(acl, user_id, all)?;
         let id = facts.id;
+        let health = Health::new(id);
         let no_thread = |error| {
             Code::Unavailable.because("NO_THREAD", format!("could not start a thread: {error}"))
         };
@@ -97,12 +104,15 @@ impl Chip {
             selected_group: Mutex::default(),
             state: Mutex::new(State {
                 open: None,
+                closing: false,
                 last_used: Instant::now(),
                 memory: None,
                 memory_query_queued: false,
             }),
-            side: SideThread::start(format!("npu{id}-side")).map_err(no_thread)?,
+            side: SideThread::start(format!("npu{id}-side"), health.clone()).map_err(no_thread)?,
             worker: worker::start(format!("npu{id}-worker")).map_err(no_thread)?,
+            health,
+            meter: ChipMeter::new(id),
             surroundings,
             allocated_bytes: AtomicU64::new(0),
             stream_slots: Arc::new(Semaphore::new(limits::CHIP_STREAMS.most)),
@@ -116,12 +126,25 @@ impl Chip {
         self.facts.soc_name.starts_with("Ascend910")
     }
 
+    /// For putting something new on the chip.
     pub async fn open(self: &Arc<Self>) -> Result<Arc<OpenChip>> {
+        self.health.check_admits()?;
         if let Some(open) = self.use_if_open() {
             return Ok(open);
         }
         let chip = self.clone();
-        self.side.run(move || chip.use_if_open().map_or_else(|| chip.open_now(), Ok)).await
+        let opening = self.side.run(move || {
+            // Callers who queued behind an open that failed do not each try again.
+            chip.health.check_admits()?;
+            chip.use_if_open().map_or_else(|| chip.open_now(), Ok)
+        });
+        opening.await
+    }
+
+    /// Opens and probes a chip that a reset has closed, whether or not a retry is due.
+    pub async fn reopen(self: &Arc<Self>) -> Result<()> {
+        let chip = self.clone();
+        self.side.run(move || chip.opened().map_or_else(|| chip.open_now(), Ok)?.probe()).await
     }
 
     fn use_if_open(&self) -> Option<Arc<OpenChip>> {
@@ -130,16 +153,26 @@ impl Chip {
         state.open.clone()
     }
 
-    fn open_now(self: &Arc<Self>) -> Result<Arc<OpenChip>> {
-        let root = Device::open(&self.acl, self.user_id)
-            .and_then(|device| Context::new(&device))
-            .map_err(|error| {
-            crate::error::Error::from(error)
+    pub(super) fn opened(&self) -> Option<Arc<OpenChip>> {
+        self.state.lock().open.clone()
+    }
+
+    pub(super) fn is_open(&self) -> bool {
+        self.state.lock().open.is_some()
+    }
+
+    pub(super) fn open_now(self: &Arc<Self>) -> Result<Arc<OpenChip>> {
+        let open_root = || {
+            let root = Context::new(&Device::open(&self.acl, self.user_id)?)?;
+            let group = *self.selected_group.lock();
+            group.map_or(Ok(()), |group| root.select_compute_group(group)).map(|()| root)
+        };
+        let root = open_root().map_err(|error| {
+            Error::from(error)
                 .or_explained(Code::Unavailable, "DEVICE_UNAVAILABLE")
                 .during(format_args!("could not open device {}", self.id))
-        })?;
-        let group = *self.selected_group.lock();
-        group.map_or(Ok(()), |group| root.select_compute_group(group))?;
+        });
+        let root = root.inspect_err(|error| self.health.note_failed_open(error))?;
         let memory = root.memory_info().ok();
         let open = Arc::new(OpenChip {
             chip: self.clone(),
@@ -151,18 +184,28 @@ impl Chip {
         (state.open, state.memory, state.last_used) = (Some(open.clone()), memory, Instant::now());
         drop(state);
         tracing::info!(device = self.id, "opened");
+        self.health.note_opened();
         trace::note(Kind::Context, "open", Some(self.id), &Origin::default(), |_| ());
         Ok(open)
     }
 
-    /// Closes the chip if nothing has lived on it for `idle_time`, since an open context blocks a
-    /// cluster's hot reset. Call it regularly. Returns whether the chip is closed.
-    pub async fn close_if_idle(self: &Arc<Self>, idle_time: Duration) -> bool {
+    /// Returns whether the chip is closed.
+    pub async fn close_if_unused(self: &Arc<Self>) -> Result<bool> {
+        self.health.check_not_stuck()?;
         let chip = self.clone();
-        self.side.run(move || Ok(chip.close_now_if_idle(idle_time))).await.unwrap_or(true)
+        self.side.run(move || Ok(chip.close_now_if_idle(Duration::ZERO))).await
     }
 
-    fn close_now_if_idle(&self, idle_time: Duration) -> bool {
+    pub async fn close_when_unused(self: &Arc<Self>) -> Result<()> {
+        while !self.close_if_unused().await? {
+            tokio::time::sleep(Duration::from_millis(2)).await;
+        }
+        Ok(())
+    }
+
+    /// Closes the chip if nothing has lived on it for `idle_time`, since an open context blocks a
+    /// cluster's hot reset. Call it regularly. Returns whether the chip is closed.
+    pub(super) fn close_now_if_idle(&self, idle_time: Duration) -> bool {
         let mut state = self.state.lock();
         let Some(open) = &state.open else { return true };
         // New references come only from this slot, or from one that exists already.
@@ -173,11 +216,12 @@ impl Chip {
         if state.last_used.elapsed() < idle_time {
             return false;
         }
-        state.memory = None;
+        (state.memory, state.closing) = (None, true);
         let open = state.open.take();
         drop(state);
         self.surroundings.links.unlink(self.id);
         drop(open);
+        self.state.lock().closing = false;
         tracing::info!(device = self.id, "closed");
         trace::note(Kind::Context, "close", Some(self.id), &Origin::default(), |_| ());
         true
@@ -192,28 +236,49 @@ impl Chip {
         if should_query {
             let chip = self.clone();
             let query = self.side.run(move || {
-                chip.query_memory();
-                Ok(())
+                let outcome = chip.query_memory();
+                chip.state.lock().memory_query_queued = false;
+                outcome
             });
             let _ = tokio::time::timeout(MEMORY_QUERY_PATIENCE, query).await;
         }
-        let state = self.state.lock();
+        self.as_last_seen()
+    }
+
+    /// Its memory figures may be a second old.
+    pub fn as_last_seen(&self) -> pb::Device {
+        let (open, memory) = {
+            let state = self.state.lock();
+            (state.open.is_some() || state.closing, state.memory)
+        };
+        let trouble = self.health.trouble();
+        let healthy = if open { DeviceState::Open } else { DeviceState::Closed };
         pb::Device {
-            allocated_bytes: self.allocated_bytes.load(Ordering::Relaxed),
-            open: state.open.is_some(),
-            memory: state.memory.map(|MemoryInfo { free_bytes, total_bytes }| pb::DeviceMemory {
+            allocated_bytes: self.allocated(),
+            open,
+            memory: memory.map(|MemoryInfo { free_bytes, total_bytes }| pb::DeviceMemory {
                 free_bytes,
                 total_bytes,
             }),
+            state: trouble.as_ref().map_or(healthy, |trouble| trouble.state).into(),
+            drained: self.health.is_drained(),
+            error: trouble.as_ref().map(|trouble| (&trouble.error).into()),
+            error_time: trouble.map(|trouble| trouble.since.into()),
+            queued_commands: self.meter.queued.load(Ordering::Relaxed),
+            completed_commands: self.meter.completed.get(),
             ..self.facts.clone()
         }
     }
 
-    fn query_memory(&self) {
-        let open = self.state.lock().open.clone();
-        let memory = open.and_then(|open| open.root.memory_info().ok());
-        let mut state = self.state.lock();
-        (state.memory, state.memory_query_queued) = (memory, false);
+    /// The bytes of the daemon's buffers.
+    pub fn allocated(&self) -> u64 {
+        self.allocated_bytes.load(Ordering::Relaxed)
+    }
+
+    pub(super) fn query_memory(&self) -> Result<()> {
+        let memory = self.opened().map(|open| open.root.memory_info()).transpose();
+        self.state.lock().memory = memory.clone().ok().flatten();
+        Ok(memory.map(drop)?)
     }
 }
 

@@ -45,6 +45,7 @@ pub enum Command {
         event: Arc<Event>,
         recording: u64,
         timeout: Option<Duration>,
+        _charge: Option<Charge>,
     },
     Mark(Marker),
     Synchronize,

@@ -51,7 +51,10 @@ impl OpenChip {
 }
 
 /// A running capture, which keeps its chips open. Dropping it stops it.
-pub struct Profiler(Resident<Mutex<Option<Capture>>>);
+pub struct Profiler {
+    capture: Resident<Mutex<Option<Capture>>>,
+    devices: Vec<u32>,
+}
 
 /// The profiler stops before the next may start.
 struct Capture {
@@ -73,19 +76,25 @@ impl Profiler {
             let devices: Vec<_> = chips.iter().map(|chip| chip.user_id).collect();
             let profiler =
                 npud_acl::Profiler::start(&first.root, &folder, &devices, metrics, data)?;
-            Ok(Self(Resident::new(
-                first,
-                Mutex::new(Some(Capture { profiler, _chips: chips, _exclusive: exclusive })),
-            )))
+            let devices = chips.iter().map(|chip| chip.id).collect();
+            let capture = Capture { profiler, _chips: chips, _exclusive: exclusive };
+            Ok(Self { capture: Resident::new(first, Mutex::new(Some(capture))), devices })
         });
         start.await
     }
 
+    pub fn covers(&self, device: u32) -> bool {
+        self.devices.contains(&device)
+    }
+
     pub async fn stop(self: Arc<Self>) -> Result<()> {
-        let chip = self.0.chip().clone();
+        let chip = self.capture.chip().clone();
         chip.side
             .run(move || {
-                self.0.lock().take().map_or(Ok(()), |mut capture| Ok(capture.profiler.stop()?))
+                self.capture
+                    .lock()
+                    .take()
+                    .map_or(Ok(()), |mut capture| Ok(capture.profiler.stop()?))
             })
             .await
     }

@@ -81,19 +81,23 @@ pub fn signal(update: Update, tenant: &Arc<Tenant>) -> Detour {
             outcome.map(|()| Output::Nothing)
         });
     }
-    let (reply, outcome) = oneshot::channel();
-    update.word.chip().worker.clone().send(Message::Update(update, reply));
-    Detour::finishing(async {
+    let (reply, outcome) = oneshot::channel::<Result<()>>();
+    let outcome = update.word.chip().health.unless_stuck(async {
         outcome.await.map_err(|_| Error::stopping())?.map(|()| Output::Nothing)
-    })
+    });
+    update.word.chip().worker.clone().send(Message::Update(update, reply));
+    Detour::finishing(outcome)
 }
 
 /// Each word's own worker holds its wait.
 pub fn wait(waits: Vec<Wait>, quorum: Quorum) -> Detour {
     let start = |(index, wait): (u32, Wait)| {
         let (reply, outcome) = oneshot::channel();
+        let outcome = wait.word.chip().health.unless_stuck(async move {
+            Ok(Satisfied { index, value: outcome.await.map_err(|_| Error::stopping())?? })
+        });
         wait.word.chip().worker.clone().send(Message::Wait(wait, reply));
-        async move { Ok(Satisfied { index, value: outcome.await.map_err(|_| Error::stopping())?? }) }
+        outcome
     };
     let mut outcomes: FuturesUnordered<_> = (0..).zip(waits).map(start).collect();
     Detour::waiting(async move {

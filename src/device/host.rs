@@ -1,8 +1,8 @@
 //! All the chips that this daemon serves.
 
 use std::sync::Arc;
-use std::time::Duration;
 
+use futures_util::future::join_all;
 use npud_acl::Acl;
 
 use super::chip::{Chip, Surroundings};
@@ -27,6 +27,10 @@ impl Host {
         Ok(Self { bare_tgid: acl.bare_tgid().map_err(Error::from), acl, chips })
     }
 
+    pub fn acl(&self) -> &Acl {
+        &self.acl
+    }
+
     pub fn chips(&self) -> &[Arc<Chip>] {
         &self.chips
     }
@@ -47,10 +51,9 @@ impl Host {
 
     /// Closes each chip as soon as nothing uses it, and then stops CANN.
     pub async fn close(&self) {
-        for chip in &self.chips {
-            while !chip.close_if_idle(Duration::ZERO).await {
-                tokio::time::sleep(Duration::from_millis(2)).await;
-            }
+        let outcomes = join_all(self.chips.iter().map(|chip| chip.close_when_unused())).await;
+        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+            return tracing::warn!(%error, "could not close a chip; leaving it to the driver");
         }
         let acl = self.acl.clone();
         if let Ok(Err(error)) = tokio::task::spawn_blocking(move || acl.finalize()).await {

@@ -39,6 +39,11 @@ impl HostBuffer {
         registration.await
     }
 
+    /// The one that it keeps open.
+    pub fn chip(&self) -> &OpenChip {
+        self.0.chip()
+    }
+
     /// Whether `chip` copies it with no staging.
     pub(super) fn is_registered_with(&self, chip: &OpenChip) -> bool {
         self.is_registered() && self.0.chip().id == chip.id

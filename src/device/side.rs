@@ -2,40 +2,70 @@
 
 use std::ops::Deref;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::{io, thread};
 
 use crossbeam_channel::Sender;
 use tokio::sync::oneshot;
 
 use super::OpenChip;
+use super::health::Health;
 use crate::error::{Error, Result};
 
 /// Runs tasks one at a time, in the order they were given.
-pub struct SideThread(Sender<Box<dyn FnOnce() + Send>>);
+pub struct SideThread {
+    tasks: Sender<Box<dyn FnOnce() + Send>>,
+    /// Counts the starts and the ends of tasks, so it is odd during one.
+    steps: Arc<AtomicU64>,
+    health: Arc<Health>,
+}
 
 impl SideThread {
-    pub fn start(name: String) -> io::Result<Self> {
-        let (sender, tasks) = crossbeam_channel::unbounded::<Box<dyn FnOnce() + Send>>();
-        thread::Builder::new()
-            .name(name)
-            .spawn(move || tasks.into_iter().for_each(|task| task()))?;
-        Ok(Self(sender))
+    pub fn start(name: String, health: Arc<Health>) -> io::Result<Self> {
+        let (tasks, queued) = crossbeam_channel::unbounded::<Box<dyn FnOnce() + Send>>();
+        let steps = Arc::new(AtomicU64::new(0));
+        let counted = steps.clone();
+        thread::Builder::new().name(name).spawn(move || {
+            for task in queued {
+                counted.fetch_add(1, Ordering::Relaxed);
+                task();
+                counted.fetch_add(1, Ordering::Relaxed);
+            }
+        })?;
+        Ok(Self { tasks, steps, health })
+    }
+
+    /// A number that is the running task's own, if there is one.
+    pub fn running_task(&self) -> Option<u64> {
+        Some(self.steps.load(Ordering::Relaxed)).filter(|steps| steps % 2 == 1)
     }
 
     pub fn post(&self, task: impl FnOnce() + Send + 'static) {
         // The thread outlives its sender.
-        let _ = self.0.send(Box::new(task));
+        let _ = self.tasks.send(Box::new(task));
     }
 
     /// Queues `task` now, not when the future is polled. A result that nobody takes is dropped.
+    /// The future fails if the chip gets stuck, though the task may yet run.
     pub fn run<T, F>(&self, task: F) -> impl Future<Output = Result<T>> + Send + use<T, F>
     where
         T: Send + 'static,
         F: FnOnce() -> Result<T> + Send + 'static,
     {
+        let health = self.health.clone();
+        let outcome = self.run_patiently(move || task().inspect_err(|error| health.suspect(error)));
+        self.health.unless_stuck(async { outcome.await.unwrap_or_else(|| Err(Error::stopping())) })
+    }
+
+    /// The same, but it waits however long that takes.
+    pub fn run_patiently<T, F>(&self, task: F) -> impl Future<Output = Option<T>> + Send + use<T, F>
+    where
+        T: Send + 'static,
+        F: FnOnce() -> T + Send + 'static,
+    {
         let (reply, outcome) = oneshot::channel();
         self.post(move || drop(reply.send(task())));
-        async move { outcome.await.unwrap_or_else(|_| Err(Error::stopping())) }
+        async { outcome.await.ok() }
     }
 }
 

@@ -6,9 +6,10 @@ use std::sync::{Arc, OnceLock};
 use npud_acl::StreamConfig;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 
+use super::meter::TenantMeter;
 use super::pool::BorrowedQueue;
 use super::worker::{LaneMessage, Message};
-use super::{Command, OpenChip, Output, Watcher};
+use super::{Chip, Command, OpenChip, Output, Watcher};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 use crate::trace::Activity;
@@ -17,19 +18,23 @@ use crate::trace::Activity;
 pub struct Tenant {
     pub(super) id: u64,
     pub(super) ended: OnceLock<Error>,
+    pub meter: TenantMeter,
 }
 
 impl Tenant {
     pub fn new() -> Arc<Self> {
-        Arc::new(Self { id: next_id(), ended: OnceLock::new() })
+        Arc::new(Self { id: next_id(), ended: OnceLock::new(), meter: TenantMeter::default() })
     }
 
     /// Cancels all its work, and refuses what is still on the way.
     pub fn end(&self, host: &super::Host, cause: Error) {
         let _ = self.ended.set(cause.clone());
-        for chip in host.chips() {
-            chip.worker.send(Message::EndTenant(self.id, cause.clone()));
-        }
+        host.chips().iter().for_each(|chip| self.end_work_on(chip, cause.clone()));
+    }
+
+    /// Cancels its work on one chip, and ends its streams there.
+    pub fn end_work_on(&self, chip: &Chip, cause: Error) {
+        chip.worker.send(Message::EndTenant(self.id, cause));
     }
 }
 
@@ -78,13 +83,22 @@ pub struct Failure {
     pub command: Option<u64>,
 }
 
+/// Gives no job if the chip cannot be used.
 fn call(
+    chip: &Chip,
     command: Command,
     Admission { permit, activity }: Admission,
-) -> (Job, impl Future<Output = Result<Output>> + Send) {
+) -> (Option<Job>, impl Future<Output = Result<Output>> + Send + use<>) {
     let (reply, outcome) = oneshot::channel();
-    let job = Job { command, reply: Reply::Call(reply, permit), activity };
-    (job, async move { outcome.await.unwrap_or_else(|_| Err(destroyed())) })
+    let job = match chip.health.check() {
+        Ok(()) => Some(Job { command, reply: Reply::Call(reply, permit), activity }),
+        Err(error) => {
+            activity.into_iter().for_each(|activity| activity.end(Some(&error)));
+            let _ = reply.send(Err(error));
+            None
+        }
+    };
+    (job, chip.health.unless_stuck(async { outcome.await.unwrap_or_else(|_| Err(destroyed())) }))
 }
 
 fn destroyed() -> Error {
@@ -104,9 +118,10 @@ impl Command {
         admission: Admission,
     ) -> impl Future<Output = Result<Output>> + Send + use<> {
         let outcome = self.home().cloned().map(|chip| {
-            let (job, outcome) = call(self, admission);
-            let worker = chip.worker.clone();
-            worker.send(Message::RunAlone { chip, tenant: tenant.clone(), job });
+            let (job, outcome) = call(&chip, self, admission);
+            if let Some(job) = job {
+                chip.worker.clone().send(Message::RunAlone { chip, tenant: tenant.clone(), job });
+            }
             outcome
         });
         async move { outcome.ok_or_else(|| Error::missing("stream"))?.await }
@@ -150,14 +165,18 @@ impl Stream {
         self.chip.worker.send(Message::Lane(self.lane, message));
     }
 
+    fn answer<T>(&self, answer: oneshot::Receiver<T>) -> impl Future<Output = Result<T>> + use<T> {
+        self.chip.health.unless_stuck(async { answer.await.map_err(|_| destroyed()) })
+    }
+
     /// Queues a command. It keeps its place even if the future is dropped: later commands rely on it.
     pub fn run(
         &self,
         command: Command,
         admission: Admission,
     ) -> impl Future<Output = Result<Output>> + Send + use<> {
-        let (job, outcome) = call(command, admission);
-        self.enqueue(vec![job]);
+        let (job, outcome) = call(&self.chip, command, admission);
+        job.into_iter().for_each(|job| self.enqueue(vec![job]));
         outcome
     }
 
@@ -186,7 +205,7 @@ impl Stream {
     pub fn cann_id(&self) -> impl Future<Output = Result<Option<u32>>> + Send + use<> {
         let (reply, id) = oneshot::channel();
         self.send(LaneMessage::Identify(reply));
-        async move { id.await.map_err(|_| destroyed()) }
+        self.answer(id)
     }
 
     pub fn unbind(&self) {
@@ -197,21 +216,26 @@ impl Stream {
     pub fn cancel(&self, cause: Error) -> impl Future<Output = ()> + Send + use<> {
         let (stopped, outcome) = oneshot::channel();
         self.send(LaneMessage::Cancel(cause, stopped));
-        async move { outcome.await.unwrap_or_default() }
+        let stopped = self.answer(outcome);
+        async move { stopped.await.unwrap_or_default() }
     }
 
     /// Fails if the stream has a failure to acknowledge.
     pub fn check(&self) -> impl Future<Output = Result<()>> + Send + use<> {
         let (reply, failure) = oneshot::channel();
         self.send(LaneMessage::Check(reply));
-        async move { failure.await.map_err(|_| destroyed())?.map_or(Ok(()), Err) }
+        let (usable, failure) = (self.chip.health.check(), self.answer(failure));
+        async move {
+            usable?;
+            failure.await?.map_or(Ok(()), Err)
+        }
     }
 
     /// Clears the stream's failure now. The future gives what it was.
     pub fn acknowledge(&self) -> impl Future<Output = Result<Option<Error>>> + Send + use<> {
         let (reply, failure) = oneshot::channel();
         self.send(LaneMessage::Acknowledge(reply));
-        async move { failure.await.map_err(|_| destroyed()) }
+        self.answer(failure)
     }
 
     /// Ends the stream at once, even while calls still hold it.

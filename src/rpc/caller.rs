@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use npud_proto::v1::command::Kind as Command;
-use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY};
+use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
 use tonic::{Request, Response, Status};
 
 use crate::broker::{Broker, Call, Peer};
@@ -42,6 +42,7 @@ impl Api {
                 })
                 .transpose()
         };
+        number(RUN_KEY)?.map_or(Ok(()), |run| self.0.check_run(run))?;
         Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
     }
 

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture};
+use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -35,7 +36,8 @@ pub struct Entrance {
 
 impl Entrance {
     pub fn new(broker: Arc<Broker>) -> Arc<Self> {
-        let slots = Semaphore::new(limits::CONNECTIONS.most).into();
+        let open_files = getrlimit(Resource::Nofile).current;
+        let slots = Semaphore::new(limits::connections_within(open_files)).into();
         Arc::new(Self { broker, slots, refusals: Semaphore::new(REFUSALS_AT_ONCE).into() })
     }
 

@@ -107,6 +107,7 @@ async fn sort(socket: UnixStream, ticket: Ticket, api: Arc<Api>, accepted: Accep
 
 pub(super) async fn pause_after(error: &io::Error) {
     static LAST_COMPLAINT: Mutex<Option<Instant>> = Mutex::new(None);
+    crate::metrics::ACCEPT_ERRORS.inc();
     {
         let mut last = LAST_COMPLAINT.lock();
         if last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {

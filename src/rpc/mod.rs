@@ -1,8 +1,10 @@
 //! The gRPC front: identifies the caller, hands the request to the broker, and encodes the reply.
 
 mod caller;
+mod chip_health;
 mod connection;
 mod credentials;
+mod http;
 mod listener;
 mod remote;
 mod services;
@@ -15,6 +17,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use npud_proto::http2;
+use npud_proto::v1::admin_service_server::{self, AdminServiceServer};
 use npud_proto::v1::device_service_server::{self, DeviceServiceServer};
 use npud_proto::v1::event_service_server::{self, EventServiceServer};
 use npud_proto::v1::kernel_service_server::{self, KernelServiceServer};
@@ -32,17 +35,20 @@ use tonic::transport::Server;
 use tonic_health::ServingStatus;
 use tower::util::MapResponseLayer;
 
+pub use http::Monitoring;
 pub use listener::Listeners;
 pub use tls::Tls;
 
+use self::chip_health::ChipHealth;
 use crate::broker::Broker;
 use crate::limits;
 
 /// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 /// What the health service answers for. The empty name is the daemon as a whole.
-const SERVICES: [&str; 12] = [
+const SERVICES: [&str; 13] = [
     "",
+    admin_service_server::SERVICE_NAME,
     device_service_server::SERVICE_NAME,
     event_service_server::SERVICE_NAME,
     kernel_service_server::SERVICE_NAME,
@@ -70,6 +76,8 @@ pub async fn serve(
         }
     };
     report(ServingStatus::Serving).await;
+    let mut chips = ChipHealth::new(health.clone());
+    chips.update(&broker).await;
     let reflection = || {
         tonic_reflection::server::Builder::configure()
             .register_encoded_file_descriptor_set(npud_proto::DESCRIPTORS)
@@ -81,6 +89,7 @@ pub async fn serve(
     let routes = Routes::new(health_service)
         .add_service(reflection().build_v1()?)
         .add_service(reflection().build_v1alpha()?)
+        .add_service(AdminServiceServer::from_arc(api.clone()))
         .add_service(DeviceServiceServer::from_arc(api.clone()))
         .add_service(EventServiceServer::from_arc(api.clone()))
         .add_service(KernelServiceServer::from_arc(api.clone()))
@@ -114,9 +123,12 @@ pub async fn serve(
     let mut server = tokio::spawn(async { tokio::try_join!(local, remote).map(drop) });
     tokio::select! {
         () = stop => {}
+        () = chips.follow(&broker) => {}
         outcome = &mut server => return Ok(outcome??),
     }
     report(ServingStatus::NotServing).await;
+    chips.stop().await;
+    broker.dismiss_importers().await;
     broker.stop();
     drain.cancel();
     if tokio::time::timeout(DRAIN_TIME, &mut server).await.is_err() {

@@ -20,7 +20,7 @@ const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// HTTP/2's pings find a dead peer sooner, but start only once it has spoken.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
-async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
+pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     loop {
         match listener.accept().await {
             Ok((socket, address)) => {

@@ -1,5 +1,7 @@
 //! Each RPC, as one call of the broker.
 
+use std::sync::LazyLock;
+
 use futures_util::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
 use npud_proto::v1::command::Kind;
 use npud_proto::v1::*;
@@ -10,6 +12,7 @@ use tonic::{Request, Response, Status, Streaming};
 use super::caller::Api;
 use super::status::broken_stream;
 use crate::error::Result;
+use crate::metrics::Method;
 
 type Responses<T> = BoxStream<'static, std::result::Result<T, Status>>;
 
@@ -31,10 +34,14 @@ macro_rules! service {
         impl $service for Api {
             $(type $name = $type;)*
             $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
-                let $caller = self.identify(&request)?;
+                static METHOD: LazyLock<Method> = LazyLock::new(|| Method::named(stringify!($method)));
+                let began = METHOD.begin();
+                let $caller = self.identify(&request).inspect_err(|error| METHOD.end(began, Some(error)))?;
                 let (exit, $request) = ($caller.enter(stringify!($method)), request.into_inner());
                 let admitted = $caller.peer.check_admitted(stringify!($method));
-                exit.reply(async move { admitted?; Ok($body) }.await)
+                let outcome = async move { admitted?; Ok($body) }.await;
+                METHOD.end(began, outcome.as_ref().err());
+                exit.reply(outcome)
             })*
         }
     };
@@ -44,6 +51,23 @@ macro_rules! service {
 fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
     Empty::default()
 }
+
+service!(admin_service_server::AdminService {
+    fn list_holders(caller, _: ListHoldersRequest) -> ListHoldersResponse =
+        ListHoldersResponse { holders: caller.call()?.list_holders().await };
+    fn end_lease(caller, request: EndLeaseRequest) -> EndLeaseResponse =
+        caller.call()?.kill_lease(request.lease).map(empty)?;
+    fn drain(caller, request: DrainRequest) -> DrainResponse =
+        caller.call()?.drain(request).await.map(empty)?;
+    fn undrain(caller, request: UndrainRequest) -> UndrainResponse =
+        caller.call()?.undrain(request.device).map(empty)?;
+    fn reset(caller, request: ResetRequest) -> ResetResponse =
+        caller.call()?.reset(request).await.map(empty)?;
+    fn diagnose(caller, _: DiagnoseRequest) -> DiagnoseResponse =
+        DiagnoseResponse { findings: caller.call()?.diagnose()? };
+    fn get_metrics(caller, _: GetMetricsRequest) -> GetMetricsResponse =
+        GetMetricsResponse { text: caller.call()?.metrics().await? };
+});
 
 service!(device_service_server::DeviceService {
     fn list_devices(caller, _: ListDevicesRequest) -> ListDevicesResponse =

@@ -14,21 +14,26 @@ const BACKLOG: u32 = 1024;
 pub struct SocketFile {
     pub listener: UnixListener,
     path: PathBuf,
-    inode: u64,
+    /// Absent if the socket is the service manager's, and so must stay.
+    inode: Option<u64>,
 }
 
 impl SocketFile {
     pub async fn bind(path: &Path, mode: u32) -> anyhow::Result<Self> {
+        if let Some(inherited) = crate::systemd::inherited_socket(path)? {
+            let listener = UnixListener::from_std(inherited)?;
+            return Ok(Self { listener, path: path.to_owned(), inode: None });
+        }
         let listener = bind_unix(path, mode)
             .await
             .with_context(|| format!("could not listen on {}", path.display()))?;
-        Ok(Self { listener, path: path.to_owned(), inode: fs::metadata(path)?.ino() })
+        Ok(Self { listener, path: path.to_owned(), inode: Some(fs::metadata(path)?.ino()) })
     }
 }
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
-        if fs::metadata(&self.path).is_ok_and(|file| file.ino() == self.inode) {
+        if fs::metadata(&self.path).is_ok_and(|file| Some(file.ino()) == self.inode) {
             let _ = fs::remove_file(&self.path);
         }
     }

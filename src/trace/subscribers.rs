@@ -81,7 +81,10 @@ pub fn publish(record: &Record) {
     {
         let mut queue = subscriber.queue.lock();
         match queue.records.len() {
-            QUEUED_RECORDS.. => queue.dropped += 1,
+            QUEUED_RECORDS.. => {
+                queue.dropped += 1;
+                crate::metrics::TRACE_RECORDS_DROPPED.inc();
+            }
             queued => {
                 queue.records.push_back(record.clone());
                 if queued == 0 {

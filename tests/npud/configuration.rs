@@ -122,7 +122,8 @@ async fn the_shipped_file_has_every_key_and_its_true_default() {
     let rules =
         SHIPPED[SHIPPED.find("\n#[[").unwrap()..].replace("\n# ", "\n## ").replace("\n#", "\n");
     says(&check(rules, &[], &[]).await.unwrap(), &["Rules: 2 of rights, 1 of quotas."]);
-    let help = npud().args(["serve", "--help"]).output().await.unwrap().stdout;
+    let help =
+        npud().args(["serve", "--help"]).env("COLUMNS", "1000").output().await.unwrap().stdout;
     let help = String::from_utf8(help).unwrap();
     let flags: Vec<_> = help.split("\n      --").skip(1).collect();
     let key_of = |flag: &str| flag.split_whitespace().next().unwrap().to_owned();

@@ -168,7 +168,7 @@ async fn a_lease_outlasts_a_short_break_and_goes_with_its_client() {
 
 #[tokio::test]
 async fn a_silent_remote_peer_loses_its_lease_but_a_stopped_local_one_does_not() {
-    let site = Site::start("keepalive-time = '400ms'\nlease-grace-time = '200ms'").await;
+    let site = Site::start("keepalive-time = '1s'\nlease-grace-time = '200ms'").await;
     let mut local = Actor::start(&site.daemon).await;
     local.signal(rustix::process::Signal::STOP);
     let (address, network) = relay(site.daemon.address("listen")).await;

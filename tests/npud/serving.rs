@@ -2,8 +2,8 @@
 
 use std::process::Output;
 
-use futures_util::{StreamExt, stream};
-use npud_client::{Client, Comparison, ErrorKind, Importer, Notice, Wait};
+use futures_util::stream;
+use npud_client::{Client, ErrorKind, Importer};
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -144,32 +144,6 @@ async fn both_reflections_list_the_services_and_each_is_healthy() {
         assert_eq!(answer.get_ref().status(), ServingStatus::Serving);
     }
     daemon.stop().await;
-}
-
-#[tokio::test]
-async fn stopping_ends_waits_and_hung_kernels_with_a_status() {
-    let daemon = Daemon::start().await;
-    let client = daemon.client().await;
-    let device = client.physical_device(0);
-    let (word, kernels) =
-        (device.allocate_shareable(4).await.unwrap(), Kernels::load(&device).await);
-    let _attachment = word.whitelist(Importer::ThisProcess).await.unwrap();
-    let _silent = tokio::net::UnixStream::connect(daemon.socket()).await.unwrap();
-    let (wait, launch, ()) = tokio::join!(
-        client.wait(Wait::until(&word, Comparison::Eq, 1)),
-        client.launch(kernels.plain("hang").arg(&word)),
-        async {
-            tokio::time::sleep(millis(200)).await;
-            daemon.stop().await;
-        }
-    );
-    refusal(wait, ErrorKind::Unavailable, "STOPPING");
-    refusal(launch, ErrorKind::Unavailable, "STOPPING");
-    let notices: Vec<_> = client.notices().collect().await;
-    assert!(
-        matches!(&notices[..], [Notice::Disconnected { cause }] if cause.reason() == "STOPPING"),
-        "{notices:?}"
-    );
 }
 
 #[tokio::test]

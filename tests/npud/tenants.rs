@@ -78,7 +78,7 @@ async fn missing_rights(channel: &Channel, methods: &[String]) -> BTreeMap<Strin
 async fn every_rpc_refuses_a_caller_without_its_right() {
     // A new RPC fails this test until it is listed.
     const NEEDS: [(&str, &str); 3] = [
-        ("admin", "SelectGroup StartProfiler"),
+        ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics"),
         ("launch", "LoadModule UploadModule Launch"),
         (
             "use",
@@ -89,7 +89,7 @@ async fn every_rpc_refuses_a_caller_without_its_right() {
              CreateStream DescribeStream DestroyStream Synchronize CancelStream Acknowledge Submit \
              Attach Detach RenewAttachment Grant Revoke Publish AnswerWhitelist Withdraw Lookup \
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
-             EvictSet Subscribe Mark StopProfiler",
+             EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
         ),
     ];
     let needs = |method: &str| {
@@ -308,11 +308,13 @@ async fn a_quota_counts_all_of_a_users_leases_and_sets_and_fails_that_user_alone
     let waiting = stream.wait(Wait::until(&word, Comparison::Eq, 1)).await.unwrap();
     within(PATIENCE, "the wait", async || used(&alice, "waits").await == 1).await;
     over_quota(first.wait(Wait::until(&word, Comparison::Eq, 1)).await, "waits");
+    over_quota(alice.lookup_set("weights", Some(PATIENCE)).await, "waits");
+    let mut events = vec![device.create_event().await.unwrap()];
+    over_quota(events[0].wait(None).await, "waits");
     first.signal(Signal::set(&word, 1)).await.unwrap();
     waiting.await.unwrap();
     first.wait(Wait::until(&word, Comparison::Eq, 1)).await.unwrap();
 
-    let mut events = Vec::new();
     for _ in used(&alice, "handles").await..8 {
         events.push(device.create_event().await.unwrap());
     }

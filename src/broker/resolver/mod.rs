@@ -87,10 +87,12 @@ impl Call {
                 } else {
                     request.recording
                 };
+                let timeout = duration(request.timeout, "timeout")?;
                 Command::WaitEvent {
                     event,
                     recording,
-                    timeout: duration(request.timeout, "timeout")?,
+                    timeout,
+                    _charge: self.charge_wait(timeout)?,
                 }
             }
             Kind::Mark(request) => {

@@ -9,7 +9,7 @@ use crate::broker::fields::{duration, required};
 use crate::device::{BufferKind, Command, Comparison, Place, Quorum, Update, UpdateOp, Wait};
 use crate::error::{Code, Error, Result};
 use crate::limits;
-use crate::quota::{Payer, Resource};
+use crate::quota::{Charge, Payer, Resource};
 
 pub const WORD_BYTES: u64 = 4;
 
@@ -63,9 +63,15 @@ impl Call {
         };
         let word = self.word(word)?;
         check_local(&word, "a wait")?;
-        let can_block = timeout != Some(Duration::ZERO);
-        let charge = can_block.then(|| self.peer.charge(Resource::Waits, 1)).transpose()?;
-        Ok(Wait { word, comparison, value, timeout, charge })
+        Ok(Wait { word, comparison, value, timeout, charge: self.charge_wait(timeout)? })
+    }
+
+    /// One that cannot block is free.
+    pub(in crate::broker) fn charge_wait(
+        &self,
+        timeout: Option<Duration>,
+    ) -> Result<Option<Charge>> {
+        (timeout != Some(Duration::ZERO)).then(|| self.peer.charge(Resource::Waits, 1)).transpose()
     }
 
     pub(super) fn wait_many(&self, request: pb::WaitManyRequest) -> Result<Command> {

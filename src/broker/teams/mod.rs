@@ -36,6 +36,7 @@ pub struct Member {
     /// The handles of its default stream and of its heap.
     pub stream: u64,
     heap: u64,
+    pub device: u32,
     presence: Presence,
 }
 
@@ -90,6 +91,7 @@ impl Call {
             team: presence.team.clone(),
             stream: joined.stream,
             heap: joined.heap,
+            device: buffer.chip().id,
             presence,
         };
         let share = Some(Share::new(joined.heap, &buffer, None));

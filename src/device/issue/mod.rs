@@ -90,7 +90,7 @@ impl Issuer<'_> {
                     queue.record(recording.stamp.insert(new_stamp(chip)?)).map(|()| Step::Issued)
                 })
             }
-            Command::WaitEvent { event, recording, timeout } => self.when_idle(|_| {
+            Command::WaitEvent { event, recording, timeout, .. } => self.when_idle(|_| {
                 Ok(Step::Detour(detour::hold(event.clone().wait(*recording), *timeout)))
             }),
             Command::Refused(error) => Err(error.clone()),

@@ -46,6 +46,8 @@ impl Lane {
         if self.failure.is_some() {
             return;
         }
+        let counts = self.take_counts();
+        self.meter.note_failure(&self.chip, &self.tenant, counts, &error);
         let head_started = self.head_started || matches!(blame, Blame::Head);
         let mut started = std::mem::take(&mut self.issued);
         let mut dropped = VecDeque::new();

@@ -20,6 +20,7 @@ use self::failure::{Blame, Verdict, unacknowledged};
 use self::reporter::Reporter;
 use super::detour::{Detour, Resumed};
 use super::issue::{Cursor, Issuer, Step};
+use super::meter::{Counts, LaneMeter};
 use super::pool::{BorrowedQueue, Slot};
 use super::queue::{Equipment, Polled};
 use super::worker::LaneMessage;
@@ -69,6 +70,7 @@ pub struct Lane {
     /// What a failure left running. Later jobs wait for it, so that it cannot overwrite them.
     leftovers: Vec<BoxFuture<'static, ()>>,
     reporter: Reporter,
+    meter: LaneMeter,
 }
 
 impl Lane {
@@ -96,6 +98,7 @@ impl Lane {
             verdict: None,
             leftovers: Vec::new(),
             reporter: Reporter::default(),
+            meter: LaneMeter::default(),
         }
     }
 
@@ -149,6 +152,8 @@ impl Lane {
         {
             self.announce();
         }
+        let counts = self.take_counts();
+        self.meter.note(&self.chip, &self.tenant, counts, now);
         let on_device = self.queue.as_ref().is_some_and(|queue| !queue.is_idle());
         let held = self.detour.is_some() || !self.leftovers.is_empty();
         let need = match (&self.kind, &self.verdict) {
@@ -165,6 +170,11 @@ impl Lane {
             self.reporter.flush();
         }
         (retired || advanced, need)
+    }
+
+    fn take_counts(&mut self) -> Counts {
+        let queued = (self.waiting.len() + self.issued.len()) as u64;
+        Counts { queued, completed: std::mem::take(&mut self.reporter.uncounted) }
     }
 
     /// Completes the jobs that the device has finished.

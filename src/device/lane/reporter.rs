@@ -18,6 +18,8 @@ pub struct Reporter {
     outputs: Vec<(u64, Output)>,
     /// Something other than a launch is unreported.
     may_be_awaited: bool,
+    /// Completions that the lane's meter has not had yet.
+    pub uncounted: u64,
 }
 
 impl Reporter {
@@ -35,6 +37,7 @@ impl Reporter {
             recording.complete();
         }
         self.may_be_awaited |= !matches!(command, Command::Launch(_));
+        self.uncounted += 1;
         // The references go first, so that a `Free` after the reply really frees.
         drop(command);
         if let Some(activity) = activity {

@@ -162,8 +162,9 @@ impl Daemon {
 
     /// As its log names it.
     pub fn address(&self, field: &str) -> SocketAddr {
+        let log = self.log().replace("\":\"", "=");
         let address = |word: &str| word.strip_prefix(field)?.strip_prefix('=')?.parse().ok();
-        self.log().split_whitespace().find_map(address).unwrap()
+        log.split([' ', '"', '\n']).find_map(address).unwrap()
     }
 
     pub fn signal(&self, signal: Signal) {
@@ -192,6 +193,20 @@ impl Daemon {
             .output()
             .await
             .unwrap()
+    }
+
+    /// What a subcommand prints, which must succeed.
+    pub async fn output(&self, args: &[&str]) -> String {
+        let output = self.cli(args).await;
+        assert!(output.status.success(), "{args:?}: {output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    }
+
+    /// All that a subcommand prints, which must fail.
+    pub async fn complaint(&self, args: &[&str]) -> String {
+        let output = self.cli(args).await;
+        assert!(!output.status.success(), "{args:?}: {output:?}");
+        String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
     }
 
     pub fn inject(&self, faults: &str) {
@@ -235,6 +250,13 @@ impl Daemon {
     pub async fn kill(&mut self) {
         self.process.kill().await.unwrap();
         self.check_violations();
+    }
+
+    /// Waits for it to end by itself.
+    pub async fn exit(&mut self) -> std::process::ExitStatus {
+        let status = self.process.wait().await.unwrap();
+        self.check_violations();
+        status
     }
 
     fn check_violations(&mut self) {

@@ -83,6 +83,13 @@ pub fn refusal<T>(
     error
 }
 
+/// The value of one series, in Prometheus's text format.
+#[track_caller]
+pub fn sample(metrics: &str, series: &str) -> f64 {
+    let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok());
+    value.unwrap_or_else(|| panic!("no {series} in:\n{metrics}"))
+}
+
 #[track_caller]
 pub fn says(text: &str, phrases: &[&str]) {
     assert!(phrases.iter().all(|phrase| text.contains(phrase)), "{phrases:?} in:\n{text}");

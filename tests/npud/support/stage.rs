@@ -215,6 +215,7 @@ impl Stage {
             }
             ["finalize"] => self.team.take().unwrap().finalize().await?,
             ["reduce", name, count] => self.reduce_by_hand(name, number(count)),
+            ["kill", lease] => client.end_lease(number(lease)).await?,
             ["count-sets"] => return Ok(client.sets(None).await?.len().to_string()),
             _ => panic!("unknown order {order:?}"),
         }

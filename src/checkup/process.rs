@@ -1,0 +1,126 @@
+//! This process's namespaces and limits, and where CANN will write its logs.
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{BufRead, BufReader};
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::{env, fs};
+
+use bytesize::ByteSize;
+use npud_proto::v1::Finding;
+use rustix::fs::{Access, AtFlags, CWD, accessat};
+use rustix::process::{Resource, getrlimit};
+
+use super::Check;
+use crate::limits;
+
+/// The kernel gives its first pid namespace this inode.
+const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
+
+fn in_initial_pid_namespace() -> bool {
+    fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == INITIAL_PID_NAMESPACE)
+}
+
+/// The driver's own answer counts, where there is one.
+pub fn pid_namespace(bare_tgid: Option<u32>) -> Finding {
+    let check = Check("pid namespace");
+    if bare_tgid.map_or_else(in_initial_pid_namespace, |bare| bare == std::process::id()) {
+        return check.ok("the host's, so memory can be shared");
+    }
+    check.warning(
+        "not the host's, so npud cannot tell other processes' bare TGIDs, and sharing is off",
+        "Run it on the host with no PrivatePIDs=, or in a container with the host's pids \
+         (hostPID: true, or --pid=host).",
+    )
+}
+
+/// Tells mount namespaces apart: a mount's id belongs to one, and anyone may read this file.
+pub fn first_mount(pid: impl Display) -> Option<Vec<u8>> {
+    let (mounts, mut id) = (File::open(format!("/proc/{pid}/mountinfo")).ok()?, Vec::new());
+    BufReader::new(mounts).read_until(b' ', &mut id).ok().map(|_| id)
+}
+
+pub fn mount_namespace() -> Finding {
+    let check = Check("mount namespace");
+    let doubt = match first_mount(1).filter(|_| in_initial_pid_namespace()) {
+        None => "cannot be compared with the host's from here",
+        hosts if hosts == first_mount("self") => {
+            return check.ok("the host's, so containers can use the same chips");
+        }
+        Some(_) => "not the host's",
+    };
+    if has_every_capability() == Some(true) {
+        return check.ok(format!("{doubt}, but the driver exempts a fully privileged process"));
+    }
+    check.warning(
+        format!("{doubt}. The driver gives a chip to one such namespace, and locks others out"),
+        "Drop PrivateTmp=, ProtectSystem=, ProtectHome= and the like from the unit, or make the \
+         container privileged.",
+    )
+}
+
+fn has_every_capability() -> Option<bool> {
+    let last: u32 =
+        fs::read_to_string("/proc/sys/kernel/cap_last_cap").ok()?.trim().parse().ok()?;
+    let status = fs::read_to_string("/proc/self/status").ok()?;
+    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
+    Some(u64::from_str_radix(effective.trim(), 16).ok()?.trailing_ones() > last)
+}
+
+pub fn locked_memory() -> Finding {
+    let check = Check("memlock");
+    match getrlimit(Resource::Memlock).current {
+        None => check.ok("unlimited"),
+        Some(limit) => check.warning(
+            format!("limited to {}, so pinning host memory may fail", ByteSize(limit)),
+            "Set LimitMEMLOCK=infinity in the unit, or `ulimit -l unlimited` in the shell.",
+        ),
+    }
+}
+
+pub fn address_space() -> Finding {
+    let check = Check("address space");
+    match getrlimit(Resource::As).current {
+        None => check.ok("unlimited"),
+        Some(limit) => check.failure(
+            format!("limited to {}, and the driver maps about 8 TiB", ByteSize(limit)),
+            "Drop LimitAS= from the unit, or `ulimit -v unlimited` in the shell.",
+        ),
+    }
+}
+
+pub fn open_files() -> Finding {
+    let check = Check("open files");
+    // `serve` raises its soft limit to this.
+    let files = getrlimit(Resource::Nofile).maximum;
+    let connections = limits::connections_within(files);
+    let detail = format!("room for {connections} connections");
+    if connections == limits::CONNECTIONS.most {
+        return check.ok(detail);
+    }
+    check.warning(
+        format!("limited to {}, which leaves {detail}", files.unwrap_or_default()),
+        "Set LimitNOFILE=65536 in the unit, or raise `ulimit -Hn`.",
+    )
+}
+
+pub fn log_folder() -> Finding {
+    let check = Check("CANN's logs");
+    let named = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
+    let folder = named("ASCEND_PROCESS_LOG_PATH")
+        .or_else(|| named("ASCEND_WORK_PATH"))
+        .unwrap_or_else(|| named("HOME").unwrap_or_else(|| "/".into()).join("ascend/log"));
+    let folder = std::path::absolute(&folder).unwrap_or(folder);
+    // CANN makes the folders that are missing.
+    let writable = folder.ancestors().find(|path| path.exists()).is_some_and(|path| {
+        path.is_dir() && accessat(CWD, path, Access::WRITE_OK, AtFlags::EACCESS).is_ok()
+    });
+    if writable {
+        return check.ok(format!("go to {}", folder.display()));
+    }
+    check.warning(
+        format!("cannot be written to {}", folder.display()),
+        "Set ASCEND_PROCESS_LOG_PATH to a folder that the daemon's user can write to.",
+    )
+}

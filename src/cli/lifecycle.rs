@@ -1,0 +1,77 @@
+//! `npud drain`, `npud undrain` and `npud reset`
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use npud_client::Device;
+
+use super::options::Target;
+
+#[derive(clap::Args)]
+pub struct Chip {
+    /// The chip's physical id, as `npud devices` shows it
+    device: u32,
+    #[command(flatten)]
+    daemon: Target,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+What is on the chip goes on working, resident sets included. A drain lasts until `npud undrain`, or \
+until the daemon restarts.")]
+pub struct DrainArgs {
+    #[command(flatten)]
+    chip: Chip,
+    /// Wait this long for the chip to close, and fail if it has not; the drain stays
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    wait: Option<Duration>,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+This is no hardware reset, and other processes keep their contexts. For one, drain the chip, and use \
+npu-smi once it has closed.")]
+pub struct ResetArgs {
+    #[command(flatten)]
+    chip: Chip,
+    /// Abort the chip's work, destroy everything on it, and evict the resident sets that use it
+    #[arg(long)]
+    force: bool,
+}
+
+impl Chip {
+    async fn connect(&self) -> Result<Device> {
+        Ok(self.daemon.connect().await?.physical_device(self.device))
+    }
+}
+
+pub async fn drain(args: DrainArgs) -> Result<()> {
+    /// An empty chip closes at once, and is then reported so.
+    const MOMENT: Duration = Duration::from_millis(200);
+    let (device, id) = (args.chip.connect().await?, args.chip.device);
+    let outcome = match device.drain(Some(args.wait.unwrap_or(MOMENT))).await {
+        Ok(()) => "is drained, and closed.".to_owned(),
+        Err(error) if args.wait.is_none() && error.reason() == "STILL_IN_USE" => {
+            format!("is draining. `npud ps --device {id}` shows what keeps it open.")
+        }
+        Err(error) if args.wait.is_none() && error.reason() == "DEVICE_STUCK" => {
+            "takes nothing new, but is stuck, and cannot close.".to_owned()
+        }
+        Err(error) => return Err(error.into()),
+    };
+    Ok(writeln!(io::stdout(), "Device {id} {outcome}")?)
+}
+
+pub async fn undrain(chip: Chip) -> Result<()> {
+    chip.connect().await?.undrain().await?;
+    Ok(writeln!(io::stdout(), "Device {} is no longer drained.", chip.device)?)
+}
+
+pub async fn reset(args: ResetArgs) -> Result<()> {
+    args.chip.connect().await?.reset(args.force).await.map_err(|error| match error.reason() {
+        "DEVICE_IN_USE" => anyhow!("{error} (--force)"),
+        _ => error.into(),
+    })?;
+    Ok(writeln!(io::stdout(), "Device {} was reset.", args.chip.device)?)
+}

@@ -1,0 +1,192 @@
+//! `npud top`
+
+use std::io::{self, IsTerminal, Write};
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use npud_client::{Client, DeviceInfo, Holder};
+use serde_json::json;
+use tokio::signal::unix::{SignalKind, signal};
+
+use super::options::Target;
+use super::screen::Screen;
+use super::table::{self, or_dash};
+use super::{devices, ps};
+use crate::text::printable_json;
+
+const BAR_CELLS: u64 = 16;
+const ANSWER_TIME: Duration = Duration::from_secs(5);
+
+#[derive(clap::Args)]
+#[command(after_help = "\
+In a memory bar, # is the daemon's buffers and + is all else that is in use. The columns are those \
+of `npud devices` and `npud ps`, with commands completed in a second. Press q to leave.")]
+pub struct Args {
+    /// How long between updates
+    #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_interval)]
+    interval: Duration,
+    /// Print this many updates one below the other, as it does without end into a pipe
+    #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
+    count: Option<u64>,
+    /// Print a line of JSON for each update
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    daemon: Target,
+}
+
+fn parse_interval(text: &str) -> Result<Duration> {
+    Some(humantime::parse_duration(text)?)
+        .filter(|interval| *interval >= Duration::from_millis(100))
+        .context("it must be 100ms or more")
+}
+
+struct Sample {
+    time: Instant,
+    devices: Vec<DeviceInfo>,
+    holders: Vec<Holder>,
+}
+
+pub async fn run(args: Args) -> Result<()> {
+    let client = args.daemon.connect().await?;
+    if args.count.is_none() && !args.json && io::stdout().is_terminal() {
+        return show_live(&args, client).await;
+    }
+    let mut earlier = None;
+    for _ in 0..args.count.unwrap_or(u64::MAX) {
+        if earlier.is_some() {
+            tokio::time::sleep(args.interval).await;
+        }
+        let sample = Sample::take(&client).await?;
+        let text = if args.json { sample.to_json() } else { sample.to_text(earlier.as_ref())? };
+        writeln!(io::stdout(), "{text}")?;
+        earlier = Some(sample);
+    }
+    Ok(())
+}
+
+/// It outlasts a restart of the daemon, and puts the terminal back however it ends.
+async fn show_live(args: &Args, client: Client) -> Result<()> {
+    let (mut interrupt, mut terminate) =
+        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut resize = signal(SignalKind::window_change())?;
+    let screen = Screen::enter()?;
+    let updates = async {
+        let (mut client, mut earlier) = (Some(client), None);
+        loop {
+            let sample = async {
+                let connected = match client.take() {
+                    Some(client) => client,
+                    None => tokio::time::timeout(ANSWER_TIME, args.daemon.connect()).await??,
+                };
+                let sample = Sample::take(&connected).await?;
+                client = Some(connected);
+                anyhow::Ok(sample)
+            };
+            let sample = sample.await;
+            let text = match &sample {
+                Ok(sample) => sample.to_text(earlier.as_ref())?,
+                Err(error) => format!("{}\nTrying again.", table::printable(&error.to_string())),
+            };
+            earlier = sample.ok();
+            let mut pause = std::pin::pin!(tokio::time::sleep(args.interval));
+            loop {
+                screen.draw(&text)?;
+                tokio::select! { () = &mut pause => break, _ = resize.recv() => {} }
+            }
+        }
+    };
+    tokio::select! {
+        failure = updates => failure,
+        () = screen.quit_key() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+        _ = terminate.recv() => Ok(()),
+    }
+}
+
+impl Sample {
+    async fn take(client: &Client) -> Result<Self> {
+        let both = async { tokio::try_join!(client.devices(), client.holders()) };
+        let (devices, holders) = tokio::time::timeout(ANSWER_TIME, both)
+            .await
+            .context("the daemon does not answer")??;
+        Ok(Self { time: Instant::now(), devices, holders })
+    }
+
+    fn to_json(&self) -> String {
+        let sample = json!({
+            "time": humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string(),
+            "devices": self.devices.iter().map(devices::to_json).collect::<Vec<_>>(),
+            "holders": self.holders.iter().map(ps::to_json).collect::<Vec<_>>(),
+        });
+        printable_json(&sample.to_string())
+    }
+
+    fn to_text(&self, earlier: Option<&Self>) -> io::Result<String> {
+        let rate = |now: u64, before: &dyn Fn(&Self) -> Option<u64>| {
+            or_dash(earlier.map(|earlier| {
+                let completed = now.saturating_sub(before(earlier).unwrap_or(0));
+                format!("{:.0}", completed as f64 / (self.time - earlier.time).as_secs_f64())
+            }))
+        };
+        let mut text = Vec::new();
+        let product = self.devices.first().map(devices::product).unwrap_or_default();
+        let held = table::size(self.devices.iter().map(|device| device.allocated_bytes).sum());
+        let product = table::printable(&product);
+        writeln!(text, "npud: {} x {product}, {held} held\n", self.devices.len())?;
+
+        let rows = self.devices.iter().map(|device| {
+            let before = |earlier: &Self| {
+                earlier.devices.iter().find(|it| it.id == device.id).map(|it| it.completed_commands)
+            };
+            [
+                device.id.to_string(),
+                device.condition(),
+                bar(device),
+                table::size_or_dash(device.allocated_bytes),
+                or_dash(devices::used_bytes(device).map(table::size)),
+                or_dash(device.memory.map(|memory| table::size(memory.total_bytes))),
+                device.queued_commands.to_string(),
+                rate(device.completed_commands, &before),
+            ]
+        });
+        let header = ["DEVICE", "STATE", "MEMORY", "NPUD", "USED", "TOTAL", "QUEUED", "CMD/S"];
+        table::write(&mut text, header, rows)?;
+        devices::write_errors(&mut text, &self.devices)?;
+        writeln!(text)?;
+
+        let completed_before: std::collections::HashMap<_, _> = earlier
+            .iter()
+            .flat_map(|earlier| &earlier.holders)
+            .map(|holder| (holder.lease, holder.completed_commands))
+            .collect();
+        let rows = self.holders.iter().map(|holder| {
+            [
+                ps::lease(holder),
+                holder.user.clone(),
+                ps::pid(holder),
+                table::list(holder.usage.iter().map(|usage| usage.device)),
+                table::size_or_dash(ps::total(holder, |usage| usage.held_bytes)),
+                holder.queued_commands.to_string(),
+                rate(holder.completed_commands, &|_| completed_before.get(&holder.lease).copied()),
+                ps::command(holder),
+            ]
+        });
+        let header = ["LEASE", "USER", "PID", "DEVICES", "HELD", "QUEUED", "CMD/S", "COMMAND"];
+        table::write(&mut text, header, rows)?;
+        Ok(String::from_utf8_lossy(&text).into_owned())
+    }
+}
+
+fn bar(device: &DeviceInfo) -> String {
+    let total = device.memory.map_or(0, |memory| memory.total_bytes);
+    let Some(used) = devices::used_bytes(device).filter(|_| total > 0) else {
+        return "-".to_owned();
+    };
+    let cell = |index| match index * total / BAR_CELLS {
+        start if start < device.allocated_bytes => '#',
+        start if start < used => '+',
+        _ => '.',
+    };
+    (0..BAR_CELLS).map(cell).collect()
+}
