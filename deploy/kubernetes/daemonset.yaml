@@ -1,0 +1,90 @@
+apiVersion: v1
+kind: Namespace
+metadata:
+  name: npud
+  labels:
+    pod-security.kubernetes.io/enforce: privileged
+---
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  name: npud
+  namespace: npud
+data:
+  npud.toml: |
+    # Mounting /run/npud is what admits a pod, whichever uid it runs as.
+    socket-mode = "666"
+    log-format = "json"
+    metrics = "0.0.0.0:9433"
+---
+apiVersion: apps/v1
+kind: DaemonSet
+metadata:
+  name: npud
+  namespace: npud
+spec:
+  selector:
+    matchLabels:
+      app.kubernetes.io/name: npud
+  # A restart drops the node's resident sets, so you choose when each pod is replaced.
+  updateStrategy:
+    type: OnDelete
+  template:
+    metadata:
+      labels:
+        app.kubernetes.io/name: npud
+      annotations:
+        prometheus.io/scrape: "true"
+        prometheus.io/port: "9433"
+    spec:
+      # Label the nodes that have NPUs: kubectl label node NODE npud=enabled
+      nodeSelector:
+        npud: enabled
+      # Sharing needs its clients' pids in the host's initial pid namespace.
+      hostPID: true
+      priorityClassName: system-node-critical
+      automountServiceAccountToken: false
+      # Each service would add variables, and one named npud would add NPUD_* ones.
+      enableServiceLinks: false
+      terminationGracePeriodSeconds: 10
+      containers:
+        - name: npud
+          image: npud:0.1.0
+          args: [serve, --config, /etc/npud/npud.toml]
+          securityContext:
+            # The driver gives a chip to one mount namespace, unless the process is fully
+            # privileged. Otherwise the daemon and its clients' pods would lock each other out.
+            privileged: true
+          ports:
+            - name: metrics
+              containerPort: 9433
+          startupProbe:
+            httpGet: {path: /healthz, port: metrics}
+            periodSeconds: 2
+            failureThreshold: 60
+          # One failed chip does not fail these: the others' resident sets should stay.
+          readinessProbe:
+            httpGet: {path: /healthz, port: metrics}
+          livenessProbe:
+            httpGet: {path: /healthz, port: metrics}
+            timeoutSeconds: 5
+            failureThreshold: 6
+          resources:
+            requests: {cpu: 500m, memory: 1Gi}
+          volumeMounts:
+            - {name: socket, mountPath: /run/npud}
+            - {name: config, mountPath: /etc/npud, readOnly: true}
+            - {name: ascend, mountPath: /usr/local/Ascend, readOnly: true}
+            - {name: install-info, mountPath: /etc/ascend_install.info, readOnly: true}
+            - {name: logs, mountPath: /var/log/npud}
+      volumes:
+        - name: socket
+          hostPath: {path: /run/npud, type: DirectoryOrCreate}
+        - name: config
+          configMap: {name: npud}
+        - name: ascend
+          hostPath: {path: /usr/local/Ascend, type: Directory}
+        - name: install-info
+          hostPath: {path: /etc/ascend_install.info, type: File}
+        - name: logs
+          hostPath: {path: /var/log/npud, type: DirectoryOrCreate}
