@@ -21,11 +21,11 @@ pub struct Chip {
 What is on the chip goes on working, resident sets included. A drain lasts until `npud undrain`, or \
 until the daemon restarts.")]
 pub struct DrainArgs {
-    #[command(flatten)]
-    chip: Chip,
     /// Wait this long for the chip to close, and fail if it has not; the drain stays
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     wait: Option<Duration>,
+    #[command(flatten)]
+    chip: Chip,
 }
 
 #[derive(clap::Args)]
@@ -33,11 +33,11 @@ pub struct DrainArgs {
 This is no hardware reset, and other processes keep their contexts. For one, drain the chip, and use \
 npu-smi once it has closed.")]
 pub struct ResetArgs {
-    #[command(flatten)]
-    chip: Chip,
     /// Abort the chip's work, destroy everything on it, and evict the resident sets that use it
     #[arg(long)]
     force: bool,
+    #[command(flatten)]
+    chip: Chip,
 }
 
 impl Chip {

@@ -101,6 +101,19 @@ async fn a_stuck_chip_fails_the_work_that_waits_for_it_and_recovers() {
 }
 
 #[tokio::test]
+async fn a_chip_that_hangs_as_it_opens_is_stuck_and_does_not_hold_up_the_others_or_a_stop() {
+    let daemon =
+        Setup::default().args(&["--chip-stuck-time=1s"]).expecting_warnings().start().await;
+    let client = daemon.client().await;
+    daemon.inject("aclrtSetDevice:1:hang");
+    let allocated = client.physical_device(0).allocate(1).await;
+    says(&refusal(allocated, ErrorKind::Unavailable, "DEVICE_STUCK").to_string(), &["side thread"]);
+    serves(&client.physical_device(1)).await;
+    says(&daemon.complaint(&["doctor"]).await, &["device 0 is stuck", "restart the daemon"]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn a_drained_chip_takes_nothing_new_and_closes_once_it_is_empty() {
     let daemon = Daemon::start().await;
     let device = daemon.client().await.physical_device(0);

@@ -201,7 +201,7 @@ async fn doctor_asks_the_daemon_or_else_checks_here_and_says_how_to_mend() {
 }
 
 #[tokio::test]
-async fn every_command_has_a_man_page_and_completions() {
+async fn every_command_has_help_a_man_page_and_completions() {
     let folder = tempfile::tempdir().unwrap();
     let run = async |args: &[&str]| {
         let output =
@@ -215,5 +215,9 @@ async fn every_command_has_a_man_page_and_completions() {
     for command in commands.lines().filter_map(|line| line.split_whitespace().next()) {
         assert!(command == "help" || folder.path().join(format!("npud-{command}.1")).exists());
         says(&completions, &[&format!("-a \"{command}\"")]);
+        // An option that is declared behind these would get their heading.
+        if let Some((_, shared)) = run(&["help", command]).await.split_once("Finding the daemon:") {
+            assert_eq!(shared.matches("\n      --").count(), 7, "{command}: {shared}");
+        }
     }
 }
