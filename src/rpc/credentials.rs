@@ -3,7 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsFd, AsRawFd, FromRawFd, OwnedFd};
 
 use tokio::net::UnixStream;
 
@@ -14,6 +14,8 @@ const SO_PEERGROUPS: i32 = 59;
 const SO_PEERPIDFD: i32 = 77;
 
 pub fn identify(socket: &UnixStream) -> io::Result<Credentials> {
+    // With no room for a pidfd and a file of `/proc`, the caller would pass for a stranger.
+    drop((socket.as_fd().try_clone_to_owned()?, socket.as_fd().try_clone_to_owned()?));
     let credentials = socket.peer_cred()?;
     let mut gids = option_words(socket, SO_PEERGROUPS).unwrap_or_default();
     if !gids.contains(&credentials.gid()) {

@@ -1,5 +1,6 @@
 //! What a service manager relies on: readiness, the watchdog, and a stop that is bounded.
 
+use std::path::Path;
 use std::time::{Duration, Instant};
 
 use futures_util::StreamExt;
@@ -143,8 +144,15 @@ async fn running_out_of_descriptors_neither_spins_nor_ends_the_daemon() {
     let attempts = sample(&metrics, "npud_accept_errors_total");
     assert!((1.0..=2.0 + 10.0 * start.elapsed().as_secs_f64()).contains(&attempts), "{attempts}");
 
+    // With room for its socket alone, the daemon cannot tell who a caller is, and must not guess.
+    let is_free = |fd: &u64| !Path::new(&format!("/proc/{}/fd/{fd}", daemon.pid())).is_symlink();
+    // The simulator's blocked `accept` has reserved the first.
+    limit_to((0..).filter(is_free).nth(1).map(|fd| fd + 1));
+    let connected = tokio::time::timeout(PATIENCE, waiting).await.unwrap();
+    assert_eq!(connected.err().map(|error| error.kind()), Some(ErrorKind::Unavailable));
     limit_to(getrlimit(Resource::Nofile).maximum);
-    assert!(waiting.await.unwrap().identity().admin);
-    assert_eq!(daemon.log().matches("could not accept").count(), 1);
+    assert!(daemon.client().await.identity().admin);
+    let warnings = daemon.log().matches("could not accept").count() as u64;
+    assert!((1..=1 + start.elapsed().as_secs() / 10).contains(&warnings));
     daemon.stop().await;
 }
