@@ -61,6 +61,8 @@ pub fn announce_ready(status: impl Fn() -> String + Send + 'static) -> anyhow::R
     let manager = MANAGER.get_or_init(|| manager);
     let mut shown = status();
     manager.tell(&[NotifyState::Ready, NotifyState::Status(&shown)]).context("NOTIFY_SOCKET")?;
+    // A manager that is busy must not hold up calls.
+    manager.socket.set_nonblocking(true)?;
     let watchdog = sd_notify::watchdog_enabled();
     let interval = watchdog.map_or(STATUS_INTERVAL, |limit| STATUS_INTERVAL.min(limit / 3));
     tokio::spawn(async move {
