@@ -61,8 +61,9 @@ pub fn connect_tls(
 }
 
 fn describe_device(info: DeviceInfo) -> Output {
-    record!(info: id, soc_name, simulated, allocated_bytes, open, ai_cores, vector_cores, sdid,
-        server_id, super_pod_id, peers)
+    let state = info.state().as_str_name().trim_start_matches("DEVICE_STATE_").to_lowercase();
+    record!(info: id, soc_name, simulated, allocated_bytes, open, state = state, drained, ai_cores,
+        vector_cores, sdid, server_id, super_pod_id, peers)
 }
 
 #[pymethods]

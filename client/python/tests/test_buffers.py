@@ -107,3 +107,4 @@ def test_devices_are_numbered_as_cann_does(client, monkeypatch):
     monkeypatch.setenv("ASCEND_RT_VISIBLE_DEVICES", "4,5")
     assert client.device(1).id == 5
     assert client.device(1).memory().total_bytes == 64 << 30
+    assert [chip.state for chip in client.devices()[4:6]] == ["closed", "open"]

@@ -29,6 +29,9 @@ class DeviceInfo:
     allocated_bytes: int
     """The requested sizes of the daemon's buffers that are not yet released."""
     open: bool
+    state: str
+    """`closed` or `open` when it is healthy, and else `failed`, `lost` or `stuck`."""
+    drained: bool
     ai_cores: int | None
     vector_cores: int | None
     sdid: int | None
