@@ -141,7 +141,11 @@ impl Buffer {
         };
         let requests = pieces.flat_map(|piece| stream::iter(chunks(piece, UPLOAD_CHUNK)));
         let requests = requests.map(|data| pb::UploadRequest { data, ..Default::default() });
-        self.client().memory_service().upload(stream::iter([header]).chain(requests)).await?;
+        self.client()
+            .bulk_service(size)
+            .await
+            .upload(stream::iter([header]).chain(requests))
+            .await?;
         Ok(())
     }
 
@@ -152,7 +156,8 @@ impl Buffer {
         size: u64,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
         let request = pb::DownloadRequest { src: self.at(offset).encode(), size_bytes: size };
-        let responses = self.client().memory_service().download(request).await?.into_inner();
+        let responses =
+            self.client().bulk_service(size).await.download(request).await?.into_inner();
         let lease = self.client().clone();
         Ok(responses.map(move |response| {
             let _held_until_the_last_chunk = &lease;

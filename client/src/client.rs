@@ -16,6 +16,7 @@ use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status, Streaming};
 
+use crate::bulk::BulkConnection;
 use crate::command::{Command, Signal, Transfer, Wait, into_durations, into_word, into_words};
 use crate::error::root_cause;
 use crate::notice::{Notice, Notices};
@@ -58,6 +59,7 @@ pub(crate) struct Connection {
     hold: AbortHandle,
     /// Present over TCP.
     remote: Option<Arc<Remote>>,
+    pub bulk: Option<BulkConnection>,
 }
 
 impl Drop for Connection {
@@ -137,12 +139,12 @@ impl Client {
         let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
         let (lease, grace) = greeting(&mut events).await?;
         remote.iter().for_each(|remote| remote.set_grace(grace));
-        let transport =
-            |run| InterceptedService::new(channel.clone(), NameLease { lease: lease.into(), run });
-        let identity = LeaseServiceClient::new(transport(None))
+        let mut lease = NameLease { lease: lease.into(), run: None };
+        let identity = LeaseServiceClient::with_interceptor(channel.clone(), lease.clone())
             .who_am_i(pb::WhoAmIRequest {})
             .await?
             .into_inner();
+        lease.run = Some(identity.daemon_run.into());
 
         let (made, connection) = tokio::sync::oneshot::channel();
         let hold = tokio::spawn(async move {
@@ -151,7 +153,8 @@ impl Client {
             }
         });
         let client = Self(Arc::new(Connection {
-            transport: transport(Some(identity.daemon_run.into())),
+            bulk: remote.as_ref().map(|remote| BulkConnection::beside(remote, lease.clone())),
+            transport: InterceptedService::new(channel, lease),
             identity,
             socket_path,
             runtime: Runtime::current(),

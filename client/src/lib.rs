@@ -27,6 +27,7 @@
 mod admin;
 mod binding;
 mod buffer;
+mod bulk;
 mod client;
 mod command;
 mod device;

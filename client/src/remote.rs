@@ -50,6 +50,12 @@ impl Remote {
         Ok(Arc::new(Self { tls: tls.map(secure).transpose()?, address, grace: Mutex::default() }))
     }
 
+    /// The same daemon, for a connection that holds no lease and so does not wait out a break.
+    pub fn without_grace(&self) -> Arc<Self> {
+        let (address, tls) = (self.address.clone(), self.tls.clone());
+        Arc::new(Self { address, tls, grace: Mutex::default() })
+    }
+
     pub fn grace(&self) -> Duration {
         *self.grace.lock()
     }

@@ -144,6 +144,11 @@ impl Channel {
         self.reader.stay_awake();
     }
 
+    /// How much has been copied out of the shared memory, and not yet received.
+    pub fn unparsed_bytes(&self) -> usize {
+        self.unparsed.len()
+    }
+
     /// How far this end has read.
     pub fn position(&self) -> u32 {
         self.reader.position()

@@ -75,7 +75,7 @@ pub struct Entry {
 }
 
 pub struct Handles {
-    entries: DashMap<u64, Entry>,
+    entries: DashMap<u64, Entry, foldhash::fast::RandomState>,
     /// It also names this run of the daemon.
     pub first: u64,
     next: AtomicU64,
@@ -86,7 +86,7 @@ impl Handles {
         // Making a handle takes over a nanosecond, so a restarted daemon begins past all the old ones.
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_nanos();
         let first = u64::try_from(now).unwrap_or(0).max(1);
-        Self { entries: DashMap::new(), first, next: AtomicU64::new(first) }
+        Self { entries: DashMap::default(), first, next: AtomicU64::new(first) }
     }
 
     pub fn mint(&self) -> u64 {

@@ -1,7 +1,7 @@
 //! One ring: carries entries from shared memory to its submission, and reports back.
 //!
 //! The chip's worker drains it while it is busy, so that a command passes through no other thread.
-//! A task listens for its bell, takes the entries that are too large for the worker, and ends it.
+//! A task listens for its bell, takes large entries and backlogs off the worker, and ends it.
 
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
@@ -23,8 +23,17 @@ const WORKER_ENTRY_BYTES: usize = 16 << 10;
 const BYTES_PER_PUMP: usize = 16 << 10;
 /// What an entry costs beside its bytes, so that a pump takes at most 64.
 const ENTRY_COST: usize = BYTES_PER_PUMP / 64;
+/// A busy worker leaves this much to the task, and goes on issuing what it has.
+const BACKLOG_BYTES: usize = 512;
 /// A stuck worker does not ask for the bell.
 const STUCK_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Taker {
+    IdleWorker,
+    BusyWorker,
+    Task,
+}
 
 /// A ring that its client has not mapped yet.
 pub struct RingOffer {
@@ -50,6 +59,8 @@ struct State {
     waker: Waker,
     asked_for_bell: bool,
     has_large_entry: bool,
+    /// The task has been called, and has not yet taken all that waits.
+    is_left_to_task: bool,
     outcome: Option<Result<()>>,
 }
 
@@ -91,6 +102,7 @@ impl RingOffer {
             waker: ring.clone().into(),
             asked_for_bell: false,
             has_large_entry: false,
+            is_left_to_task: false,
             outcome: None,
         });
         let outcome = tokio::select! {
@@ -132,13 +144,21 @@ impl Ring {
                     return Err(caller_left());
                 },
                 () = self.needs_task.notified() => {
-                    let mut state = self.state.lock();
-                    let Some(state) = state.as_mut() else { return Ok(()) };
-                    if let Some(outcome) = state.outcome.clone() {
-                        return outcome;
+                    let has_more = {
+                        let mut state = self.state.lock();
+                        let Some(state) = state.as_mut() else { return Ok(()) };
+                        if let Some(outcome) = state.outcome.clone() {
+                            return outcome;
+                        }
+                        state.has_large_entry = false;
+                        let moved = state.take_orders(Taker::Task)?;
+                        state.is_left_to_task = moved && state.has_backlog();
+                        state.is_left_to_task
+                    };
+                    if has_more {
+                        self.needs_task.notify_one();
+                        tokio::task::yield_now().await;
                     }
-                    state.has_large_entry = false;
-                    state.take_orders(usize::MAX)?;
                 }
             }
         }
@@ -158,18 +178,18 @@ impl Wake for Ring {
 }
 
 impl Feed for Ring {
-    fn pump(&self) -> bool {
+    fn pump(&self, is_busy: bool) -> bool {
         let Some(mut state) = self.state.try_lock() else { return false };
         let Some(state) = state.as_mut().filter(|state| state.outcome.is_none()) else {
             return false;
         };
-        let had_large_entry = state.has_large_entry;
-        let moved = state.pump();
+        let was_left_to_task = state.is_left_to_task;
+        let moved = state.pump(if is_busy { Taker::BusyWorker } else { Taker::IdleWorker });
         state.outcome = match &moved {
             Ok(_) => state.submission.outcome().filter(|_| state.channel.is_flushed()),
             Err(error) => Some(Err(error.clone())),
         };
-        if state.outcome.is_some() || (state.has_large_entry && !had_large_entry) {
+        if state.outcome.is_some() || (state.is_left_to_task && !was_left_to_task) {
             self.needs_task.notify_one();
         }
         moved.unwrap_or(false)
@@ -182,15 +202,16 @@ impl Feed for Ring {
         };
         self.watched.store(false, Ordering::SeqCst);
         state.asked_for_bell = true;
-        // The task wakes it after a large entry.
-        let is_quiet = state.has_large_entry || state.channel.may_sleep();
+        // The task wakes it when it is done, and may have left entries since the last pump.
+        let is_quiet = state.is_left_to_task
+            || (matches!(state.channel.next_length(), Ok(None)) && state.channel.may_sleep());
         is_quiet || self.watched.swap(true, Ordering::SeqCst)
     }
 }
 
 impl State {
     /// Leaves the waker with the submission, so that the worker's next report wakes the ring.
-    fn pump(&mut self) -> Result<bool> {
+    fn pump(&mut self, taker: Taker) -> Result<bool> {
         if std::mem::take(&mut self.asked_for_bell) {
             self.channel.stay_awake();
         }
@@ -207,17 +228,22 @@ impl State {
             moved = true;
         }
         ended?;
-        Ok((!self.has_large_entry && self.take_orders(WORKER_ENTRY_BYTES)?) || moved)
+        Ok((!self.has_large_entry && self.take_orders(taker)?) || moved)
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.channel.unparsed_bytes() >= BACKLOG_BYTES
     }
 
     /// Returns whether any bytes came.
-    fn take_orders(&mut self, longest: usize) -> Result<bool> {
+    fn take_orders(&mut self, taker: Taker) -> Result<bool> {
         let (start, mut spent) = (self.channel.position(), 0);
         while spent < BYTES_PER_PUMP
             && let Some(length) = self.channel.next_length()?
         {
-            if length > longest {
-                self.has_large_entry = true;
+            self.has_large_entry = taker != Taker::Task && length > WORKER_ENTRY_BYTES;
+            if self.has_large_entry || (taker == Taker::BusyWorker && self.has_backlog()) {
+                self.is_left_to_task = true;
                 break;
             }
             spent += length.max(ENTRY_COST);

@@ -20,7 +20,7 @@ use crate::trace::Origin;
 /// Keeps a response under the 4 MiB that gRPC clients accept by default.
 const RESPONSE_DATA_BYTES: usize = 3 << 20;
 /// The worker starts on the first commands of a batch while the rest are resolved.
-const JOBS_PER_MESSAGE: usize = 256;
+const JOBS_PER_MESSAGE: usize = 64;
 
 pub struct Submission {
     call: Arc<Call>,

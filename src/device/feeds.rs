@@ -10,8 +10,8 @@ const QUIET: Duration = Duration::from_millis(10);
 
 /// Its methods run on the worker, so they must not block.
 pub trait Feed: Send + Sync {
-    /// Does a little work. Returns whether there was any.
-    fn pump(&self) -> bool;
+    /// Does a little work. Returns whether there was any. `is_busy` tells that the worker has other work.
+    fn pump(&self, is_busy: bool) -> bool;
     /// Arranges to be [watched](Watcher::watch) again when it has work. Returns false if it must
     /// be kept instead.
     fn release(&self) -> bool;
@@ -34,10 +34,10 @@ impl Feeds {
     }
 
     /// Returns whether anything moved.
-    pub fn pump(&mut self, now: Instant) -> bool {
+    pub fn pump(&mut self, now: Instant, is_busy: bool) -> bool {
         let mut moved = false;
         self.0.retain_mut(|(feed, last_moved)| {
-            if feed.pump() {
+            if feed.pump(is_busy) {
                 (moved, *last_moved) = (true, now);
             }
             now < *last_moved + QUIET || !feed.release()

@@ -38,6 +38,8 @@ pub struct DeviceQueue {
     segments: VecDeque<Segment>,
     spare_markers: Vec<Event>,
     pub(super) stream: Stream,
+    /// Many more tasks are about to follow, so a marker for each would only hold them up.
+    pub(super) is_in_burst: bool,
     ring: StagingRing,
     tasks: usize,
     /// Whether work may be queued behind unfinished work. If the stream would run on after a
@@ -103,6 +105,7 @@ impl DeviceQueue {
             pipelined: marker.is_some(),
             spare_markers: marker.into_iter().collect(),
             stream,
+            is_in_burst: false,
             ring: StagingRing::default(),
             tasks: 0,
             head_since: Instant::now(),
@@ -145,7 +148,7 @@ impl DeviceQueue {
             Some(newest) => {
                 let ends = alone
                     || newest.sealed
-                    || in_flight < EXACT_SEGMENTS
+                    || (in_flight < EXACT_SEGMENTS && !self.is_in_burst)
                     || newest.tasks >= SEGMENT_TASKS
                     || newest.staged_bytes >= SEGMENT_STAGING_BYTES;
                 if ends {

@@ -1,12 +1,13 @@
 //! The thread that drives one NPU. It submits, polls, and sleeps when there is nothing to poll.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
+use std::collections::{BTreeSet, VecDeque};
 use std::sync::Arc;
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
+use foldhash::{HashMap, HashSet};
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::feeds::{Feed, Feeds};
@@ -19,8 +20,9 @@ use super::{Command, Job, OpenChip, Progress, Tenant, Update, Wait};
 use crate::error::{Error, Result};
 use crate::limits;
 
-/// How long it keeps yielding after the last sign of life, before it sleeps.
-const SPIN: Duration = Duration::from_micros(100);
+/// How long it keeps yielding after the last sign of life, before it sleeps. That outlasts a gRPC
+/// round trip, so that calls in a row do not each have to wake it.
+const SPIN: Duration = Duration::from_micros(250);
 /// Then it polls the device at an eighth of the time that has passed, but at least this often.
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A flood of messages must not keep the lanes from their turns.
@@ -120,8 +122,9 @@ impl Worker {
             self.fire_timers(now);
             self.updates.advance(&mut self.waits);
             self.waits.poll_if_due(now);
+            let is_busy = self.give_turns();
             // The feeds come last, so that none is released with a report unread.
-            if self.give_turns() | self.feeds.pump(now) || received > 0 {
+            if self.feeds.pump(now, is_busy) || is_busy || received > 0 {
                 last_moved = Instant::now();
                 continue;
             }
@@ -190,7 +193,7 @@ impl Worker {
 
     fn lanes_of(&mut self, tenant: u64) -> &mut TenantLanes {
         self.tenants.entry(tenant).or_insert_with(|| TenantLanes {
-            all: HashSet::new(),
+            all: HashSet::default(),
             in_need: VecDeque::new(),
             in_rotation: false,
             pool_share: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),

@@ -79,10 +79,18 @@ async fn the_table_has_the_chosen_rows_and_says_that_it_is_simulated() {
     let output = command.env("NPUD_SIM_CANN", "8.1").output().await.unwrap();
     assert!(output.status.success(), "{output:?}");
     let text = String::from_utf8(output.stdout).unwrap();
-    assert!(text.contains("not an NPU's speed") && text.contains("No thread is pinned"), "{text}");
+    let pinning = match std::thread::available_parallelism().unwrap().get() {
+        1 => "pinned",
+        _ => "pinned to two cores for: local_step, unary_read.",
+    };
+    assert!(text.contains("not an NPU's speed") && text.contains(pinning), "{text}");
     let table = text.split("\n\n").nth(1).unwrap();
     let names: Vec<_> = table.lines().filter_map(|line| line.split(' ').next()).collect();
     assert_eq!(names, ["ROW", "local_step", "unary_read"]);
+
+    let mut command = bench(folder.path(), "--sim --shrink 100 --rows unary_read --no-pin");
+    let text = String::from_utf8(command.output().await.unwrap().stdout).unwrap();
+    assert!(text.contains("No thread was pinned"), "{text}");
 }
 
 #[tokio::test]

@@ -184,3 +184,30 @@ async fn a_silent_remote_peer_loses_its_lease_but_a_stopped_local_one_does_not()
     local.must("allocate 1").await;
     site.daemon.stop().await;
 }
+
+#[tokio::test]
+async fn large_transfers_take_a_second_connection_where_the_quota_has_room() {
+    let site = Site::start("[[quotas]]\ncertificates = 'alice'\nconnections = 1").await;
+    for (user, connections) in [("alice", 1), ("bob", 2)] {
+        let (address, network) = relay(site.daemon.address("listen")).await;
+        let client = Client::connect_tls(address, &site.tls(user)).await.unwrap();
+        let in_use = async || {
+            let quotas = client.who_am_i().await.unwrap().quotas;
+            quotas.into_iter().find(|quota| quota.resource == "connections").unwrap().used
+        };
+        let buffer = client.physical_device(0).allocate(3 * MIB).await.unwrap();
+        buffer.write(0, pattern(1, 2 * MIB)).await.unwrap();
+        assert_eq!(in_use().await, 1);
+        buffer.write(0, pattern(2, 3 * MIB)).await.unwrap();
+        assert_eq!(in_use().await, connections);
+
+        network.send(Network::Down).unwrap();
+        tokio::time::sleep(millis(100)).await;
+        let (read, ()) = tokio::join!(buffer.read(0, 3 * MIB), async {
+            tokio::time::sleep(millis(200)).await;
+            network.send(Network::Up).unwrap();
+        });
+        assert!(read.unwrap() == pattern(2, 3 * MIB));
+    }
+    site.daemon.stop().await;
+}

@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::FileExt;
 
-use npud_client::{Buffer, Client, Stream, Transfer};
+use npud_client::{Buffer, Client, Comparison, Stream, Transfer, Wait};
 use npud_proto::v1::{self as pb, command::Kind};
 use npud_ring::handshake::{self, Request, Wish};
 use npud_ring::{Order, segment};
@@ -87,12 +87,31 @@ async fn entries_larger_than_the_ring_pass_in_order_both_ways() {
 async fn no_bell_is_lost_as_either_end_falls_asleep() {
     let daemon = Daemon::start().await;
     let bystander = Bystander::new(&daemon).await;
-    for pause in (0..1500).map(|round| std::time::Duration::from_micros(round % 300)) {
+    for pause in (0..1500).map(|round| std::time::Duration::from_micros(round % 500)) {
         let start = std::time::Instant::now();
         while start.elapsed() < pause {}
         let read = bystander.0.read(&bystander.1, 8).await.unwrap();
         assert_eq!(tokio::time::timeout(PATIENCE, read).await.unwrap().unwrap(), pattern(1, 8));
     }
+    daemon.stop().await;
+}
+
+/// The worker and the ring's task hand a backlog to and fro, and neither may sleep on its tail.
+#[tokio::test]
+async fn a_cancel_behind_a_backlog_of_any_length_is_seen() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (word, stream) = (device.allocate(4).await.unwrap(), device.create_stream().await.unwrap());
+    for backlog in (0..400).step_by(9) {
+        let never = stream.wait(Wait::until(&word, Comparison::Eq, 1)).await.unwrap();
+        for _ in 0..backlog {
+            stream.fill(&word, 4, 7).await.unwrap();
+        }
+        tokio::time::timeout(PATIENCE, stream.cancel()).await.unwrap();
+        assert_eq!(never.await.unwrap_err().reason(), "CANCELLED");
+        stream.acknowledge().unwrap();
+    }
+    assert_eq!(word.read(0, 4).await.unwrap(), vec![0; 4]);
     daemon.stop().await;
 }
 

@@ -146,23 +146,30 @@ impl Sim {
         }
     }
 
-    /// Runs at the start of every call.
-    pub fn apply_faults(&self, function: &str) -> Result {
+    /// Every call runs through this.
+    pub fn with_faults(&self, function: &str, call: impl FnOnce() -> Result) -> Result {
         if !self.faults.armed.load(Ordering::Acquire) {
-            return Ok(());
+            return call();
         }
+        let busy_until = self.apply_faults(function)?;
+        let outcome = call();
+        while busy_until.is_some_and(|until| Instant::now() < until) {
+            std::hint::spin_loop();
+        }
+        outcome
+    }
+
+    /// Gives the time before which the call must not return.
+    fn apply_faults(&self, function: &str) -> Result<Option<Instant>> {
         DOOMED.set(false);
-        let mut outcome = Ok(());
+        let (mut outcome, mut busy_until) = (Ok(()), None);
         for action in self.faults.due(function) {
             match action {
                 Action::Fail(code) => outcome = Err(Failure::new(code, "injected failure")),
                 Action::Fault => DOOMED.set(true),
                 Action::Delay(time) => thread::sleep(time),
                 Action::Busy(time) => {
-                    let start = Instant::now();
-                    while start.elapsed() < time {
-                        std::hint::spin_loop();
-                    }
+                    busy_until = busy_until.unwrap_or_else(Instant::now).checked_add(time);
                 }
                 Action::Hang => loop {
                     thread::park();
@@ -170,6 +177,6 @@ impl Sim {
                 Action::Lose(chip) => self.lose_chip(chip),
             }
         }
-        outcome
+        outcome.map(|()| busy_until)
     }
 }

@@ -5,6 +5,7 @@
 mod child;
 mod daemon;
 mod floors;
+mod pinning;
 mod report;
 mod rig;
 mod row;
@@ -53,6 +54,9 @@ pub struct Args {
     /// Divide counts and sizes by this, to try the rows quickly. No target is judged then
     #[arg(long, default_value_t = 1, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1000))]
     shrink: u16,
+    /// Leave every thread where the scheduler puts it
+    #[arg(long)]
+    no_pin: bool,
     /// Print a JSON array, with an object for each row
     #[arg(long)]
     json: bool,

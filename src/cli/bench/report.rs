@@ -35,6 +35,7 @@ pub fn write_json(output: &mut StdoutLock, rig: &Rig, outcomes: &Outcomes) -> io
             "ratio": figures.map(Figures::ratio),
             "target": row.target.map(|target| target.to_string()),
             "met": figures.and_then(|it| is_met(rig, row, it)),
+            "pinned": figures.map(|it| it.is_pinned),
             "note": figures.and_then(|it| it.note.as_ref()),
             "skipped": skipped,
             "error": error,
@@ -70,6 +71,13 @@ pub fn write_table(output: &mut StdoutLock, rig: &Rig, outcomes: &Outcomes) -> i
         ["ROW", "UNIT", "VALUE", "P50", "P99", "FLOOR", "RATIO", "TARGET", "MET", "FLOOR IS"];
     table::write(output, header, outcomes.iter().map(cells))?;
     writeln!(output)?;
+    let pinned = outcomes.iter().filter_map(|(row, outcome)| {
+        matches!(outcome, Outcome::Measured(figures) if figures.is_pinned).then_some(row.name)
+    });
+    notes.push(match pinned.collect::<Vec<_>>().join(", ") {
+        names if names.is_empty() => "No thread was pinned.".to_owned(),
+        names => format!("Threads were pinned to two cores for: {names}."),
+    });
     for note in notes {
         writeln!(output, "{}", table::printable(&note))?;
     }
@@ -87,10 +95,7 @@ fn write_heading(output: &mut StdoutLock, rig: &Rig) -> io::Result<()> {
         writeln!(output, "npud on chip {chip}, an {soc}.")?;
     }
     let cores = std::thread::available_parallelism()?;
-    writeln!(
-        output,
-        "Medians of turns taken with each floor, on {cores} cores. No thread is pinned."
-    )?;
+    writeln!(output, "Medians of turns taken with each floor, on {cores} cores.")?;
     if cfg!(debug_assertions) {
         writeln!(output, "This is a debug build, which is many times slower.")?;
     }

@@ -16,6 +16,7 @@ use tokio::sync::OnceCell;
 use super::Args;
 use super::daemon::Daemon;
 use super::floors::{Direct, Launcher, Servers};
+use super::pinning::{Apart, Pinned};
 use super::row::Skipped;
 use crate::cli::kernels::ObjectFiles;
 
@@ -35,6 +36,7 @@ struct Nop {
 pub struct Rig {
     pub direct: Direct,
     pub shrink: u16,
+    may_pin: bool,
     nop: Option<Nop>,
     back_end: Vec<OsString>,
     /// Present with `--sim`.
@@ -86,6 +88,7 @@ impl Rig {
         Ok(Self {
             direct,
             shrink: args.shrink,
+            may_pin: !args.no_pin,
             nop,
             back_end,
             earlier_violations: violations(simulator_dir.as_deref())?.len(),
@@ -156,6 +159,12 @@ impl Rig {
 
     pub async fn servers(&self) -> Result<&Servers> {
         self.servers.get_or_try_init(|| Servers::start(self.folder.path())).await
+    }
+
+    /// Call it once the job's threads have started.
+    pub async fn pin(&self, transport: Transport, apart: Apart) -> Result<Option<Pinned>> {
+        let others = [self.daemon(transport).await?.pid, self.servers().await?.pid];
+        if self.may_pin { Pinned::new(apart, &others) } else { Ok(None) }
     }
 
     pub async fn nop(&self, device: &Device) -> Result<Launch> {

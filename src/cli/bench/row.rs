@@ -5,6 +5,7 @@ use std::fmt;
 use anyhow::Result;
 use futures_util::future::LocalBoxFuture;
 
+use super::pinning::Pinned;
 use super::rig::Rig;
 use super::samples::{Samples, Summary};
 
@@ -60,11 +61,18 @@ pub struct Figures {
     pub note: Option<String>,
     /// A slow floor flatters the ratio, which then meets no target.
     pub floor_is_too_slow: bool,
+    pub is_pinned: bool,
 }
 
 impl Figures {
     pub fn new(value: impl Into<Summary>, floor: impl Into<Summary>) -> Self {
-        Self { value: value.into(), floor: floor.into(), note: None, floor_is_too_slow: false }
+        Self {
+            value: value.into(),
+            floor: floor.into(),
+            note: None,
+            floor_is_too_slow: false,
+            is_pinned: false,
+        }
     }
 
     pub fn medians(value: &Samples, floor: &Samples) -> Self {
@@ -73,6 +81,10 @@ impl Figures {
 
     pub fn noting(self, note: String) -> Self {
         Self { note: Some(note), ..self }
+    }
+
+    pub fn pinned_by(self, pinned: &Option<Pinned>) -> Self {
+        Self { is_pinned: pinned.is_some(), ..self }
     }
 
     pub fn ratio(&self) -> f64 {

@@ -32,6 +32,8 @@ use crate::trace::Activity;
 const TURN: Duration = Duration::from_micros(200);
 /// Launches are too quick to read the clock after each.
 const LAUNCHES_PER_CLOCK_READ: usize = 32;
+/// With more jobs than this waiting, throughput matters more than each one's exact end.
+const BURST_JOBS: usize = 32;
 
 pub enum LaneKind {
     Named(Slot, StreamConfig),
@@ -70,6 +72,7 @@ pub struct Lane {
     /// What a failure left running. Later jobs wait for it, so that it cannot overwrite them.
     leftovers: Vec<BoxFuture<'static, ()>>,
     reporter: Reporter,
+    last_advanced: Option<Instant>,
     meter: LaneMeter,
 }
 
@@ -98,6 +101,7 @@ impl Lane {
             verdict: None,
             leftovers: Vec::new(),
             reporter: Reporter::default(),
+            last_advanced: None,
             meter: LaneMeter::default(),
         }
     }
@@ -164,9 +168,13 @@ impl Lane {
             _ if on_device || (!held && !self.waiting.is_empty()) => Need::Turn,
             _ => Need::Wake(self.detour.as_ref().and_then(|detour| detour.deadline)),
         };
-        // A report takes time from the launches that are still to be issued.
-        let is_issuing = advanced && need == Need::Turn && !self.waiting.is_empty();
-        if !is_issuing || self.reporter.is_due() {
+        if advanced {
+            self.last_advanced = Some(now);
+        }
+        // A report of launches alone takes time from the commands behind them, so it waits a little.
+        let more_follows =
+            need == Need::Turn && self.last_advanced.is_some_and(|then| now < then + TURN);
+        if !more_follows || self.reporter.is_due() {
             self.reporter.flush();
         }
         (retired || advanced, need)
@@ -247,6 +255,9 @@ impl Lane {
     }
 
     fn step(&mut self) -> Result<bool> {
+        if let Some(queue) = &mut self.queue {
+            queue.is_in_burst = self.waiting.len() > BURST_JOBS;
+        }
         let Some(job) = self.waiting.front_mut() else { return Ok(false) };
         let queue = self.queue.as_deref_mut();
         let mut issuer = Issuer {

@@ -73,7 +73,8 @@ impl Actor {
     /// The next answer: a value, `ok`, or an error's reason.
     pub async fn answer(&mut self) -> String {
         loop {
-            let line = tokio::time::timeout(PATIENCE, self.answers.next_line())
+            // One order may be a whole scenario, on a loaded machine.
+            let line = tokio::time::timeout(6 * PATIENCE, self.answers.next_line())
                 .await
                 .expect("the actor is silent");
             if let Some((_, answer)) =

@@ -45,8 +45,7 @@ thread_local! {
 fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let sim = Sim::get().map_err(|error| Failure::new(code::INVALID_PARAM, error))?;
-        sim.apply_faults(function)?;
-        body(sim)
+        sim.with_faults(function, || body(sim))
     }));
     match outcome {
         Ok(Ok(())) => 0,

@@ -47,6 +47,7 @@ pub struct Servers {
     folder: PathBuf,
     raw_address: SocketAddr,
     tonic_address: SocketAddr,
+    pub pid: u32,
     _process: Child,
 }
 
@@ -58,7 +59,8 @@ impl Servers {
         let line =
             output.lines().next_line().await?.context("the floors' servers did not start")?;
         let [raw_address, tonic_address] = serde_json::from_str(&line)?;
-        Ok(Self { folder: folder.to_owned(), raw_address, tonic_address, _process: process })
+        let pid = process.id().context("the floors' servers have gone")?;
+        Ok(Self { folder: folder.to_owned(), raw_address, tonic_address, pid, _process: process })
     }
 
     pub fn raw(&self, transport: Transport) -> Result<Raw> {

@@ -9,6 +9,7 @@ use npud_client::{Buffer, Client, HostBuffer, Stream, Transfer};
 use tokio::runtime::{Builder, Runtime};
 
 use super::pattern::{Small, check, pattern};
+use crate::cli::bench::pinning::{Apart, COPIER};
 use crate::cli::bench::rig::{Rig, Transport};
 use crate::cli::bench::row::Figures;
 use crate::cli::bench::samples::{Samples, microseconds};
@@ -53,7 +54,8 @@ impl Drop for OtherThread {
 pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
     let (device, stream) = rig.connect_stream(Transport::Unix).await?;
     let small = Small::new(&device).await?;
-    let runtime = Builder::new_multi_thread().worker_threads(1).enable_all().build()?;
+    let runtime =
+        Builder::new_multi_thread().worker_threads(1).thread_name(COPIER).enable_all().build()?;
     let (other, _thread) = (runtime.handle().clone(), OtherThread(Some(runtime)));
     let socket = rig.daemon(Transport::Unix).await?.socket();
     let client = other.spawn(Client::connect_unix(socket)).await??;
@@ -64,6 +66,7 @@ pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
     host.copy_from_slice(&data);
     let copier = Copier { client, buffers, data, host: Arc::new(host) };
 
+    let pinned = rig.pin(Transport::Unix, Apart::Copiers).await?;
     let [mut busy, mut quiet] = <[[Samples; 2]; 2]>::default();
     for _ in rig.turns(TURNS) {
         let copying = other.spawn(copier.clone().copy());
@@ -71,7 +74,9 @@ pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
         copying.await??;
         read_until(&small, &stream, &mut quiet, |reads| reads == rig.count(READS)).await?;
     }
-    let figures = |(busy, quiet): (&Samples, &Samples)| Figures::new(busy.tail(), quiet.tail());
+    let figures = |(busy, quiet): (&Samples, &Samples)| {
+        Figures::new(busy.tail(), quiet.tail()).pinned_by(&pinned)
+    };
     Ok(busy.iter().zip(&quiet).map(figures).collect())
 }
 
@@ -92,4 +97,20 @@ async fn read_until(
     samples[0].push(on_stream);
     samples[1].push(unary);
     Ok(())
+}
+
+/// The same client's own upload must not hold its small commands up.
+pub async fn remote_reads(rig: &Rig) -> Result<Vec<Figures>> {
+    let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
+    let (small, data) = (Small::new(&device).await?, pattern(rig.size(COPY_BYTES)));
+    let buffer = device.allocate(data.len() as u64).await?;
+    let [mut busy, mut quiet] = <[[Samples; 2]; 2]>::default();
+    for _ in rig.turns(TURNS) {
+        let (buffer, data) = (buffer.clone(), data.clone());
+        let upload = tokio::spawn(async move { buffer.write(0, data).await });
+        read_until(&small, &stream, &mut busy, |_| upload.is_finished()).await?;
+        upload.await??;
+        read_until(&small, &stream, &mut quiet, |reads| reads == rig.count(READS)).await?;
+    }
+    Ok(vec![Figures::medians(&busy[0], &quiet[0])])
 }

@@ -4,6 +4,7 @@ use anyhow::{Result, ensure};
 use npud_client::{Buffer, Device, Launch, Stream};
 
 use super::pattern::{Small, check, pattern};
+use crate::cli::bench::pinning::Apart;
 use crate::cli::bench::rig::{Rig, Transport};
 use crate::cli::bench::row::{Figures, Skipped};
 use crate::cli::bench::samples::Samples;
@@ -30,6 +31,7 @@ pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
     let (device, stream) = rig.connect_stream(Transport::Unix).await?;
     let nop = rig.nop(&device).await?;
     let mut raw = rig.servers().await?.raw(Transport::Unix)?;
+    let pinned = rig.pin(Transport::Unix, Apart::Workers).await?;
     let [mut through, mut direct, mut ping] = <[Samples; 3]>::default();
     for _ in rig.turns(TURNS) {
         through.time(rig.count(CALLS), async || launch_and_wait(&stream, &nop, 1).await).await?;
@@ -38,7 +40,7 @@ pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
     }
     let [whole, own] = [&through, &direct].map(|side| side.median().value);
     let note = format!("{whole:.1} µs through the daemon, {own:.1} µs direct");
-    Ok(vec![Figures::medians(&through.less(&direct), &ping).noting(note)])
+    Ok(vec![Figures::medians(&through.less(&direct), &ping).noting(note).pinned_by(&pinned)])
 }
 
 pub async fn unary(rig: &Rig) -> Result<Vec<Figures>> {
@@ -62,13 +64,14 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
         rig.charge_launches(rig.daemon(transport).await?.pid)?;
         rig.charge_launches(std::process::id())?;
     }
+    let pinned = rig.pin(transport, Apart::Workers).await?;
     let (launches, steps) = (rig.count(STEP_LAUNCHES), rig.count(STEPS));
     let [mut through, mut direct] = <[Samples; 2]>::default();
     for _ in rig.turns(TURNS) {
         through.time(steps, async || launch_and_wait(&stream, &nop, launches).await).await?;
         direct.time(steps, async || launcher.launch_and_wait(launches)).await?;
     }
-    let mut figures = Figures::medians(&through, &direct);
+    let mut figures = Figures::medians(&through, &direct).pinned_by(&pinned);
     let each = figures.floor.value / launches as f64;
     let mut note = format!("a direct launch took {each:.2} µs");
     if charged && each >= SLOWEST_DIRECT_LAUNCH {
@@ -132,12 +135,13 @@ pub async fn then_read(rig: &Rig) -> Result<Vec<Figures>> {
         }
     };
     let mut raw = rig.servers().await?.raw(Transport::Tcp)?;
+    let pinned = rig.pin(Transport::Tcp, Apart::Workers).await?;
     let [mut through, mut ping] = <[Samples; 2]>::default();
     for _ in rig.turns(TURNS) {
         through.time(rig.count(CALLS), &mut launch_and_read).await?;
         ping.time(rig.count(CALLS), async || raw.ping()).await?;
     }
-    Ok(vec![Figures::medians(&through, &ping)])
+    Ok(vec![Figures::medians(&through, &ping).pinned_by(&pinned)])
 }
 
 /// Sixteen floats to which each launch adds 1, so that a lost or repeated launch shows.

@@ -262,6 +262,17 @@ pub const FURTHER: &[Job] = &[
     },
     Job {
         rows: &[Row {
+            name: "tcp_busy_read",
+            unit: "µs",
+            what: "The same, while that client uploads 256 MiB",
+            floor: "with no upload",
+            target: None,
+        }],
+        measure: |rig| Box::pin(contention::remote_reads(rig)),
+        runs_last: false,
+    },
+    Job {
+        rows: &[Row {
             name: "tcp_add_rate",
             unit: "M/s",
             what: "Pipelined 16-element adds over TCP loopback",
