@@ -4,7 +4,7 @@ import asyncio
 import gc
 import os
 import signal
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 
 import numpy as np
 import pytest
@@ -28,7 +28,7 @@ def test_threads_answer_each_others_blocking_waits(client, device):
 
 
 @pytest.mark.parametrize(
-    "wait",
+    "call",
     [
         "client.wait(word, '==', 1)",
         "device.create_stream().wait(word, '==', 1).result()",
@@ -36,7 +36,7 @@ def test_threads_answer_each_others_blocking_waits(client, device):
         "device.join_team('team', 0, 2, 4096)",
     ],
 )
-def test_ctrl_c_interrupts_a_wait_and_the_client_goes_on(npud_daemon, wait):
+def test_ctrl_c_interrupts_a_wait_and_the_client_goes_on(npud_daemon, call):
     program = f"""
         import threading
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -45,7 +45,7 @@ def test_ctrl_c_interrupts_a_wait_and_the_client_goes_on(npud_daemon, wait):
         word = device.allocate(4)
         try:
             threading.Timer(0.1, print, ["waiting"]).start()
-            {wait}
+            {call}
         except KeyboardInterrupt:
             print("interrupted", client.fetch(word))
     """
@@ -63,8 +63,7 @@ def test_a_wait_ends_with_its_client_or_its_daemon(npud_daemon):
         with ThreadPoolExecutor(1) as threads, npud.connect() as client:
             word = client.device(0).allocate(4)
             waiting = threads.submit(client.wait, word, "==", 1, PATIENCE)
-            with pytest.raises(TimeoutError):
-                waiting.result(0.05)
+            assert wait([waiting], 0.05).not_done
             end(client)
             assert isinstance(waiting.exception(), error)
 
