@@ -2,6 +2,7 @@
 //! would wait behind the megabytes that the sockets hold.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use npud_proto::v1::lease_service_client::LeaseServiceClient;
 use npud_proto::v1::{self as pb, memory_service_client::MemoryServiceClient};
@@ -14,29 +15,53 @@ use crate::remote::Remote;
 
 /// A smaller transfer holds others up no longer than one inline command does.
 const LEAST_BYTES: u64 = npud_proto::MAX_INLINE_BYTES as u64 + 1;
+const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct BulkConnection {
     remote: Arc<Remote>,
     lease: NameLease,
-    /// Made when it is first needed.
-    transport: Mutex<Option<Transport>>,
+    state: Mutex<State>,
+}
+
+enum State {
+    Open(Transport),
+    Closed { retry: Instant },
+}
+
+impl State {
+    fn fail(&mut self) {
+        *self = Self::Closed { retry: Instant::now() + RETRY_PAUSE };
+    }
 }
 
 impl BulkConnection {
     pub fn beside(remote: &Remote, lease: NameLease) -> Self {
-        Self { remote: remote.without_grace(), lease, transport: Mutex::default() }
+        let state = Mutex::new(State::Closed { retry: Instant::now() });
+        Self { remote: remote.without_grace(), lease, state }
     }
 
     /// Gives nothing if the daemon takes no further connection, or cannot be reached just now.
     async fn transport(&self) -> Option<Transport> {
-        let mut kept = self.transport.lock().await;
-        let transport = match kept.take() {
-            Some(transport) => transport,
-            None => InterceptedService::new(self.remote.channel().await.ok()?, self.lease.clone()),
+        let transport = {
+            let mut state = self.state.lock().await;
+            match &*state {
+                State::Open(transport) => transport.clone(),
+                State::Closed { retry } if Instant::now() < *retry => return None,
+                State::Closed { .. } => {
+                    let channel = self.remote.channel().await.inspect_err(|_| state.fail()).ok()?;
+                    let transport = InterceptedService::new(channel, self.lease.clone());
+                    *state = State::Open(transport.clone());
+                    transport
+                }
+            }
         };
         // A transfer cannot be sent twice, so a refusal has to show before it starts.
-        LeaseServiceClient::new(transport.clone()).who_am_i(pb::WhoAmIRequest {}).await.ok()?;
-        Some(kept.insert(transport).clone())
+        let mut leases = LeaseServiceClient::new(transport.clone());
+        if leases.who_am_i(pb::WhoAmIRequest {}).await.is_err() {
+            self.state.lock().await.fail();
+            return None;
+        }
+        Some(transport)
     }
 }
 

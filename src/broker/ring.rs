@@ -61,6 +61,8 @@ struct State {
     has_large_entry: bool,
     /// The task has been called, and has not yet taken all that waits.
     is_left_to_task: bool,
+    /// The task has held the lock since the last pump, which may have missed a report or an entry.
+    needs_pump: bool,
     outcome: Option<Result<()>>,
 }
 
@@ -103,6 +105,7 @@ impl RingOffer {
             asked_for_bell: false,
             has_large_entry: false,
             is_left_to_task: false,
+            needs_pump: false,
             outcome: None,
         });
         let outcome = tokio::select! {
@@ -121,10 +124,15 @@ impl Ring {
     /// Ends when it has work for a chip that is stuck. An idle ring outlasts that.
     async fn stranded(&self) -> Error {
         loop {
-            let stuck = self.state.try_lock().and_then(|it| Some(it.as_ref()?.submission.stuck()));
+            let stuck = self.state.try_lock().and_then(|mut state| {
+                let state = state.as_mut()?;
+                state.needs_pump = true;
+                Some(state.submission.stuck())
+            });
             if let Some(stuck) = stuck {
                 let error = stuck.await;
                 let has_work = |state: &mut State| {
+                    state.needs_pump = true;
                     state.submission.has_unfinished()
                         || !matches!(state.channel.next_length(), Ok(None))
                 };
@@ -150,7 +158,7 @@ impl Ring {
                         if let Some(outcome) = state.outcome.clone() {
                             return outcome;
                         }
-                        state.has_large_entry = false;
+                        (state.has_large_entry, state.needs_pump) = (false, true);
                         let moved = state.take_orders(Taker::Task)?;
                         state.is_left_to_task = moved && state.has_backlog();
                         state.is_left_to_task
@@ -200,11 +208,13 @@ impl Feed for Ring {
         let Some(state) = state.as_mut().filter(|state| state.outcome.is_none()) else {
             return true;
         };
+        if state.needs_pump {
+            return false;
+        }
         self.watched.store(false, Ordering::SeqCst);
         state.asked_for_bell = true;
-        // The task wakes it when it is done, and may have left entries since the last pump.
-        let is_quiet = state.is_left_to_task
-            || (matches!(state.channel.next_length(), Ok(None)) && state.channel.may_sleep());
+        // The task wakes it when it is done.
+        let is_quiet = state.is_left_to_task || state.channel.may_sleep();
         is_quiet || self.watched.swap(true, Ordering::SeqCst)
     }
 }
@@ -212,6 +222,7 @@ impl Feed for Ring {
 impl State {
     /// Leaves the waker with the submission, so that the worker's next report wakes the ring.
     fn pump(&mut self, taker: Taker) -> Result<bool> {
+        self.needs_pump = false;
         if std::mem::take(&mut self.asked_for_bell) {
             self.channel.stay_awake();
         }

@@ -26,6 +26,14 @@ pub async fn launch_and_wait(stream: &Stream, launch: &Launch, count: usize) -> 
     Ok(stream.synchronize().await?)
 }
 
+/// A kernel that does nothing leaves nothing to check, so the same burst is sent once more as adds.
+async fn check_burst(rig: &Rig, device: &Device, stream: &Stream, count: usize) -> Result<()> {
+    if rig.direct.is_simulated() {
+        Counter::new(device).await?.add_and_read(stream, count).await?;
+    }
+    Ok(())
+}
+
 pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
     let (device, stream) = rig.connect_stream(Transport::Unix).await?;
@@ -38,6 +46,7 @@ pub async fn added_time(rig: &Rig) -> Result<Vec<Figures>> {
         direct.time(rig.count(CALLS), async || launcher.launch_and_wait(1)).await?;
         ping.time(rig.count(CALLS), async || raw.ping()).await?;
     }
+    check_burst(rig, &device, &stream, 1).await?;
     let [whole, own] = [&through, &direct].map(|side| side.median().value);
     let note = format!("{whole:.1} µs through the daemon, {own:.1} µs direct");
     Ok(vec![Figures::medians(&through.less(&direct), &ping).noting(note).pinned_by(&pinned)])
@@ -71,6 +80,7 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
         through.time(steps, async || launch_and_wait(&stream, &nop, launches).await).await?;
         direct.time(steps, async || launcher.launch_and_wait(launches)).await?;
     }
+    check_burst(rig, &device, &stream, launches).await?;
     let mut figures = Figures::medians(&through, &direct).pinned_by(&pinned);
     let each = figures.floor.value / launches as f64;
     let mut note = format!("a direct launch took {each:.2} µs");
@@ -84,6 +94,7 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
 pub async fn pipelined(rig: &Rig) -> Result<Vec<Figures>> {
     let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
     let nop = rig.nop(&device).await?;
+    check_burst(rig, &device, &stream, rig.count(PIPELINED)).await?;
     beside_tonic(rig, async |count| launch_and_wait(&stream, &nop, count).await).await
 }
 
