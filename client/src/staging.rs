@@ -107,6 +107,8 @@ impl Staging<'_> {
     /// Selects its slot. Returns false if no copy was under way.
     async fn finish_oldest(&mut self) -> Result<bool> {
         let Some((slot, size, done)) = self.copies.pop_front() else { return Ok(false) };
+        // If the chip is the faster, nothing else lets the caller run other work, or give up.
+        tokio::task::yield_now().await;
         done.await.map_err(Error::without_commands)?;
         self.host.select(slot, size).map(|()| true)
     }

@@ -18,6 +18,9 @@ use crate::process::{Uninherited, runtime};
 /// How long Ctrl-C can go unnoticed.
 const SIGNAL_CHECK_PERIOD: Duration = Duration::from_millis(50);
 
+/// Lets a daemon that answers hear of a release, even if the process is about to exit.
+const BACKGROUND_PATIENCE: Duration = Duration::from_millis(100);
+
 type Work = BoxFuture<'static, Result<Output>>;
 
 #[pyclass(frozen, generic, module = "npud._native")]
@@ -77,6 +80,21 @@ impl Call {
         }
         *self.0.get()?.lock() = Some(work);
         Ok(None)
+    }
+
+    /// Runs the calls in turn, whatever becomes of them. What it gives waits only briefly for that.
+    #[staticmethod]
+    fn in_background(calls: Vec<Bound<'_, Self>>) -> PyResult<Self> {
+        let works: Vec<_> = calls.iter().map(|call| call.get().take()).collect::<Result<_>>()?;
+        let task = runtime()?.spawn(async {
+            for work in works {
+                let _ = work.await;
+            }
+        });
+        Ok(Self::new(async {
+            let _ = tokio::time::timeout(BACKGROUND_PATIENCE, task).await;
+            Ok(())
+        }))
     }
 
     fn cancel(&self) {

@@ -42,6 +42,15 @@ impl Place {
         self.after(0)
     }
 
+    /// The bytes from here to the end of its buffer or heap.
+    pub fn room(&self) -> u64 {
+        let size = match &self.base {
+            Base::Buffer(buffer) => buffer.size(),
+            Base::Heap(team, _) => team.heap().size(),
+        };
+        size.saturating_sub(self.offset)
+    }
+
     pub fn after(&self, bytes: u64) -> npud_client::Address<'_> {
         let offset = self.offset.saturating_add(bytes);
         match &self.base {

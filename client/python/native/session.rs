@@ -44,7 +44,29 @@ impl Session {
         if self.closed.is_cancelled() {
             cell.empty();
         }
-        Slot(Arc::new(Uninherited::new(Contents { session: self.clone(), what, cell })))
+        let (session, closed) = (self.clone(), self.closed.child_token());
+        Slot(Arc::new(Uninherited::new(Contents { session, closed, what, cell })))
+    }
+
+    /// A command's result if it has arrived, even after the client is closed.
+    pub async fn result<T>(
+        &self,
+        command: impl Future<Output = npud_client::Result<T>>,
+    ) -> Result<T> {
+        tokio::select! {
+            biased;
+            result = command => result.map_err(|error| match error.kind() {
+                ErrorKind::Cancelled | ErrorKind::Unavailable if self.closed.is_cancelled() => {
+                    Failure::Closed("client")
+                }
+                _ => error.into(),
+            }),
+            () = self.closed.cancelled() => Err(Failure::Closed("client")),
+        }
+    }
+
+    fn blame(&self, what: &'static str) -> Failure {
+        Failure::Closed(if self.closed.is_cancelled() { "client" } else { what })
     }
 
     /// Ends its calls, and drops what its slots hold.
@@ -60,6 +82,8 @@ pub struct Slot<T>(Arc<Uninherited<Contents<T>>>);
 
 struct Contents<T> {
     session: Session,
+    /// Ends its calls, whose clones of the value would put off its release.
+    closed: CancellationToken,
     what: &'static str,
     cell: Arc<Mutex<Option<T>>>,
 }
@@ -70,18 +94,34 @@ impl<T: Clone + Send + 'static> Slot<T> {
     }
 
     pub fn get(&self) -> Result<T> {
-        let Contents { session, what, cell } = self.0.get()?;
-        let closed =
-            || Failure::Closed(if session.closed.is_cancelled() { "client" } else { what });
-        cell.lock().clone().ok_or_else(closed)
+        let Contents { session, what, cell, .. } = self.0.get()?;
+        cell.lock().clone().ok_or_else(|| session.blame(what))
     }
 
-    /// Gives nothing in a forked child.
+    /// Lets its calls go on. Gives nothing in a forked child.
     pub fn take(&self) -> Option<T> {
         self.0.get().ok()?.cell.lock().take()
     }
 
-    /// Work on the value, which ends early if the client is closed.
+    /// Ends `work` early if this or its client is closed.
+    pub fn while_open<F, R>(
+        &self,
+        work: F,
+    ) -> Result<impl Future<Output = Result<R>> + use<T, F, R>>
+    where
+        F: Future<Output = Result<R>>,
+    {
+        let Contents { session, closed, what, .. } = self.0.get()?;
+        let (session, closed, what) = (session.clone(), closed.clone(), *what);
+        Ok(async move {
+            let outcome = closed.run_until_cancelled(work).await;
+            // A failure that the closing caused is reported as the closing.
+            let outcome = outcome.filter(|outcome| outcome.is_ok() || !closed.is_cancelled());
+            outcome.unwrap_or_else(|| Err(session.blame(what)))
+        })
+    }
+
+    /// Work on the value, for as long as it is open.
     pub fn call<F, R>(&self, work: impl FnOnce(T) -> F) -> Result<Call>
     where
         F: Future<Output = Result<R>> + Send + 'static,
@@ -96,16 +136,16 @@ impl<T: Clone + Send + 'static> Slot<T> {
         F: Future<Output = Result<R>> + Send + 'static,
         R: Outcome,
     {
-        let session = self.session()?;
-        let work = session.closed.clone().run_until_cancelled_owned(work(self.get()?, session));
-        Ok(Call::new(async { work.await.unwrap_or(Err(Failure::Closed("client"))) }))
+        Ok(Call::new(self.while_open(work(self.get()?, self.session()?))?))
     }
 
-    /// Empties it, and waits for `release`. What went with the daemon counts as released.
+    /// Empties it, ends its calls, and waits for `release`. What went with the daemon counts as
+    /// released.
     pub fn close<F>(&self, release: impl FnOnce(T) -> F) -> Call
     where
         F: Future<Output = npud_client::Result<()>> + Send + 'static,
     {
+        self.0.get().iter().for_each(|contents| contents.closed.cancel());
         let release = self.take().map(release);
         Call::new(async {
             let Some(release) = release else { return Ok(()) };

@@ -1,10 +1,12 @@
 //! Streams, the results of their commands, and events.
 
+use bytes::Bytes;
 use futures_util::future::{BoxFuture, Shared};
 use futures_util::{FutureExt, TryFutureExt};
 use npud_client::MarkKind;
 use npud_proto::MAX_INLINE_BYTES;
 use pyo3::prelude::*;
+use tokio::task::yield_now;
 
 use crate::call::Call;
 use crate::command::{self, Condition, Place, Signal, Transfer};
@@ -12,6 +14,7 @@ use crate::error::{Failure, Result};
 use crate::launch::{Launch, in_seconds};
 use crate::names::{Seconds, duration, variant};
 use crate::output::{Outcome, Output};
+use crate::process::Uninherited;
 use crate::session::{Session, Slot};
 use crate::span::{Array, Span};
 
@@ -20,8 +23,23 @@ pub struct Stream(pub Slot<npud_client::Stream>);
 
 #[pymethods]
 impl Stream {
+    /// Yields after each 2 MiB, for Ctrl-C and the event loop.
     fn write(&self, dst: Place, data: Array) -> Result<Call> {
-        self.0.call(async move |stream| Ok(stream.write(dst.address(), data.copy()).await?))
+        self.0.call(async move |stream| {
+            if data.as_ref().len() <= MAX_INLINE_BYTES {
+                return Ok(stream.write(dst.address(), data.copy()).await?);
+            }
+            if data.as_ref().len() as u64 > dst.room() {
+                // Given the whole, the client crate refuses it before any piece is queued.
+                return Ok(stream.write(dst.address(), data.lend()).await?);
+            }
+            let starts = (0..).step_by(MAX_INLINE_BYTES);
+            for (start, piece) in starts.zip(data.as_ref().chunks(MAX_INLINE_BYTES)) {
+                stream.write(dst.after(start), Bytes::copy_from_slice(piece)).await?;
+                yield_now().await;
+            }
+            Ok(())
+        })
     }
 
     /// Reads any amount, as one command for each 2 MiB.
@@ -35,11 +53,14 @@ impl Stream {
             let gather = async move {
                 let mut bytes = Vec::with_capacity(usize::try_from(size).unwrap_or_default());
                 for read in reads {
-                    bytes.extend_from_slice(&read.await?);
+                    if !bytes.is_empty() {
+                        yield_now().await;
+                    }
+                    bytes.extend_from_slice(&session.result(read).await?);
                 }
                 Ok(Span::from(bytes))
             };
-            Ok(Pending::new(&session, gather))
+            Ok(Pending::keep(gather))
         })
     }
 
@@ -134,13 +155,17 @@ impl Stream {
     }
 
     fn close(&self) -> Call {
-        self.0.discard()
+        self.0.close(|stream| {
+            // A waiting call keeps its clone until its next poll, too late to stop the commands.
+            let _ = stream.cancel().now_or_never();
+            async { Ok(()) }
+        })
     }
 }
 
-/// A wait for it can be interrupted, and begun again.
+/// A wait for it can be interrupted, and begun again. It holds no handle, and outlives its client.
 #[pyclass(frozen, generic, module = "npud._native")]
-pub struct Pending(Slot<Shared<BoxFuture<'static, Result<Kept>>>>);
+pub struct Pending(Uninherited<Shared<BoxFuture<'static, Result<Kept>>>>);
 
 /// A result that can be handed over many times.
 type Kept = std::sync::Arc<dyn Fn() -> Output + Send + Sync>;
@@ -150,15 +175,22 @@ impl Pending {
         session: &Session,
         result: impl Future<Output = npud_client::Result<T>> + Send + 'static,
     ) -> Self {
+        let session = session.clone();
+        Self::keep(async move { session.result(result).await })
+    }
+
+    fn keep<T: Outcome + Clone + Sync>(
+        result: impl Future<Output = Result<T>> + Send + 'static,
+    ) -> Self {
         let keep = |value: T| std::sync::Arc::new(move || Output::of(value.clone())) as Kept;
-        Self(session.slot("result", result.map_ok(keep).err_into().boxed().shared()))
+        Self(Uninherited::new(result.map_ok(keep).boxed().shared()))
     }
 }
 
 #[pymethods]
 impl Pending {
     fn result(&self) -> Result<Call> {
-        self.0.call(async |result| Ok(result.await?()))
+        Ok(Call::new(self.0.get()?.clone().map_ok(|kept| kept())))
     }
 }
 

@@ -66,7 +66,9 @@ impl Team {
         R: Outcome,
     {
         let team = self.get()?;
-        self.slot.call(|_| work(team))
+        let Some(stream) = &self.stream else { return self.slot.call(|_| work(team)) };
+        let work = stream.while_open(work(team))?;
+        self.slot.call(|_| work)
     }
 }
 

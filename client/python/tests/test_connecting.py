@@ -78,6 +78,7 @@ def test_bad_addresses_and_files_name_their_cause(site, monkeypatch):
         ("NPUD_TLS_KEY", f"tls://{address}", None),
         ("is not a socket's path", f"http://{address}", None),
         ("is not a socket's path", "", None),
+        (f"write tls://{address} or tcp://{address}", address, None),
         ("is not IP:PORT", "tcp://127.0.0.1", None),
         ("is not HOST:PORT", "tls://127.0.0.1", tls),
         ("`tls` was given", f"tcp://{address}", tls),

@@ -29,6 +29,26 @@ def test_a_stream_moves_more_than_one_command_holds(device):
     assert np.array_equal(stream.read(buffer, np.int32).result(), np.append(data[:-1], 0))
 
 
+def test_a_large_write_that_does_not_fit_queues_nothing(device):
+    buffer, stream = device.upload(np.zeros(5 << 20, np.uint8)), device.create_stream()
+    with pytest.raises(npud.OutOfRangeError):
+        stream.write(buffer.at(1), np.ones(5 << 20, np.uint8))
+    assert not stream.read(buffer).result().any()
+
+
+def test_a_result_that_has_arrived_outlives_its_client(npud_daemon):
+    data = np.arange(3 << 19, dtype=np.int32)
+    with npud_daemon.connect() as client:
+        device = client.device(0)
+        buffer = device.upload(data)
+        never = device.create_stream().wait(buffer, "==", -1)
+        with device.create_stream() as stream:
+            read, fetched = stream.read(buffer, np.int32), stream.fetch(buffer.at(8))
+    assert np.array_equal(read.result(), data) and fetched.result() == 2
+    with pytest.raises(npud.ClosedError, match="client"):
+        never.result()
+
+
 def test_a_result_keeps_its_stream(client, device):
     word = device.allocate(4)
     waited = device.create_stream().wait(word, "==", 1)

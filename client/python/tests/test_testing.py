@@ -1,3 +1,5 @@
+import os
+
 import pytest
 from support import run
 
@@ -32,6 +34,22 @@ def test_stopping_removes_the_daemon():
     assert daemon.process.returncode == 0 and not daemon.socket.parent.exists()
     with pytest.raises(npud.UnavailableError, match=str(daemon.socket)):
         daemon.connect()
+
+
+def test_a_daemon_outlives_ctrl_c_and_a_fork_but_not_its_script():
+    pid, folder = run("""
+        from npud.testing import SimulatedDaemon
+        os.setsid()
+        signal.signal(signal.SIGINT, lambda *_: None)
+        daemon = SimulatedDaemon(devices=1)
+        os.killpg(os.getpid(), signal.SIGINT)
+        if os.fork() == 0:
+            sys.exit()
+        os.wait()
+        assert len(daemon.connect().devices()) == 1
+        print(daemon.process.pid, daemon.socket.parent)
+    """).split(maxsplit=1)
+    assert not os.path.exists(f"/proc/{pid}") and not os.path.exists(folder)
 
 
 def test_a_violation_fails_the_test():

@@ -10,7 +10,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _native
 from ._arrays import Form, HostData, Shape, as_bytes, room_after
-from ._calls import Mode, Resource, Session, operation
+from ._calls import Mode, Releases, Resource, Session, operation
 from ._local import Mapping
 from ._names import Grant
 
@@ -50,8 +50,8 @@ class Buffer(Resource[Mode]):
     def __repr__(self) -> str:
         return f"<npud.Buffer {self.handle}: {self.size} bytes on device {self.device}>"
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     def at(self, offset: int) -> Address:
         """The place `offset` bytes in."""
@@ -130,8 +130,8 @@ class Attachment(Resource[Mode]):
         self._session, self._native = session, native
         self.ipc_name, self.size = native.ipc_name, native.size
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     @operation
     async def renew(self, time_limit: float = 60) -> None:

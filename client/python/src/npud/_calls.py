@@ -7,7 +7,7 @@ import functools
 import itertools
 import weakref
 from collections.abc import Callable, Coroutine
-from typing import Any, Concatenate, Generic, ParamSpec, Protocol, cast, overload
+from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, cast, overload
 
 from typing_extensions import Self, TypeVar
 
@@ -26,6 +26,7 @@ Mode = TypeVar("Mode", default=Blocking)
 T = TypeVar("T")
 R_co = TypeVar("R_co", covariant=True)
 P = ParamSpec("P")
+Releases: TypeAlias = list[_native.Call[None]]
 
 
 class _Waiters:
@@ -111,6 +112,13 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
     raise AssertionError("a blocking call never suspends")
 
 
+def unless_interrupted(releases: Releases, cause: BaseException | None) -> Releases:
+    """What to wait for. Ctrl-C or a cancellation must get past a daemon that does not answer."""
+    if cause is None or isinstance(cause, Exception):
+        return releases
+    return [_native.Call.in_background(releases)]
+
+
 class Resource(Connected[Mode]):
     """What is released by `close`, by the end of a `with` block, or when it is collected."""
 
@@ -126,35 +134,41 @@ class Resource(Connected[Mode]):
         """Release it. A second call does nothing, and so does one in a forked child."""
         await self._close()
 
-    async def _close(self) -> None:
-        self._closed = True
-        await self._release()
+    async def _close(self, cause: BaseException | None = None) -> None:
+        for call in unless_interrupted(self._begin_close(), cause):
+            await self._finish(call)
 
-    async def _release(self) -> None:
+    def _begin_close(self) -> Releases:
+        self._closed = True
+        return self._release()
+
+    def _release(self) -> Releases:
         raise NotImplementedError
 
     async def _conclude(self) -> None:
         """What a `with` block does before it closes this, if it ends without an exception."""
 
-    async def _exit(self, failed: bool) -> None:
+    async def _exit(self, cause: BaseException | None) -> None:
         try:
-            if not failed and not self.closed:
+            if cause is None and not self.closed:
                 await self._conclude()
-        finally:
-            await self._close()
+        except BaseException as error:
+            await self._close(error)
+            raise
+        await self._close(cause)
 
     def __enter__(self) -> Self:
         if not self._session.blocking:
             raise TypeError("this comes from npud.connect_async(), and needs `async with`")
         return self
 
-    def __exit__(self, exception_type: object, *_: object) -> None:
-        _run(self._exit(exception_type is not None))
+    def __exit__(self, _type: object, cause: BaseException | None, *_: object) -> None:
+        _run(self._exit(cause))
 
     async def __aenter__(self) -> Self:
         if self._session.blocking:
             raise TypeError("this comes from npud.connect(), and needs a plain `with`")
         return self
 
-    async def __aexit__(self, exception_type: object, *_: object) -> None:
-        await self._exit(exception_type is not None)
+    async def __aexit__(self, _type: object, cause: BaseException | None, *_: object) -> None:
+        await self._exit(cause)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 from . import _native
 from ._arrays import Form, HostData, as_bytes
 from ._buffer import Address, Buffer, Place
-from ._calls import Mode, Resource, operation
+from ._calls import Mode, Releases, Resource, operation
 
 if TYPE_CHECKING:
     from ._kernels import Launch
@@ -59,8 +59,8 @@ class Commands(Resource[Mode]):
 
     _native: _native.Client | _native.Stream
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     @operation
     async def copy(self, dst: Place, src: Place | HostData, size: int | None = None) -> None:

@@ -1,6 +1,7 @@
 """From an address to a client."""
 
 import os
+import re
 from typing import NamedTuple, TypeAlias
 
 from . import _native
@@ -53,6 +54,9 @@ def _dial(address: StrPath | None, tls: Tls | None) -> _native.Call[_native.Clie
         raise _bad_address(f"`tls` was given, but {address!r} is not tls://HOST:PORT")
     if scheme == "tcp":
         return _native.connect_plain_tcp(rest)
+    if re.fullmatch(r"[^/]+:\d+", address) and not os.path.exists(address):
+        hint = f"for a network address, write tls://{address} or tcp://{address}"
+        raise _bad_address(f"there is no socket {address!r}; {hint}")
     if scheme == "unix" and rest:
         return _native.connect_unix(rest)
     raise _bad_address(f"{address!r} is not a socket's path, tls://HOST:PORT or tcp://IP:PORT")

@@ -11,7 +11,7 @@ import numpy as np
 from . import _native
 from ._arrays import HostData, as_bytes
 from ._buffer import Address, Buffer, Place
-from ._calls import Mode, Resource, Session
+from ._calls import Mode, Releases, Resource, Session
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,10 +32,10 @@ class Module(Resource[Mode]):
         self._session, self._native = session, native
         self._functions: dict[str | int, Function] = {}
 
-    async def _release(self) -> None:
+    def _release(self) -> Releases:
         for function in self._functions.values():
             function._native.close()
-        await self._finish(self._native.close())
+        return [self._native.close()]
 
     @property
     def function_names(self) -> list[str]:

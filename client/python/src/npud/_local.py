@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from . import _dtypes, _native
 from ._arrays import Form, HostData, Shape, as_bytes, room_after, row_major_strides
-from ._calls import Mode, Resource, Session, operation
+from ._calls import Mode, Releases, Resource, Session, operation
 from ._tensor import Tensor
 from .errors import Error
 
@@ -31,8 +31,8 @@ class LocalMemory(Resource[Mode]):
     def __repr__(self) -> str:
         return f"<npud.{type(self).__name__}: {self.size} bytes on device {self.device}>"
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     @operation
     async def tensor(
@@ -67,6 +67,6 @@ class Mapping(LocalMemory[Mode]):
         """Wait until the memory can no longer be relied on, and give the cause.
 
         Its reason is `OWNER_GONE`, `REVOKED` or `EVICTED`, or else the daemon has gone. After
-        `timeout` seconds this gives None.
+        `timeout` seconds this gives None. Closing the mapping ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost([self._native], timeout))

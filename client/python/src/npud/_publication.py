@@ -2,7 +2,7 @@
 
 from . import _native
 from ._buffer import Buffer
-from ._calls import Mode, Resource, Session, operation
+from ._calls import Mode, Releases, Resource, Session, operation
 from ._names import Grant
 
 
@@ -20,9 +20,8 @@ class Publication(Resource[Mode]):
     ) -> None:
         self._session, self._native, self.buffer = session, native, Buffer(session, buffer)
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
-        await self.buffer._close()
+    def _release(self) -> Releases:
+        return [self._native.close(), *self.buffer._begin_close()]
 
     @operation
     async def grant(self, grant: Grant) -> None:

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import _native
 from ._buffer import Buffer
-from ._calls import Connected, Mode, Resource, Session, operation
+from ._calls import Connected, Mode, Releases, Resource, Session, operation, unless_interrupted
 from ._names import Grant, Name
 from ._packing import Plan, TensorInfo
 from ._tensor import Tensor
@@ -54,6 +54,14 @@ async def fill(
 ) -> None:
     """Commit the draft with the plan's tensors, or else leave nothing behind."""
     buffers: list[_native.Buffer] = []
+
+    async def release(cause: BaseException | None) -> None:
+        releases = [draft.close(), *(buffer.close() for buffer in buffers)]
+        for call in unless_interrupted(releases, cause):
+            # An interrupted commit may have gone through, and then the buffers are the set's.
+            with contextlib.suppress(Error):
+                await client._finish(call)
+
     try:
         for size in plan.buffer_sizes:
             buffers.append(
@@ -63,11 +71,10 @@ async def fill(
         for index, offset, data in plan.writes():
             await client._finish(buffers[index].write(offset, data))
         await client._finish(draft.commit(metadata, grants))
-    finally:
-        for closing in [draft.close(), *(buffer.close() for buffer in buffers)]:
-            # An interrupted commit may have gone through, and then the buffers are the set's.
-            with contextlib.suppress(Error):
-                await client._finish(closing)
+    except BaseException as error:
+        await release(error)
+        raise
+    await release(None)
 
 
 class ResidentSet(Resource[Mode]):
@@ -83,8 +90,8 @@ class ResidentSet(Resource[Mode]):
         self.info, self.metadata = set_info(native.summary()), native.metadata()
         self.buffers = [Buffer(session, buffer) for buffer in native.buffers()]
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     @operation
     async def manifest(self) -> list[TensorInfo]:
@@ -135,10 +142,9 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
     def __repr__(self) -> str:
         return f"<npud.AttachedSet {self.info.name.name!r}: {self.info.tensor_count} tensors>"
 
-    async def _release(self) -> None:
+    def _release(self) -> Releases:
         self._tensors = {}
-        for mapping in self._mappings:
-            await self._finish(mapping.close())
+        return [mapping.close() for mapping in self._mappings]
 
     @property
     def _open_tensors(self) -> dict[str, Tensor]:
@@ -164,6 +170,6 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
         """Wait until its memory can no longer be relied on, and give the cause.
 
         Its reason is `EVICTED` or `REVOKED`, or else the daemon has gone. After `timeout` seconds
-        this gives None.
+        this gives None. Closing the set ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))

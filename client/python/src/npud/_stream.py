@@ -12,7 +12,7 @@ from typing_extensions import TypeVar
 from . import _native
 from ._arrays import Form, HostData, Shape, as_bytes
 from ._buffer import Place, room_at
-from ._calls import Connected, Mode, Resource, Session, operation
+from ._calls import Connected, Mode, Releases, Resource, Session, operation
 from ._commands import Commands, Comparison, Condition
 from ._kernels import Launch
 from ._native import Stream as NativeStream
@@ -46,8 +46,8 @@ class Event(Resource[Mode]):
     def __init__(self, session: Session[Mode], native: _native.Event) -> None:
         self._session, self._native = session, native
 
-    async def _release(self) -> None:
-        await self._finish(self._native.close())
+    def _release(self) -> Releases:
+        return [self._native.close()]
 
     @operation
     async def wait(self, timeout: float | None = None) -> None:
@@ -77,7 +77,10 @@ class Stream(Commands[Mode]):
 
     @operation
     async def write(self, dst: Place, data: HostData) -> None:
-        """Write an array of any size. It has been copied when this returns."""
+        """Write an array of any size. It has been copied when this returns.
+
+        If this is interrupted or cancelled, a prefix of the array may have been queued.
+        """
         await self._finish(self._native.write(dst, as_bytes(data)))
 
     @operation

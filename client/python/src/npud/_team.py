@@ -13,7 +13,7 @@ from numpy.typing import DTypeLike, NDArray
 from . import _native
 from ._arrays import Form, HostData, as_array, as_bytes, plain_dtype
 from ._buffer import Address, Buffer, Place
-from ._calls import Mode, Resource, Session, operation
+from ._calls import Mode, Releases, Resource, Session, operation
 from ._commands import Comparison, Signal
 from ._stream import Stream
 from .errors import InvalidArgumentError
@@ -101,11 +101,9 @@ class Team(Resource[Mode]):
     async def _conclude(self) -> None:
         await self._finish(self._native.barrier())
 
-    async def _release(self) -> None:
+    def _release(self) -> Releases:
         self._seat.left = True
-        await self._finish(self._native.close())
-        await self._seat.stream._close()
-        await self.heap._close()
+        return [self._native.close(), *self._seat.stream._begin_close(), *self.heap._begin_close()]
 
     def on_stream(self, stream: Stream[Mode]) -> Team[Mode]:
         """The same PE, with its operations on another stream."""

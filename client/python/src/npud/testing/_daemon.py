@@ -48,7 +48,9 @@ def _host(pid: int, *hardware: object) -> Path:
 
 
 class SimulatedDaemon:
-    """A new `npud serve --sim` on a private socket. It runs until `stop`, or the end of `with`.
+    """A new `npud serve --sim` on a private socket.
+
+    It runs until `stop`, the end of `with`, or this interpreter's exit. Ctrl-C does not reach it.
 
     `args` are further flags of `npud serve`, and `env` further variables, such as
     `NPUD_SIM_FAULTS`. One process can map memory from only one combination of `devices`, `soc`
@@ -85,7 +87,13 @@ class SimulatedDaemon:
         command = [program, "serve", "--sim", "--socket", self.socket, *args]
         with (self._folder / "log").open("wb") as log:
             self.process = subprocess.Popen(
-                command, env=self._env, stdin=subprocess.DEVNULL, stdout=log, stderr=log
+                command,
+                env=self._env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                # A terminal sends Ctrl-C to its whole foreground group.
+                start_new_session=True,
             )
         try:
             self._wait_until_it_serves()
@@ -94,6 +102,7 @@ class SimulatedDaemon:
             self.process.wait()
             shutil.rmtree(self._folder)
             raise
+        atexit.register(self.stop)
 
     def _wait_until_it_serves(self) -> None:
         deadline = time.monotonic() + _PATIENCE_SECONDS
@@ -129,6 +138,7 @@ class SimulatedDaemon:
         """Stop it, and raise `DaemonError` if it had failed or there are violations."""
         if os.getpid() != self._owner or not self._folder.exists():
             return
+        atexit.unregister(self.stop)
         self.process.terminate()
         try:
             self.process.wait(_PATIENCE_SECONDS)
