@@ -1,5 +1,9 @@
 //! The limit on each count and size that a client controls. docs/api.md lists them.
 
+use std::sync::LazyLock;
+
+use rustix::process::{Resource, getrlimit};
+
 use crate::error::{Code, Error, Result};
 
 #[derive(Clone, Copy)]
@@ -76,6 +80,10 @@ pub const TENSOR_NAME_BYTES: Limit = limit(1024, "bytes in a tensor's name");
 pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
 pub const METADATA_BYTES: Limit =
     limit(npud_proto::MAX_METADATA_BYTES, "bytes of a set's metadata");
+
+/// For the socket, and as many for TCP.
+pub static CONNECTION_SLOTS: LazyLock<usize> =
+    LazyLock::new(|| connections_within(getrlimit(Resource::Nofile).current));
 
 /// How many connections fit in a limit on open files. Each local one takes a socket and a pidfd,
 /// and some files are kept back for CANN and for reading `/proc`.

@@ -3,7 +3,9 @@
 use std::fmt::{self, Debug};
 use std::io::{self, IsTerminal};
 use std::time::SystemTime;
+use std::time::{Duration, Instant};
 
+use parking_lot::Mutex;
 use serde_json::Value;
 use tracing::field::{Field, Visit};
 use tracing::{Event, Level, Subscriber};
@@ -122,5 +124,25 @@ impl Visit for Fields {
 
     fn record_bool(&mut self, field: &Field, value: bool) {
         self.others.push((field.name(), value.into()));
+    }
+}
+
+/// Keeps a warning that clients can cause from flooding the log.
+pub struct Throttle(Mutex<Option<Instant>>);
+
+impl Throttle {
+    const INTERVAL: Duration = Duration::from_secs(10);
+
+    pub const fn new() -> Self {
+        Self(Mutex::new(None))
+    }
+
+    pub fn allows(&self) -> bool {
+        let mut last = self.0.lock();
+        let is_due = last.is_none_or(|last| last.elapsed() >= Self::INTERVAL);
+        if is_due {
+            *last = Some(Instant::now());
+        }
+        is_due
     }
 }

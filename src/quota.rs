@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use crate::error::Result;
+use crate::limits;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Resource {
@@ -45,6 +46,15 @@ impl Resource {
             Self::Leases => "leases",
             Self::Sets => "sets",
             Self::Subscriptions => "subscriptions",
+        }
+    }
+
+    /// Where no rule states one. One user's leak must leave an admin a way in.
+    pub fn default_limit(self) -> u64 {
+        match self {
+            Self::Connections => limits::CONNECTION_SLOTS.div_ceil(2) as u64,
+            Self::Leases => limits::LEASES.most as u64 / 2,
+            _ => u64::MAX,
         }
     }
 

@@ -183,11 +183,15 @@ impl Broker {
         act: impl FnOnce(&Attachment) -> T,
     ) -> Result<T> {
         let caller = peer.process.as_ref().map(|process| process.key());
-        let attachment = self.attachments.get(&handle).filter(|attachment| {
-            (caller.is_some() && attachment.process == caller)
-                || attachment.sponsor.as_ref() == Some(&peer.identity)
-        });
-        attachment.map(|attachment| act(&attachment)).ok_or_else(|| unknown("attachment", handle))
+        let not_found = || unknown("attachment", handle);
+        let attachment = self.attachments.get(&handle).ok_or_else(not_found)?;
+        if (caller.is_some() && attachment.process == caller)
+            || attachment.sponsor.as_ref() == Some(&peer.identity)
+        {
+            return Ok(act(&attachment));
+        }
+        drop(attachment);
+        Err(peer.refused("reach another's attachment", not_found()))
     }
 
     fn end_attachment(&self, handle: u64) {

@@ -9,6 +9,7 @@ use parking_lot::RwLock;
 use super::Call;
 use super::fields::required;
 use super::handles::{Object, Owner};
+use super::identity::{Subject, User};
 use super::share::Share;
 use crate::error::{Code, Error, Result};
 use crate::limits;
@@ -17,8 +18,7 @@ use crate::limits;
 #[derive(Clone, Copy)]
 pub struct Grantee<'a> {
     pub lease: u64,
-    pub uid: Option<u32>,
-    pub gids: &'a [u32],
+    pub subject: &'a Subject,
 }
 
 #[derive(Default)]
@@ -39,8 +39,8 @@ impl Grants {
             access >= needed
                 && match who {
                     Who::Lease(lease) => lease == caller.lease,
-                    Who::Uid(uid) => Some(uid) == caller.uid,
-                    Who::Gid(gid) => caller.gids.contains(&gid),
+                    Who::Uid(uid) => caller.subject.user == User::Uid(uid),
+                    Who::Gid(gid) => caller.subject.is_in_group(gid),
                 }
         })
     }
@@ -97,7 +97,7 @@ impl Target {
 
 impl Call {
     pub(super) fn grantee(&self) -> Grantee<'_> {
-        Grantee { lease: self.lease.id, uid: self.peer.user().uid(), gids: &self.peer.subject.gids }
+        Grantee { lease: self.lease.id, subject: &self.peer.subject }
     }
 
     pub(super) fn not_the_owner(&self, act: &str) -> Error {

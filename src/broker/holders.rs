@@ -53,7 +53,7 @@ impl Holder {
         let usage = self.on(buffer.chip().id);
         match buffer.kind {
             BufferKind::Published | BufferKind::Remote => usage.published_bytes += buffer.size,
-            _ => usage.held_bytes += buffer.size,
+            _ => usage.held_bytes += buffer.allocated_bytes(),
         }
     }
 
@@ -221,9 +221,12 @@ impl Call {
         if id == 0 {
             return Err(Error::missing("lease"));
         }
-        let lease = self.broker.leases.find(id);
-        let lease = lease.filter(|it| self.peer.is_admin() || self.is_own(&it.identity, id));
-        let lease = lease.ok_or_else(|| unknown_lease(id))?;
+        let lease = self.broker.leases.find(id).ok_or_else(|| unknown_lease(id))?;
+        if !self.peer.is_admin() && !self.is_own(&lease.identity, id) {
+            // The id is a secret, so the line leaves it out.
+            self.peer.audit_refusal("kill another's lease", "UNKNOWN_LEASE");
+            return Err(unknown_lease(id));
+        }
         self.peer.audit_admin("kill", format_args!("lease {id} of user {}", lease.identity.user));
         let cause = lease_ended(&format!("user {} killed it", self.peer.user()));
         self.broker.end_lease(&lease, &cause);

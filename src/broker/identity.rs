@@ -40,6 +40,11 @@ pub struct Subject {
 }
 
 impl Subject {
+    /// Most pods run with gid 0, which does not make them the host's group of that number.
+    pub fn is_in_group(&self, gid: u32) -> bool {
+        self.gids.contains(&gid) && (gid != 0 || self.at_home)
+    }
+
     pub fn runs_the_daemon(&self) -> bool {
         let daemon = rustix::process::geteuid().as_raw();
         self.at_home && [User::Uid(0), User::Uid(daemon)].contains(&self.user)

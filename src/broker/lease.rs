@@ -19,6 +19,7 @@ use super::{Broker, Peer};
 use crate::device::Tenant;
 use crate::error::{Code, Error, Result};
 use crate::limits;
+use crate::logging::Throttle;
 use crate::quota::{Charge, Payer, Resource};
 use crate::trace::Origin;
 
@@ -147,6 +148,11 @@ impl Broker {
         resumptions: Option<Resumptions>,
     ) -> Result<Arc<Lease>> {
         if self.leases.by_id.len() >= limits::LEASES.most {
+            static WARNING: Throttle = Throttle::new();
+            if WARNING.allows() {
+                let limit = limits::LEASES.most;
+                tracing::warn!(limit, "the limit on leases is reached; new ones are refused");
+            }
             return Err(limits::LEASES.reached());
         }
         let lease = Arc::new(Lease {

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use npud_proto::v1 as pb;
 
@@ -32,11 +32,17 @@ impl Call {
         let wait = duration(request.wait, "wait")?;
         chip.health.set_drained(true);
         self.peer.audit_admin("drain", format_args!("device {}", chip.id));
-        if wait.is_none() {
-            return Ok(());
-        }
-        let closed = async {
+        let Some(wait) = wait else { return Ok(()) };
+        let start = Instant::now();
+        self.while_leased(async {
+            // The time is checked between tries, so that a slow close is not blamed on users.
             while chip.health.is_drained() && !chip.close_if_unused().await? {
+                if start.elapsed() >= wait {
+                    let users = self.broker.users_of(chip.id).await;
+                    let message =
+                        format!("device {} stays drained, but still has {users}", chip.id);
+                    return Err(Code::DeadlineExceeded.because("STILL_IN_USE", message));
+                }
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
             if chip.health.is_drained() {
@@ -44,15 +50,8 @@ impl Call {
             }
             let message = format!("device {} was undrained before it closed", chip.id);
             Err(Code::Aborted.because("UNDRAINED", message))
-        };
-        match within(wait, self.while_leased(closed)).await {
-            Some(outcome) => outcome,
-            None => {
-                let users = self.broker.users_of(chip.id).await;
-                let message = format!("device {} stays drained, but still has {users}", chip.id);
-                Err(Code::DeadlineExceeded.because("STILL_IN_USE", message))
-            }
-        }
+        })
+        .await
     }
 
     pub fn undrain(&self, device: Option<u32>) -> Result<()> {
@@ -66,39 +65,32 @@ impl Call {
         let chip = self.chip_to_manage(request.device, "reset a chip")?;
         let (id, broker) = (chip.id, &self.broker);
         let _resetting = chip.health.begin_reset()?;
-        let mut closed = within(Some(SETTLING_TIME), chip.close_when_unused()).await;
-        if closed.is_none() && !request.force {
+        let mut closed = chip.close_when_unused(SETTLING_TIME).await?;
+        if !closed && !request.force {
             let users = broker.users_of(id).await;
             let message = format!("device {id} has {users}; only a forced reset destroys that");
             return Err(Code::FailedPrecondition.because("DEVICE_IN_USE", message));
         }
         let forced = if request.force { ", forced" } else { "" };
         self.peer.audit_admin("reset", format_args!("device {id}{forced}"));
-        if closed.is_none() {
+        if !closed {
             let cause = format!("an admin has reset device {id}, and what was on it has gone");
             let cause = Code::Aborted.because("DEVICE_RESET", cause).with("device", id);
-            let emptied = async {
-                // A call that was admitted before the reset may yet add something.
-                loop {
-                    broker.clear_chip(chip, &cause);
-                    if let Some(closed) =
-                        within(Some(SETTLING_TIME), chip.close_when_unused()).await
-                    {
-                        return closed;
-                    }
-                }
-            };
-            closed = within(Some(EMPTYING_TIME), emptied).await;
+            let start = Instant::now();
+            // A call that was admitted before the reset may yet add something.
+            while !closed && start.elapsed() < EMPTYING_TIME {
+                broker.clear_chip(chip, &cause);
+                closed = chip.close_when_unused(SETTLING_TIME).await?;
+            }
         }
-        let Some(closed) = closed else {
+        if !closed {
             let users = broker.users_of(id).await;
             let message = format!(
                 "device {id} was cleared but cannot close: it still has {users}. Drain it, so that \
                  it closes when that ends"
             );
             return Err(Code::DeadlineExceeded.because("STILL_IN_USE", message));
-        };
-        closed?;
+        }
         if chip.health.is_drained() { Ok(()) } else { chip.reopen().await }
     }
 }

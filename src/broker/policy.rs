@@ -75,9 +75,8 @@ impl Whom {
         self.users.contains(&subject.user)
     }
 
-    /// Most pods run with gid 0, which does not make them the host's group of that number.
     fn has_group(&self, subject: &Subject) -> bool {
-        self.gids.iter().any(|gid| subject.gids.contains(gid) && (*gid != 0 || subject.at_home))
+        self.gids.iter().any(|&gid| subject.is_in_group(gid))
     }
 }
 
@@ -117,7 +116,7 @@ impl Policy {
         largest(&|whom| whom.has_user(subject))
             .or_else(|| largest(&|whom| whom.has_group(subject)))
             .or_else(|| largest(&|whom| whom.others))
-            .unwrap_or(u64::MAX)
+            .unwrap_or_else(|| resource.default_limit())
     }
 }
 

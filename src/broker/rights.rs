@@ -47,6 +47,9 @@ impl Peer {
             {
                 "nobody has it outside the daemon's own pid and mount namespaces"
             }
+            _ if matches!(scope, Scope::EveryChip) => {
+                "a [[rights]] rule with no `devices` gives it"
+            }
             _ => "the daemon's [[rights]] rules give it",
         };
         let (user, right) = (self.user(), right.name());

@@ -11,6 +11,7 @@ use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::grants::{Grantee, Grants};
+use super::identity::Subject;
 use super::process::ProcessKey;
 use super::publications::Publication;
 use super::{Broker, Call};
@@ -32,7 +33,7 @@ pub struct Share {
 struct State {
     attached: HashMap<u64, Attached>,
     /// Who got onto the present name's whitelist through a grant. Detaching does not take them off.
-    admitted: HashMap<(ProcessKey, u64), Admitted>,
+    admitted: HashMap<(ProcessKey, u64), Subject>,
     /// `admitted` is cleared of dead processes when it has grown to this.
     prune_at: usize,
     /// The name must go, and the driver has not confirmed that yet.
@@ -47,11 +48,6 @@ struct Attached {
     /// Absent for a process on another server.
     process: Option<ProcessKey>,
     buffer: Option<Arc<Buffer>>,
-}
-
-struct Admitted {
-    uid: Option<u32>,
-    gids: Arc<[u32]>,
 }
 
 /// A request to attach, once it is known who is to be whitelisted.
@@ -131,11 +127,9 @@ impl Share {
         grants: &Grants,
     ) -> Option<impl Future<Output = Result<()>> + use<>> {
         let mut state = self.state.lock();
-        let is_intruder =
-            |(&(process, lease), Admitted { uid, gids }): (&(ProcessKey, u64), &Admitted)| {
-                !grants.allow(Grantee { lease, uid: *uid, gids }, Access::Attach)
-                    && process.is_alive()
-            };
+        let is_intruder = |(&(process, lease), subject): (&(ProcessKey, u64), &Subject)| {
+            !grants.allow(Grantee { lease, subject }, Access::Attach) && process.is_alive()
+        };
         if !state.name_is_tainted && !state.admitted.iter().any(is_intruder) {
             return None;
         }
@@ -264,9 +258,7 @@ impl State {
             self.admitted.retain(|(process, _), _| process.is_alive());
             self.prune_at = 2 * self.admitted.len() + 64;
         }
-        let admitted =
-            Admitted { uid: call.peer.user().uid(), gids: call.peer.subject.gids.clone() };
-        self.admitted.insert((process, call.lease.id), admitted);
+        self.admitted.insert((process, call.lease.id), call.peer.subject.clone());
     }
 }
 

@@ -2,18 +2,28 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use anyhow::{anyhow, bail};
+use clap::parser::ValueSource;
+use clap::{ArgMatches, Args, Command, FromArgMatches};
 use npud_client::{Client, Device, Name, SharedUser, Tls};
 
+/// Under socket activation a connection succeeds whether or not the daemon ever starts. The doctor
+/// gives up sooner, with its own advice.
+const CONNECT_TIME: Duration = Duration::from_secs(15);
+
 /// Where a client finds the daemon.
+pub struct Target(Ways);
+
 #[derive(clap::Args)]
 #[command(next_help_heading = "Finding the daemon")]
-pub struct Target {
+struct Ways {
     /// The daemon's Unix socket
     #[arg(long, env = "NPUD_SOCKET", default_value = npud_proto::DEFAULT_SOCKET, value_name = "PATH")]
     socket: PathBuf,
     /// Use the daemon's --listen address in place of its socket, with mutual TLS
-    #[arg(long, env = "NPUD_ADDRESS", value_name = "HOST:PORT", requires_all = ["tls_ca", "tls_cert", "tls_key"])]
+    #[arg(long, env = "NPUD_ADDRESS", value_name = "HOST:PORT")]
     address: Option<String>,
     /// The CA of the daemon's certificate, in PEM
     #[arg(long, env = "NPUD_TLS_CA", value_name = "FILE")]
@@ -32,18 +42,56 @@ pub struct Target {
     plain_tcp: Option<SocketAddr>,
 }
 
-impl Target {
-    pub async fn connect(&self) -> npud_client::Result<Client> {
-        if let Some(address) = self.plain_tcp {
-            return Client::connect_plain_tcp(address).await;
+impl FromArgMatches for Target {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let is_flag = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
+        let mut ways = Ways::from_arg_matches(matches)?;
+        if is_flag("socket") && !is_flag("address") {
+            ways.address = None;
         }
-        let (Some(address), Some(ca), Some(cert), Some(key)) =
-            (&self.address, &self.tls_ca, &self.tls_cert, &self.tls_key)
+        Ok(Self(ways))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|target| *self = target)
+    }
+}
+
+impl Args for Target {
+    fn augment_args(command: Command) -> Command {
+        Ways::augment_args(command)
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Ways::augment_args_for_update(command)
+    }
+}
+
+impl Target {
+    pub async fn connect(&self) -> anyhow::Result<Client> {
+        tokio::time::timeout(CONNECT_TIME, self.0.connect()).await.map_err(|_| {
+            anyhow!(
+                "the daemon did not answer within {CONNECT_TIME:?}; see `systemctl status npud` \
+                 on its host"
+            )
+        })?
+    }
+}
+
+impl Ways {
+    async fn connect(&self) -> anyhow::Result<Client> {
+        if let Some(address) = self.plain_tcp {
+            return Ok(Client::connect_plain_tcp(address).await?);
+        }
+        let Some(address) = &self.address else {
+            return Ok(Client::connect_unix(&self.socket).await?);
+        };
+        let (Some(ca), Some(cert), Some(key)) = (&self.tls_ca, &self.tls_cert, &self.tls_key)
         else {
-            return Client::connect_unix(&self.socket).await;
+            bail!("--address, or NPUD_ADDRESS, needs --tls-ca, --tls-cert and --tls-key");
         };
         let tls = self.tls_name.iter().fold(Tls::from_files(ca, cert, key)?, Tls::with_server_name);
-        Client::connect_tls(address, &tls).await
+        Ok(Client::connect_tls(address, &tls).await?)
     }
 }
 

@@ -46,6 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
         return Ok(report(&config, &access)?);
     }
     logging::start(config.options.log.clone(), config.options.log_format);
+    log_warnings(&access);
     // Each local client takes a socket and a pidfd.
     let most_files = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
@@ -57,6 +58,10 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     let outcome = runtime.block_on(serve(&args, &config, access));
     runtime.shutdown_background();
     outcome
+}
+
+fn log_warnings(access: &Access) {
+    access.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
 }
 
 /// Prints each setting that is not left at its default, and where it came from.
@@ -72,6 +77,9 @@ fn report(config: &Config, access: &Access) -> io::Result<()> {
     if !rights.is_empty() || !quotas.is_empty() {
         writeln!(output, "Rules: {} of rights, {} of quotas.", rights.len(), quotas.len())?;
     }
+    for warning in &access.warnings {
+        writeln!(output, "Warning: {}", table::printable(warning))?;
+    }
     writeln!(output, "The configuration is valid.")
 }
 
@@ -85,6 +93,12 @@ fn reload(
     // Looking up a user's name may ask a server.
     let load = || Config::load(args.config.as_deref(), &args.flags);
     let (config, access) = tokio::task::block_in_place(load)?;
+    // The old certificates would stay in force, and with them a caller who has been revoked.
+    ensure!(
+        tls.is_none() || access.tls.is_some(),
+        "the daemon listens with TLS until it restarts, so `listen` must stay set"
+    );
+    log_warnings(&access);
     let keys = config.needing_restart(running);
     if !keys.is_empty() {
         tracing::warn!(?keys, "these settings change only at a restart");
@@ -135,7 +149,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         );
     }
     let host = Host::start(acl).context("could not list the NPUs")?;
-    ensure!(!host.chips().is_empty(), "CANN sees no NPU; `npud serve --sim` needs none");
+    ensure!(!host.chips().is_empty(), "CANN sees no NPU; {}", advice_on_no_chips());
     let first = host.chips()[0].facts.clone();
     let devices: Vec<_> = host.chips().iter().map(|chip| chip.id).collect();
 
@@ -186,6 +200,14 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         tracing::warn!("a chip is still busy; leaving it to the driver");
     }
     Ok(())
+}
+
+fn advice_on_no_chips() -> String {
+    let variable = npud_client::VISIBLE_DEVICES;
+    match std::env::var_os(variable) {
+        Some(ids) => format!("{variable} is {ids:?}, and its ids must exist and ascend"),
+        None => "`npud serve --sim` needs none".to_owned(),
+    }
 }
 
 fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {

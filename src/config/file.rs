@@ -81,12 +81,16 @@ impl File {
     }
 }
 
-/// The near match of a misspelt word, or else all the choices.
-pub fn suggestion(word: &str, known: &[&str]) -> String {
+pub fn near_match<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
     let likeness = |other: &str| strsim::jaro_winkler(&word, &other.to_lowercase());
     let nearest = known.iter().max_by(|one, other| likeness(one).total_cmp(&likeness(other)));
-    match nearest.filter(|nearest| likeness(nearest) > 0.8) {
+    nearest.copied().filter(|nearest| likeness(nearest) > 0.8)
+}
+
+/// The near match of a misspelt word, or else all the choices.
+pub fn suggestion(word: &str, known: &[&str]) -> String {
+    match near_match(word, known) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
         None => format!("expected one of {}", known.join(", ")),
     }

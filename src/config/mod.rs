@@ -61,6 +61,8 @@ pub struct Config {
 pub struct Access {
     pub policy: Policy,
     pub tls: Option<Tls>,
+    /// What looks like a mistake, but stops nothing.
+    pub warnings: Vec<String>,
 }
 
 pub struct Stated {
@@ -104,11 +106,12 @@ impl Config {
         settle_conflicts(&parser, &mut stated)?;
         let config = Self { options: parse(parser, &stated)?, stated };
         config.check()?;
-        let tls = config.load_tls()?;
-        Ok((config, Access { policy, tls }))
+        let mut warnings = misspelt_variables();
+        let tls = config.load_tls(&mut warnings)?;
+        Ok((config, Access { policy, tls, warnings }))
     }
 
-    fn load_tls(&self) -> anyhow::Result<Option<Tls>> {
+    fn load_tls(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Tls>> {
         let Options { listen, server_cert, server_key, client_ca, client_crl, .. } = &self.options;
         let Some(address) = listen else { return Ok(None) };
         let (Some(cert), Some(key), Some(ca)) = (server_cert, server_key, client_ca) else {
@@ -119,7 +122,7 @@ impl Config {
                 self.stated["listen"].place
             );
         };
-        Tls::load(cert, key, ca, client_crl.as_deref()).map(Some)
+        Tls::load(cert, key, ca, client_crl.as_deref(), warnings).map(Some)
     }
 
     /// What concerns several settings at once.
@@ -150,6 +153,24 @@ impl Config {
 /// The names of all the variables that configure the daemon.
 pub fn variables() -> Vec<String> {
     parser().get_arguments().map(variable).chain(["NPUD_CONFIG".to_owned()]).collect()
+}
+
+fn misspelt_variables() -> Vec<String> {
+    const PREFIX: &str = "NPUD_";
+    // The clients' variables, and the simulator's, which it checks itself.
+    const OTHERS: [&str; 3] = ["ADDRESS", "TLS_", "SIM_"];
+    let known = variables();
+    // The prefix would make any two of them alike.
+    let known: Vec<_> = known.iter().filter_map(|name| name.strip_prefix(PREFIX)).collect();
+    let complaint = |(name, _): (OsString, _)| {
+        let rest = name.to_str()?.strip_prefix(PREFIX)?;
+        if known.contains(&rest) || OTHERS.iter().any(|start| rest.starts_with(start)) {
+            return None;
+        }
+        let meant = file::near_match(rest, &known)?;
+        Some(format!("the variable {name:?} is ignored; did you mean `{PREFIX}{meant}`?"))
+    };
+    std::env::vars_os().filter_map(complaint).collect()
 }
 
 fn parser() -> Command {

@@ -20,6 +20,9 @@ use crate::trace::{self, Kind, Origin};
 /// The most that one turn of the side thread fills.
 pub(super) const FILL_PIECE: u64 = 256 << 20;
 
+/// CANN gives an allocation of over half of this whole pages of this size.
+const HUGE_PAGE: u64 = 2 << 20;
+
 /// Why a buffer's memory can no longer be used.
 pub(super) type Loss = OnceLock<Error>;
 
@@ -111,8 +114,9 @@ impl Buffer {
     ) -> Result<Arc<Self>> {
         let charge = payer.charge(Resource::DeviceMemory, size)?;
         let buffer = Self::allocate(chip, size, shareable).await?;
+        let taken = if shareable { buffer.memory().size() } else { buffer.allocated_bytes() };
         let padding = payer
-            .charge(Resource::DeviceMemory, buffer.memory().size().saturating_sub(size))
+            .charge(Resource::DeviceMemory, taken.saturating_sub(size))
             .map_err(|error| error.during("the buffer takes whole pages"))?;
         let _ = buffer.charges.set([charge, padding]);
         Ok(buffer)
@@ -171,10 +175,12 @@ impl Buffer {
         Ok(Arc::new(buffer))
     }
 
-    fn allocated_bytes(&self) -> u64 {
+    /// What the daemon has taken from the chip for it.
+    pub fn allocated_bytes(&self) -> u64 {
         match self.kind {
-            BufferKind::Private | BufferKind::Shareable => self.size,
             BufferKind::Published | BufferKind::Remote => 0,
+            _ if self.size > HUGE_PAGE / 2 => self.size.next_multiple_of(HUGE_PAGE),
+            _ => self.size,
         }
     }
 
@@ -185,8 +191,10 @@ impl Buffer {
 
     fn note(&self, name: &'static str, origin: &Origin) {
         trace::note(Kind::Allocation, name, Some(self.chip().id), origin, |record| {
-            (record.size_bytes, record.allocated_bytes) =
-                (self.allocated_bytes(), self.chip().allocated_bytes.load(Ordering::Relaxed));
+            (record.size_bytes, record.allocated_bytes) = (
+                self.allocated_bytes().min(self.size),
+                self.chip().allocated_bytes.load(Ordering::Relaxed),
+            );
         });
     }
 

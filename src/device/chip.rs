@@ -13,6 +13,7 @@ use tokio::sync::Semaphore;
 use super::health::Health;
 use super::import_guard::ImportGuard;
 use super::meter::ChipMeter;
+use super::monitor::probe;
 use super::peers::PeerLinks;
 use super::pool::IdleQueues;
 use super::side::SideThread;
@@ -144,7 +145,7 @@ impl Chip {
     /// Opens and probes a chip that a reset has closed, whether or not a retry is due.
     pub async fn reopen(self: &Arc<Self>) -> Result<()> {
         let chip = self.clone();
-        self.side.run(move || chip.opened().map_or_else(|| chip.open_now(), Ok)?.probe()).await
+        self.side.run(move || probe(&chip.opened().map_or_else(|| chip.open_now(), Ok)?.root)).await
     }
 
     fn use_if_open(&self) -> Option<Arc<OpenChip>> {
@@ -165,10 +166,15 @@ impl Chip {
         let open_root = || {
             let root = Context::new(&Device::open(&self.acl, self.user_id)?)?;
             let group = *self.selected_group.lock();
-            group.map_or(Ok(()), |group| root.select_compute_group(group)).map(|()| root)
+            group.map_or(Ok(()), |group| root.select_compute_group(group))?;
+            // A chip that the runtime has given up may still open.
+            if self.health.has_failed() {
+                probe(&root)?;
+            }
+            Ok(root)
         };
-        let root = open_root().map_err(|error| {
-            Error::from(error)
+        let root = open_root().map_err(|error: Error| {
+            error
                 .or_explained(Code::Unavailable, "DEVICE_UNAVAILABLE")
                 .during(format_args!("could not open device {}", self.id))
         });
@@ -196,11 +202,18 @@ impl Chip {
         self.side.run(move || Ok(chip.close_now_if_idle(Duration::ZERO))).await
     }
 
-    pub async fn close_when_unused(self: &Arc<Self>) -> Result<()> {
-        while !self.close_if_unused().await? {
+    /// Returns whether the chip is closed. `patience` is for its users to leave: the driver's close
+    /// may take longer.
+    pub async fn close_when_unused(self: &Arc<Self>, patience: Duration) -> Result<bool> {
+        let start = Instant::now();
+        loop {
+            let is_last_try = start.elapsed() >= patience;
+            let closed = self.close_if_unused().await?;
+            if closed || is_last_try {
+                return Ok(closed);
+            }
             tokio::time::sleep(Duration::from_millis(2)).await;
         }
-        Ok(())
     }
 
     /// Closes the chip if nothing has lived on it for `idle_time`, since an open context blocks a

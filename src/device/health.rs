@@ -2,8 +2,8 @@
 //!
 //! | State | Begins | Refuses | Ends |
 //! | --- | --- | --- | --- |
-//! | Failed | An open fails | Opens, until the next try is due | An open succeeds |
-//! | Lost | A probe of the open chip fails | Everything | It is emptied, closed and opened |
+//! | Failed | An open fails | Opens, after the first retry | An open and a probe succeed |
+//! | Lost | A probe of the open chip fails | Everything | It is emptied, and then as above |
 //! | Stuck | One of its threads stays in a driver call | Everything | That call returns |
 
 use std::sync::Arc;
@@ -106,9 +106,8 @@ impl Health {
         let (reason, state) = match &record.failure {
             _ if record.resetting => ("DEVICE_UNAVAILABLE", "is being reset"),
             _ if record.drained => ("DEVICE_DRAINED", "has been drained, and takes nothing new"),
-            Some(failure) if Instant::now() < record.retry_time => {
-                return Err(failure.error.clone());
-            }
+            // Only the first retry is a caller's to make or to wait for. The monitor makes the rest.
+            Some(failure) if record.pause > SHORTEST_PAUSE => return Err(failure.error.clone()),
             _ => return Ok(()),
         };
         let message = format!("device {} {state}", self.device);
@@ -151,6 +150,10 @@ impl Health {
 
     pub(super) fn take_suspicion(&self) -> Option<Error> {
         self.record.lock().suspicion.take()
+    }
+
+    pub(super) fn has_failed(&self) -> bool {
+        self.record.lock().failure.is_some()
     }
 
     pub(super) fn is_lost(&self) -> bool {

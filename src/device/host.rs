@@ -1,6 +1,7 @@
 //! All the chips that this daemon serves.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures_util::future::join_all;
 use npud_acl::Acl;
@@ -51,7 +52,8 @@ impl Host {
 
     /// Closes each chip as soon as nothing uses it, and then stops CANN.
     pub async fn close(&self) {
-        let outcomes = join_all(self.chips.iter().map(|chip| chip.close_when_unused())).await;
+        let outcomes =
+            join_all(self.chips.iter().map(|chip| chip.close_when_unused(Duration::MAX))).await;
         if let Some(error) = outcomes.into_iter().find_map(Result::err) {
             return tracing::warn!(%error, "could not close a chip; leaving it to the driver");
         }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use npud_acl::{DeviceMemory, Pages, Stream, StreamConfig};
+use npud_acl::{Context, DeviceMemory, Pages, Stream, StreamConfig};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
+use super::Chip;
 use super::health::means_a_lost_chip;
 use super::worker::{LaneMessage, Message};
-use super::{Chip, OpenChip};
 use crate::error::{Error, Result};
 
 /// No lane has this id, so a worker drops a message for it, which answers the call in it.
@@ -73,7 +73,7 @@ impl Chip {
         if let Some(open) = self.opened().filter(|_| !self.health.is_lost()) {
             let mut probed = self.query_memory();
             if suspicion.is_some() && !probed.as_ref().is_err_and(means_a_lost_chip) {
-                probed = open.probe();
+                probed = probe(&open.root);
             }
             if let Some(error) = probed.err().filter(means_a_lost_chip) {
                 self.health.note_lost(suspicion.unwrap_or(error));
@@ -90,12 +90,10 @@ impl Chip {
     }
 }
 
-impl OpenChip {
-    /// Tries the root context, which no client's fault can reach. The driver may answer a query
-    /// for memory even when the runtime has given the chip up.
-    pub(super) fn probe(&self) -> Result<()> {
-        const BYTES: u64 = 64;
-        Stream::new(&self.root, StreamConfig::default())?.synchronize()?;
-        Ok(DeviceMemory::allocate(&self.root, BYTES, Pages::Any)?.fill(0, BYTES, 0)?)
-    }
+/// Tries a chip's root context, which no client's fault can reach. The driver may answer a query
+/// for memory even when the runtime has given the chip up.
+pub(super) fn probe(root: &Arc<Context>) -> Result<()> {
+    const BYTES: u64 = 64;
+    Stream::new(root, StreamConfig::default())?.synchronize()?;
+    Ok(DeviceMemory::allocate(root, BYTES, Pages::Any)?.fill(0, BYTES, 0)?)
 }

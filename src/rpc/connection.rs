@@ -8,7 +8,6 @@ use std::time::Duration;
 
 use futures_util::FutureExt;
 use futures_util::future::{self, BoxFuture};
-use rustix::process::{Resource, getrlimit};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until, timeout_at};
@@ -16,6 +15,7 @@ use tonic::transport::server::Connected;
 
 use crate::broker::{Broker, Credentials, Peer};
 use crate::limits;
+use crate::logging::Throttle;
 use crate::quota::Charge;
 
 /// A connection that is over its user's quota stays this long, so that its first call can say so.
@@ -36,12 +36,16 @@ pub struct Entrance {
 
 impl Entrance {
     pub fn new(broker: Arc<Broker>) -> Arc<Self> {
-        let open_files = getrlimit(Resource::Nofile).current;
-        let slots = Semaphore::new(limits::connections_within(open_files)).into();
+        let slots = Semaphore::new(*limits::CONNECTION_SLOTS).into();
         Arc::new(Self { broker, slots, refusals: Semaphore::new(REFUSALS_AT_ONCE).into() })
     }
 
     pub async fn slot(&self) -> OwnedSemaphorePermit {
+        static WARNING: Throttle = Throttle::new();
+        if self.slots.available_permits() == 0 && WARNING.allows() {
+            let limit = *limits::CONNECTION_SLOTS;
+            tracing::warn!(limit, "the limit on connections is reached; new ones wait");
+        }
         self.slots.clone().acquire_owned().await.expect("nothing closes the semaphore")
     }
 

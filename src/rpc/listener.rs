@@ -3,13 +3,12 @@
 use std::io;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
 use futures_util::{Stream, StreamExt};
 use npud_ring::handshake;
-use parking_lot::Mutex;
 use tokio::net::{TcpListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
@@ -21,10 +20,10 @@ use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
 use super::{remote, shared_memory};
 use crate::config::Options;
+use crate::logging::Throttle;
 
 /// Accepting fails at once while descriptors are short, and would otherwise spin.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
-const COMPLAINT_INTERVAL: Duration = Duration::from_secs(10);
 
 pub struct Listeners {
     unix: SocketFile,
@@ -106,14 +105,10 @@ async fn sort(socket: UnixStream, ticket: Ticket, api: Arc<Api>, accepted: Accep
 }
 
 pub(super) async fn pause_after(error: &io::Error) {
-    static LAST_COMPLAINT: Mutex<Option<Instant>> = Mutex::new(None);
+    static WARNING: Throttle = Throttle::new();
     crate::metrics::ACCEPT_ERRORS.inc();
-    {
-        let mut last = LAST_COMPLAINT.lock();
-        if last.is_none_or(|last| last.elapsed() >= COMPLAINT_INTERVAL) {
-            *last = Some(Instant::now());
-            tracing::warn!(%error, "could not accept a connection");
-        }
+    if WARNING.allows() {
+        tracing::warn!(%error, "could not accept a connection");
     }
     tokio::time::sleep(ACCEPT_PAUSE).await;
 }

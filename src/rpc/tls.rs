@@ -10,12 +10,15 @@ use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
 use tokio_rustls::rustls::crypto::ring;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, PrivateKeyDer, UnixTime};
+use tokio_rustls::rustls::pki_types::{
+    CertificateDer, CertificateRevocationListDer, PrivateKeyDer, UnixTime,
+};
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::{self, RootCertStore, ServerConfig};
 use tokio_rustls::server::TlsStream;
 use x509_cert::Certificate;
+use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
 use crate::broker::User;
@@ -39,26 +42,50 @@ pub(super) struct Proof {
 }
 
 impl Tls {
-    pub fn load(cert: &Path, key: &Path, ca: &Path, crl: Option<&Path>) -> anyhow::Result<Self> {
+    /// Adds to `warnings` what is amiss, but should keep no local caller from being served.
+    pub fn load(
+        cert: &Path,
+        key: &Path,
+        ca: &Path,
+        crl: Option<&Path>,
+        warnings: &mut Vec<String>,
+    ) -> anyhow::Result<Self> {
         #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
         let provider = Arc::new(ring::default_provider());
         let mut roots = RootCertStore::empty();
-        for root in read_pem(ca, "certificate")? {
-            roots.add(root).with_context(|| format!("{} is no CA", ca.display()))?;
+        let authorities: Vec<CertificateDer<'_>> = read_pem(ca, "certificate")?;
+        for root in &authorities {
+            roots.add(root.clone()).with_context(|| format!("{} is no CA", ca.display()))?;
         }
         let revoked = crl.map_or(Ok(Vec::new()), |crl| read_pem(crl, "revocation list"))?;
+        for issuer in revoked.iter().filter_map(|list| unknown_issuer(list, &authorities)) {
+            warnings.push(format!(
+                "`client-crl` has a list from {issuer:?}, which is not in {}; it revokes nothing, \
+                 unless that is an intermediate CA",
+                ca.display()
+            ));
+        }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
             .with_crls(revoked)
             // Or one CA's list would shut out the callers of every other.
             .allow_unknown_revocation_status()
             .build()
-            .with_context(|| format!("{} cannot be used", crl.unwrap_or(ca).display()))?;
+            .with_context(|| match crl {
+                Some(crl) => format!(
+                    "{} cannot be used; it must be a version 2 list, which `openssl ca` makes \
+                     only if its configuration has `crlnumber`",
+                    crl.display()
+                ),
+                None => format!("{} cannot be used", ca.display()),
+            })?;
 
         let chain: Vec<CertificateDer<'_>> = read_pem(cert, "certificate")?;
         let expiry = parse(&chain[0]).map(|leaf| expiry(&leaf));
         let expiry = expiry.with_context(|| cert.display().to_string())?;
-        let date = humantime::format_rfc3339_seconds(expiry);
-        ensure!(expiry > SystemTime::now(), "{} expired at {date}", cert.display());
+        if expiry <= SystemTime::now() {
+            let (cert, date) = (cert.display(), humantime::format_rfc3339_seconds(expiry));
+            warnings.push(format!("{cert} expired at {date}, so remote callers will refuse it"));
+        }
         let private_key: PrivateKeyDer<'_> = read_pem(key, "unencrypted private key")?.remove(0);
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
@@ -116,6 +143,17 @@ fn read_pem<T: PemObject>(path: &Path, what: &str) -> anyhow::Result<Vec<T>> {
         .with_context(|| format!("{} is bad PEM", path.display()))?;
     ensure!(!items.is_empty(), "{} holds no {what} in PEM", path.display());
     Ok(items)
+}
+
+/// The issuer of a revocation list, if that is none of `authorities`.
+fn unknown_issuer(
+    list: &CertificateRevocationListDer<'_>,
+    authorities: &[CertificateDer<'_>],
+) -> Option<String> {
+    let list: CertificateList = CertificateList::from_der(list).ok()?;
+    let issuer = list.tbs_cert_list.issuer;
+    let mut known = authorities.iter().filter_map(|authority| parse(authority).ok());
+    (!known.any(|it| *it.tbs_certificate().subject() == issuer)).then(|| issuer.to_string())
 }
 
 fn parse(der: &[u8]) -> anyhow::Result<Certificate> {

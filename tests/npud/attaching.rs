@@ -163,6 +163,7 @@ async fn two_processes_that_are_each_pid_1_are_told_apart() {
         assert!(first.bare_tgid != second.bare_tgid && first.bare_tgid > 1 && second.bare_tgid > 1);
         for (importer, size) in [(&mut first, 100), (&mut second, 7)] {
             let buffer = shared(&client, size).await;
+            buffer.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
             attach(importer, &buffer).await;
             buffer.free().await.unwrap();
         }

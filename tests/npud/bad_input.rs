@@ -36,7 +36,8 @@ async fn with_buffer(test: impl AsyncFnOnce(tonic::transport::Channel, u64)) {
     let kept =
         memory.read(ReadRequest { src: at(buffer, 0), size_bytes: MIB, stream: 0 }).await.unwrap();
     support::assert_same(&kept.into_inner().data, &pattern(1, MIB), "the buffer");
-    assert_eq!(support::allocated(&daemon.client().await.physical_device(0)).await, SIZE);
+    let whole_pages = SIZE.next_multiple_of(2 * MIB);
+    assert_eq!(support::allocated(&daemon.client().await.physical_device(0)).await, whole_pages);
     daemon.stop().await;
 }
 

@@ -145,3 +145,34 @@ async fn the_shipped_file_has_every_key_and_its_true_default() {
     }
     assert_eq!(shown, flags.iter().map(|flag| key_of(flag)).collect(), "deploy/npud.toml's keys");
 }
+
+#[tokio::test]
+async fn a_variable_that_cannot_be_meant_is_named() {
+    let env = [("NPUD_LAUNCH_TIMOUT", "1s"), ("NPUD_ADDRESS", "a"), ("NPUD_LOG", "warn")];
+    let report = check("", &env, &[]).await.unwrap();
+    says(&report, &["NPUD_LAUNCH_TIMOUT", "did you mean `NPUD_LAUNCH_TIMEOUT`?"]);
+    assert_eq!(report.matches("Warning").count(), 1);
+
+    let (folder, mut command) = (tempfile::tempdir().unwrap(), npud());
+    command.args(["serve", "--sim", "--socket", "npud.sock"]).current_dir(&folder);
+    let output = command.env("ASCEND_RT_VISIBLE_DEVICES", "1,0").output();
+    let output = tokio::time::timeout(PATIENCE, output).await.unwrap().unwrap();
+    says(&String::from_utf8_lossy(&output.stderr), &["\"1,0\"", "ascend"]);
+}
+
+#[tokio::test]
+async fn a_command_prefers_its_socket_flag_and_gives_up_on_a_silent_daemon() {
+    let daemon = Daemon::start().await;
+    let devices = async || {
+        let mut command = npud();
+        command.args(["devices", "--socket"]).arg(daemon.socket()).env("NPUD_ADDRESS", "unused");
+        command.output().await.unwrap()
+    };
+    assert!(devices().await.status.success());
+    says(&daemon.complaint(&["devices", "--address", "unused"]).await, &["needs --tls-ca"]);
+    daemon.signal(rustix::process::Signal::STOP);
+    let silent = devices().await;
+    daemon.signal(rustix::process::Signal::CONT);
+    says(&String::from_utf8_lossy(&silent.stderr), &["did not answer", "systemctl status npud"]);
+    daemon.stop().await;
+}

@@ -154,3 +154,22 @@ async fn destroying_the_name_shuts_out_a_process_that_the_owner_named() {
     assert_eq!(importer.ask(&open).await, "code 507899");
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_grant_to_root_or_its_group_leaves_out_containers() {
+    if !is_root() || !can_unshare() {
+        return;
+    }
+    let daemon = Daemon::start().await;
+    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
+    buffer.write(0, pattern(1, 64)).await.unwrap();
+    buffer.grant(Grant::attach_by_user(0)).await.unwrap();
+    buffer.grant(Grant::attach_by_group(0)).await.unwrap();
+    let mut contained = Actor::in_container(&daemon).await;
+    for order in ["read", "attach"] {
+        assert_eq!(contained.ask(format!("{order} {}", buffer.handle())).await, "UNKNOWN_HANDLE");
+    }
+    attach(&mut Actor::start(&daemon).await, &buffer).await;
+    attach(&mut Actor::as_user(&daemon, 4001, "0").await, &buffer).await;
+    daemon.stop().await;
+}

@@ -159,3 +159,45 @@ async fn only_a_forced_reset_destroys_what_is_on_a_chip() {
     engine.kill().await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_slow_close_is_not_blamed_on_users() {
+    let daemon = Setup::default().env("NPUD_SIM_FAULTS", "aclrtResetDevice:1+:delay=600ms");
+    let daemon = daemon.start().await;
+    let device = daemon.client().await.physical_device(0);
+    device.allocate(4).await.unwrap().free().await.unwrap();
+    daemon.output(&["reset", "0"]).await;
+    says(&daemon.output(&["drain", "0", "--wait", "200ms"]).await, &["closed"]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_lost_chip_that_opens_stays_lost_until_a_probe_passes() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let buffer = device.allocate(4).await.unwrap();
+    // A client's call, the probe that finds it lost, and those of two retries.
+    daemon.inject(&[1, 2, 3, 4].map(|call| format!("aclrtMalloc:{call}:fail=507010")).join(","));
+    refusal(device.allocate(4).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
+    reaches(&device, DeviceState::Lost).await;
+    drop(buffer);
+    reaches(&device, DeviceState::Open).await;
+    serves(&device).await;
+    assert_eq!(daemon.log().matches("recovered").count(), 1);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn no_call_waits_for_the_retry_of_a_failed_chip() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    daemon.inject(
+        "aclrtSetDevice:1:fail=507033,aclrtSetDevice:2:fail=507033,aclrtSetDevice:3:delay=4s",
+    );
+    for pause in [0, 0, 1200] {
+        tokio::time::sleep(millis(pause)).await;
+        refusal(device.allocate(1).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
+    }
+    reaches(&device, DeviceState::Open).await;
+    daemon.stop().await;
+}

@@ -211,3 +211,25 @@ async fn large_transfers_take_a_second_connection_where_the_quota_has_room() {
     }
     site.daemon.stop().await;
 }
+
+#[tokio::test]
+async fn certificates_that_will_not_do_their_job_are_named() {
+    let authority = Authority::new();
+    authority.issue("server", "server", 2020);
+    let site = Site::start_with(Setup::default().expecting_warnings(), authority, "").await;
+    says(&site.daemon.log(), &["server.pem expired at 2020"]);
+    assert!(!site.daemon.log().contains("revokes nothing"));
+
+    let list = site.authority.path("crl.pem");
+    std::fs::copy(Authority::named("stranger").path("crl.pem"), &list).unwrap();
+    assert!(site.reload("").await);
+    says(&site.daemon.log(), &["CN=stranger", "revokes nothing"]);
+
+    assert!(!site.reload_whole("").await);
+    says(&site.daemon.log(), &["`listen` must stay set"]);
+
+    std::fs::write(list, "-----BEGIN X509 CRL-----\nMAA=\n-----END X509 CRL-----\n").unwrap();
+    assert!(!site.reload("").await);
+    says(&site.daemon.log(), &["version 2", "crlnumber"]);
+    site.daemon.stop().await;
+}

@@ -292,7 +292,10 @@ async fn a_quota_counts_all_of_a_users_leases_and_sets_and_fails_that_user_alone
     let third = Client::connect_tls(site.daemon.address("listen"), &site.tls("alice")).await;
     over_quota(third, "connections");
     let (device, bobs) = (alice.physical_device(1), bob.physical_device(1));
-    let word = first.physical_device(0).allocate(3 * MIB).await.unwrap();
+    let word = first.physical_device(0).allocate(MIB + 1).await.unwrap();
+    assert_eq!(used(&alice, "device-memory").await, 6 * MIB);
+    assert_eq!(allocated(&first.physical_device(0)).await, 6 * MIB);
+    let filler = device.allocate(MIB).await.unwrap();
     over_quota(device.allocate(2 * MIB).await, "device-memory");
     over_quota(device.allocate(u64::MAX).await, "device-memory");
     // With its whole pages it would not fit.
@@ -320,7 +323,7 @@ async fn a_quota_counts_all_of_a_users_leases_and_sets_and_fails_that_user_alone
     }
     over_quota(device.create_event().await, "handles");
 
-    drop((events, stream, word, first, odd));
+    drop((events, stream, word, first, odd, filler));
     alice.evict_set(Name::from("weights"), Eviction::Force).await.unwrap();
     within(PATIENCE, "the quotas' return", async || {
         let quotas = alice.who_am_i().await.unwrap().quotas;
@@ -367,5 +370,58 @@ async fn rings_and_host_buffers_count_as_pinned_memory_and_not_as_connections() 
     as_user(ALICE, alice).await;
     let bob = async { site.daemon.client().await.physical_device(0).allocate_host(9 * MIB).await };
     assert!(as_user(BOB, bob).await.unwrap().is_shared());
+    site.daemon.stop().await;
+}
+
+#[tokio::test]
+async fn by_default_a_user_who_leaks_connections_leaves_room_for_an_admin() {
+    if !is_root() {
+        return;
+    }
+    // That leaves 32 slots.
+    let daemon = Setup::default().with_open_files(128).expecting_warnings().start().await;
+    let alice = async {
+        let mut leaked = Vec::new();
+        for _ in 0..16 {
+            leaked.push(daemon.client().await);
+        }
+        over_quota(Client::connect_unix(daemon.socket()).await, "connections");
+        leaked
+    };
+    let leaked = as_user(ALICE, alice).await;
+    let quotas = leaked[0].who_am_i().await.unwrap().quotas;
+    assert_eq!(quotas.iter().find(|it| it.resource == "leases").unwrap().limit, Some(4096));
+    daemon.output(&["ps"]).await;
+
+    let connect = |_| std::os::unix::net::UnixStream::connect(daemon.socket()).unwrap();
+    let rest: Vec<_> = (0..16).map(connect).collect();
+    within(PATIENCE, "the warning", async || daemon.log().contains("limit on connections")).await;
+    drop((leaked, rest));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_refusal_is_audited_and_says_which_rule_is_lacking() {
+    let rule = "[[rights]]\ncertificates = 'bob'\nallow = 'admin'\ndevices = [0, 1]";
+    let site = Site::start(rule).await;
+    let (alice, bob) = (site.client("alice").await, site.client("bob").await);
+    refusal(bob.end_lease(alice.identity().lease).await, ErrorKind::NotFound, "UNKNOWN_LEASE");
+    says(&site.daemon.audited("refusal").join("\n"), &["kill another's lease", "cert:bob"]);
+    let error = refusal(bob.metrics().await, ErrorKind::PermissionDenied, "MISSING_RIGHT");
+    says(&error.to_string(), &["rule with no `devices`"]);
+
+    if is_root() {
+        use pb::share_service_client::ShareServiceClient as Shares;
+        let owned =
+            site.daemon.client().await.physical_device(0).allocate_shareable(8).await.unwrap();
+        let mut importer = Actor::start(&site.daemon).await;
+        owned.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
+        importer.must(format!("attach {}", owned.handle())).await;
+        // Handles are minted in order.
+        let request = pb::DetachRequest { attachment: owned.handle() + 1 };
+        let detached = Shares::new(as_user(BOB, site.daemon.channel()).await).detach(request).await;
+        assert_eq!(detached.unwrap_err().code(), tonic::Code::NotFound);
+        says(&site.daemon.audited("refusal").pop().unwrap(), &["another's attachment", "60002"]);
+    }
     site.daemon.stop().await;
 }

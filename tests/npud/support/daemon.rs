@@ -27,6 +27,7 @@ pub struct Setup {
     args: Vec<String>,
     through_loader: bool,
     without_pidfds: bool,
+    open_files: Option<u64>,
     expects_warnings: bool,
 }
 
@@ -43,6 +44,10 @@ impl Setup {
 
     pub fn without_pidfds(self) -> Self {
         Self { without_pidfds: true, ..self }
+    }
+
+    pub fn with_open_files(self, limit: u64) -> Self {
+        Self { open_files: Some(limit), ..self }
     }
 
     pub fn expecting_warnings(self) -> Self {
@@ -72,6 +77,9 @@ impl Setup {
             client_env = vec![("NPUD_CANN_DIR", path("cann")), ("NPUD_SIM_DIR", path("sim"))];
         } else {
             command.arg("--sim");
+        }
+        if let Some(limit) = self.open_files {
+            system::limit_open_files(&mut command, limit);
         }
         if self.without_pidfds {
             system::deny_pidfds(&mut command);

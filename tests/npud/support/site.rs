@@ -24,7 +24,12 @@ pub struct Authority {
 
 impl Authority {
     pub fn new() -> Self {
+        Self::named("npud-ca")
+    }
+
+    pub fn named(name: &str) -> Self {
         let mut params = CertificateParams::default();
+        params.distinguished_name.push(DnType::CommonName, name);
         params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
         let issuer = CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap();
         let authority = Self { issuer, folder: tempfile::tempdir().unwrap() };
@@ -92,13 +97,13 @@ pub struct Site {
 impl Site {
     /// `config` follows the settings that make it listen.
     pub async fn start(config: &str) -> Self {
-        let authority = Authority::new();
+        Self::start_with(Setup::default(), Authority::new(), config).await
+    }
+
+    pub async fn start_with(setup: Setup, authority: Authority, config: &str) -> Self {
         let file = authority.path("npud.toml");
         fs::write(&file, format!("{LISTEN}{config}")).unwrap();
-        Self {
-            daemon: Setup::default().env("NPUD_CONFIG", file.display()).start().await,
-            authority,
-        }
+        Self { daemon: setup.env("NPUD_CONFIG", file.display()).start().await, authority }
     }
 
     pub async fn client(&self, name: &str) -> Client {
@@ -112,7 +117,12 @@ impl Site {
 
     /// Returns whether the daemon took it.
     pub async fn reload(&self, config: &str) -> bool {
-        fs::write(self.authority.path("npud.toml"), format!("{LISTEN}{config}")).unwrap();
+        self.reload_whole(&format!("{LISTEN}{config}")).await
+    }
+
+    /// The same, without the settings that make it listen.
+    pub async fn reload_whole(&self, config: &str) -> bool {
+        fs::write(self.authority.path("npud.toml"), config).unwrap();
         let start = self.daemon.log().len();
         self.daemon.signal(Signal::HUP);
         within(PATIENCE, "the reload", async || self.daemon.log()[start..].contains("reloaded"))

@@ -94,3 +94,10 @@ pub fn deny_pidfds(command: &mut tokio::process::Command) {
     // SAFETY: the closure only makes system calls.
     unsafe { command.pre_exec(install) };
 }
+
+pub fn limit_open_files(command: &mut tokio::process::Command, limit: u64) {
+    use rustix::process::{Resource, Rlimit, setrlimit};
+    let limit = Rlimit { current: Some(limit), maximum: Some(limit) };
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
+}
