@@ -1,0 +1,22 @@
+//! npud: a per-node daemon for Huawei Ascend NPUs, and its command-line tools.
+//!
+//! A request goes one way: `rpc`, `broker`, `device`, and then CANN.
+//!
+//! This is a library only so that the fuzzer can link it. It has no public API.
+
+mod broker;
+mod checkup;
+mod cli;
+mod config;
+mod device;
+mod error;
+mod limits;
+mod logging;
+mod metrics;
+mod quota;
+mod rpc;
+mod systemd;
+mod text;
+mod trace;
+
+pub use cli::run;
