@@ -4,3 +4,6 @@ lint:
     - STANDARD
     - COMMENT_SERVICE
     - COMMENT_RPC
+breaking:
+  use:
+    - FILE
