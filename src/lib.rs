@@ -13,6 +13,7 @@ mod error;
 mod limits;
 mod logging;
 mod metrics;
+mod procfs;
 mod quota;
 mod rpc;
 mod systemd;

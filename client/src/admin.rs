@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use npud_proto::v1 as pb;
 
+use crate::command::encode_duration;
 use crate::{Client, Device, Finding, Holder, Result};
 
 /// With every lease in use, a listing is larger than a message may be by default.
@@ -38,9 +39,7 @@ impl Device {
     /// Has the chip take nothing new, and close once it is empty. With `wait`, it fails unless
     /// that happens in time; the drain stays either way.
     pub async fn drain(&self, wait: Option<Duration>) -> Result<()> {
-        let longest = prost_types::Duration { seconds: i64::MAX, nanos: 0 };
-        let wait = wait.map(|wait| wait.try_into().unwrap_or(longest));
-        let request = pb::DrainRequest { device: Some(self.id()), wait };
+        let request = pb::DrainRequest { device: Some(self.id()), wait: encode_duration(wait) };
         Ok(self.client.admin_service().drain(request).await.map(drop)?)
     }
 

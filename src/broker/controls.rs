@@ -52,10 +52,8 @@ impl Call {
     }
 
     pub async fn select_group(&self, request: pb::SelectGroupRequest) -> Result<()> {
-        self.peer.check_admin_somewhere("select a compute group")?;
-        let (chip, group) =
-            (self.broker.host.chip(request.device)?, required(request.group, "group")?);
-        self.peer.check_admin_on(chip.id, "select a compute group")?;
+        let chip = self.chip_to_manage(request.device, "select a compute group")?;
+        let group = required(request.group, "group")?;
         chip.open().await?.select_group(group).await?;
         self.peer.audit_admin("select group", format_args!("group {group} on device {}", chip.id));
         Ok(())

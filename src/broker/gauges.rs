@@ -1,17 +1,17 @@
-//! What the daemon says of itself: its metrics, its status line and its checkup.
+//! The metrics, with the gauges that are read when they are asked for.
 
 use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use npud_proto::v1::{self as pb, DeviceState, HolderKind};
+use npud_proto::v1::{DeviceState, HolderKind};
 use prometheus::core::Collector;
 use prometheus::{GaugeVec, Opts, TextEncoder};
 
 use super::{Broker, Call};
 use crate::error::Result;
+use crate::metrics;
 use crate::text::printable;
-use crate::{checkup, metrics};
 
 #[rustfmt::skip]
 const GAUGES: [(&str, &[&str], &str); 14] = [
@@ -88,42 +88,11 @@ impl Broker {
         families.sort_by(|one, other| one.name().cmp(other.name()));
         TextEncoder::new().encode_to_string(&families).unwrap_or_default()
     }
-
-    /// It asks the driver nothing.
-    pub fn devices_as_last_seen(&self) -> Vec<pb::Device> {
-        self.host.chips().iter().map(|chip| chip.as_last_seen()).collect()
-    }
-
-    /// One line, for `systemctl status`.
-    pub fn status(&self) -> String {
-        let devices = self.devices_as_last_seen();
-        let serving = devices.iter().filter(|device| device.is_in_service()).count();
-        let mut status = format!("Serving {serving} of {} chips", devices.len());
-        for device in devices.iter().filter(|device| !device.is_in_service()) {
-            status += &format!("; {}: {}", device.id, device.condition());
-        }
-        status
-    }
 }
 
 impl Call {
     pub async fn metrics(&self) -> Result<String> {
         self.peer.check_admin("read the metrics")?;
         Ok(self.broker.metrics().await)
-    }
-
-    pub fn diagnose(&self) -> Result<Vec<pb::Finding>> {
-        self.peer.check_admin("diagnose the daemon")?;
-        let host = &self.broker.host;
-        let runtime = checkup::Runtime {
-            simulated: host.acl().is_simulated(),
-            bare_tgid: host.bare_tgid.as_ref().ok().copied(),
-        };
-        let mut findings = vec![
-            checkup::libraries(self.broker.settings.cann_dir.as_deref()),
-            checkup::symbols(host.acl().functions()),
-        ];
-        findings.extend(checkup::surroundings(runtime));
-        Ok(findings)
     }
 }

@@ -163,7 +163,11 @@ pub fn unknown(kind: &'static str, handle: u64) -> Error {
 
 impl Call {
     pub(super) fn add(&self, object: Object) -> Result<u64> {
-        let handle = self.broker.handles.mint();
+        self.add_as(self.broker.handles.mint(), object)
+    }
+
+    /// For an object that had to know its handle first.
+    pub(super) fn add_as(&self, handle: u64, object: Object) -> Result<u64> {
         self.broker.handles.insert(self, std::iter::once((handle, object)))?;
         Ok(handle)
     }

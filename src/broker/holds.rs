@@ -12,14 +12,13 @@ use crate::error::{Code, Error, Result};
 /// What a `Hold` call may leave unread.
 const HOLD_BACKLOG: usize = 4096;
 
-/// One `Hold` call.
-pub struct Holder {
+pub struct HoldCall {
     peer: Arc<Peer>,
     events: HoldEvents,
 }
 
 /// Takes the calls that resume a lease.
-pub type Resumptions = mpsc::UnboundedSender<Holder>;
+pub type Resumptions = mpsc::UnboundedSender<HoldCall>;
 
 impl Broker {
     /// Makes or resumes a lease, which lasts while the receiver is held and the peer's process lives.
@@ -32,7 +31,7 @@ impl Broker {
             return Err(Error::stopping());
         }
         let (events, receiver) = mpsc::channel(HOLD_BACKLOG);
-        let holder = Holder { peer, events };
+        let holder = HoldCall { peer, events };
         if request.resume != 0 {
             return self.resume(request.resume, holder).map(|()| receiver);
         }
@@ -44,7 +43,7 @@ impl Broker {
         Ok(receiver)
     }
 
-    fn resume(&self, id: u64, holder: Holder) -> Result<()> {
+    fn resume(&self, id: u64, holder: HoldCall) -> Result<()> {
         let lease = self.lease_of(&holder.peer, id)?;
         let resumptions = lease.resumptions.as_ref().ok_or_else(|| {
             let message = "only a lease that was made over TCP, with `resumable`, can be resumed";
@@ -53,7 +52,7 @@ impl Broker {
         resumptions.send(holder).map_err(|_| unknown_lease(id))
     }
 
-    fn greet(&self, lease: &Lease, holder: &Holder) {
+    fn greet(&self, lease: &Lease, holder: &HoldCall) {
         let grace = lease.resumptions.as_ref().and(self.settings.lease_grace_time.try_into().ok());
         let event = Some(HoldEvent::Lease(lease.id));
         let _ = holder.events.try_send(Ok(pb::HoldResponse { event, grace }));
@@ -62,8 +61,8 @@ impl Broker {
     async fn keep(
         self: Arc<Self>,
         lease: Arc<Lease>,
-        mut holder: Holder,
-        mut successors: mpsc::UnboundedReceiver<Holder>,
+        mut holder: HoldCall,
+        mut successors: mpsc::UnboundedReceiver<HoldCall>,
     ) {
         let cause = loop {
             let successor = tokio::select! {
@@ -90,7 +89,7 @@ impl Broker {
     }
 
     /// Ends when the lease should, and says why.
-    async fn abandoned(&self, lease: &Lease, Holder { peer, events }: &Holder) -> &'static str {
+    async fn abandoned(&self, lease: &Lease, HoldCall { peer, events }: &HoldCall) -> &'static str {
         if let Some(process) = &peer.process {
             tokio::select! {
                 () = process.ended() => return "its process ended",

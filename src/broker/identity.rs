@@ -12,8 +12,8 @@ use parking_lot::Mutex;
 
 use super::Peer;
 use super::process::Process;
-use crate::checkup::first_mount;
 use crate::error::{Code, Result};
+use crate::procfs::{Status, first_mount};
 use crate::trace::{self, Origin};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -81,11 +81,9 @@ struct Namespaces {
 
 impl Namespaces {
     fn of(pid: &str) -> Option<Self> {
-        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-        let status = String::from_utf8_lossy(&status);
         // Kernels before 4.1 have no such line.
-        let pids = status.lines().find_map(|line| line.strip_prefix("NSpid:"));
-        let pid_depth = pids.map_or(1, |pids| pids.split_whitespace().count());
+        let pid_depth =
+            Status::of(pid)?.field("NSpid").map_or(1, |it| it.split_whitespace().count());
         Some(Self { first_mount: first_mount(pid)?, pid_depth })
     }
 }

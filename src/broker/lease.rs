@@ -12,7 +12,6 @@ use tokio::sync::{Semaphore, SetOnce, mpsc};
 
 use super::holds::Resumptions;
 use super::identity::{Identity, Subject};
-use super::policy::{Chips, Right};
 use super::process::ProcessKey;
 use super::request_ids::RequestIds;
 use super::{Broker, Peer};
@@ -224,28 +223,6 @@ impl Call {
         tokio::select! {
             outcome = work => outcome,
             cause = self.lease.ended.wait() => Err(cause.clone()),
-        }
-    }
-
-    pub fn who_am_i(&self) -> pb::WhoAmIResponse {
-        let Self { broker, peer, lease, .. } = self;
-        let process = broker.check_pid_namespace().ok().and(peer.process.as_ref());
-        pb::WhoAmIResponse {
-            uid: peer.user().uid(),
-            gids: peer.subject.gids.to_vec(),
-            bare_tgid: process.map(|process| process.key().pid),
-            lease: lease.id,
-            may_launch: peer.chips_with(Right::Launch) != Chips::NONE,
-            admin: peer.is_admin(),
-            daemon_uid: rustix::process::geteuid().as_raw(),
-            daemon_bare_tgid: broker.host.bare_tgid.as_ref().ok().copied(),
-            daemon_version: env!("CARGO_PKG_VERSION").to_owned(),
-            daemon_start_time: Some(broker.started.into()),
-            daemon_run: broker.handles.first,
-            simulator_dir: broker.settings.simulator_dir.clone(),
-            user: peer.user().to_string(),
-            rights: broker.chips_of(peer).map(|chip| peer.rights_on(chip.id)).collect(),
-            quotas: Resource::ALL.map(|resource| peer.quota(resource)).into(),
         }
     }
 }

@@ -21,12 +21,6 @@ const EMPTYING_TIME: Duration = Duration::from_secs(10);
 const IMPORTERS_NOTICE: Duration = Duration::from_millis(500);
 
 impl Call {
-    fn chip_to_manage(&self, device: Option<u32>, act: &str) -> Result<&Arc<Chip>> {
-        self.peer.check_admin_somewhere(act)?;
-        let chip = self.broker.host.chip(device)?;
-        self.peer.check_admin_on(chip.id, act).map(|()| chip)
-    }
-
     pub async fn drain(&self, request: pb::DrainRequest) -> Result<()> {
         let chip = self.chip_to_manage(request.device, "drain a chip")?;
         let wait = duration(request.wait, "wait")?;
@@ -162,7 +156,7 @@ impl Broker {
             match &object {
                 Object::Buffer(held) => held.buffer.mark_lost(cause.clone()),
                 Object::Event(event) => event.destroy(),
-                Object::Set(set) => set.unlist(self, cause),
+                Object::Set(set) => drop(set.evict(self, cause, true)),
                 _ => {}
             }
             self.announce_owner_gone(&object);

@@ -45,12 +45,7 @@ impl Call {
         buffer.trace_as(&self.origin);
         let handle = self.broker.handles.mint();
         let share = request.shareable.then(|| Share::new(handle, &buffer, None));
-        self.add_buffer(handle, HeldBuffer { buffer, grants: Arc::default(), share })
-    }
-
-    pub(super) fn add_buffer(&self, handle: u64, held: HeldBuffer) -> Result<u64> {
-        self.broker.handles.insert(self, std::iter::once((handle, Object::Buffer(held))))?;
-        Ok(handle)
+        self.add_as(handle, Object::Buffer(HeldBuffer { buffer, grants: Arc::default(), share }))
     }
 
     pub fn free(&self, handle: u64) -> Result<()> {

@@ -35,6 +35,7 @@ mod rights;
 mod ring;
 mod sets;
 mod share;
+mod status;
 mod streams;
 mod submission;
 mod submit;

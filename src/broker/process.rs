@@ -11,6 +11,8 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
+use crate::procfs::Status;
+
 /// On kernels before 5.3, which have no pidfd.
 const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
@@ -37,7 +39,7 @@ impl Process {
     pub fn pin(pid: u32, pidfd: Option<OwnedFd>) -> Option<Arc<Self>> {
         let raw = Pid::from_raw(i32::try_from(pid).ok()?)?;
         let pidfd = pidfd.or_else(|| rustix::process::pidfd_open(raw, PidfdFlags::empty()).ok());
-        if pidfd.is_none() && status_field(pid, "Tgid")?.trim() != pid.to_string() {
+        if pidfd.is_none() && Status::of(pid)?.field("Tgid")? != pid.to_string() {
             return None;
         }
         let key = ProcessKey { pid, start_time: start_time_if_alive(pid).ok()?? };
@@ -100,13 +102,6 @@ impl Pin {
 fn register(pidfd: OwnedFd) -> Option<AsyncFd<OwnedFd>> {
     // SAFETY: an `OwnedFd` keeps its one descriptor open for as long as it lives.
     unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok()
-}
-
-/// One line of `/proc/PID/status`.
-pub fn status_field(pid: impl std::fmt::Display, name: &str) -> Option<String> {
-    let status = fs::read(format!("/proc/{pid}/status")).ok()?;
-    let status = String::from_utf8_lossy(&status);
-    status.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.to_owned()))
 }
 
 fn start_time_if_alive(pid: u32) -> io::Result<Option<u64>> {

@@ -136,7 +136,7 @@ impl Call {
         let buffer = claim.open(chip, request.size_bytes, BufferKind::Published).await?;
         self.note(Kind::Ipc, "publish", buffer.chip().id, |record| record.size_bytes = buffer.size);
         let share = Some(Share::new(handle, &buffer, Some(publication)));
-        self.add_buffer(handle, HeldBuffer { buffer, grants, share })?;
+        self.add_as(handle, Object::Buffer(HeldBuffer { buffer, grants, share }))?;
         self.audit_grants(("buffer", handle), &request.grants);
         broker.publication_names.announce_change();
         Ok(handle)

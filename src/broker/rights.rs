@@ -117,11 +117,11 @@ impl Peer {
     }
 
     /// For a request whose chip is not known yet.
-    pub fn check_admin_somewhere(&self, act: &str) -> Result<()> {
+    fn check_admin_somewhere(&self, act: &str) -> Result<()> {
         self.check(Right::Admin, Scope::AnyChip, act)
     }
 
-    pub fn check_admin_on(&self, device: u32, act: &str) -> Result<()> {
+    fn check_admin_on(&self, device: u32, act: &str) -> Result<()> {
         self.check(Right::Admin, Scope::Chip(device), act)
     }
 }
@@ -139,5 +139,12 @@ impl Call {
     pub(super) fn chip(&self, device: Option<u32>) -> Result<&Arc<Chip>> {
         let chip = self.broker.host.chip(device)?;
         self.peer.check_use(chip.id).map(|()| chip)
+    }
+
+    /// The same, if the caller is its admin.
+    pub(super) fn chip_to_manage(&self, device: Option<u32>, act: &str) -> Result<&Arc<Chip>> {
+        self.peer.check_admin_somewhere(act)?;
+        let chip = self.broker.host.chip(device)?;
+        self.peer.check_admin_on(chip.id, act).map(|()| chip)
     }
 }

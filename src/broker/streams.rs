@@ -81,11 +81,7 @@ impl Call {
         let charges = self.charge_for_stream()?;
         let stream = Stream::create(chip.open().await?, self.lease.tenant.clone(), config).await?;
         let handle = self.broker.handles.mint();
-        self.broker.handles.insert(
-            self,
-            std::iter::once((handle, NamedStream::object(stream, handle, self.origin, charges))),
-        )?;
-        Ok(handle)
+        self.add_as(handle, NamedStream::object(stream, handle, self.origin, charges))
     }
 
     pub async fn describe_stream(&self, handle: u64) -> Result<pb::DescribeStreamResponse> {

@@ -9,7 +9,7 @@ use npud_proto::v1::LocalProcess;
 use tokio::sync::Semaphore;
 
 use super::process::ProcessKey;
-use crate::checkup::first_mount;
+use crate::procfs::first_mount;
 
 const COMMAND_BYTES: u64 = 256;
 const CGROUPS_BYTES: u64 = 16 << 10;

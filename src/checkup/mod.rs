@@ -9,7 +9,6 @@ use std::path::Path;
 
 use npud_proto::v1::{Finding, Verdict};
 
-pub use process::first_mount;
 pub use symbols::symbols;
 
 /// What CANN has told, if it could be started.

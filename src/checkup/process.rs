@@ -1,8 +1,5 @@
 //! This process's namespaces and limits, and where CANN will write its logs.
 
-use std::fmt::Display;
-use std::fs::File;
-use std::io::{BufRead, BufReader};
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
 use std::{env, fs};
@@ -14,6 +11,7 @@ use rustix::process::{Resource, getrlimit};
 
 use super::Check;
 use crate::limits;
+use crate::procfs::{Status, first_mount};
 
 /// The kernel gives its first pid namespace this inode.
 const INITIAL_PID_NAMESPACE: u64 = 0xEFFF_FFFC;
@@ -33,12 +31,6 @@ pub fn pid_namespace(bare_tgid: Option<u32>) -> Finding {
         "Run it on the host with no PrivatePIDs=, or in a container with the host's pids \
          (hostPID: true, or --pid=host).",
     )
-}
-
-/// Tells mount namespaces apart: a mount's id belongs to one, and anyone may read this file.
-pub fn first_mount(pid: impl Display) -> Option<Vec<u8>> {
-    let (mounts, mut id) = (File::open(format!("/proc/{pid}/mountinfo")).ok()?, Vec::new());
-    BufReader::new(mounts).read_until(b' ', &mut id).ok().map(|_| id)
 }
 
 pub fn mount_namespace() -> Finding {
@@ -63,9 +55,7 @@ pub fn mount_namespace() -> Finding {
 fn has_every_capability() -> Option<bool> {
     let last: u32 =
         fs::read_to_string("/proc/sys/kernel/cap_last_cap").ok()?.trim().parse().ok()?;
-    let status = fs::read_to_string("/proc/self/status").ok()?;
-    let effective = status.lines().find_map(|line| line.strip_prefix("CapEff:"))?;
-    Some(u64::from_str_radix(effective.trim(), 16).ok()?.trailing_ones() > last)
+    Some(u64::from_str_radix(Status::of("self")?.field("CapEff")?, 16).ok()?.trailing_ones() > last)
 }
 
 pub fn locked_memory() -> Finding {

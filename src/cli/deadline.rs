@@ -3,7 +3,7 @@
 use std::time::Duration;
 use std::{io, thread};
 
-use tokio::signal::unix::{SignalKind, signal};
+use super::stop::StopSignals;
 
 /// Longer than an orderly stop's own bounds together, and within the 5 s that are promised.
 const LAST_MOMENT: Duration = Duration::from_millis(4500);
@@ -11,11 +11,10 @@ const LAST_MOMENT: Duration = Duration::from_millis(4500);
 /// An orderly stop cannot begin while CANN is starting, and cannot end while a destructor of its
 /// libraries waits for a stuck thread. So a thread of its own keeps the time, from the signal.
 pub fn enforce_on_signal() -> io::Result<()> {
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = StopSignals::catch()?;
     let (signalled, told) = std::sync::mpsc::channel();
     tokio::spawn(async move {
-        tokio::select! { _ = terminate.recv() => {}, _ = interrupt.recv() => {} }
+        stop.received().await;
         let _ = signalled.send(());
     });
     let keep_time = move || {

@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use npud_client::{Eviction, Name};
 
-use super::options::{SetName, Target};
+use super::options::Target;
+use super::set_name::SetName;
 use super::table;
 
 #[derive(clap::Args)]

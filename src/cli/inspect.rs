@@ -7,7 +7,8 @@ use npud_client::Tensor;
 use serde::Serialize;
 
 use super::ls::{self, Row};
-use super::options::{SetName, Target};
+use super::options::Target;
+use super::set_name::SetName;
 use super::table;
 
 const FORMAT_ND: i32 = 2;

@@ -6,7 +6,8 @@ use std::time::Duration;
 use npud_client::SetSummary;
 use serde::Serialize;
 
-use super::options::{Target, owner_of};
+use super::options::Target;
+use super::set_name::owner_of;
 use super::table;
 
 #[derive(clap::Args)]

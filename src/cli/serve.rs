@@ -15,6 +15,7 @@ use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
+use super::stop::StopSignals;
 use super::{deadline, table};
 use crate::broker::{Broker, Policy, Settings};
 use crate::config::{Access, Config, Flags, Options, Stated};
@@ -114,13 +115,14 @@ fn reload(
 async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<()> {
     let options = &config.options;
     // Before CANN loads: its own handlers hand the signal on to those they found.
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = StopSignals::catch()?;
     let mut hangup = signal(SignalKind::hangup())?;
     deadline::enforce_on_signal()?;
     let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
     let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
-    let listeners = Listeners::bind(options, tls.as_ref().map(watch::Sender::subscribe)).await?;
+    let secure = options.listen.zip(tls.as_ref().map(watch::Sender::subscribe));
+    let listeners =
+        Listeners::bind(&options.socket, options.socket_mode, options.plain_tcp, secure).await?;
     let monitoring = OptionFuture::from(options.metrics.map(Monitoring::bind)).await.transpose()?;
     let cann_dir = cann.as_ref().map(|(_, folder)| folder.clone());
     let (functions, simulator) = match cann {
@@ -181,11 +183,10 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     systemd::announce_ready(move || for_status.status())?;
     tracing::info!(%socket, tcp, listen, metrics, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
 
-    let stop = async {
+    let stopped = async {
         loop {
             tokio::select! {
-                _ = terminate.recv() => break,
-                _ = interrupt.recv() => break,
+                () = stop.received() => break,
                 _ = hangup.recv() => if let Err(error) = reload(args, config, &broker, tls.as_ref()) {
                     let error = format!("{error:#}");
                     tracing::error!(error, "the configuration was not reloaded; the old one stays");
@@ -195,7 +196,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         systemd::announce_stopping();
         tracing::info!("stopping");
     };
-    rpc::serve(broker.clone(), listeners, options.keepalive_time, stop).await?;
+    rpc::serve(broker.clone(), listeners, options.keepalive_time, stopped).await?;
     if tokio::time::timeout(CLOSE_TIME, broker.closed()).await.is_err() {
         tracing::warn!("a chip is still busy; leaving it to the driver");
     }

@@ -10,6 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use super::options::Target;
 use super::screen::Screen;
+use super::stop::StopSignals;
 use super::table::{self, or_dash};
 use super::{devices, ps};
 use crate::text::printable_json;
@@ -67,8 +68,7 @@ pub async fn run(args: Args) -> Result<()> {
 
 /// It outlasts a restart of the daemon, and puts the terminal back however it ends.
 async fn show_live(args: &Args, client: Client) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut stop = StopSignals::catch()?;
     let mut resize = signal(SignalKind::window_change())?;
     let screen = Screen::enter()?;
     let updates = async {
@@ -99,8 +99,7 @@ async fn show_live(args: &Args, client: Client) -> Result<()> {
     tokio::select! {
         failure = updates => failure,
         () = screen.quit_key() => Ok(()),
-        _ = interrupt.recv() => Ok(()),
-        _ = terminate.recv() => Ok(()),
+        () = stop.received() => Ok(()),
     }
 }
 

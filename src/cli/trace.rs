@@ -8,9 +8,9 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use npud_client::TraceFilter;
-use tokio::signal::unix::{SignalKind, signal};
 
 use super::options::Target;
+use super::stop::StopSignals;
 use super::timeline::Timeline;
 
 /// Once it is told to stop, this much silence means that no record is still on its way.
@@ -35,8 +35,7 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Result<()> {
-    let (mut interrupt, mut terminate) =
-        (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut stop = StopSignals::catch()?;
     let filter =
         TraceFilter { devices: args.device, exact_times: !args.coarse, ..Default::default() };
     let mut batches = args.daemon.connect().await?.subscribe(filter).await?;
@@ -50,8 +49,7 @@ pub async fn run(args: Args) -> Result<()> {
     loop {
         let batch = tokio::select! {
             biased;
-            _ = interrupt.recv(), if stopped_ns.is_none() => None,
-            _ = terminate.recv(), if stopped_ns.is_none() => None,
+            () = stop.received(), if stopped_ns.is_none() => None,
             () = &mut time_up, if stopped_ns.is_none() => None,
             batch = batches.next() => Some(batch),
             () = tokio::time::sleep(QUIET), if stopped_ns.is_some() => break,

@@ -5,11 +5,12 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use npud_acl::{Acl, Context, Device, DeviceAttribute, DeviceMemory, MemoryInfo, UserId};
+use npud_acl::{Acl, Context, Device, DeviceMemory, MemoryInfo, UserId};
 use npud_proto::v1::{self as pb, DeviceState};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 
+use super::facts::read_facts;
 use super::health::Health;
 use super::import_guard::ImportGuard;
 use super::meter::ChipMeter;
@@ -24,10 +25,6 @@ use crate::trace::{self, Kind, Origin};
 
 /// How long a listing gives a busy side thread, before it repeats the last figure.
 const MEMORY_QUERY_PATIENCE: Duration = Duration::from_millis(20);
-/// What the driver reports for a server or a super pod when there is none.
-const NO_SERVER: [u32; 2] = [0x3FF, 0xFFFF];
-const NO_SUPER_POD: u32 = u32::MAX;
-
 /// What the chips of one process have in common.
 #[derive(Default)]
 pub struct Surroundings {
@@ -293,31 +290,4 @@ impl Chip {
         self.state.lock().memory = memory.clone().ok().flatten();
         Ok(memory.map(drop)?)
     }
-}
-
-fn read_facts(acl: &Acl, device: UserId, all: &[UserId]) -> Result<pb::Device> {
-    let attribute = |attribute| {
-        acl.attribute(device, attribute).ok().and_then(|value| u32::try_from(value).ok())
-    };
-    let mut peers = Vec::new();
-    for &peer in all {
-        if peer != device && acl.can_access_peer(device, peer).unwrap_or(false) {
-            peers.push(acl.physical_id(peer)?);
-        }
-    }
-    let super_pod_id = attribute(DeviceAttribute::SuperPodId).filter(|&id| id != NO_SUPER_POD);
-    Ok(pb::Device {
-        id: acl.physical_id(device)?,
-        soc_name: acl.soc_name().unwrap_or_default(),
-        simulated: acl.is_simulated(),
-        user_id: device.index(),
-        logical_id: acl.logical_id(device).ok(),
-        ai_cores: attribute(DeviceAttribute::AiCores),
-        vector_cores: attribute(DeviceAttribute::VectorCores),
-        sdid: attribute(DeviceAttribute::Sdid).filter(|&id| id != u32::MAX),
-        server_id: attribute(DeviceAttribute::ServerId).filter(|id| !NO_SERVER.contains(id)),
-        super_pod_id,
-        peers,
-        ..Default::default()
-    })
 }

@@ -9,6 +9,7 @@ mod command;
 mod controls;
 mod detour;
 mod event;
+mod facts;
 mod feeds;
 mod health;
 mod host;
@@ -43,3 +44,6 @@ pub use host_buffer::HostBuffer;
 pub use module::{Function, Symbol};
 pub use staging::STAGING_BYTES;
 pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};
+
+/// No lane has this id. A message for it wakes the worker and is dropped, which answers any call in it.
+const NO_LANE: u64 = 0;

@@ -6,13 +6,10 @@ use std::time::Duration;
 use npud_acl::{Context, DeviceMemory, Pages, Stream, StreamConfig};
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::Chip;
 use super::health::means_a_lost_chip;
 use super::worker::{LaneMessage, Message};
+use super::{Chip, NO_LANE};
 use crate::error::{Error, Result};
-
-/// No lane has this id, so a worker drops a message for it, which answers the call in it.
-const NO_LANE: u64 = 0;
 
 /// A small part of `period`.
 fn tick_within(period: Duration) -> Duration {

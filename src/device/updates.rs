@@ -13,11 +13,8 @@ use npud_acl::{DeviceMemory, Pages};
 use tokio::sync::oneshot;
 
 use super::waits::Waits;
-use super::{Command, Place, Tenant, Update, UpdateOp};
+use super::{Command, NO_LANE, Place, Tenant, Update, UpdateOp};
 use crate::error::{Code, Result};
-
-/// No lane has this id, so waking it only wakes the worker.
-const NO_LANE: u64 = 0;
 
 pub struct Updates {
     /// The chip has one addend, so it runs one reduce at a time: that of the first of these.

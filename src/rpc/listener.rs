@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -19,7 +20,6 @@ use super::credentials::identify;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
 use super::{remote, shared_memory};
-use crate::config::Options;
 use crate::logging::Throttle;
 
 /// Accepting fails at once while descriptors are short, and would otherwise spin.
@@ -36,10 +36,16 @@ pub trait Incoming: Stream<Item = io::Result<Connection>> + Send + 'static {}
 impl<T: Stream<Item = io::Result<Connection>> + Send + 'static> Incoming for T {}
 
 impl Listeners {
-    pub async fn bind(options: &Options, tls: Option<CurrentTls>) -> anyhow::Result<Self> {
-        let plain = OptionFuture::from(options.plain_tcp.map(bind_tcp)).await.transpose()?;
-        let secure = OptionFuture::from(options.listen.map(bind_tcp)).await.transpose()?;
-        let unix = SocketFile::bind(&options.socket, options.socket_mode).await?;
+    pub async fn bind(
+        socket: &Path,
+        socket_mode: u32,
+        plain: Option<SocketAddr>,
+        tls: Option<(SocketAddr, CurrentTls)>,
+    ) -> anyhow::Result<Self> {
+        let (secure, tls) = tls.unzip();
+        let plain = OptionFuture::from(plain.map(bind_tcp)).await.transpose()?;
+        let secure = OptionFuture::from(secure.map(bind_tcp)).await.transpose()?;
+        let unix = SocketFile::bind(socket, socket_mode).await?;
         Ok(Self { unix, plain, tls: secure.zip(tls) })
     }
 

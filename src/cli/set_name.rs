@@ -1,0 +1,50 @@
+//! A resident set's name and owner, as the command line spells them.
+
+use npud_client::{Name, SharedUser};
+
+/// Names an existing resident set.
+#[derive(clap::Args)]
+pub struct SetName {
+    /// The set's name
+    name: String,
+    /// The set's namespace
+    #[arg(long, default_value = "default")]
+    namespace: String,
+    /// The set's owner, as `npud ls` shows it [default: you]
+    #[arg(long, value_parser = parse_owner)]
+    owner: Option<Name>,
+}
+
+const SHARED_USERS: [(SharedUser, &str); 2] =
+    [(SharedUser::ContainerRoot, "container-root"), (SharedUser::PlainTcp, "plain-tcp")];
+
+/// Gives a name that has only its owner set.
+fn parse_owner(text: &str) -> Result<Name, &'static str> {
+    if let Some(name) = text.strip_prefix("cert:").filter(|name| !name.is_empty()) {
+        return Ok(Name { owner_certificate: name.to_owned(), ..Name::default() });
+    }
+    match SHARED_USERS.iter().find(|(_, spelling)| *spelling == text) {
+        Some(&(user, _)) => Ok(Name { owner_shared: user.into(), ..Name::default() }),
+        None => text
+            .parse()
+            .map(|uid| Name::default().of_user(uid))
+            .map_err(|_| "expected a uid, cert:NAME, container-root or plain-tcp"),
+    }
+}
+
+pub fn owner_of(name: &Name) -> String {
+    if !name.owner_certificate.is_empty() {
+        return format!("cert:{}", name.owner_certificate);
+    }
+    let shared = SHARED_USERS.iter().find(|(user, _)| *user == name.owner_shared());
+    shared.map_or_else(
+        || name.owner_uid.unwrap_or_default().to_string(),
+        |(_, spelling)| (*spelling).to_owned(),
+    )
+}
+
+impl From<SetName> for Name {
+    fn from(SetName { name, namespace, owner }: SetName) -> Self {
+        Self { namespace, name, ..owner.unwrap_or_default() }
+    }
+}

@@ -1,0 +1,25 @@
+//! What `/proc` tells anyone about a process. `pid` is a number, or `self`.
+
+use std::fmt::Display;
+use std::fs::{self, File};
+use std::io::{BufRead, BufReader};
+
+/// Tells mount namespaces apart: a mount's id belongs to one, and anyone may read this file.
+pub fn first_mount(pid: impl Display) -> Option<Vec<u8>> {
+    let (mounts, mut id) = (File::open(format!("/proc/{pid}/mountinfo")).ok()?, Vec::new());
+    BufReader::new(mounts).read_until(b' ', &mut id).ok().map(|_| id)
+}
+
+/// A process's `status` file.
+pub struct Status(String);
+
+impl Status {
+    pub fn of(pid: impl Display) -> Option<Self> {
+        let status = fs::read(format!("/proc/{pid}/status")).ok()?;
+        Some(Self(String::from_utf8_lossy(&status).into_owned()))
+    }
+
+    pub fn field(&self, name: &str) -> Option<&str> {
+        self.0.lines().find_map(|line| Some(line.strip_prefix(name)?.strip_prefix(':')?.trim()))
+    }
+}
