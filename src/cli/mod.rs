@@ -34,7 +34,7 @@ use std::io;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
 #[derive(Parser)]
@@ -95,8 +95,18 @@ enum Command {
     Man(manual::ManArgs),
 }
 
+/// An empty variable counts as unset, as it does for the daemon's settings. clap would refuse it.
+fn parse() -> Cli {
+    let skip_if_empty = |arg: Arg| match arg.get_env().and_then(std::env::var_os) {
+        Some(value) if value.is_empty() => arg.env(None),
+        _ => arg,
+    };
+    let parser = Cli::command().mut_subcommands(|command| command.mut_args(skip_if_empty));
+    Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit())
+}
+
 pub fn run() -> ExitCode {
-    let outcome = match Cli::parse().command {
+    let outcome = match parse().command {
         Command::Serve(args) => serve::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
         Command::Devices(args) => as_client(devices::run(args)),

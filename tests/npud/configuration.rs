@@ -176,3 +176,24 @@ async fn a_command_prefers_its_socket_flag_and_gives_up_on_a_silent_daemon() {
     says(&String::from_utf8_lossy(&silent.stderr), &["did not answer", "systemctl status npud"]);
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn an_empty_variable_counts_as_unset() {
+    let daemon = Daemon::start().await;
+    let empty = ["CONFIG", "SOCKET", "ADDRESS", "TLS_CA", "CANN_DIR"]
+        .map(|name| (format!("NPUD_{name}"), ""));
+    let checked = npud().args(["serve", "--check"]).envs(empty.clone()).output().await.unwrap();
+    assert!(checked.status.success(), "{checked:?}");
+    let mut devices = npud();
+    devices.arg("devices").envs(empty).env("NPUD_SOCKET", daemon.socket());
+    let listed = devices.output().await.unwrap();
+    assert!(listed.status.success(), "{listed:?}");
+
+    let mut importer = Actor::start_with(&daemon, &[], &[("NPUD_CANN_DIR", "")]).await;
+    let client = daemon.client().await;
+    let buffer = client.physical_device(0).allocate_shareable(64).await.unwrap();
+    buffer.grant(npud_client::Grant::attach_by_lease(importer.lease)).await.unwrap();
+    importer.must(format_args!("attach {}", buffer.handle())).await;
+    importer.kill().await;
+    daemon.stop().await;
+}

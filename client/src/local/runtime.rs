@@ -110,11 +110,10 @@ impl Runtime {
         if let Some(acl) = &self.acl {
             return Ok(acl.clone());
         }
-        let functions = match (std::env::var_os(CANN_DIR).map(PathBuf::from), simulator_dir(client))
-        {
+        let functions = match (named_folder(CANN_DIR), simulator_dir(client)) {
             (None, Some(dir)) => {
                 let functions = join_simulator(dir)?;
-                self.simulated_host = std::env::var_os(SIM_DIR).is_none().then(|| real_path(dir));
+                self.simulated_host = named_folder(SIM_DIR).is_none().then(|| real_path(dir));
                 functions
             }
             (folder, _) => {
@@ -152,6 +151,11 @@ impl Runtime {
         self.contexts.insert(device, Arc::downgrade(&context));
         Ok(context)
     }
+}
+
+/// An empty variable counts as unset.
+fn named_folder(variable: &str) -> Option<PathBuf> {
+    std::env::var_os(variable).filter(|path| !path.is_empty()).map(PathBuf::from)
 }
 
 fn simulator_dir(client: &Client) -> Option<&Path> {
