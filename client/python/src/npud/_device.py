@@ -27,7 +27,7 @@ class DeviceInfo:
     soc_name: str
     simulated: bool
     allocated_bytes: int
-    """The requested sizes of the daemon's buffers that are not yet released."""
+    """The daemon's buffers on it. One above 1 MiB counts as whole 2 MiB pages."""
     open: bool
     state: str
     """`closed` or `open` when it is healthy, and else `failed`, `lost` or `stuck`."""

@@ -66,7 +66,8 @@ class Mapping(LocalMemory[Mode]):
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until the memory can no longer be relied on, and give the cause.
 
-        Its reason is `OWNER_GONE`, `REVOKED` or `EVICTED`, or else the daemon has gone. After
-        `timeout` seconds this gives None. Closing the mapping ends the wait with `ClosedError`.
+        Its owner has gone or revoked it, its set was evicted, its chip was lost or reset, or the
+        daemon has gone. After `timeout` seconds this gives None.
+        Closing the mapping ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost([self._native], timeout))

@@ -25,12 +25,12 @@ class Grant(NamedTuple):
 
     @staticmethod
     def user(uid: int, access: Access = "attach") -> Grant:
-        """For a user as the host numbers them, in any container."""
+        """For a user as the host numbers them. Root in a container is not uid 0."""
         return Grant("user", uid, access)
 
     @staticmethod
     def group(gid: int, access: Access = "attach") -> Grant:
-        """For a group as the host numbers them."""
+        """For a group as the host numbers them. In a container, gid 0 does not count."""
         return Grant("group", gid, access)
 
     @staticmethod

@@ -169,7 +169,7 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until its memory can no longer be relied on, and give the cause.
 
-        Its reason is `EVICTED` or `REVOKED`, or else the daemon has gone. After `timeout` seconds
-        this gives None. Closing the set ends the wait with `ClosedError`.
+        It was evicted or revoked, its chip was lost or reset, or the daemon has gone. After
+        `timeout` seconds this gives None. Closing the set ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))
