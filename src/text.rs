@@ -1,4 +1,4 @@
-//! Names come from other users and from files. Wherever they are written, they stay text.
+//! Text for people. Names come from other users and from files, and must stay text.
 
 use std::fmt::Write;
 
@@ -30,6 +30,11 @@ pub fn printable_json(json: &str) -> String {
         }
     }
     printable
+}
+
+/// As in `1 tensor` and `2 tensors`.
+pub fn counted(count: usize, noun: &str) -> String {
+    format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }
 
 #[cfg(test)]

@@ -15,6 +15,7 @@ use super::process::ProcessKey;
 use super::{Broker, Call, whereabouts};
 use crate::device::{Buffer, BufferKind};
 use crate::error::{Error, Result};
+use crate::text;
 
 pub struct Holder {
     /// All but its process and its usage.
@@ -168,17 +169,16 @@ impl Broker {
             (HolderKind::Lease, "client"),
             (HolderKind::Importer, "importer"),
         ];
-        let counted = kinds.into_iter().filter_map(|(kind, noun)| {
+        let users = kinds.into_iter().filter_map(|(kind, noun)| {
             let is_one = |it: &&Holder| it.summary.kind() == kind && it.usage.contains_key(&device);
             match holders.iter().filter(is_one).count() {
                 0 => None,
-                1 => Some(format!("1 {noun}")),
-                count => Some(format!("{count} {noun}s")),
+                count => Some(text::counted(count, noun)),
             }
         });
-        match &counted.collect::<Vec<_>>()[..] {
+        match &users.collect::<Vec<_>>()[..] {
             [] => "unfinished work".to_owned(),
-            counted => format!("{} (see `npud ps --device {device}`)", counted.join(" and ")),
+            users => format!("{} (see `npud ps --device {device}`)", users.join(" and ")),
         }
     }
 }

@@ -1,15 +1,15 @@
 //! `npud kernels`
 
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::Read;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use serde_json::json;
 
 use super::table;
 use crate::broker::KernelObject;
-use crate::limits;
+use crate::limits::{self, Limit};
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -37,19 +37,26 @@ impl From<PathBuf> for ObjectFiles {
 
 impl ObjectFiles {
     pub fn read(&self) -> Result<(Vec<u8>, Option<String>)> {
-        let mut object = Vec::new();
-        let most = limits::MODULE_BYTES.most as u64;
-        let read =
-            File::open(&self.object).and_then(|file| file.take(most + 1).read_to_end(&mut object));
-        let size = read.with_context(|| format!("could not read {}", self.object.display()))?;
-        limits::MODULE_BYTES.check(size).map_err(|_| limits::MODULE_BYTES.reached())?;
+        let object = read_within(&self.object, limits::MODULE_BYTES)?;
         let beside = Some(self.object.with_extension("json"))
             .filter(|path| path.exists() && *path != self.object);
         let read = |path: PathBuf| {
-            fs::read_to_string(&path).with_context(|| format!("could not read {}", path.display()))
+            // It travels in one request.
+            String::from_utf8(read_within(&path, limits::MESSAGE_BYTES)?)
+                .with_context(|| format!("{} is not UTF-8", path.display()))
         };
         Ok((object, self.sidecar.clone().or(beside).map(read).transpose()?))
     }
+}
+
+/// It stops reading at the limit, so a wrong file costs little however large it is.
+pub fn read_within(path: &Path, limit: Limit) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(limit.most as u64 + 1).read_to_end(&mut bytes))
+        .with_context(|| format!("could not read {}", path.display()))?;
+    limit.check(bytes.len()).map_err(|_| limit.reached()).context(path.display().to_string())?;
+    Ok(bytes)
 }
 
 pub fn run(args: &Args) -> Result<()> {

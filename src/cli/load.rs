@@ -17,6 +17,7 @@ use tokio_stream::wrappers::ReceiverStream;
 use super::checkpoint::Checkpoint;
 use super::options::{self, DEVICE_HELP, Target};
 use super::table;
+use crate::text::counted;
 
 /// As PyTorch's allocator aligns tensors on an NPU.
 const TENSOR_ALIGNMENT: u64 = 512;
@@ -83,12 +84,12 @@ pub async fn run(args: Args) -> Result<()> {
     draft.commit(plan.checkpoint.metadata.clone(), grants.collect()).await?;
     progress.finish_and_clear();
 
-    let (name, count, size) =
-        (table::printable(&args.name), plan.manifest.len(), table::size(total));
+    let (name, tensors, size) =
+        (table::printable(&args.name), counted(plan.manifest.len(), "tensor"), table::size(total));
     let (device, elapsed) = (device.id(), started.elapsed());
     Ok(writeln!(
         io::stdout(),
-        "Loaded {name}: {count} tensors, {size}, on device {device}, in {elapsed:.1?}."
+        "Loaded {name}: {tensors}, {size}, on device {device}, in {elapsed:.1?}."
     )?)
 }
 

@@ -7,10 +7,11 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use npud_client::{Argument, Buffer, Device, Launch};
 
-use super::kernels::ObjectFiles;
+use super::kernels::{ObjectFiles, read_within};
 use super::npy::{self, Layout};
 use super::options::{self, DEVICE_HELP, Target};
 use super::table;
+use crate::limits;
 
 const ARGUMENTS_HELP: &str = "\
 Each of ARGS is one argument of the kernel, in order:
@@ -122,7 +123,7 @@ async fn argument(text: &str, device: &Device, outputs: &mut Vec<Output>) -> Res
         ),
         "raw" => Argument::raw(hex::decode(value)?, 8),
         "tiling" if value.ends_with(".npy") => Argument::tiling(npy::load(value.as_ref())?.1),
-        "tiling" => Argument::tiling(std::fs::read(value)?),
+        "tiling" => Argument::tiling(read_within(value.as_ref(), limits::TILING_BYTES)?),
         "in" => (&upload(value, device).await?.1).into(),
         "inout" => {
             let (layout, buffer) = upload(value, device).await?;

@@ -205,3 +205,15 @@ async fn the_command_line_lists_and_runs_kernels() {
     assert_eq!(daemon.path("a.npy").metadata().unwrap().permissions().mode() & 0o777, 0o600);
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn the_command_line_refuses_a_sidecar_or_a_tiling_file_past_its_limit() {
+    let daemon = Daemon::start().await;
+    std::fs::write(daemon.path("k.o"), npud_sim::kernel_object()).unwrap();
+    std::fs::File::create(daemon.path("large")).unwrap().set_len(5 * MIB).unwrap();
+    let sidecar = daemon.complaint(&["kernels", "k.o", "--sidecar", "large"]).await;
+    says(&sidecar, &["large: ", "limit of 4194304"]);
+    let tiling = daemon.complaint(&["run", "k.o", "nop", "tiling:large"]).await;
+    says(&tiling, &["large: ", "limit of 32768"]);
+    daemon.stop().await;
+}
