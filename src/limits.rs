@@ -1,4 +1,4 @@
-//! The limit on each count and size that a client controls. docs/api.md lists them.
+//! The limit on each count and size that a client controls. docs/limits.md lists them.
 
 use std::sync::LazyLock;
 
