@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1 as pb;
-use npud_ring::{Corrupt, Order};
+use npud_ring::{Corrupt, Order, Spinner};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
@@ -44,6 +44,7 @@ struct State {
     ended: bool,
     /// No spin has been in vain since the last command with a result was queued.
     may_spin: bool,
+    spinner: Spinner,
 }
 
 struct Unfinished {
@@ -63,6 +64,7 @@ impl Submission {
             failure: None,
             ended: false,
             may_spin: false,
+            spinner: Spinner::default(),
         };
         Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), external_id: 0.into() })
     }
@@ -158,21 +160,25 @@ impl Submission {
     /// Polls the ring for a moment, since a sleep and a bell cost more than a short command does.
     pub fn spin_until(&self, is_done: impl Fn() -> bool) {
         let mut state = self.state.lock();
-        let may_spin = state.may_spin;
+        let start = Instant::now();
+        let may_spin = state.may_spin && !state.spinner.is_crowded(start);
         let Some(ring) = state.link.ring().filter(|_| may_spin) else { return };
         ring.stay_awake();
-        let start = Instant::now();
+        let mut spinner = std::mem::take(&mut state.spinner);
         loop {
             self.exchange(&mut state);
             if is_done() {
                 break;
             }
-            if start.elapsed() > SPIN {
+            let now = Instant::now();
+            if now - start > SPIN {
                 state.may_spin = false;
                 break;
             }
-            MutexGuard::unlocked(&mut state, std::thread::yield_now);
+            MutexGuard::unlocked(&mut state, || spinner.pause(now));
         }
+        spinner.end_wait();
+        state.spinner = spinner;
         self.settle(&mut state);
     }
 

@@ -13,9 +13,11 @@ mod frame;
 pub mod handshake;
 mod pipe;
 pub mod segment;
+mod spinner;
 
 pub use channel::{Bell, Channel, Rung};
 pub use frame::{Frame, Order};
+pub use spinner::Spinner;
 
 /// The other end has broken the protocol.
 #[derive(Debug, thiserror::Error, PartialEq)]

@@ -1,5 +1,8 @@
 //! A command that comes as a call of its own: which stream it runs on, and when the call replies.
 
+use std::convert::Infallible;
+use std::time::{Duration, Instant};
+
 use npud_proto::v1::{self as pb, address::Base, argument::Value, command::Kind};
 use tokio::sync::OwnedSemaphorePermit;
 
@@ -11,6 +14,7 @@ use crate::limits;
 
 /// A request counts once against its lease's limit for each this many bytes.
 const BYTES_PER_PERMIT: usize = 64 << 10;
+const LINGER: Duration = Duration::from_micros(30);
 
 /// The stream that a command names, or 0.
 pub fn stream_of(kind: &Kind) -> u64 {
@@ -80,9 +84,28 @@ fn is_non_blocking(kind: &Kind) -> bool {
     }
 }
 
+/// Keeps this runtime thread awake for a moment, serving other calls. If it slept, the worker's
+/// waking it from another core would take longer than a small copy does.
+async fn linger() -> Infallible {
+    let start = Instant::now();
+    while start.elapsed() < LINGER {
+        tokio::task::yield_now().await;
+    }
+    std::future::pending().await
+}
+
 impl Call {
     /// Runs one command: on the stream that it names, on its team's default one, or by itself.
     pub async fn execute(&self, kind: Kind) -> Result<Output> {
+        let may_be_quick = matches!(kind, Kind::Read(_) | Kind::Write(_) | Kind::Fetch(_));
+        tokio::select! {
+            biased;
+            outcome = self.dispatch(kind) => outcome,
+            never = linger(), if may_be_quick => match never {},
+        }
+    }
+
+    async fn dispatch(&self, kind: Kind) -> Result<Output> {
         let handle = match stream_of(&kind) {
             0 => team_of(&kind).map(|team| self.default_stream(team)).transpose()?,
             named => Some(named),

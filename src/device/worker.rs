@@ -8,6 +8,7 @@ use std::{io, thread};
 
 use crossbeam_channel::{Receiver, RecvTimeoutError, Sender};
 use foldhash::{HashMap, HashSet};
+use npud_ring::Spinner;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::feeds::{Feed, Feeds};
@@ -20,7 +21,7 @@ use super::{Command, Job, OpenChip, Progress, Tenant, Update, Wait};
 use crate::error::{Error, Result};
 use crate::limits;
 
-/// How long it keeps yielding after the last sign of life, before it sleeps. That outlasts a gRPC
+/// How long it keeps polling after the last sign of life, before it sleeps. That outlasts a gRPC
 /// round trip, so that calls in a row do not each have to wake it.
 const SPIN: Duration = Duration::from_micros(250);
 /// Then it polls the device at an eighth of the time that has passed, but at least this often.
@@ -111,7 +112,8 @@ struct TenantLanes {
 
 impl Worker {
     fn run(&mut self, messages: &Receiver<Message>) {
-        let mut last_moved = Instant::now();
+        let (mut last_moved, mut spinner) = (Instant::now(), Spinner::default());
+        let mut has_moved = false;
         loop {
             let received = messages
                 .try_iter()
@@ -125,12 +127,16 @@ impl Worker {
             let is_busy = self.give_turns();
             // The feeds come last, so that none is released with a report unread.
             if self.feeds.pump(now, is_busy) || is_busy || received > 0 {
-                last_moved = Instant::now();
+                spinner.end_wait();
+                has_moved = true;
                 continue;
             }
+            if std::mem::take(&mut has_moved) {
+                last_moved = now;
+            }
             let quiet = now - last_moved;
-            if quiet < SPIN || !self.feeds.release_all() {
-                thread::yield_now();
+            if (quiet < SPIN && !spinner.is_crowded(now)) || !self.feeds.release_all() {
+                spinner.pause(now);
                 continue;
             }
             let device_poll =
@@ -143,8 +149,9 @@ impl Worker {
                 };
             match message {
                 Ok(message) => {
+                    spinner.end_wait();
                     self.receive(message);
-                    last_moved = Instant::now();
+                    has_moved = true;
                 }
                 Err(RecvTimeoutError::Timeout) => {}
                 Err(RecvTimeoutError::Disconnected) => return,
