@@ -19,7 +19,6 @@ use std::time::Duration;
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use indicatif::ProgressBar;
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::rig::Rig;
 use self::row::{Job, Outcome, Row, Skipped};
@@ -85,13 +84,11 @@ pub async fn run(args: Args) -> Result<()> {
         return child::play(role, &args.child).await;
     }
     // Before CANN loads: its own handlers hand the signal on to those they found.
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = super::stop::StopSignals::catch()?;
     let rig = Rig::new(&args)?;
     let outcomes = tokio::select! {
         outcomes = measure(&rig, &args) => outcomes,
-        _ = terminate.recv() => bail!("interrupted"),
-        _ = interrupt.recv() => bail!("interrupted"),
+        () = stop.received() => bail!("interrupted"),
     };
     let write = if args.json { report::write_json } else { report::write_table };
     write(&mut io::stdout().lock(), &rig, &outcomes)?;

@@ -163,8 +163,11 @@ impl Rig {
 
     /// Call it once the job's threads have started.
     pub async fn pin(&self, transport: Transport, apart: Apart) -> Result<Option<Pinned>> {
-        let others = [self.daemon(transport).await?.pid, self.servers().await?.pid];
-        if self.may_pin { Pinned::new(apart, &others) } else { Ok(None) }
+        self.pin_with(&[self.daemon(transport).await?.pid, self.servers().await?.pid], apart)
+    }
+
+    pub fn pin_with(&self, processes: &[u32], apart: Apart) -> Result<Option<Pinned>> {
+        if self.may_pin { Pinned::new(apart, processes) } else { Ok(None) }
     }
 
     pub async fn nop(&self, device: &Device) -> Result<Launch> {

@@ -10,6 +10,7 @@ use npud_client::{Buffer, Device, Stream};
 
 use super::pattern::{Small, check};
 use crate::cli::bench::daemon::Daemon;
+use crate::cli::bench::pinning::Apart;
 use crate::cli::bench::rig::Rig;
 use crate::cli::bench::row::Figures;
 use crate::cli::bench::samples::{Samples, microseconds};
@@ -146,12 +147,17 @@ pub async fn clients(rig: &Rig) -> Result<Vec<Figures>> {
     for _ in rig.turns(TURNS) {
         for (side, crowd) in crowds.iter().enumerate() {
             at_once[side].push([crowd.read_at_once(rig.count(1200)).await?]);
+        }
+    }
+    let pinned = rig.pin_with(&crowds.each_ref().map(|crowd| crowd.daemon.pid), Apart::Workers)?;
+    for _ in rig.turns(TURNS) {
+        for (side, crowd) in crowds.iter().enumerate() {
             alone[side].time(rig.count(400), async || crowd.read_alone().await).await?;
         }
     }
     Ok(vec![
         Figures::medians(&at_once[0], &at_once[1]),
-        Figures::medians(&alone[0], &alone[1]),
+        Figures::medians(&alone[0], &alone[1]).pinned_by(&pinned),
         Figures::new(crowds[0].kib_each(), crowds[1].kib_each()),
     ])
 }
