@@ -5,6 +5,21 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 use prost::Message;
+use prost_build::{Service, ServiceGenerator};
+use tonic_prost_build::configure;
+
+/// The daemon frames these itself (`src/framing.rs`), so only the clients get them.
+const FRAMED_BY_THE_DAEMON: [&str; 2] = ["Upload", "Download"];
+
+struct Services;
+
+impl ServiceGenerator for Services {
+    fn generate(&mut self, mut service: Service, output: &mut String) {
+        configure().build_server(false).service_generator().generate(service.clone(), output);
+        service.methods.retain(|method| !FRAMED_BY_THE_DAEMON.contains(&&*method.proto_name));
+        configure().build_client(false).service_generator().generate(service, output);
+    }
+}
 
 fn main() -> Result<(), Box<dyn Error>> {
     println!("cargo::rerun-if-changed=npud");
@@ -17,10 +32,11 @@ fn main() -> Result<(), Box<dyn Error>> {
     let descriptors = protox::compile(files, ["."])?;
     let output = PathBuf::from(env::var("OUT_DIR")?);
     fs::write(output.join("descriptors.bin"), descriptors.encode_to_vec())?;
-    tonic_prost_build::configure()
-        .bytes(".")
-        .btree_map(".")
+    prost_build::Config::new()
+        .bytes(["."])
+        .btree_map(["."])
         .boxed(".npud.v1.LaunchRequest.attributes")
+        .service_generator(Box::new(Services))
         .compile_fds(descriptors)?;
     Ok(())
 }

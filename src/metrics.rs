@@ -72,7 +72,7 @@ pub fn gather() -> Vec<MetricFamily> {
 
 /// One RPC's series, looked up once.
 pub struct Method {
-    name: &'static str,
+    pub name: &'static str,
     calls: IntCounter,
     duration: Histogram,
     calls_per_timing: u64,

@@ -4,15 +4,14 @@ use std::fmt;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use futures_util::stream::{self, Stream, StreamExt};
+use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
 use npud_proto::MAX_INLINE_BYTES;
+use npud_proto::framing::{self, Messages};
 use npud_proto::v1 as pb;
 
 use crate::command::{Command, into_data};
 use crate::handle::{Handle, Kind};
 use crate::{Client, Error, ErrorKind, Result};
-
-pub(crate) const UPLOAD_CHUNK: usize = 1 << 20;
 
 /// A buffer. One that this client allocated or imported is freed with its last clone.
 #[derive(Clone)]
@@ -139,14 +138,12 @@ impl Buffer {
             size_bytes: size,
             data: Bytes::new(),
         };
-        let requests = pieces.flat_map(|piece| stream::iter(chunks(piece, UPLOAD_CHUNK)));
-        let requests = requests.map(|data| pb::UploadRequest { data, ..Default::default() });
-        self.client()
-            .bulk_service(size)
-            .await
-            .upload(stream::iter([header]).chain(requests))
-            .await?;
-        Ok(())
+        let frames = pieces
+            .flat_map(|piece| stream::iter(chunks(piece, framing::CHUNK_BYTES)))
+            .flat_map(|data| framing::chunk(framing::UPLOAD_DATA, data));
+        let requests = framing::body(stream::iter([framing::message(&header)]).chain(frames));
+        let responses = self.client().bulk_call(framing::UPLOAD_PATH, size, requests).await?;
+        Ok(responses.try_for_each(async |pb::UploadResponse {}| Ok(())).await?)
     }
 
     /// Reads `size` bytes in order, without holding them all.
@@ -156,8 +153,9 @@ impl Buffer {
         size: u64,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
         let request = pb::DownloadRequest { src: self.at(offset).encode(), size_bytes: size };
-        let responses =
-            self.client().bulk_service(size).await.download(request).await?.into_inner();
+        let request = framing::body(stream::iter([framing::message(&request)]));
+        let responses: Messages<pb::DownloadResponse> =
+            self.client().bulk_call(framing::DOWNLOAD_PATH, size, request).await?;
         let lease = self.client().clone();
         Ok(responses.map(move |response| {
             let _held_until_the_last_chunk = &lease;

@@ -1,13 +1,20 @@
-//! A second connection to a remote daemon, for large transfers. On the first one, a small command
-//! would wait behind the megabytes that the sockets hold.
+//! Calls that carry large transfers. A remote daemon gets a second connection for them: on the
+//! first one, a small command would wait behind the megabytes that the sockets hold.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use npud_proto::v1::lease_service_client::LeaseServiceClient;
-use npud_proto::v1::{self as pb, memory_service_client::MemoryServiceClient};
+use npud_proto::framing::Messages;
+use npud_proto::v1::{self as pb, lease_service_client::LeaseServiceClient};
+use prost::Message;
 use tokio::sync::Mutex;
+use tonic::body::Body;
+use tonic::codegen::http::header::{CONTENT_TYPE, HeaderValue, TE};
+use tonic::codegen::http::{Method, Request, Uri};
+use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::service::interceptor::InterceptedService;
+use tonic::{Code, Status};
+use tower::ServiceExt;
 
 use crate::Client;
 use crate::client::{NameLease, Transport};
@@ -15,6 +22,8 @@ use crate::remote::Remote;
 
 /// A smaller transfer holds others up no longer than one inline command does.
 const LEAST_BYTES: u64 = npud_proto::MAX_INLINE_BYTES as u64 + 1;
+/// A chunk that meets the end of the window arrives in two frames, and has to be copied.
+const WINDOW: u32 = 16 << 20;
 const RETRY_PAUSE: Duration = Duration::from_secs(10);
 
 pub(crate) struct BulkConnection {
@@ -48,7 +57,8 @@ impl BulkConnection {
                 State::Open(transport) => transport.clone(),
                 State::Closed { retry } if Instant::now() < *retry => return None,
                 State::Closed { .. } => {
-                    let channel = self.remote.channel().await.inspect_err(|_| state.fail()).ok()?;
+                    let channel =
+                        self.remote.channel(WINDOW).await.inspect_err(|_| state.fail()).ok()?;
                     let transport = InterceptedService::new(channel, self.lease.clone());
                     *state = State::Open(transport.clone());
                     transport
@@ -66,12 +76,29 @@ impl BulkConnection {
 }
 
 impl Client {
-    /// For an upload or a download of `size` bytes.
-    pub(crate) async fn bulk_service(&self, size: u64) -> MemoryServiceClient<Transport> {
+    /// Starts an upload or a download of `size` bytes.
+    pub(crate) async fn bulk_call<M: Message + Default>(
+        &self,
+        path: &'static str,
+        size: u64,
+        requests: Body,
+    ) -> Result<Messages<M>, Status> {
         let transport = match &self.0.bulk {
             Some(bulk) if size >= LEAST_BYTES => bulk.transport().await,
             _ => None,
         };
-        transport.map_or_else(|| self.memory_service(), MemoryServiceClient::new)
+        let mut request = Request::new(requests);
+        *request.method_mut() = Method::POST;
+        *request.uri_mut() = Uri::from_static(path);
+        request.headers_mut().insert(CONTENT_TYPE, GRPC_CONTENT_TYPE);
+        request.headers_mut().insert(TE, HeaderValue::from_static("trailers"));
+        let response = transport.unwrap_or_else(|| self.0.transport.clone()).oneshot(request).await;
+        let response = response.map_err(|error| Status::from_error(error.into()))?;
+        match Status::from_header_map(response.headers()) {
+            None => Ok(Messages::of_response(Body::new(response.into_body()))),
+            // A response with no messages may have its status among its headers.
+            Some(status) if status.code() == Code::Ok => Ok(Messages::of_request(Body::empty())),
+            Some(status) => Err(status),
+        }
     }
 }

@@ -2,11 +2,10 @@
 
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, Weak};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Duration;
 
 use npud_proto::http2;
-use npud_proto::v1::hold_response::Event as HoldEvent;
 use npud_proto::v1::{self as pb, lease_service_client::LeaseServiceClient};
 use tokio::runtime::Handle as Runtime;
 use tokio::task::AbortHandle;
@@ -14,14 +13,14 @@ use tonic::metadata::{Ascii, MetadataValue};
 use tonic::service::Interceptor;
 use tonic::service::interceptor::InterceptedService;
 use tonic::transport::{Channel, Endpoint};
-use tonic::{Request, Status, Streaming};
+use tonic::{Request, Status};
 
 use crate::bulk::BulkConnection;
-use crate::command::{Command, Signal, Transfer, Wait, into_durations, into_word, into_words};
 use crate::error::root_cause;
-use crate::notice::{Notice, Notices};
-use crate::remote::{RETRY_PAUSE, Remote};
-use crate::{Address, Error, ErrorKind, Identity, Launch, Quorum, Result, Satisfied, Tls};
+use crate::hold::{follow_hold, greeting};
+use crate::notice::Notices;
+use crate::remote::Remote;
+use crate::{Error, ErrorKind, Identity, Result, Tls};
 
 pub(crate) type Transport = InterceptedService<Channel, NameLease>;
 
@@ -48,7 +47,7 @@ impl Interceptor for NameLease {
 pub struct Client(pub(crate) Arc<Connection>);
 
 pub(crate) struct Connection {
-    transport: Transport,
+    pub transport: Transport,
     identity: Identity,
     /// Absent for a remote daemon.
     pub socket_path: Option<PathBuf>,
@@ -58,7 +57,7 @@ pub(crate) struct Connection {
     pub exports: crate::local::Exports,
     hold: AbortHandle,
     /// Present over TCP.
-    remote: Option<Arc<Remote>>,
+    pub remote: Option<Arc<Remote>>,
     pub bulk: Option<BulkConnection>,
 }
 
@@ -110,7 +109,8 @@ impl Client {
         let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
         let target = format!("unix://{}", path.display());
         let failed = |error| unreachable(&target, &error);
-        let endpoint = tuned(Endpoint::from_shared(target.clone()).map_err(failed)?);
+        let endpoint =
+            tuned(Endpoint::from_shared(target.clone()).map_err(failed)?, http2::STREAM_WINDOW);
         Self::begin(endpoint.connect().await.map_err(failed)?, Some(path), None).await
     }
 
@@ -121,13 +121,13 @@ impl Client {
     /// [`Stream`](crate::Stream)s. Later calls wait for the new connection.
     pub async fn connect_tls(address: impl ToString, tls: &Tls) -> Result<Self> {
         let remote = Remote::new(address.to_string(), Some(tls))?;
-        Self::begin(remote.channel().await?, None, Some(remote)).await
+        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
     }
 
     /// Connects to a daemon's `--plain-tcp` address. Breaks are handled as over TLS.
     pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
         let remote = Remote::new(address.to_string(), None)?;
-        Self::begin(remote.channel().await?, None, Some(remote)).await
+        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
     }
 
     async fn begin(
@@ -206,131 +206,16 @@ impl Client {
             .await
             .map_err(|_| Error::disconnected("its tokio runtime has stopped"))?
     }
-
-    /// Copies within or between chips, in no set order.
-    pub async fn copy(&self, transfers: &[Transfer<'_>]) -> Result<()> {
-        Command::copy(transfers).call(self).await.map(drop)
-    }
-
-    /// Runs a kernel to its end.
-    pub async fn launch(&self, launch: Launch) -> Result<()> {
-        Command::from(launch).call(self).await.map(drop)
-    }
-
-    /// The same, and gives the device's time for each of its runs.
-    pub async fn time(&self, launch: Launch) -> Result<Vec<Duration>> {
-        into_durations(Command::from(launch.timed()).call(self).await?)
-    }
-
-    pub async fn signal(&self, signal: Signal<'_>) -> Result<()> {
-        Command::from(signal).call(self).await.map(drop)
-    }
-
-    /// Copies, and raises the signal once the copies have completed.
-    pub async fn put_signal(&self, transfers: &[Transfer<'_>], signal: Signal<'_>) -> Result<()> {
-        Command::put_signal(transfers, signal).call(self).await.map(drop)
-    }
-
-    /// Gives the value that satisfied the wait.
-    pub async fn wait(&self, wait: Wait<'_>) -> Result<i32> {
-        into_word(Command::from(wait).call(self).await?)
-    }
-
-    /// Waits for any, or for all, of several conditions. Gives those that held.
-    pub async fn wait_many(&self, quorum: Quorum, waits: &[Wait<'_>]) -> Result<Vec<Satisfied>> {
-        into_words(Command::wait_many(waits, quorum).call(self).await?)
-    }
-
-    /// Gives the conditions that hold now, perhaps none.
-    pub async fn test(&self, conditions: &[Wait<'_>]) -> Result<Vec<Satisfied>> {
-        into_words(Command::test(conditions).call(self).await?)
-    }
-
-    /// Reads a signal word.
-    pub async fn fetch(&self, word: impl Into<Address<'_>>) -> Result<i32> {
-        into_word(Command::fetch(word.into()).call(self).await?)
-    }
 }
 
-pub(crate) fn tuned(endpoint: Endpoint) -> Endpoint {
+pub(crate) fn tuned(endpoint: Endpoint, stream_window: u32) -> Endpoint {
     endpoint
-        .initial_stream_window_size(http2::STREAM_WINDOW)
-        .initial_connection_window_size(http2::CONNECTION_WINDOW)
+        .initial_stream_window_size(stream_window)
+        .initial_connection_window_size(stream_window * http2::WINDOWS_PER_CONNECTION)
         .max_frame_size(http2::FRAME_BYTES)
 }
 
 pub(crate) fn unreachable(target: &str, error: &(dyn std::error::Error + 'static)) -> Error {
     let message = format!("could not reach npud at {target}: {}", root_cause(error));
     Error::new(ErrorKind::Unavailable, "UNREACHABLE", message)
-}
-
-/// A `Hold` call's lease, and its grace time.
-async fn greeting(events: &mut Streaming<pb::HoldResponse>) -> Result<(u64, Duration)> {
-    match events.message().await? {
-        Some(pb::HoldResponse { event: Some(HoldEvent::Lease(lease)), grace }) => {
-            Ok((lease, grace.and_then(|grace| grace.try_into().ok()).unwrap_or_default()))
-        }
-        _ => Err(Error::unexpected("no lease")),
-    }
-}
-
-/// Takes the lease over on a new connection. It holds no `Client`, so one can still be dropped.
-async fn resume(
-    transport: Transport,
-    remote: &Remote,
-    lease: u64,
-) -> Result<Streaming<pb::HoldResponse>> {
-    let (start, mut leases) = (Instant::now(), LeaseServiceClient::new(transport));
-    loop {
-        let attempt = async {
-            let request = pb::HoldRequest { resumable: true, resume: lease };
-            let mut events = leases.hold(request).await?.into_inner();
-            greeting(&mut events).await.map(|_| events)
-        };
-        match attempt.await {
-            // The broken connection counts against a quota until the daemon has noticed.
-            Err(error)
-                if (error.is_break() || error.reason() == "OVER_QUOTA")
-                    && start.elapsed() < remote.grace() =>
-            {
-                tokio::time::sleep(RETRY_PAUSE).await
-            }
-            outcome => return outcome,
-        }
-    }
-}
-
-async fn follow_hold(connection: Weak<Connection>, mut events: Streaming<pb::HoldResponse>) {
-    let cause = loop {
-        let event = events.message().await;
-        let Some(client) = connection.upgrade().map(Client) else { return };
-        match event
-            .map_err(Error::from)
-            .and_then(|event| event.ok_or_else(|| Error::disconnected("its lease has ended")))
-            .map(|response| response.event)
-        {
-            Ok(Some(HoldEvent::Notice(notice))) => client.0.notices.post(notice.into()),
-            #[cfg(feature = "attach")]
-            Ok(Some(HoldEvent::Whitelist(order))) => {
-                tokio::spawn(crate::local::carry_out(client, order));
-            }
-            Ok(_) => {}
-            Err(cause) => {
-                let Some(remote) = client.0.remote.clone().filter(|_| client.may_outlast(&cause))
-                else {
-                    break cause;
-                };
-                let (transport, lease) = (client.0.transport.clone(), client.identity().lease);
-                drop(client);
-                match resume(transport, &remote, lease).await {
-                    Ok(resumed) => events = resumed,
-                    Err(cause) => break cause,
-                }
-            }
-        }
-    };
-    if let Some(connection) = connection.upgrade() {
-        connection.remote.iter().for_each(|remote| remote.set_grace(Duration::ZERO));
-        connection.notices.post(Notice::Disconnected { cause });
-    }
 }

@@ -34,6 +34,7 @@ mod device;
 mod error;
 mod event;
 mod handle;
+mod hold;
 mod host_buffer;
 mod host_copy;
 mod launch;
@@ -52,6 +53,7 @@ mod symmetric;
 mod team;
 mod tls;
 mod trace;
+mod unary;
 
 pub use buffer::{Address, Buffer};
 pub use client::Client;

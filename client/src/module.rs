@@ -6,7 +6,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use npud_proto::{FunctionKey, find_function, v1 as pb};
 
-use crate::buffer::{UPLOAD_CHUNK, chunks};
+use crate::buffer::chunks;
 use crate::handle::{Handle, Kind};
 use crate::{Client, Device, Error, ErrorKind, Result};
 
@@ -39,7 +39,7 @@ impl Device {
             data: Bytes::new(),
         };
         let load = async move |client: Client| {
-            let rest = chunks(object, UPLOAD_CHUNK)
+            let rest = chunks(object, npud_proto::framing::CHUNK_BYTES)
                 .map(|data| pb::UploadModuleRequest { data, ..Default::default() });
             let requests: Vec<_> = std::iter::once(header).chain(rest).collect();
             let loaded = client

@@ -64,14 +64,14 @@ impl Remote {
         *self.grace.lock() = grace;
     }
 
-    pub async fn channel(self: &Arc<Self>) -> Result<Channel> {
+    pub async fn channel(self: &Arc<Self>, stream_window: u32) -> Result<Channel> {
         let failed = |error| unreachable(&self.address, &error);
         let scheme = if self.tls.is_some() { "https" } else { "http" };
         let origin = Uri::try_from(format!("{scheme}://{}", self.address));
         let origin = origin.map_err(|error| unreachable(&self.address, &error))?;
         let remote = self.clone();
         // The connector does the TLS, so tonic is told of none.
-        tuned(Endpoint::from_static("http://npud"))
+        tuned(Endpoint::from_static("http://npud"), stream_window)
             .origin(origin)
             .http2_keep_alive_interval(PING_INTERVAL)
             .keep_alive_timeout(PING_TIME)

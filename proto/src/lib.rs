@@ -1,5 +1,7 @@
 //! npud's gRPC API, generated from the files in `npud/v1`.
 
+#[doc(hidden)]
+pub mod framing;
 mod functions;
 mod words;
 
@@ -41,7 +43,8 @@ pub fn metadata_bytes(metadata: &std::collections::BTreeMap<String, String>) -> 
 /// one stalled transfer cannot hold up the other calls.
 pub mod http2 {
     pub const STREAM_WINDOW: u32 = 4 << 20;
-    pub const CONNECTION_WINDOW: u32 = 64 << 20;
+    pub const WINDOWS_PER_CONNECTION: u32 = 16;
+    pub const CONNECTION_WINDOW: u32 = WINDOWS_PER_CONNECTION * STREAM_WINDOW;
     pub const FRAME_BYTES: u32 = 1 << 20;
 }
 

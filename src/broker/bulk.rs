@@ -4,6 +4,7 @@ use std::pin::pin;
 
 use bytes::Bytes;
 use futures_util::stream::{self, FuturesOrdered, Stream, StreamExt};
+use npud_proto::framing::CHUNK_BYTES;
 use npud_proto::v1::{self as pb, address::Base};
 use tokio::sync::mpsc;
 
@@ -13,9 +14,10 @@ use crate::device::{BufferKind, Command, Place};
 use crate::error::{Error, Result};
 use crate::limits;
 
-const DOWNLOAD_CHUNK: usize = 1 << 20;
 /// Enough to keep the network and the device busy at once.
-const CHUNKS_IN_FLIGHT: usize = 2;
+const CHUNKS_IN_FLIGHT: usize = 4;
+/// Of an upload whose client sends larger ones.
+const LARGE_CHUNKS_IN_FLIGHT: usize = 2;
 /// About what one transfer holds in the daemon while its client stalls.
 const HELD_BYTES: usize = 4 << 20;
 
@@ -74,7 +76,9 @@ impl Call {
                     if sent > size {
                         break;
                     }
-                    if writes.len() == CHUNKS_IN_FLIGHT {
+                    let is_large = data.len() > CHUNK_BYTES;
+                    let most = if is_large { LARGE_CHUNKS_IN_FLIGHT } else { CHUNKS_IN_FLIGHT };
+                    while writes.len() >= most {
                         writes.next().await.transpose()?;
                     }
                     writes.push_back(self.run_alone(
@@ -101,7 +105,7 @@ impl Call {
     pub async fn download(
         self,
         request: pb::DownloadRequest,
-    ) -> Result<mpsc::Receiver<Result<pb::DownloadResponse>>> {
+    ) -> Result<mpsc::Receiver<Result<Bytes>>> {
         let permit = self.permit(HELD_BYTES, false).await?;
         let extent = self.extent(request.src, request.size_bytes, "src")?;
         let (responses, receiver) = mpsc::channel(1);
@@ -121,19 +125,18 @@ impl Call {
         &self,
         extent: Extent,
         total: u64,
-        responses: &mpsc::Sender<Result<pb::DownloadResponse>>,
+        responses: &mpsc::Sender<Result<Bytes>>,
     ) -> Result<()> {
-        let (mut offsets, mut reads) = ((0..total).step_by(DOWNLOAD_CHUNK), FuturesOrdered::new());
+        let (mut offsets, mut reads) = ((0..total).step_by(CHUNK_BYTES), FuturesOrdered::new());
         loop {
             for offset in offsets.by_ref().take(CHUNKS_IN_FLIGHT - reads.len()) {
-                let size =
-                    usize::try_from(total - offset).unwrap_or(usize::MAX).min(DOWNLOAD_CHUNK);
+                let size = usize::try_from(total - offset).unwrap_or(usize::MAX).min(CHUNK_BYTES);
                 reads.push_back(
                     self.run_alone(Command::Read { src: self.chunk(&extent, offset)?, size }, None),
                 );
             }
             let Some(read) = reads.next().await else { return Ok(()) };
-            if responses.send(Ok(pb::DownloadResponse { data: read?.into_data() })).await.is_err() {
+            if responses.send(Ok(read?.into_data())).await.is_err() {
                 return Ok(());
             }
         }

@@ -9,6 +9,7 @@ use tonic::{Request, Response, Status};
 use crate::broker::{Broker, Call, Peer};
 use crate::device::Output;
 use crate::error::{Code, Error, Result};
+use crate::metrics::Method;
 use crate::trace::{self, Activity, Kind, Name, Origin};
 
 pub struct Api(pub Arc<Broker>);
@@ -28,7 +29,24 @@ pub struct Exit {
 }
 
 impl Api {
-    pub fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
+    pub async fn answer<'a, Input, Answer, Work: Future<Output = Result<Answer>>>(
+        &'a self,
+        method: &Method,
+        request: Request<Input>,
+        work: impl FnOnce(Caller<'a>, Input) -> Work,
+    ) -> std::result::Result<Response<Answer>, Status> {
+        let began = method.begin();
+        let caller = self.identify(&request).inspect_err(|error| method.end(began, Some(error)))?;
+        let exit = caller.enter(method.name);
+        let outcome = match caller.peer.check_admitted(method.name) {
+            Ok(()) => work(caller, request.into_inner()).await,
+            Err(error) => Err(error),
+        };
+        method.end(began, outcome.as_ref().err());
+        exit.reply(outcome)
+    }
+
+    fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
         let peer = request.extensions().get::<Arc<Peer>>().cloned();
         let peer = peer
             .ok_or_else(|| Code::Internal.because("NO_PEER", "the connection has no identity"))?;
@@ -80,7 +98,7 @@ impl Exit {
         self.correlation_id
     }
 
-    pub fn reply<T>(self, outcome: Result<T>) -> std::result::Result<Response<T>, Status> {
+    fn reply<T>(self, outcome: Result<T>) -> std::result::Result<Response<T>, Status> {
         let correlation_id = self.end(outcome.as_ref().err());
         let mut reply = outcome.map(Response::new).map_err(Status::from);
         if correlation_id != 0 {

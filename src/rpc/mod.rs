@@ -12,24 +12,14 @@ mod shared_memory;
 mod socket_file;
 mod status;
 mod tls;
+mod transfers;
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use npud_proto::http2;
-use npud_proto::v1::admin_service_server::{self, AdminServiceServer};
-use npud_proto::v1::device_service_server::{self, DeviceServiceServer};
-use npud_proto::v1::event_service_server::{self, EventServiceServer};
-use npud_proto::v1::kernel_service_server::{self, KernelServiceServer};
-use npud_proto::v1::lease_service_server::{self, LeaseServiceServer};
-use npud_proto::v1::memory_service_server::{self, MemoryServiceServer};
-use npud_proto::v1::set_service_server::{self, SetServiceServer};
-use npud_proto::v1::share_service_server::{self, ShareServiceServer};
-use npud_proto::v1::signal_service_server::{self, SignalServiceServer};
-use npud_proto::v1::stream_service_server::{self, StreamServiceServer};
-use npud_proto::v1::team_service_server::{self, TeamServiceServer};
-use npud_proto::v1::trace_service_server::{self, TraceServiceServer};
+use npud_proto::{http2, v1 as pb};
 use tokio_util::sync::CancellationToken;
+use tonic::server::NamedService;
 use tonic::service::Routes;
 use tonic::transport::Server;
 use tonic_health::ServingStatus;
@@ -39,28 +29,44 @@ pub use http::Monitoring;
 pub use listener::Listeners;
 pub use tls::Tls;
 
+use self::caller::Api;
 use self::chip_health::ChipHealth;
 use crate::broker::Broker;
 use crate::limits;
 
 /// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
-/// What the health service answers for. The empty name is the daemon as a whole.
-const SERVICES: [&str; 13] = [
-    "",
-    admin_service_server::SERVICE_NAME,
-    device_service_server::SERVICE_NAME,
-    event_service_server::SERVICE_NAME,
-    kernel_service_server::SERVICE_NAME,
-    lease_service_server::SERVICE_NAME,
-    memory_service_server::SERVICE_NAME,
-    set_service_server::SERVICE_NAME,
-    share_service_server::SERVICE_NAME,
-    signal_service_server::SERVICE_NAME,
-    stream_service_server::SERVICE_NAME,
-    team_service_server::SERVICE_NAME,
-    trace_service_server::SERVICE_NAME,
-];
+
+fn name_of<S: NamedService>(_: &S) -> &'static str {
+    S::NAME
+}
+
+/// npud's own services, and their names.
+fn own_services(api: &Arc<Api>) -> (Routes, Vec<&'static str>) {
+    let (mut routes, mut names) = (Routes::builder(), Vec::new());
+    macro_rules! add {
+        ($($server:expr),*) => {$(
+            let service = $server(api.clone());
+            names.push(name_of(&service));
+            routes.add_service(service);
+        )*};
+    }
+    add!(
+        pb::admin_service_server::AdminServiceServer::from_arc,
+        pb::device_service_server::DeviceServiceServer::from_arc,
+        pb::event_service_server::EventServiceServer::from_arc,
+        pb::kernel_service_server::KernelServiceServer::from_arc,
+        pb::lease_service_server::LeaseServiceServer::from_arc,
+        transfers::MemoryService,
+        pb::set_service_server::SetServiceServer::from_arc,
+        pb::share_service_server::ShareServiceServer::from_arc,
+        pb::signal_service_server::SignalServiceServer::from_arc,
+        pb::stream_service_server::StreamServiceServer::from_arc,
+        pb::team_service_server::TeamServiceServer::from_arc,
+        pb::trace_service_server::TraceServiceServer::from_arc
+    );
+    (routes.routes(), names)
+}
 
 /// Serves until `stop` ends, and then stops the broker.
 pub async fn serve(
@@ -69,9 +75,12 @@ pub async fn serve(
     keepalive_time: Duration,
     stop: impl Future<Output = ()>,
 ) -> anyhow::Result<()> {
+    let api = Arc::new(Api(broker.clone()));
+    let (routes, names) = own_services(&api);
     let (health, health_service) = tonic_health::server::health_reporter();
     let report = async |status| {
-        for service in SERVICES {
+        // The empty name is the daemon as a whole.
+        for service in [""].iter().chain(&names) {
             health.set_service_status(service, status).await;
         }
     };
@@ -85,22 +94,10 @@ pub async fn serve(
             // So that grpcurl can print an error's details.
             .register_encoded_file_descriptor_set(tonic_types::pb::FILE_DESCRIPTOR_SET)
     };
-    let api = Arc::new(caller::Api(broker.clone()));
-    let routes = Routes::new(health_service)
+    let routes = routes
+        .add_service(health_service)
         .add_service(reflection().build_v1()?)
-        .add_service(reflection().build_v1alpha()?)
-        .add_service(AdminServiceServer::from_arc(api.clone()))
-        .add_service(DeviceServiceServer::from_arc(api.clone()))
-        .add_service(EventServiceServer::from_arc(api.clone()))
-        .add_service(KernelServiceServer::from_arc(api.clone()))
-        .add_service(LeaseServiceServer::from_arc(api.clone()))
-        .add_service(MemoryServiceServer::from_arc(api.clone()))
-        .add_service(SetServiceServer::from_arc(api.clone()))
-        .add_service(ShareServiceServer::from_arc(api.clone()))
-        .add_service(SignalServiceServer::from_arc(api.clone()))
-        .add_service(StreamServiceServer::from_arc(api.clone()))
-        .add_service(TeamServiceServer::from_arc(api.clone()))
-        .add_service(TraceServiceServer::from_arc(api.clone()));
+        .add_service(reflection().build_v1alpha()?);
     let drain = CancellationToken::new();
     let builder = || {
         Server::builder()

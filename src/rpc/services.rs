@@ -35,13 +35,7 @@ macro_rules! service {
             $(type $name = $type;)*
             $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
                 static METHOD: LazyLock<Method> = LazyLock::new(|| Method::named(stringify!($method)));
-                let began = METHOD.begin();
-                let $caller = self.identify(&request).inspect_err(|error| METHOD.end(began, Some(error)))?;
-                let (exit, $request) = ($caller.enter(stringify!($method)), request.into_inner());
-                let admitted = $caller.peer.check_admitted(stringify!($method));
-                let outcome = async move { admitted?; Ok($body) }.await;
-                METHOD.end(began, outcome.as_ref().err());
-                exit.reply(outcome)
+                self.answer(&METHOD, request, |$caller, $request| async move { Ok($body) }).await
             })*
         }
     };
@@ -91,7 +85,6 @@ service!(lease_service_server::LeaseService {
 });
 
 service!(memory_service_server::MemoryService {
-    type DownloadStream = Responses<DownloadResponse>;
     fn allocate(caller, request: AllocateRequest) -> AllocateResponse =
         AllocateResponse { buffer: caller.call()?.allocate(request).await? };
     fn free(caller, request: FreeRequest) -> FreeResponse =
@@ -108,10 +101,6 @@ service!(memory_service_server::MemoryService {
         caller.execute(Kind::Fill(request)).await.map(empty)?;
     fn copy_host(caller, request: CopyHostRequest) -> CopyHostResponse =
         caller.execute(Kind::CopyHost(request)).await.map(empty)?;
-    fn upload(caller, chunks: Streaming<UploadRequest>) -> UploadResponse =
-        caller.call()?.upload(requests(chunks)).await.map(empty)?;
-    fn download(caller, request: DownloadRequest) -> Self::DownloadStream =
-        responses(caller.call()?.download(request).await?);
 });
 
 service!(kernel_service_server::KernelService {

@@ -91,6 +91,11 @@ async fn bad_memory_requests() {
         };
         refused!(memory.upload(upload(SIZE + 1)), OutOfRange, "OUT_OF_BOUNDS");
         refused!(memory.upload(upload(7)), InvalidArgument, "INVALID_FIELD");
+        for size in [2 * MIB + 1, 5 * MIB] {
+            let data = pattern(2, size).into();
+            let chunk = UploadRequest { dst: at(buffer, 0), size_bytes: SIZE, data };
+            refused!(memory.upload(stream::iter([chunk])), ResourceExhausted, "OVER_LIMIT");
+        }
         refused!(memory.upload(stream::empty()), InvalidArgument, "MISSING_FIELD");
 
         let copy = |transfers: &[(u64, u64, u64)]| CopyRequest {

@@ -206,3 +206,31 @@ async fn a_buffer_freed_under_a_copy_or_a_launch_goes_only_afterwards() {
     })
     .await;
 }
+
+/// npud frames these two calls itself, so a client that tonic generated checks that from outside.
+#[tokio::test]
+async fn a_generated_client_uploads_and_downloads_chunks_of_every_size() {
+    let daemon = Daemon::start().await;
+    let mut memory = MemoryServiceClient::new(daemon.channel().await);
+    let sizes = [0, 1, 20_000, 2 * MIB, 0, 3, MIB + 1];
+    let size_bytes = sizes.iter().sum();
+    let request = pb::AllocateRequest { device: Some(0), size_bytes, ..Default::default() };
+    let buffer = memory.allocate(request).await.unwrap().into_inner().buffer;
+    let (start, data) = (Some(pb::Address::new(buffer, 0)), Bytes::from(pattern(1, size_bytes)));
+
+    let mut rest = data.clone();
+    let mut chunks = sizes.map(|size| pb::UploadRequest {
+        data: rest.split_to(usize::try_from(size).unwrap()),
+        ..Default::default()
+    });
+    (chunks[0].dst, chunks[0].size_bytes) = (start, size_bytes);
+    memory.upload(stream::iter(chunks)).await.unwrap();
+
+    for size_bytes in [size_bytes, 1, 0] {
+        let chunks = memory.download(pb::DownloadRequest { src: start, size_bytes }).await.unwrap();
+        let seen: Vec<_> = chunks.into_inner().map(|chunk| chunk.unwrap().data).collect().await;
+        assert_same(&seen.concat(), &data[..usize::try_from(size_bytes).unwrap()], size_bytes);
+    }
+    memory.free(pb::FreeRequest { buffer }).await.unwrap();
+    daemon.stop().await;
+}
