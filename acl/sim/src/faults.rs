@@ -1,6 +1,7 @@
 //! Fault injection: rules that act on the Nth call of a function.
 
 use std::cell::Cell;
+use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -113,11 +114,18 @@ pub(crate) struct Faults {
     /// Spares calls the lock until there is a rule.
     armed: AtomicBool,
     rules: Mutex<Vec<Rule>>,
+    /// How often each function has been called while this was armed.
+    calls: Mutex<BTreeMap<String, u64>>,
 }
 
 impl Faults {
     /// Counts a call, and gives the actions that are due.
     fn due(&self, function: &str) -> Vec<Action> {
+        let mut calls = self.calls.lock();
+        match calls.get_mut(function) {
+            Some(count) => *count += 1,
+            None => drop(calls.insert(function.to_owned(), 1)),
+        }
         let mut due = Vec::new();
         for rule in self.rules.lock().iter_mut() {
             if rule.function == function {
@@ -129,6 +137,17 @@ impl Faults {
         }
         due
     }
+
+    pub fn start_counting(&self) {
+        self.armed.store(true, Ordering::Release);
+    }
+
+    /// Drops every rule, and gives the counts.
+    pub fn disarm(&self) -> BTreeMap<String, u64> {
+        self.armed.store(false, Ordering::Release);
+        self.rules.lock().clear();
+        std::mem::take(&mut self.calls.lock())
+    }
 }
 
 pub(crate) fn current_call_is_doomed() -> bool {
@@ -139,7 +158,7 @@ impl Sim {
     pub fn arm(&self, plan: Plan) {
         if !plan.rules.is_empty() {
             self.faults.rules.lock().extend(plan.rules);
-            self.faults.armed.store(true, Ordering::Release);
+            self.faults.start_counting();
         }
         for chip in plan.lose_now {
             self.lose_chip(chip);
@@ -151,22 +170,23 @@ impl Sim {
         if !self.faults.armed.load(Ordering::Acquire) {
             return call();
         }
-        let busy_until = self.apply_faults(function)?;
+        let (busy_until, doomed) = self.apply_faults(function)?;
+        DOOMED.set(doomed);
         let outcome = call();
+        DOOMED.set(false);
         while busy_until.is_some_and(|until| Instant::now() < until) {
             std::hint::spin_loop();
         }
         outcome
     }
 
-    /// Gives the time before which the call must not return.
-    fn apply_faults(&self, function: &str) -> Result<Option<Instant>> {
-        DOOMED.set(false);
-        let (mut outcome, mut busy_until) = (Ok(()), None);
+    /// Gives the time before which the call must not return, and whether its task is to fault.
+    fn apply_faults(&self, function: &str) -> Result<(Option<Instant>, bool)> {
+        let (mut outcome, mut busy_until, mut doomed) = (Ok(()), None, false);
         for action in self.faults.due(function) {
             match action {
                 Action::Fail(code) => outcome = Err(Failure::new(code, "injected failure")),
-                Action::Fault => DOOMED.set(true),
+                Action::Fault => doomed = true,
                 Action::Delay(time) => thread::sleep(time),
                 Action::Busy(time) => {
                     busy_until = busy_until.unwrap_or_else(Instant::now).checked_add(time);
@@ -177,6 +197,6 @@ impl Sim {
                 Action::Lose(chip) => self.lose_chip(chip),
             }
         }
-        outcome.map(|()| busy_until)
+        outcome.map(|()| (busy_until, doomed))
     }
 }

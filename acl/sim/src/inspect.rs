@@ -18,11 +18,15 @@ pub fn violations(dir: &Path) -> io::Result<Vec<String>> {
 /// Counts the objects of a live process by kind, such as `memory` or `stream`. Zeros are left out.
 /// `docs/simulator.md` lists the kinds.
 pub fn live_objects(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
+    ask_for_counts(dir, tgid, &Request::Objects)
+}
+
+fn ask_for_counts(dir: &Path, tgid: u32, request: &Request) -> io::Result<BTreeMap<String, u64>> {
     let parse = |item: &str| {
         let (kind, count) = item.split_once('=')?;
         Some((kind.to_owned(), count.parse().ok()?))
     };
-    let reply = host::ask_process(dir, tgid, &Request::Objects)?;
+    let reply = host::ask_process(dir, tgid, request)?;
     let counts: Option<_> = reply.split_whitespace().map(parse).collect();
     counts.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, reply))
 }
@@ -30,4 +34,10 @@ pub fn live_objects(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> 
 /// Arms faults, written as for `NPUD_SIM_FAULTS`, in a live process. Calls count from now.
 pub fn inject(dir: &Path, tgid: u32, spec: &str) -> io::Result<()> {
     host::ask_process(dir, tgid, &Request::Inject(spec.to_owned())).map(drop)
+}
+
+/// Removes a live process's faults; a lost chip stays lost. Gives how often it has called each
+/// function since it was armed, which an empty [`inject`] does too.
+pub fn disarm(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
+    ask_for_counts(dir, tgid, &Request::Disarm)
 }

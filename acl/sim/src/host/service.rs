@@ -19,6 +19,7 @@ pub(crate) enum Request {
     Identify,
     Objects,
     Inject(String),
+    Disarm,
     /// The last field is the importer's slot.
     Open(Name, Importer, usize),
 }
@@ -29,6 +30,7 @@ impl Request {
             Self::Identify => "identify".to_owned(),
             Self::Objects => "objects".to_owned(),
             Self::Inject(spec) => format!("inject {spec}"),
+            Self::Disarm => "disarm".to_owned(),
             Self::Open(name, Importer { tgid, sdid, started }, slot) => {
                 format!("open {} {tgid} {sdid} {started} {slot}", name.to_hex())
             }
@@ -41,6 +43,7 @@ impl Request {
             ("identify", _) => Self::Identify,
             ("objects", _) => Self::Objects,
             ("inject", _) => Self::Inject(rest.to_owned()),
+            ("disarm", _) => Self::Disarm,
             ("open", [name, tgid, sdid, started, slot]) => {
                 let importer = Importer {
                     tgid: tgid.parse().ok()?,
@@ -115,7 +118,12 @@ impl Sim {
             Request::Inject(spec) => {
                 let plan = Plan::parse(&spec, self.machine.devices);
                 self.arm(plan.map_err(|reason| Failure::new(code::PARAM_INVALID, reason))?);
+                self.faults.start_counting();
                 Ok((String::new(), None))
+            }
+            Request::Disarm => {
+                let calls = self.faults.disarm().into_iter();
+                Ok((calls.map(|(function, count)| format!("{function}={count} ")).collect(), None))
             }
             Request::Open(name, importer, slot) => {
                 let Admission { ticket, offset, len, page } =

@@ -95,3 +95,23 @@ fn inject_arms_a_live_process_and_counts_from_then() {
         assert_eq!(malloc(), Some(507010));
     });
 }
+
+#[test]
+fn disarming_ends_the_faults_and_gives_the_calls_since_they_were_armed() {
+    alone(&[], || {
+        let (dir, pid) = (host_dir(), std::process::id());
+        ok(aclrtSetDevice(0));
+        let memory = malloc(1);
+        inspect::inject(&dir, pid, "").unwrap();
+        ok(write(memory, &[0]));
+        inspect::inject(&dir, pid, "aclrtMemsetAsync:1+:fault").unwrap();
+        (0..2).for_each(|_| ok(aclrtMemsetAsync(memory, 1, 1, 1, 0)));
+        let expected = [("aclrtMemcpy".to_owned(), 1), ("aclrtMemsetAsync".to_owned(), 2)];
+        assert_eq!(inspect::disarm(&dir, pid).unwrap(), expected.into());
+        assert_eq!(aclrtSynchronizeStream(0), 507013);
+
+        ok(aclrtMemsetAsync(memory, 1, 2, 1, 0));
+        ok(aclrtSynchronizeStream(0));
+        assert!(inspect::disarm(&dir, pid).unwrap().is_empty());
+    });
+}
