@@ -4,6 +4,7 @@ use std::ffi::{CStr, CString};
 use std::ptr;
 use std::sync::{Arc, Mutex, PoisonError};
 
+use crate::error::report_release;
 use crate::functions::{DevBinary, Raw, Setting, Settings};
 use crate::{Context, LaunchPath, Result};
 
@@ -93,13 +94,19 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
+        // Unlike the other objects, it may be released only in its own context.
         // SAFETY: the handle is released once, by the counterpart of the call that made it.
-        self.context.release(|acl| unsafe {
+        let outcome = self.context.enter().and_then(|acl| unsafe {
             match self.registration {
                 Some(_) => call!(acl, rtDevBinaryUnRegister(self.handle.0)),
                 None => call!(acl, aclrtBinaryUnLoad(self.handle.0)),
             }
         });
+        if outcome.is_err() {
+            // CANN may still point into it.
+            std::mem::forget(self.registration.take());
+        }
+        report_release(outcome);
     }
 }
 

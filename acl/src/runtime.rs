@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crate::error::OrIfMissing;
 use crate::{Error, Functions, Result, code};
@@ -37,12 +37,13 @@ pub struct MemoryInfo {
 /// A started CANN runtime.
 pub struct Acl {
     pub(crate) functions: Functions,
+    soc_name: OnceLock<String>,
 }
 
 impl Acl {
     /// Starts the runtime, unless something else in this process already has.
     pub fn init(functions: Functions) -> Result<Arc<Self>> {
-        let acl = Self { functions };
+        let acl = Self { functions, soc_name: OnceLock::new() };
         // SAFETY: a null configuration path is allowed.
         match unsafe { call!(acl, aclInit(ptr::null())) } {
             Err(error) if error.code() != Some(code::REPEAT_INITIALIZE) => Err(error),
@@ -67,8 +68,12 @@ impl Acl {
 
     /// The chips' product name, such as `Ascend910B1`.
     pub fn soc_name(&self) -> Option<String> {
-        // SAFETY: it returns null or a C string.
-        unsafe { text(self.functions.aclrtGetSocName) }
+        // It is kept once it is known, since what memory is asked for depends on it.
+        self.soc_name.get().cloned().or_else(|| {
+            // SAFETY: it returns null or a C string.
+            let name = unsafe { text(self.functions.aclrtGetSocName) }?;
+            Some(self.soc_name.get_or_init(|| name).clone())
+        })
     }
 
     pub fn devices(&self) -> Result<Vec<UserId>> {

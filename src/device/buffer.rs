@@ -59,8 +59,8 @@ pub struct Buffer {
     charges: OnceLock<[Charge; 2]>,
 }
 
-/// The fields drop in the order that the driver needs: the name, then the memory.
 struct Backing {
+    chip: Arc<OpenChip>,
     /// Locked by the side thread alone.
     export: Mutex<Option<Export>>,
     _listed: Listed,
@@ -68,6 +68,15 @@ struct Backing {
     _reservation: Option<Reservation>,
     loss: Arc<Loss>,
     released: OnceLock<watch::Sender<()>>,
+}
+
+/// The driver needs the name to go before the memory.
+impl Drop for Backing {
+    fn drop(&mut self) {
+        if let Some(export) = self.export.get_mut().take() {
+            self.chip.undestroyed_names.destroy_or_keep(export);
+        }
+    }
 }
 
 /// An entry of the import guard.
@@ -156,6 +165,7 @@ impl Buffer {
         let loss = Arc::default();
         chip.surroundings.addresses.insert(memory.address(), memory.size(), &loss)?;
         let backing = Backing {
+            chip: chip.clone(),
             export: Mutex::default(),
             _listed: Listed(chip.surroundings.clone(), memory.address()),
             memory: Arc::new(memory),

@@ -18,6 +18,7 @@ use super::monitor::probe;
 use super::peers::PeerLinks;
 use super::pool::IdleQueues;
 use super::side::SideThread;
+use super::undestroyed::UndestroyedNames;
 use super::worker::{self, Inbox};
 use crate::error::{Code, Error, Result};
 use crate::limits;
@@ -47,6 +48,7 @@ pub struct Chip {
     pub(super) side: SideThread,
     pub(super) worker: Inbox,
     pub(super) surroundings: Arc<Surroundings>,
+    pub(super) undestroyed_names: UndestroyedNames,
     pub(super) allocated_bytes: AtomicU64,
     pub(super) stream_slots: Arc<Semaphore>,
     /// For calls that name no stream.
@@ -112,6 +114,7 @@ impl Chip {
             health,
             meter: ChipMeter::new(id),
             surroundings,
+            undestroyed_names: UndestroyedNames::default(),
             allocated_bytes: AtomicU64::new(0),
             stream_slots: Arc::new(Semaphore::new(limits::CHIP_STREAMS.most)),
             launch_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_LAUNCHES.most)),
@@ -216,10 +219,11 @@ impl Chip {
     /// Closes the chip if nothing has lived on it for `idle_time`, since an open context blocks a
     /// cluster's hot reset. Call it regularly. Returns whether the chip is closed.
     pub(super) fn close_now_if_idle(&self, idle_time: Duration) -> bool {
+        let keeps_names = !self.undestroyed_names.retry();
         let mut state = self.state.lock();
         let Some(open) = &state.open else { return true };
         // New references come only from this slot, or from one that exists already.
-        if Arc::strong_count(open) > 1 {
+        if Arc::strong_count(open) > 1 || keeps_names {
             state.last_used = Instant::now();
             return false;
         }

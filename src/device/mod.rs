@@ -26,6 +26,7 @@ mod queue;
 mod side;
 mod staging;
 mod stream;
+mod undestroyed;
 mod updates;
 mod waits;
 mod worker;

@@ -66,7 +66,10 @@ impl BorrowedQueue {
             if let Some(mut queue) = self.queue.take()
                 && let Err(error) = queue.stream.abort()
             {
-                tracing::warn!(device = self.chip.id, %error, "could not abort a stream; its memory stays until it ends");
+                // On a chip that never can, each faulting kernel would otherwise be a warning.
+                if !error.is_unsupported() || matches!(queue.stream.poll(), Ok(false)) {
+                    tracing::warn!(device = self.chip.id, %error, "could not abort a stream; its memory stays until it ends");
+                }
                 // A fault has halted the stream. But an abort that failed half-way only ends the
                 // wait, and the kernel may run on.
                 if queue

@@ -37,12 +37,6 @@ fn index(second_shard: &str) -> String {
         .unwrap()
 }
 
-async fn output_of(daemon: &Daemon, args: &[&str]) -> String {
-    let output = daemon.cli(args).await;
-    assert!(output.status.success(), "{output:?}");
-    String::from_utf8(output.stdout).unwrap()
-}
-
 async fn assert_holds(daemon: &Daemon, name: &str, expected: &[Stored]) {
     let set = daemon.client().await.lookup_set(name, None).await.unwrap();
     let manifest = set.manifest().await.unwrap();
@@ -67,27 +61,27 @@ async fn a_file_is_loaded_listed_inspected_and_evicted() {
     let all = [&FIRST[..], &SECOND].concat();
     fs::write(daemon.path("model.safetensors"), safetensors(&all)).unwrap();
     let load = ["load", "model.safetensors", "--name", "tiny", "--device", "1"];
-    assert!(output_of(&daemon, &load).await.contains("5 tensors"));
+    assert!(daemon.output(&load).await.contains("5 tensors"));
     assert_holds(&daemon, "tiny", &all).await;
     assert!(String::from_utf8_lossy(&daemon.cli(&load).await.stderr).contains("is taken"));
 
-    let listed: Value = serde_json::from_str(&output_of(&daemon, &["ls", "--json"]).await).unwrap();
+    let listed: Value = serde_json::from_str(&daemon.output(&["ls", "--json"]).await).unwrap();
     assert_eq!(
         [&listed[0]["name"], &listed[0]["devices"], &listed[0]["tensor_count"]],
         [&json!("tiny"), &json!([1]), &json!(5)]
     );
     let inspected: Value =
-        serde_json::from_str(&output_of(&daemon, &["inspect", "tiny", "--json"]).await).unwrap();
+        serde_json::from_str(&daemon.output(&["inspect", "tiny", "--json"]).await).unwrap();
     assert_eq!(
         [&inspected["metadata"], &inspected["tensors"][0]["stride"]],
         [&json!({"format": "pt"}), &json!([1000, 1])]
     );
-    assert!(output_of(&daemon, &["ls"]).await.contains("2.1 MiB"));
-    let table = output_of(&daemon, &["inspect", "tiny"]).await;
+    assert!(daemon.output(&["ls"]).await.contains("2.1 MiB"));
+    let table = daemon.output(&["inspect", "tiny"]).await;
     assert!(table.contains(r"mask\u{1b}[2J") && !table.contains('\u{1b}'), "{table}");
 
-    output_of(&daemon, &["evict", "tiny"]).await;
-    assert_eq!(output_of(&daemon, &["ls", "--json"]).await, "[]\n");
+    daemon.output(&["evict", "tiny"]).await;
+    assert_eq!(daemon.output(&["ls", "--json"]).await, "[]\n");
     assert_eq!(allocated(&daemon.client().await.physical_device(1)).await, 0);
     daemon.stop().await;
 }
@@ -101,7 +95,7 @@ async fn a_sharded_checkpoint_is_loaded_by_its_index_or_its_folder() {
     let from_windows = format!("\u{feff}{}", index("b.safetensors").replace('\n', "\r\n"));
     fs::write(daemon.path("model/model.safetensors.index.json"), from_windows).unwrap();
     for (path, name) in [("model/model.safetensors.index.json", "indexed"), ("model", "found")] {
-        output_of(&daemon, &["load", path, "--name", name, "--device", "0"]).await;
+        daemon.output(&["load", path, "--name", name, "--device", "0"]).await;
         assert_holds(&daemon, name, &[&FIRST[..], &SECOND].concat()).await;
     }
     daemon.stop().await;

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use npud_client::{Comparison, ErrorKind, Launch, Signal, Transfer, Wait};
+use npud_client::{Comparison, ErrorKind, Importer, Launch, Signal, Transfer, Wait};
 
 use crate::support::*;
 
@@ -263,5 +263,58 @@ async fn chips_whose_peer_access_fails_copy_through_the_host() {
     src.fill(0, 4, 7).await.unwrap();
     client.copy(&[Transfer::new(&dst, &src, 4)]).await.unwrap();
     assert_eq!(dst.read(0, 4).await.unwrap(), [7; 4].as_slice());
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_name_that_will_not_go_keeps_its_memory_and_its_chip_until_it_does() {
+    let daemon = Setup::default().expecting_warnings().start().await;
+    let device = daemon.client().await.physical_device(0);
+    let buffer = device.allocate_shareable(64).await.unwrap();
+    buffer.whitelist(Importer::ThisProcess).await.unwrap().detach().await.unwrap();
+    daemon.inject("aclrtIpcMemClose:1+:fail=507899");
+    buffer.free().await.unwrap();
+    refusal(device.drain(Some(millis(100))).await, ErrorKind::DeadlineExceeded, "STILL_IN_USE");
+    assert_eq!([daemon.live("ipc_name"), daemon.live("memory")], [1, 1]);
+
+    daemon.disarm();
+    device.drain(Some(PATIENCE)).await.unwrap();
+    assert_eq!(daemon.live_objects(), [].into());
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_module_is_not_unloaded_outside_its_context() {
+    let daemon = Setup::default().expecting_warnings().start().await;
+    let device = daemon.client().await.physical_device(0);
+    // Making a stream leaves the side thread in that stream's context.
+    let (kernels, _stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+    daemon.inject("aclrtSetCurrentContext:1+:fail=507000");
+    drop(kernels);
+    let was_tried = async || daemon.live("module") == 0 || daemon.log().contains("not release");
+    within(PATIENCE, "the unload", was_tried).await;
+    assert_eq!(daemon.violations(), [""; 0]);
+    daemon.discard().await;
+}
+
+#[tokio::test]
+async fn a_310p_gets_memory_that_peers_reach_even_if_cann_stops_naming_the_chip() {
+    let daemon = Setup::default().env("NPUD_SIM_SOC", "310P").start().await;
+    daemon.inject("aclrtGetSocName:1+:fail=507000");
+    let client = daemon.client().await;
+    let src = client.physical_device(0).allocate(4).await.unwrap();
+    let dst = client.physical_device(1).allocate(4).await.unwrap();
+    src.fill(0, 4, 7).await.unwrap();
+    client.copy(&[Transfer::new(&dst, &src, 4)]).await.unwrap();
+    assert_eq!(dst.read(0, 4).await.unwrap(), [7; 4].as_slice());
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_fault_on_a_chip_that_cannot_abort_logs_no_warning() {
+    let daemon = Setup::default().env("NPUD_SIM_SOC", "310P").start().await;
+    let client = daemon.client().await;
+    let fault = Kernels::load(&client.physical_device(0)).await.plain("fault");
+    refusal(client.launch(fault).await, ErrorKind::Aborted, "DEVICE_FAULT");
     daemon.stop().await;
 }

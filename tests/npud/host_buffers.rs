@@ -4,7 +4,7 @@ use npud_client::{Client, ErrorKind};
 use npud_proto::v1::{self as pb, memory_service_client::MemoryServiceClient};
 use npud_ring::handshake::{self, Request, Wish};
 
-use crate::support::raw_ring::under;
+use crate::support::bare::under;
 use crate::support::*;
 
 const SIZE: u64 = 17 * MIB + 13;

@@ -71,12 +71,8 @@ async fn a_lease_serves_only_the_identity_that_made_it() {
     }
     let daemon = Daemon::start().await;
     let mut other = Actor::as_user(&daemon, 4001, "4001").await;
-    let mut request = tonic::Request::new(pb::AllocateRequest {
-        device: Some(0),
-        size_bytes: 1,
-        shareable: false,
-    });
-    request.metadata_mut().insert(npud_proto::LEASE_KEY, other.lease.into());
+    let request = pb::AllocateRequest { device: Some(0), size_bytes: 1, shareable: false };
+    let request = bare::under(other.lease, request);
     let outcome = MemoryServiceClient::new(daemon.channel().await).allocate(request).await;
     refusal(outcome.map_err(Into::into), ErrorKind::NotFound, "UNKNOWN_LEASE");
 

@@ -11,18 +11,12 @@ async fn reaches(device: &Device, state: DeviceState) -> DeviceInfo {
     device.info().await.unwrap()
 }
 
-async fn serves(device: &Device) {
-    let buffer = device.allocate(4).await.unwrap();
-    buffer.write(0, vec![7; 4]).await.unwrap();
-    assert_eq!(buffer.read(0, 4).await.unwrap(), vec![7; 4]);
-}
-
 #[tokio::test]
 async fn a_chip_that_will_not_open_keeps_its_first_error_and_is_retried() {
     let daemon = Daemon::start().await;
     let client = daemon.client().await;
     let (healthy, sick) = (client.physical_device(0), client.physical_device(1));
-    serves(&healthy).await;
+    assert_serves(&healthy).await;
     daemon.inject(
         "aclrtSetDevice:1:fail=507033,aclrtSetDevice:2:fail=507010,aclrtSetDevice:3:fail=507010",
     );
@@ -32,9 +26,9 @@ async fn a_chip_that_will_not_open_keeps_its_first_error_and_is_retried() {
     let info = sick.info().await.unwrap();
     assert_eq!(info.state(), DeviceState::Failed);
     assert_eq!(info.error.unwrap().metadata["cann_code"], "507033");
-    serves(&healthy).await;
+    assert_serves(&healthy).await;
     assert_eq!(reaches(&sick, DeviceState::Open).await.error, None);
-    serves(&sick).await;
+    assert_serves(&sick).await;
     daemon.stop().await;
 }
 
@@ -52,7 +46,7 @@ async fn a_lost_chip_fails_fast_and_tells_its_importers_while_the_others_serve()
     assert_eq!(importer.ask("lost").await, "DEVICE_UNAVAILABLE");
     let error = refusal(buffer.read(0, 1).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
     says(&error.to_string(), &["device 0 is lost", "507010"]);
-    serves(&healthy).await;
+    assert_serves(&healthy).await;
     says(&daemon.output(&["devices"]).await, &["lost", "507010"]);
     says(&daemon.complaint(&["doctor"]).await, &["device 0", "npud reset 0 --force"]);
     let mut health = HealthClient::new(daemon.channel().await);
@@ -92,7 +86,7 @@ async fn a_stuck_chip_fails_the_work_that_waits_for_it_and_recovers() {
         refusal(sick.allocate(1).await, ErrorKind::Unavailable, "DEVICE_STUCK");
         refusal(sick.reset(true).await, ErrorKind::Unavailable, "DEVICE_STUCK");
         assert_eq!(sick.info().await.unwrap().state(), DeviceState::Stuck);
-        serves(&healthy).await;
+        assert_serves(&healthy).await;
 
         reaches(&sick, DeviceState::Open).await;
         assert_eq!(idle.read(&buffer, 4).await.unwrap().await.unwrap(), vec![0; 4]);
@@ -108,7 +102,7 @@ async fn a_chip_that_hangs_as_it_opens_is_stuck_and_does_not_hold_up_the_others_
     daemon.inject("aclrtSetDevice:1:hang");
     let allocated = client.physical_device(0).allocate(1).await;
     says(&refusal(allocated, ErrorKind::Unavailable, "DEVICE_STUCK").to_string(), &["side thread"]);
-    serves(&client.physical_device(1)).await;
+    assert_serves(&client.physical_device(1)).await;
     says(&daemon.complaint(&["doctor"]).await, &["device 0 is stuck", "restart the daemon"]);
     daemon.stop().await;
 }
@@ -128,7 +122,7 @@ async fn a_drained_chip_takes_nothing_new_and_closes_once_it_is_empty() {
     says(&daemon.output(&["drain", "0", "--wait", "20s"]).await, &["closed"]);
     assert_eq!(daemon.live("open_device"), 0);
     daemon.output(&["undrain", "0"]).await;
-    serves(&device).await;
+    assert_serves(&device).await;
     says(&daemon.audited("admin").join("\n"), &["act=drain", "act=undrain", "device 0"]);
     daemon.stop().await;
 }
@@ -155,7 +149,7 @@ async fn only_a_forced_reset_destroys_what_is_on_a_chip() {
     assert!(client.sets(None).await.unwrap().is_empty());
     assert_eq!(allocated(&device).await, 0);
     kept.read(0, 4).await.unwrap();
-    serves(&device).await;
+    assert_serves(&device).await;
     engine.kill().await;
     daemon.stop().await;
 }
@@ -182,7 +176,7 @@ async fn a_lost_chip_that_opens_stays_lost_until_a_probe_passes() {
     reaches(&device, DeviceState::Lost).await;
     drop(buffer);
     reaches(&device, DeviceState::Open).await;
-    serves(&device).await;
+    assert_serves(&device).await;
     assert_eq!(daemon.log().matches("recovered").count(), 1);
     daemon.stop().await;
 }

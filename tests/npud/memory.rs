@@ -194,8 +194,7 @@ async fn a_buffer_freed_under_a_copy_or_a_launch_goes_only_afterwards() {
             .unwrap();
         reached.await.unwrap();
         for buffer in [&copied, &added] {
-            let mut request = tonic::Request::new(pb::FreeRequest { buffer: buffer.handle() });
-            request.metadata_mut().insert(npud_proto::LEASE_KEY, lease.into());
+            let request = bare::under(lease, pb::FreeRequest { buffer: buffer.handle() });
             memory.free(request).await.unwrap();
             refusal(buffer.read(0, 1).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
         }

@@ -8,7 +8,8 @@ use npud_ring::handshake::{self, Request, Wish};
 use npud_ring::{Order, segment};
 use tokio::io::AsyncWriteExt;
 
-use crate::support::raw_ring::{RawRing, create_stream};
+use crate::support::bare::create_stream;
+use crate::support::raw_ring::RawRing;
 use crate::support::*;
 
 /// Another client of the same chip, which must notice nothing.
@@ -44,15 +45,7 @@ async fn a_local_stream_takes_a_ring_and_any_other_takes_submit() {
     assert!(uses_ring(daemon.client().await).await);
     assert!(!uses_ring(Client::connect_plain_tcp(daemon.tcp_address()).await.unwrap()).await);
 
-    // A proxy passes bytes, but no descriptor.
-    let (proxy, socket) =
-        (tokio::net::UnixListener::bind(daemon.path("proxy")).unwrap(), daemon.socket());
-    tokio::spawn(async move {
-        while let Ok((mut near, _)) = proxy.accept().await {
-            let mut far = tokio::net::UnixStream::connect(&socket).await.unwrap();
-            tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
-        }
-    });
+    proxy(&daemon.path("proxy"), daemon.socket());
     let proxied = Client::connect_unix(daemon.path("proxy")).await.unwrap();
     assert!(!proxied.physical_device(0).allocate_host(64).await.unwrap().is_shared());
     assert!(!uses_ring(proxied).await);
@@ -211,7 +204,7 @@ async fn a_client_killed_in_mid_write_leaves_nothing_behind() {
     let daemon = Daemon::start().await;
     let bystander = Bystander::new(&daemon).await;
     let mappings = || {
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", daemon.pid())).unwrap();
+        let maps = daemon.proc_file("maps");
         maps.matches("memfd:npud-ring").count() + maps.matches("memfd:npud-host-buffer").count()
     };
     for round in 0..4 {
@@ -235,7 +228,7 @@ async fn half_an_entry_is_never_run() {
     let client = daemon.client().await;
     let (buffer, lease) =
         (client.physical_device(0).allocate(MIB).await.unwrap(), client.identity().lease);
-    let stream = create_stream(&daemon, lease).await;
+    let stream = create_stream(&daemon.channel().await, lease, 0).await;
     let mut ring = RawRing::open(&daemon, lease, stream).await;
     let dst = Some(pb::Address::new(buffer.handle(), 0));
     ring.send(Kind::Write(pb::WriteRequest { dst, data: vec![1; 1 << 20].into(), stream: 0 }));
@@ -244,7 +237,7 @@ async fn half_an_entry_is_never_run() {
     // The stream has failed, since commands may have been lost.
     let mut streams = pb::stream_service_client::StreamServiceClient::new(daemon.channel().await);
     within(PATIENCE, "the stream's failure", async || {
-        let request = raw_ring::under(lease, pb::AcknowledgeRequest { stream });
+        let request = bare::under(lease, pb::AcknowledgeRequest { stream });
         streams.acknowledge(request).await.is_ok_and(|reply| reply.into_inner().error.is_some())
     })
     .await;
@@ -257,7 +250,7 @@ async fn a_ring_is_refused_for_what_is_not_the_callers() {
     let daemon = Daemon::start().await;
     let (owner, other) = (daemon.client().await, daemon.client().await);
     let (lease, version) = (owner.identity().lease, handshake::VERSION);
-    let stream = create_stream(&daemon, lease).await;
+    let stream = create_stream(&daemon.channel().await, lease, 0).await;
     let cases = [
         (version, other.identity().lease, "UNKNOWN_HANDLE"),
         (version, 1, "UNKNOWN_LEASE"),

@@ -11,11 +11,8 @@ use crate::support::*;
 
 #[track_caller]
 fn failed_saying(output: &Output, phrases: &[&str]) {
-    let message = String::from_utf8_lossy(&output.stderr);
-    assert!(
-        !output.status.success() && phrases.iter().all(|phrase| message.contains(phrase)),
-        "{message}"
-    );
+    assert!(!output.status.success(), "{output:?}");
+    says(&String::from_utf8_lossy(&output.stderr), phrases);
 }
 
 #[tokio::test]

@@ -7,10 +7,6 @@ use npud_client::{Client, ErrorKind, Eviction, Grant, Grantee, Tensor};
 
 use crate::support::*;
 
-fn own_uid() -> u32 {
-    rustix::process::geteuid().as_raw()
-}
-
 /// Has a process create the set `model` and die, and another attach it.
 async fn resident_and_reader(daemon: &Daemon) -> Actor {
     let mut creator = Actor::start(daemon).await;

@@ -195,14 +195,8 @@ async fn the_profiler_is_one_admins_and_stops_with_its_lease() {
     assert_eq!(std::fs::read_dir(profiler.stop().await.unwrap()).unwrap().count(), 1);
 
     let channel = daemon.channel().await;
-    let mut leases = pb::lease_service_client::LeaseServiceClient::new(channel.clone());
-    let mut held = leases.hold(pb::HoldRequest::default()).await.unwrap().into_inner();
-    let mut request = tonic::Request::new(into("b"));
-    let Some(pb::hold_response::Event::Lease(lease)) = held.message().await.unwrap().unwrap().event
-    else {
-        panic!("no lease")
-    };
-    request.metadata_mut().insert(npud_proto::LEASE_KEY, lease.into());
+    let (lease, held) = bare::hold(&channel).await;
+    let request = bare::under(lease, into("b"));
     pb::trace_service_client::TraceServiceClient::new(channel)
         .start_profiler(request)
         .await

@@ -2,13 +2,10 @@
 
 use npud_client::{Buffer, Client, Error, Signal};
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
-use npud_ring::Order;
-use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::transport::Channel;
 
-use crate::support::raw_ring::{RawRing, create_stream, under};
+use crate::support::bare::{self, BoundStream};
 use crate::support::*;
 
 /// One stream, and a way to it.
@@ -17,51 +14,33 @@ struct Port {
     channel: Channel,
     lease: u64,
     stream: u64,
-    sent: u64,
 }
 
 enum Way {
     Unary(Vec<JoinHandle<Result<Option<Value>, Error>>>),
-    Submit(mpsc::UnboundedSender<pb::SubmitRequest>, Box<tonic::Streaming<pb::SubmitResponse>>),
-    Ring(RawRing),
+    Bound(BoundStream),
 }
 
 impl Port {
     async fn open(daemon: &Daemon, lease: u64, way: &str) -> Self {
-        let (stream, channel) = (create_stream(daemon, lease).await, daemon.channel().await);
+        let channel = daemon.channel().await;
+        let stream = bare::create_stream(&channel, lease, 0).await;
         let way = match way {
             "unary" => Way::Unary(Vec::new()),
-            "ring" => Way::Ring(RawRing::open(daemon, lease, stream).await),
-            _ => {
-                let (batches, unsent) = mpsc::unbounded_channel();
-                batches.send(pb::SubmitRequest { stream, ..Default::default() }).unwrap();
-                let mut streams =
-                    pb::stream_service_client::StreamServiceClient::new(channel.clone());
-                let reports =
-                    streams.submit(under(lease, UnboundedReceiverStream::new(unsent))).await;
-                Way::Submit(batches, Box::new(reports.unwrap().into_inner()))
-            }
+            "ring" => Way::Bound(BoundStream::by_ring(daemon, lease, stream).await),
+            _ => Way::Bound(BoundStream::by_submit(&channel, lease, stream).await),
         };
-        Self { way, channel, lease, stream, sent: 0 }
+        Self { way, channel, lease, stream }
     }
 
     /// Queues them in order, and waits for none.
     async fn send(&mut self, commands: impl IntoIterator<Item = Kind>) {
         for kind in commands {
-            self.sent += 1;
             match &mut self.way {
-                Way::Ring(ring) => ring.send(kind),
-                Way::Submit(batches, _) => {
-                    let commands = vec![pb::Command { kind: Some(kind), external_id: 0 }];
-                    batches.send(pb::SubmitRequest { commands, ..Default::default() }).unwrap();
-                }
+                Way::Bound(bound) => bound.send(vec![kind]),
                 Way::Unary(calls) => {
-                    calls.push(tokio::spawn(call(
-                        self.channel.clone(),
-                        self.lease,
-                        self.stream,
-                        kind,
-                    )));
+                    let call = bare::call(self.channel.clone(), self.lease, self.stream, kind);
+                    calls.push(tokio::spawn(call));
                     // Nothing tells a caller that its call has been queued.
                     let _ = tokio::time::timeout(millis(150), async {
                         while !calls.last().unwrap().is_finished() {
@@ -76,75 +55,32 @@ impl Port {
 
     /// The results up to the first failure, and its reason.
     async fn finish(&mut self) -> (Vec<Value>, Option<String>) {
-        let (mut values, mut failure) = (Vec::new(), None);
-        loop {
-            let report = match &mut self.way {
-                Way::Ring(ring) => ring.report().await,
-                Way::Submit(_, reports) => reports.message().await.unwrap().unwrap(),
-                Way::Unary(calls) => {
-                    for call in calls.drain(..) {
-                        match call.await.unwrap() {
-                            Ok(_) if failure.is_some() => panic!("a command ran behind a failure"),
-                            Ok(value) => values.extend(value),
-                            Err(error) => drop(failure.get_or_insert(error.reason().to_owned())),
-                        }
+        match &mut self.way {
+            Way::Bound(bound) => {
+                let (results, failure) = bound.finish().await;
+                let values = results.into_iter().flat_map(|result| result.value).collect();
+                (values, failure.map(|failure| failure.error.unwrap().reason))
+            }
+            Way::Unary(calls) => {
+                let (mut values, mut failure) = (Vec::new(), None);
+                for call in calls.drain(..) {
+                    match call.await.unwrap() {
+                        Ok(_) if failure.is_some() => panic!("a command ran behind a failure"),
+                        Ok(value) => values.extend(value),
+                        Err(error) => drop(failure.get_or_insert(error.reason().to_owned())),
                     }
-                    return (values, failure);
                 }
-            };
-            values.extend(report.results.into_iter().flat_map(|result| result.value));
-            if report.failure.is_some() || report.completed_through == self.sent {
-                return (values, report.failure.map(|failure| failure.error.unwrap().reason));
+                (values, failure)
             }
         }
     }
 
     async fn acknowledge(&mut self) {
         match &mut self.way {
-            Way::Ring(ring) => ring.channel.send(&Order::Acknowledge).unwrap(),
-            Way::Submit(batches, _) => {
-                batches.send(pb::SubmitRequest { acknowledge: true, ..Default::default() }).unwrap()
-            }
-            Way::Unary(_) => {
-                let mut streams =
-                    pb::stream_service_client::StreamServiceClient::new(self.channel.clone());
-                streams
-                    .acknowledge(under(self.lease, pb::AcknowledgeRequest { stream: self.stream }))
-                    .await
-                    .unwrap();
-            }
+            Way::Bound(bound) => bound.acknowledge(),
+            Way::Unary(_) => drop(bare::acknowledge(&self.channel, self.lease, self.stream).await),
         }
     }
-}
-
-async fn call(
-    channel: Channel,
-    lease: u64,
-    stream: u64,
-    kind: Kind,
-) -> Result<Option<Value>, Error> {
-    let mut memory = pb::memory_service_client::MemoryServiceClient::new(channel.clone());
-    let mut signals = pb::signal_service_client::SignalServiceClient::new(channel.clone());
-    let mut kernels = pb::kernel_service_client::KernelServiceClient::new(channel);
-    Ok(match kind {
-        Kind::Write(it) => {
-            memory.write(under(lease, pb::WriteRequest { stream, ..it })).await.map(|_| None)?
-        }
-        Kind::Read(it) => Some(Value::Data(
-            memory.read(under(lease, pb::ReadRequest { stream, ..it })).await?.into_inner().data,
-        )),
-        Kind::Launch(it) => {
-            kernels.launch(under(lease, pb::LaunchRequest { stream, ..it })).await.map(|_| None)?
-        }
-        Kind::PutSignal(it) => signals
-            .put_signal(under(lease, pb::PutSignalRequest { stream, ..it }))
-            .await
-            .map(|_| None)?,
-        Kind::Wait(it) => Some(Value::Word(
-            signals.wait(under(lease, pb::WaitRequest { stream, ..it })).await?.into_inner().value,
-        )),
-        _ => unreachable!(),
-    })
 }
 
 /// Builds commands over one buffer: data at 0, a copy of it at 64, and a signal word at 128.

@@ -9,10 +9,28 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use super::{Daemon, PATIENCE};
+use super::{Daemon, PATIENCE, system};
 
 /// Tells the actor's answers from the test runner's own output.
 pub const ANSWER: &str = "answer: ";
+
+/// Runs one ignored test as a client of `daemon`, with pipes to and from it.
+pub fn this_test_binary(daemon: &Daemon, wrapper: &[&str], test: &str) -> Command {
+    let mut words = wrapper.iter().map(PathBuf::from).chain([std::env::current_exe().unwrap()]);
+    let mut command = Command::new(words.next().unwrap());
+    command
+        .args(words)
+        .args(["--exact", test, "--ignored", "--nocapture"])
+        .env_clear()
+        .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
+        .env("NPUD_SOCKET", daemon.socket())
+        .envs(daemon.client_env.clone())
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .kill_on_drop(true);
+    system::end_with_this_thread(&mut command);
+    command
+}
 
 pub struct Actor {
     process: Child,
@@ -37,21 +55,8 @@ impl Actor {
     }
 
     pub async fn start_with(daemon: &Daemon, wrapper: &[&str], env: &[(&str, &str)]) -> Self {
-        let mut words = wrapper.iter().map(PathBuf::from).chain([std::env::current_exe().unwrap()]);
-        let mut process = Command::new(words.next().unwrap())
-            .args(words)
-            .args(["--exact", "support::stage::act", "--ignored", "--nocapture"])
-            .env_clear()
-            .envs(std::env::var_os("PATH").map(|path| ("PATH", path)))
-            .env("NPUD_SOCKET", daemon.socket())
-            .env("ACTOR", "1")
-            .envs(daemon.client_env.clone())
-            .envs(env.iter().copied())
-            .stdin(Stdio::piped())
-            .stdout(Stdio::piped())
-            .kill_on_drop(true)
-            .spawn()
-            .unwrap();
+        let mut command = this_test_binary(daemon, wrapper, "support::stage::act");
+        let mut process = command.env("ACTOR", "1").envs(env.iter().copied()).spawn().unwrap();
         let answers = BufReader::new(process.stdout.take().unwrap()).lines();
         let mut actor = Self { process, answers, lease: 0, bare_tgid: 0 };
         actor.lease = actor.get("lease").await;
@@ -97,6 +102,18 @@ impl Actor {
 
     pub async fn must(&mut self, order: impl Display) {
         assert_eq!(self.ask(&order).await, "ok", "{order}");
+    }
+
+    /// The same, but gives the error that the actor got.
+    pub async fn attempt(&mut self, order: impl Display) -> npud_client::Result<()> {
+        match self.ask(&order).await {
+            answer if answer == "ok" => Ok(()),
+            answer if answer == "different" => panic!("`{order}` found other bytes"),
+            reason => {
+                let message = self.ask("why").await;
+                Err(npud_proto::v1::Error { reason, message, ..Default::default() }.into())
+            }
+        }
     }
 
     pub fn signal(&self, signal: Signal) {

@@ -1,135 +1,27 @@
-//! Starts the real binary, and checks at its end that the simulator saw nothing wrong.
+//! A running daemon: how to reach it and look into it, and the checks at its end.
 
-use std::fs::{self, File, Permissions};
+use std::collections::BTreeMap;
+use std::fs;
 use std::net::SocketAddr;
-use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::PathBuf;
 use std::process::Output;
 
 use npud_client::Client;
+use npud_sim::inspect;
 use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
-use tokio::process::{Child, Command};
+use tokio::process::Child;
 use tonic::transport::{Channel, Endpoint};
 
-use super::{PATIENCE, system, within};
-
-/// The binary, with nothing of the tester's environment.
-pub fn npud() -> Command {
-    let mut command = Command::new(env!("CARGO_BIN_EXE_npud"));
-    command.env_clear().kill_on_drop(true);
-    command
-}
-
-#[derive(Clone, Default, Debug)]
-pub struct Setup {
-    env: Vec<(String, String)>,
-    args: Vec<String>,
-    through_loader: bool,
-    without_pidfds: bool,
-    open_files: Option<u64>,
-    expects_warnings: bool,
-}
-
-impl Setup {
-    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
-        self.env.push((name.to_owned(), value.to_string()));
-        self
-    }
-
-    pub fn args(mut self, args: &[&str]) -> Self {
-        self.args.extend(args.iter().map(|&arg| arg.to_owned()));
-        self
-    }
-
-    pub fn without_pidfds(self) -> Self {
-        Self { without_pidfds: true, ..self }
-    }
-
-    pub fn with_open_files(self, limit: u64) -> Self {
-        Self { open_files: Some(limit), ..self }
-    }
-
-    pub fn expecting_warnings(self) -> Self {
-        Self { expects_warnings: true, ..self }
-    }
-
-    pub async fn start(self) -> Daemon {
-        let folder = tempfile::tempdir().unwrap();
-        // Some tests act as other users.
-        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
-        let path = |name| folder.path().join(name);
-        let mut command = npud();
-        command
-            .args(["serve", "--socket-mode", "666", "--socket"])
-            .arg(path("npud.sock"))
-            .args(&self.args);
-        if std::env::var_os(super::SUBMIT_ONLY).is_some() {
-            command.arg("--no-shared-memory");
-        }
-        let mut client_env = vec![];
-        if self.through_loader {
-            let library = std::env::current_exe().unwrap().with_file_name("libnpud_sim.so");
-            fs::create_dir(path("cann")).unwrap();
-            symlink(&library, path("cann/libascendcl.so")).unwrap();
-            symlink(&library, path("cann/libruntime.so")).unwrap();
-            command.arg("--cann-dir").arg(path("cann"));
-            client_env = vec![("NPUD_CANN_DIR", path("cann")), ("NPUD_SIM_DIR", path("sim"))];
-        } else {
-            command.arg("--sim");
-        }
-        if let Some(limit) = self.open_files {
-            system::limit_open_files(&mut command, limit);
-        }
-        if self.without_pidfds {
-            system::deny_pidfds(&mut command);
-        }
-        command
-            .env("NPUD_SIM_DIR", path("sim"))
-            .envs(self.env.clone())
-            .stderr(File::create(path("log")).unwrap());
-        let mut daemon = Daemon {
-            process: command.spawn().unwrap(),
-            folder,
-            client_env,
-            setup: self,
-            checked: false,
-        };
-        within(PATIENCE, "the daemon's start", async || {
-            assert!(daemon.process.try_wait().unwrap().is_none(), "{}", daemon.log());
-            daemon.log().contains("serving")
-        })
-        .await;
-        daemon
-    }
-}
-
-/// Runs `test` on the linked-in simulator, and on its shared library through `--cann-dir`.
-pub async fn on_both_back_ends(test: impl AsyncFn(&Daemon)) {
-    run_on([Setup::default(), Setup { through_loader: true, ..Setup::default() }], test).await;
-}
-
-/// Runs `test` on both of the driver's memory managers, and on CANN 8.1's symbols.
-pub async fn on_each_profile(test: impl AsyncFn(&Daemon)) {
-    let setups = [("NPUD_SIM_SOC", "910B"), ("NPUD_SIM_SOC", "950"), ("NPUD_SIM_CANN", "8.1")];
-    run_on(setups.map(|(name, value)| Setup::default().env(name, value)), test).await;
-}
-
-async fn run_on(setups: impl IntoIterator<Item = Setup>, test: impl AsyncFn(&Daemon)) {
-    for setup in setups {
-        let daemon = setup.start().await;
-        tokio::time::timeout(6 * PATIENCE, test(&daemon)).await.expect("the test hung");
-        daemon.stop().await;
-    }
-}
+use super::{PATIENCE, Setup, npud};
 
 pub struct Daemon {
-    process: Child,
-    folder: TempDir,
+    pub(super) process: Child,
+    pub(super) folder: TempDir,
     /// What a client process needs to reach the same chips.
     pub(super) client_env: Vec<(&'static str, PathBuf)>,
-    setup: Setup,
-    checked: bool,
+    pub(super) setup: Setup,
+    pub(super) checked: bool,
 }
 
 impl Daemon {
@@ -218,26 +110,52 @@ impl Daemon {
     }
 
     pub fn inject(&self, faults: &str) {
-        npud_sim::inspect::inject(&self.path("sim"), self.pid(), faults).unwrap();
+        self.try_inject(faults).unwrap();
     }
 
-    /// How many CANN objects of a kind the daemon holds.
+    pub fn try_inject(&self, faults: &str) -> std::io::Result<()> {
+        inspect::inject(&self.path("sim"), self.pid(), faults)
+    }
+
+    /// Ends its faults, and gives how often it has called each function since they began.
+    pub fn disarm(&self) -> BTreeMap<String, u64> {
+        inspect::disarm(&self.path("sim"), self.pid()).unwrap()
+    }
+
+    /// The CANN objects that it holds, by kind.
+    pub fn live_objects(&self) -> BTreeMap<String, u64> {
+        inspect::live_objects(&self.path("sim"), self.pid()).unwrap()
+    }
+
     pub fn live(&self, kind: &str) -> u64 {
-        npud_sim::inspect::live_objects(&self.path("sim"), self.pid())
-            .unwrap()
-            .get(kind)
-            .copied()
-            .unwrap_or(0)
+        self.live_objects().get(kind).copied().unwrap_or(0)
+    }
+
+    pub fn violations(&self) -> Vec<String> {
+        inspect::violations(&self.path("sim")).unwrap()
+    }
+
+    /// One of its files in `/proc`.
+    pub fn proc_file(&self, name: &str) -> String {
+        fs::read_to_string(format!("/proc/{}/{name}", self.pid())).unwrap()
+    }
+
+    fn status(&self, field: &str) -> u64 {
+        let status = self.proc_file("status");
+        let value = status.lines().find_map(|line| line.strip_prefix(field)).unwrap();
+        value.trim_end_matches("kB").trim().parse().unwrap()
     }
 
     pub fn anonymous_kib(&self) -> u64 {
-        let status = fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
-        status
-            .lines()
-            .find_map(|line| {
-                line.strip_prefix("RssAnon:")?.trim().strip_suffix(" kB")?.parse().ok()
-            })
-            .unwrap()
+        self.status("RssAnon:")
+    }
+
+    pub fn threads(&self) -> u64 {
+        self.status("Threads:")
+    }
+
+    pub fn descriptors(&self) -> u64 {
+        fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count() as u64
     }
 
     /// Stops it, and checks that it misused nothing, leaked nothing and did not panic.
@@ -260,6 +178,12 @@ impl Daemon {
         self.check_violations();
     }
 
+    /// Ends one whose violations the test has judged by itself.
+    pub async fn discard(mut self) {
+        self.process.kill().await.unwrap();
+        self.checked = true;
+    }
+
     /// Waits for it to end by itself.
     pub async fn exit(&mut self) -> std::process::ExitStatus {
         let status = self.process.wait().await.unwrap();
@@ -268,7 +192,7 @@ impl Daemon {
     }
 
     fn check_violations(&mut self) {
-        assert_eq!(npud_sim::inspect::violations(&self.path("sim")).unwrap(), [""; 0]);
+        assert_eq!(self.violations(), [""; 0]);
         self.checked = true;
     }
 }
@@ -276,7 +200,10 @@ impl Daemon {
 impl Drop for Daemon {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("{:?} logged:\n{}", self.setup, self.log());
+            let log = self.log();
+            let lines: Vec<_> = log.lines().collect();
+            let last = lines[lines.len().saturating_sub(100)..].join("\n");
+            eprintln!("{:?} last logged:\n{last}", self.setup);
         } else {
             assert!(self.checked, "end each test with `stop`");
         }

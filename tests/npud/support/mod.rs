@@ -1,27 +1,51 @@
 //! What the tests share.
 
 mod actor;
+pub mod bare;
 mod daemon;
+mod proxy;
 pub mod raw_ring;
+mod setup;
 mod site;
 mod stage;
 #[allow(unsafe_code)]
 mod system;
 
-use std::fmt::Debug;
+use std::fmt::{Debug, Display};
+use std::str::FromStr;
 use std::time::{Duration, Instant};
 
-pub use actor::Actor;
-pub use daemon::{Daemon, Setup, npud, on_both_back_ends, on_each_profile};
-use npud_client::{Device, ErrorKind, Function, Launch, Module};
+pub use actor::{Actor, this_test_binary};
+pub use daemon::Daemon;
+use npud_client::{Client, Device, ErrorKind, Function, Identity, Launch, Module};
+pub use proxy::proxy;
+pub use setup::{PROFILES, Setup, npud, on_both_back_ends, on_each_profile};
 pub use site::{Authority, Site};
 pub use system::{as_user, can_unshare, is_root};
 
 /// Set for a second run of some tests, in which no daemon offers rings.
 pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";
 pub const MIB: u64 = 1 << 20;
+/// Uids that root's tests act as.
+pub const ALICE: u32 = 60_001;
+pub const BOB: u32 = 60_002;
 /// For what should happen at once. It only bounds a test that has failed.
 pub const PATIENCE: Duration = Duration::from_secs(20);
+
+/// A variable that makes a test longer, or repeats one case of it.
+pub fn setting<T: FromStr<Err: Display>>(name: &str) -> Option<T> {
+    let text = std::env::var(name).ok()?;
+    Some(text.parse().unwrap_or_else(|error| panic!("{name} is {text:?}: {error}")))
+}
+
+/// Where the random tests begin. It is fixed by default, so that CI repeats itself.
+pub fn first_seed() -> u64 {
+    setting("NPUD_TEST_SEED").unwrap_or(1)
+}
+
+pub fn own_uid() -> u32 {
+    rustix::process::geteuid().as_raw()
+}
 
 pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
@@ -30,7 +54,7 @@ pub fn millis(count: u64) -> Duration {
 /// Bytes that differ from place to place, and from seed to seed.
 pub fn pattern(seed: u64, size: u64) -> Vec<u8> {
     // A prime period keeps a misplaced piece from matching.
-    let period: Vec<u8> = (0..65_521_u64)
+    let period: Vec<u8> = (0..size.clamp(1, 65_521))
         .map(|index| ((index + seed).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
         .collect();
     let size = usize::try_from(size).unwrap();
@@ -61,10 +85,44 @@ pub async fn allocated(device: &Device) -> u64 {
     device.info().await.unwrap().allocated_bytes
 }
 
+/// A set of one buffer on chip 0. Gives the buffer's handle.
+pub async fn commit_set(client: &Client, name: &str, size: u64) -> u64 {
+    let buffer = client.physical_device(0).allocate_shareable(size).await.unwrap();
+    let mut draft = client.create_set(name, None).await.unwrap();
+    draft.add_buffer(&buffer).await.unwrap();
+    draft.commit(Default::default(), vec![]).await.unwrap();
+    buffer.handle()
+}
+
+/// How much of a quota its user has taken.
+pub async fn used(client: &Client, resource: &str) -> u64 {
+    used_by(&client.who_am_i().await.unwrap(), resource)
+}
+
+/// Waits until the client's user has nothing but this one connection and lease.
+pub async fn quotas_return(client: &Client) {
+    within(PATIENCE, "the quotas' return", async || {
+        let quotas = client.who_am_i().await.unwrap().quotas;
+        let own = |resource: &str| u64::from(["connections", "leases"].contains(&resource));
+        quotas.iter().all(|quota| quota.used == own(&quota.resource))
+    })
+    .await;
+}
+
+pub fn used_by(identity: &Identity, resource: &str) -> u64 {
+    identity.quotas.iter().find(|quota| quota.resource == resource).unwrap().used
+}
+
 /// Memory comes back within two seconds of its last user's end.
 pub async fn memory_returns(device: &Device) {
     within(Duration::from_secs(2), "the memory's return", async || allocated(device).await == 0)
         .await;
+}
+
+pub async fn assert_serves(device: &Device) {
+    let buffer = device.allocate(MIB).await.unwrap();
+    buffer.write(0, pattern(1, MIB)).await.unwrap();
+    assert_same(&buffer.read(0, MIB).await.unwrap(), &pattern(1, MIB), device.id());
 }
 
 /// Fails the test if `future` ends soon.

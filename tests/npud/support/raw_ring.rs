@@ -8,6 +8,7 @@ use npud_proto::v1::{self as pb, command::Kind};
 use npud_ring::handshake::{self, Request, Wish};
 use npud_ring::{Bell, Channel, Order, Rung, segment};
 
+use super::bare::create_stream;
 use super::{Daemon, PATIENCE};
 
 pub struct RawRing {
@@ -34,7 +35,7 @@ impl RawRing {
     /// On a new stream of chip 0.
     pub async fn on_new_stream(daemon: &Daemon, client: &Client) -> Self {
         let lease = client.identity().lease;
-        Self::open(daemon, lease, create_stream(daemon, lease).await).await
+        Self::open(daemon, lease, create_stream(&daemon.channel().await, lease, 0).await).await
     }
 
     pub fn send(&mut self, kind: Kind) {
@@ -45,6 +46,7 @@ impl RawRing {
 
     pub async fn report(&mut self) -> pb::SubmitResponse {
         loop {
+            self.channel.flush().unwrap();
             if let Some(report) = self.channel.receive().unwrap() {
                 return report;
             }
@@ -74,17 +76,4 @@ impl RawRing {
             }
         }
     }
-}
-
-pub fn under<T>(lease: u64, message: T) -> tonic::Request<T> {
-    let mut request = tonic::Request::new(message);
-    request.metadata_mut().insert(npud_proto::LEASE_KEY, lease.into());
-    request
-}
-
-/// One that nothing is bound to, on chip 0.
-pub async fn create_stream(daemon: &Daemon, lease: u64) -> u64 {
-    let request = under(lease, pb::CreateStreamRequest { device: Some(0), ..Default::default() });
-    let mut streams = pb::stream_service_client::StreamServiceClient::new(daemon.channel().await);
-    streams.create_stream(request).await.unwrap().into_inner().stream
 }

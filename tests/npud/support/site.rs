@@ -2,8 +2,10 @@
 
 use std::fs;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
+use hyper_util::rt::TokioIo;
 use npud_client::{Client, Tls};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
@@ -11,6 +13,12 @@ use rcgen::{
 };
 use rustix::process::Signal;
 use tempfile::TempDir;
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::crypto::ring;
+use tokio_rustls::rustls::pki_types::pem::PemObject;
+use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use tonic::transport::{Channel, Endpoint};
 
 use super::{Daemon, PATIENCE, Setup, within};
 
@@ -100,6 +108,12 @@ impl Site {
         Self::start_with(Setup::default(), Authority::new(), config).await
     }
 
+    /// It listens on plain TCP too, and everyone may launch kernels.
+    pub async fn on_all_transports(setup: Setup) -> Self {
+        let config = "plain-tcp = '127.0.0.1:0'\n[[rights]]\nothers = true\nallow = ['launch']";
+        Self::start_with(setup, Authority::new(), config).await
+    }
+
     pub async fn start_with(setup: Setup, authority: Authority, config: &str) -> Self {
         let file = authority.path("npud.toml");
         fs::write(&file, format!("{LISTEN}{config}")).unwrap();
@@ -108,6 +122,34 @@ impl Site {
 
     pub async fn client(&self, name: &str) -> Client {
         Client::connect_tls(self.daemon.address("listen"), &self.tls(name)).await.unwrap()
+    }
+
+    /// For the generated clients.
+    pub async fn channel(&self, name: &str) -> Channel {
+        self.authority.issue(name, name, 2100);
+        let file = |kind| self.authority.path(&format!("{name}.{kind}"));
+        let mut roots = RootCertStore::empty();
+        roots.add(self.authority.issuer.der().clone()).unwrap();
+        let chain = vec![PemObject::from_pem_file(file("pem")).unwrap()];
+        #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
+        let mut config = ClientConfig::builder_with_provider(ring::default_provider().into())
+            .with_safe_default_protocol_versions()
+            .unwrap()
+            .with_root_certificates(roots)
+            .with_client_auth_cert(chain, PemObject::from_pem_file(file("key")).unwrap())
+            .unwrap();
+        config.alpn_protocols = vec![b"h2".to_vec()];
+        let (tls, address) = (TlsConnector::from(Arc::new(config)), self.daemon.address("listen"));
+        let connect = tower::service_fn(move |_| {
+            let tls = tls.clone();
+            async move {
+                let socket = TcpStream::connect(address).await?;
+                socket.set_nodelay(true)?;
+                tls.connect(address.ip().into(), socket).await.map(TokioIo::new)
+            }
+        });
+        let endpoint = Endpoint::from_shared(format!("http://{address}")).unwrap();
+        endpoint.connect_with_connector(connect).await.unwrap()
     }
 
     pub fn tls(&self, name: &str) -> Tls {

@@ -101,3 +101,11 @@ pub fn limit_open_files(command: &mut tokio::process::Command, limit: u64) {
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
 }
+
+/// Has the kernel kill the command's process when the thread that spawns it ends. That works even
+/// if the test is killed, or the process is stopped.
+pub fn end_with_this_thread(command: &mut tokio::process::Command) {
+    use rustix::process::{Signal, set_parent_process_death_signal};
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
+}

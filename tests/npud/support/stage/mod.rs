@@ -1,15 +1,17 @@
 //! What an [`Actor`](super::Actor) does, in its own process, for each order.
 
+mod by_hand;
+mod sample_set;
+
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use npud_acl::{Acl, Context, DeviceMemory, IpcName};
-use npud_client::{
-    Buffer, Client, Grant, Mapping, Name, Publication, Result, Team, TeamShape, Tensor,
-};
-use npud_proto::v1::{self as pb, hold_response::Event};
+use npud_client::{Buffer, Client, Grant, Mapping, Name, Publication, Result, Team, TeamShape};
+use npud_proto::v1 as pb;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
+use self::by_hand::ipc_name;
+use self::sample_set::{sample_draft, sample_tensors};
 use super::actor::ANSWER;
 use super::{Kernels, PATIENCE, pattern, system};
 
@@ -28,10 +30,16 @@ async fn act() {
     let client = Client::connect().await.unwrap();
     let mut stage = Stage { client, mappings: vec![], publication: None, team: None, kept: vec![] };
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
+    let mut last_error = String::new();
     while let Some(order) = orders.next_line().await.unwrap() {
         let words: Vec<_> = order.split(' ').collect();
+        if order == "why" {
+            println!("{ANSWER}{last_error}");
+            continue;
+        }
         let answer = stage.perform(&words).await.unwrap_or_else(|error| {
             eprintln!("actor: `{order}`: {error}");
+            last_error = error.to_string();
             error.reason().to_owned()
         });
         println!("{ANSWER}{answer}");
@@ -49,10 +57,6 @@ struct Stage {
 
 fn number<T: FromStr>(word: &str) -> T {
     word.parse().ok().unwrap()
-}
-
-fn ipc_name(spelled: &str) -> IpcName {
-    IpcName::new(&spelled.split(',').map(number).collect::<Vec<u8>>()).unwrap()
 }
 
 fn verdict(matches: bool) -> String {
@@ -221,141 +225,4 @@ impl Stage {
         }
         Ok("ok".to_owned())
     }
-
-    /// CANN as a program would use it without the client crate.
-    fn own_context(&self) -> std::sync::Arc<Context> {
-        let functions = match std::env::var_os("NPUD_CANN_DIR") {
-            Some(folder) => npud_acl::load(Some(folder.as_ref())).unwrap().0,
-            None => {
-                let dir = String::from_utf8(self.client.identity().simulator_dir.to_vec()).unwrap();
-                npud_sim::install(npud_sim::Config { dir: Some(dir.into()), ..Default::default() })
-                    .unwrap();
-                npud_sim::functions()
-            }
-        };
-        let acl = Acl::init(functions).unwrap();
-        Context::new(&npud_acl::Device::open(&acl, acl.devices().unwrap()[0]).unwrap()).unwrap()
-    }
-
-    /// Opens a name, given as comma-separated bytes. Answers with CANN's code, or else with how
-    /// many of the first `size` bytes are not zero.
-    fn open_by_hand(&self, name: &str, size: usize) -> String {
-        let name = ipc_name(name);
-        let mut data = vec![0; size];
-        match DeviceMemory::import(&self.own_context(), &name, size as u64)
-            .and_then(|memory| memory.read(0, &mut data))
-        {
-            Ok(()) => format!("{} set", data.iter().filter(|&&byte| byte != 0).count()),
-            Err(error) => format!("code {}", error.code().unwrap()),
-        }
-    }
-
-    /// Adds 1 to the first word behind a name, on the device, as a SHMEM kernel would.
-    fn reduce_by_hand(&self, name: &str, count: u32) {
-        let context = self.own_context();
-        let word = DeviceMemory::import(&context, &ipc_name(name), 4).unwrap();
-        let one = DeviceMemory::allocate(&context, 4, npud_acl::Pages::Any).unwrap();
-        one.write(0, &1_i32.to_le_bytes()).unwrap();
-        let mut stream = npud_acl::Stream::new(&context, Default::default()).unwrap();
-        for _ in 0..count {
-            stream.add_i32(word.range(0, 4).unwrap(), one.range(0, 4).unwrap()).unwrap();
-        }
-        stream.synchronize().unwrap();
-    }
-
-    /// Publishes through the bare API, stating a size that the name does not cover.
-    async fn publish_by_hand(&mut self, size: u64, stated: u64) -> Result<String> {
-        let memory =
-            DeviceMemory::allocate(&self.own_context(), size, npud_acl::Pages::Whole).unwrap();
-        let export = npud_acl::Export::new(&memory.into()).unwrap();
-        self.publish_name(export.name().clone(), Some(export), stated).await
-    }
-
-    /// With no `export` the name is not this process's, and it only pretends to whitelist.
-    async fn publish_name(
-        &mut self,
-        name: IpcName,
-        export: Option<npud_acl::Export>,
-        stated: u64,
-    ) -> Result<String> {
-        let socket = format!("unix://{}", std::env::var("NPUD_SOCKET").unwrap());
-        let channel =
-            tonic::transport::Endpoint::from_shared(socket).unwrap().connect().await.unwrap();
-        let mut hold = pb::lease_service_client::LeaseServiceClient::new(channel.clone())
-            .hold(pb::HoldRequest::default())
-            .await?
-            .into_inner();
-        let Some(Event::Lease(lease)) = hold.message().await?.unwrap().event else {
-            panic!("no lease")
-        };
-        let mut shares = pb::share_service_client::ShareServiceClient::with_interceptor(
-            channel,
-            move |mut request: tonic::Request<()>| {
-                request.metadata_mut().insert(npud_proto::LEASE_KEY, lease.into());
-                Ok(request)
-            },
-        );
-        let request = pb::PublishRequest {
-            device: Some(0),
-            ipc_name: name.as_bytes().to_vec().into(),
-            size_bytes: stated,
-            name: None,
-            grants: vec![Grant::attach_by_user(self.client.identity().uid.unwrap())],
-        };
-        let mut answering = shares.clone();
-        let answer = async {
-            let Some(Event::Whitelist(order)) = hold.message().await.unwrap().unwrap().event else {
-                panic!("no order")
-            };
-            export.iter().for_each(|export| export.allow(order.bare_tgid).unwrap());
-            answering
-                .answer_whitelist(pb::AnswerWhitelistRequest {
-                    order: order.order,
-                    error: String::new(),
-                })
-                .await
-                .unwrap();
-            std::future::pending().await
-        };
-        let published = tokio::select! { published = shares.publish(request) => published, never = answer => never };
-        self.kept.extend([Box::new(export) as Box<dyn std::any::Any>, Box::new(hold)]);
-        Ok(published?.into_inner().buffer.to_string())
-    }
-}
-
-/// Mixed types and layouts over two buffers, with a scalar and an empty tensor.
-fn sample_tensors() -> Vec<Tensor> {
-    let tensor =
-        |name: &str, dtype: &str, shape: &[u64], buffer_index, offset_bytes, size_bytes| Tensor {
-            name: name.to_owned(),
-            dtype: dtype.to_owned(),
-            shape: shape.to_vec(),
-            buffer_index,
-            offset_bytes,
-            size_bytes,
-            ..Default::default()
-        };
-    vec![
-        tensor("embedding", "BF16", &[300, 700], 0, 0, 420_000),
-        tensor("step", "I64", &[], 0, 420_352, 8),
-        tensor("unused", "F32", &[0, 8], 0, 420_864, 0),
-        Tensor { stride: vec![1, 3], ..tensor("transposed", "F8_E4M3", &[3, 5], 1, 0, 15) },
-        Tensor { npu_format: Some(29), ..tensor("fractal", "F16", &[17, 17], 1, 512, 2048) },
-    ]
-}
-
-async fn sample_draft(client: &Client, name: &str) -> Result<npud_client::DraftSet> {
-    let mut draft = client.create_set(name, None).await?;
-    let mut buffers = Vec::new();
-    for device in [0, 1] {
-        buffers.push(client.physical_device(device).allocate_shareable(420_864).await?);
-        draft.add_buffer(&buffers[device as usize]).await?;
-    }
-    for (seed, tensor) in (0..).zip(sample_tensors()) {
-        buffers[tensor.buffer_index as usize]
-            .write(tensor.offset_bytes, pattern(seed, tensor.size_bytes))
-            .await?;
-    }
-    draft.add_tensors(sample_tensors()).await?;
-    Ok(draft)
 }

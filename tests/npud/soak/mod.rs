@@ -1,0 +1,70 @@
+//! Many client processes on all transports, killed and stopped at random, under device faults.
+//!
+//! `NPUD_TEST_SOAK` is the length of the long form, such as `15m`.
+
+mod activities;
+mod client;
+mod crowd;
+mod footprint;
+mod trouble;
+
+use std::time::{Duration, Instant};
+
+use self::crowd::Crowd;
+use self::footprint::Footprint;
+use self::trouble::Trouble;
+use crate::support::*;
+
+const SEATS: u32 = 32;
+const CHIPS: u32 = 3;
+/// The chip that is reset now and then. The board is on chip 0.
+const RESET_CHIP: u32 = 2;
+/// A remote client that is stopped for a few times this loses its lease.
+const KEEPALIVE: Duration = Duration::from_secs(5);
+const TICK: Duration = Duration::from_millis(200);
+/// Enough for each kind of trouble, however slow the machine.
+const LEAST_TICKS: usize = 16;
+/// A run is judged in this many parts. In the first, pools fill.
+const PARTS: usize = 5;
+
+#[tokio::test]
+async fn a_few_seconds_of_kills_stops_and_faults_harm_nothing() {
+    soak(Duration::from_secs(4)).await;
+}
+
+#[tokio::test]
+#[ignore = "it takes 15 minutes"]
+async fn a_long_soak_stays_right_and_flat() {
+    let length = setting::<humantime::Duration>("NPUD_TEST_SOAK");
+    let samples = soak(length.map_or(Duration::from_secs(15 * 60), Into::into)).await;
+    footprint::assert_flat(&samples, PARTS);
+}
+
+/// Gives the daemon's footprint at each tick.
+async fn soak(length: Duration) -> Vec<Footprint> {
+    let setup = Setup::default()
+        .env("NPUD_SIM_DEVICES", CHIPS)
+        .env("NPUD_KEEPALIVE_TIME", humantime::format_duration(KEEPALIVE))
+        .env("NPUD_LEASE_GRACE_TIME", "1s")
+        .env("NPUD_LOG", "info,audit=off");
+    let site = Site::on_all_transports(setup.expecting_warnings()).await;
+    let (daemon, admin) = (&site.daemon, site.daemon.client().await);
+    let before = Footprint::of(daemon);
+
+    let mut crowd = Crowd::gather(&site, &admin).await;
+    let (mut trouble, mut samples) = (Trouble::new(daemon, &admin, first_seed()), Vec::new());
+    let start = Instant::now();
+    while start.elapsed() < length || samples.len() < LEAST_TICKS {
+        tokio::time::sleep(TICK).await;
+        crowd.tend().await;
+        trouble.cause(&mut crowd).await;
+        samples.push(Footprint::of(daemon));
+    }
+    let troubles = trouble.end();
+    let work = crowd.dismiss().await;
+    println!("{SEATS} clients for {length:?}, seed {}\n{troubles:?}\n{work:#?}", first_seed());
+
+    footprint::assert_returns_to(before, daemon, &admin).await;
+    site.daemon.stop().await;
+    samples
+}

@@ -1,0 +1,135 @@
+//! Starts the real binary, on a private socket and a simulated host of its own.
+
+use std::fs::{self, File, Permissions};
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::PathBuf;
+
+use tokio::process::Command;
+
+use super::{Daemon, PATIENCE, system, within};
+
+/// The binary, with nothing of the tester's environment.
+pub fn npud() -> Command {
+    let binary = super::setting::<PathBuf>("NPUD_TEST_BINARY");
+    let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_npud").into()));
+    command.env_clear().kill_on_drop(true);
+    command
+}
+
+#[derive(Clone, Default, Debug)]
+pub struct Setup {
+    pub(super) env: Vec<(String, String)>,
+    args: Vec<String>,
+    through_loader: bool,
+    without_pidfds: bool,
+    open_files: Option<u64>,
+    pub(super) expects_warnings: bool,
+}
+
+impl Setup {
+    pub fn env(mut self, name: &str, value: impl ToString) -> Self {
+        self.env.push((name.to_owned(), value.to_string()));
+        self
+    }
+
+    pub fn args(mut self, args: &[&str]) -> Self {
+        self.args.extend(args.iter().map(|&arg| arg.to_owned()));
+        self
+    }
+
+    pub fn without_pidfds(self) -> Self {
+        Self { without_pidfds: true, ..self }
+    }
+
+    pub fn with_open_files(self, limit: u64) -> Self {
+        Self { open_files: Some(limit), ..self }
+    }
+
+    pub fn expecting_warnings(self) -> Self {
+        Self { expects_warnings: true, ..self }
+    }
+
+    pub async fn start(self) -> Daemon {
+        self.try_start().await.unwrap_or_else(|log| panic!("the daemon did not start:\n{log}"))
+    }
+
+    /// Gives its log, if it exits with a failure instead.
+    pub async fn try_start(self) -> Result<Daemon, String> {
+        let folder = tempfile::tempdir().unwrap();
+        // Some tests act as other users.
+        fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
+        let path = |name| folder.path().join(name);
+        let mut command = npud();
+        command
+            .args(["serve", "--socket-mode", "666", "--socket"])
+            .arg(path("npud.sock"))
+            .args(&self.args);
+        if std::env::var_os(super::SUBMIT_ONLY).is_some() {
+            command.arg("--no-shared-memory");
+        }
+        let mut client_env = vec![];
+        if self.through_loader {
+            let library = std::env::current_exe().unwrap().with_file_name("libnpud_sim.so");
+            fs::create_dir(path("cann")).unwrap();
+            symlink(&library, path("cann/libascendcl.so")).unwrap();
+            symlink(&library, path("cann/libruntime.so")).unwrap();
+            command.arg("--cann-dir").arg(path("cann"));
+            client_env = vec![("NPUD_CANN_DIR", path("cann")), ("NPUD_SIM_DIR", path("sim"))];
+        } else {
+            command.arg("--sim");
+        }
+        system::end_with_this_thread(&mut command);
+        if let Some(limit) = self.open_files {
+            system::limit_open_files(&mut command, limit);
+        }
+        if self.without_pidfds {
+            system::deny_pidfds(&mut command);
+        }
+        command
+            .env("NPUD_SIM_DIR", path("sim"))
+            .envs(self.env.clone())
+            .stderr(File::create(path("log")).unwrap());
+        let mut daemon = Daemon {
+            process: command.spawn().unwrap(),
+            folder,
+            client_env,
+            setup: self,
+            checked: false,
+        };
+        within(PATIENCE, "the daemon's start", async || {
+            daemon.process.try_wait().unwrap().is_some() || daemon.log().contains("serving")
+        })
+        .await;
+        if daemon.process.try_wait().unwrap().is_none() {
+            return Ok(daemon);
+        }
+        assert_eq!(daemon.exit().await.code(), Some(1));
+        Err(daemon.log())
+    }
+}
+
+/// The simulator's variables for each kind of host that takes its own paths through the daemon.
+pub const PROFILES: [(&str, &str); 4] = [
+    ("NPUD_SIM_SOC", "910B"),
+    ("NPUD_SIM_SOC", "950"),
+    ("NPUD_SIM_CANN", "8.1"),
+    ("NPUD_SIM_SOC", "310P"),
+];
+
+/// Runs `test` on the linked-in simulator, and on its shared library through `--cann-dir`.
+pub async fn on_both_back_ends(test: impl AsyncFn(&Daemon)) {
+    run_on([Setup::default(), Setup { through_loader: true, ..Setup::default() }], test).await;
+}
+
+/// Runs `test` on both of the driver's memory managers, and on CANN 8.1's symbols.
+pub async fn on_each_profile(test: impl AsyncFn(&Daemon)) {
+    run_on(PROFILES[..3].iter().map(|(name, value)| Setup::default().env(name, value)), test).await;
+}
+
+async fn run_on(setups: impl IntoIterator<Item = Setup>, test: impl AsyncFn(&Daemon)) {
+    for setup in setups {
+        let daemon = setup.start().await;
+        tokio::time::timeout(6 * PATIENCE, test(&daemon)).await.expect("the test hung");
+        daemon.stop().await;
+    }
+}
