@@ -74,7 +74,11 @@ async fn large_transfers_arrive_intact_while_the_daemons_memory_stays_flat() {
                 .unwrap();
             let mut chunks = huge.download(0, huge.size()).await.unwrap();
             for index in 0..CHUNKS {
-                assert_same(&chunks.next().await.unwrap().unwrap(), &chunk(index), index);
+                let mut expected = chunk(index);
+                while !expected.is_empty() {
+                    let seen = chunks.next().await.unwrap().unwrap();
+                    assert_same(&seen, &expected.split_to(seen.len()), index);
+                }
             }
             assert!(chunks.next().await.is_none());
         };
