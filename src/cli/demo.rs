@@ -11,6 +11,8 @@ use rustix::process::{Pid, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+use super::stop::StopSignals;
+
 const ELEMENTS: u16 = 1024;
 const VECTOR_BYTES: u64 = ELEMENTS as u64 * 4;
 /// The signal word follows the sum, in the same buffer.
@@ -34,6 +36,8 @@ pub async fn run(args: Args) -> Result<()> {
     if let (Some(buffer), Some(socket)) = (args.import, &args.socket) {
         return second_process(socket, buffer).await;
     }
+    // Or a signal would leave the daemon running, and its folder behind.
+    let mut stop = StopSignals::catch()?;
     let folder = tempfile::Builder::new()
         .prefix("npud-demo-")
         .tempdir()
@@ -53,7 +57,7 @@ pub async fn run(args: Args) -> Result<()> {
     tokio::select! {
         outcome = tokio::time::timeout(PATIENCE, main_job(&socket)) => outcome.context("the demo ran out of time")??,
         status = daemon.wait() => bail!("the daemon ended early, with {}", status?),
-        _ = tokio::signal::ctrl_c() => bail!("interrupted"),
+        () = stop.received() => bail!("interrupted"),
     }
     let pid = daemon
         .id()

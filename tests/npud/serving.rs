@@ -1,9 +1,11 @@
 //! Starting, listening and stopping.
 
-use std::process::Output;
+use std::process::{Output, Stdio};
 
 use futures_util::stream;
 use npud_client::{Client, ErrorKind, Importer};
+use rustix::process::{Pid, Signal, kill_process};
+use tokio::io::AsyncReadExt;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 
@@ -35,6 +37,21 @@ async fn the_demo_fails_when_a_step_does() {
     let demo =
         npud().arg("demo").env("NPUD_SIM_FAULTS", "aclrtLaunchKernelWithHostArgs:1:fault").output();
     failed_saying(&demo.await.unwrap(), &["507015"]);
+}
+
+#[tokio::test]
+async fn a_demo_that_is_told_to_stop_takes_its_daemon_and_its_folder_along() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut demo = npud();
+    demo.arg("demo").env("TMPDIR", folder.path()).env("NPUD_SIM_FAULTS", "aclrtMalloc:1:hang");
+    let mut demo = demo.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    demo.stdout.as_mut().unwrap().read_u8().await.unwrap();
+    let pid = Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap();
+    kill_process(pid, Signal::TERM).unwrap();
+    // The daemon shares those pipes, so they close only when it has ended too.
+    let output = tokio::time::timeout(PATIENCE, demo.wait_with_output()).await.unwrap().unwrap();
+    failed_saying(&output, &["interrupted"]);
+    assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
 
 #[tokio::test]
