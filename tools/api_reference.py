@@ -21,10 +21,11 @@ PACKAGE = ".npud.v1."
 FILES = "common lease device memory stream event kernel signal team share set trace admin"
 
 # A field of one of these names and types means the same everywhere, and needs no comment.
-HANDLES = "attachment buffer event function host_buffer module profiler set stream team"
+HANDLES = "attachment buffer event function host_buffer module profiler set team"
 COMMON_FIELDS = [
     ("device", "uint32", "A chip's physical id. A request that leaves it out is refused."),
     (HANDLES, "uint64", "A [handle](concepts.md#leases-and-handles) of that kind"),
+    ("stream", "uint64", "A stream's handle, which a [command](concepts.md#commands) may omit"),
     ("lease", "uint64", "A lease's id"),
     ("offset_bytes size_bytes", "uint64", "A byte's place in a buffer or a heap; a length"),
     ("data", "bytes", "The bytes that are written or read"),

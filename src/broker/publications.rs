@@ -25,6 +25,7 @@ use super::share::Share;
 use super::{Broker, Call};
 use crate::device::{BufferKind, Importer};
 use crate::error::{Code, Error, Result};
+use crate::text::counted;
 use crate::trace::Kind;
 
 /// How long an owner has to answer an order.
@@ -176,10 +177,9 @@ impl Call {
         let withdrawal = self.begin_withdrawal(handle)?;
         if self.while_leased(within(timeout, withdrawal.released.clone()).map(Ok)).await?.is_none()
         {
-            let importers = withdrawal.share.importers().len();
-            let message = format!(
-                "the publication is still in use, with {importers} attachments; keep its memory"
-            );
+            let attachments = counted(withdrawal.share.importers().len(), "attachment");
+            let message =
+                format!("the publication is still in use, with {attachments}; keep its memory");
             return Err(Code::DeadlineExceeded.because("STILL_IN_USE", message));
         }
         // A second call may have got here first.

@@ -167,7 +167,7 @@ impl Call {
             };
             if self.while_leased(within(timeout, over).map(Ok)).await?.is_none() {
                 let message = format!(
-                    "{} processes still have the set attached; it stays",
+                    "the set stays, since processes still have it attached ({})",
                     set.summary().importers
                 );
                 return Err(Code::DeadlineExceeded.because("STILL_IN_USE", message));
