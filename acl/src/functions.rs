@@ -46,6 +46,13 @@ pub(crate) struct ServerPid {
     pub count: usize,
 }
 
+/// A function of the table, or the error that it is absent.
+macro_rules! function {
+    ($acl:expr, $name:ident) => {
+        $acl.functions.$name.ok_or($crate::Error::Missing { function: stringify!($name) })
+    };
+}
+
 /// Calls a function of the table, and turns its absence or its return code into an error.
 macro_rules! call {
     ($acl:expr, $name:ident($($argument:expr),* $(,)?)) => {

@@ -22,10 +22,7 @@ impl Context {
         if count == 0 {
             return Ok(Vec::new());
         }
-        let create = acl
-            .functions
-            .aclrtCreateGroupInfo
-            .ok_or(Error::Missing { function: "aclrtCreateGroupInfo" })?;
+        let create = function!(acl, aclrtCreateGroupInfo)?;
         // SAFETY: it takes no arguments.
         let info = unsafe { create() };
         if info.is_null() {

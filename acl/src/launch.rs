@@ -44,10 +44,14 @@ impl LaunchPath {
         }
     }
 
+    /// The function that loads its kernels.
+    pub fn loader(self) -> &'static str {
+        if self.takes_stubs() { "rtDevBinaryRegister" } else { "aclrtBinaryLoadFromData" }
+    }
+
     /// Fails with the function that it lacks, to load a kernel or to launch one.
     pub fn check_present(self, functions: &Functions) -> Result<()> {
-        let loader =
-            if self.takes_stubs() { "rtDevBinaryRegister" } else { "aclrtBinaryLoadFromData" };
+        let loader = self.loader();
         match functions
             .presence()
             .find(|&(name, present)| !present && (name == loader || name == self.function()))

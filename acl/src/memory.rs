@@ -1,8 +1,7 @@
-//! Device memory, pinned host memory, and the copies that need no stream.
+//! Device memory, and the copies that need no stream.
 
 use std::ffi::c_void;
 use std::marker::PhantomData;
-use std::ops::Range;
 use std::ptr;
 use std::sync::Arc;
 
@@ -205,57 +204,4 @@ pub struct DeviceRange<'a> {
     pub(crate) address: Handle,
     pub(crate) size: usize,
     memory: PhantomData<&'a DeviceMemory>,
-}
-
-/// Page-locked host memory, the only kind that a stream copies without blocking.
-///
-/// The device may write it at any time, so it is only ever copied in and out, never borrowed.
-pub struct PinnedMemory {
-    context: Arc<Context>,
-    address: Raw,
-    size: usize,
-}
-
-impl PinnedMemory {
-    pub(crate) fn allocate(context: &Arc<Context>, size: usize) -> Result<Self> {
-        let acl = context.enter()?;
-        let mut address = ptr::null_mut();
-        // SAFETY: the output is a live local.
-        unsafe { call!(acl, aclrtMallocHost(&mut address, size)) }?;
-        // SAFETY: the block has `size` bytes, and nothing else knows it yet.
-        unsafe { address.cast::<u8>().write_bytes(0, size) };
-        Ok(Self { context: context.clone(), address: Raw(address), size })
-    }
-
-    pub(crate) fn start_of(&self, range: &Range<usize>) -> Result<*mut u8> {
-        if range.start > range.end || range.end > self.size {
-            return Err(OUT_OF_BOUNDS);
-        }
-        Ok(self.address.0.cast::<u8>().wrapping_add(range.start))
-    }
-
-    pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<()> {
-        let dst = self.start_of(&(offset..offset.saturating_add(data.len())))?;
-        // SAFETY: the range was checked, and no reference into the block exists.
-        unsafe { dst.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
-        Ok(())
-    }
-
-    pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        let src = self.start_of(&range)?;
-        let mut data = Vec::with_capacity(range.len());
-        // SAFETY: the range was checked and is initialised, and `data` has room for it.
-        unsafe {
-            src.copy_to_nonoverlapping(data.as_mut_ptr(), range.len());
-            data.set_len(range.len());
-        }
-        Ok(data)
-    }
-}
-
-impl Drop for PinnedMemory {
-    fn drop(&mut self) {
-        // SAFETY: its stream owns it, and drops it only when no copy can still be running.
-        self.context.release(|acl| unsafe { call!(acl, aclrtFreeHost(self.address.0)) });
-    }
 }

@@ -26,10 +26,7 @@ impl Profiler {
         data: u64,
     ) -> Result<Self> {
         let acl = context.enter()?;
-        let create = acl
-            .functions
-            .aclprofCreateConfig
-            .ok_or(Error::Missing { function: "aclprofCreateConfig" })?;
+        let create = function!(acl, aclprofCreateConfig)?;
         // SAFETY: the folder is a C string of the stated length.
         unsafe { call!(acl, aclprofInit(folder.as_ptr(), folder.count_bytes())) }?;
         let mut profiler =

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::{Handle, Raw};
 use crate::launch::launch;
-use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE};
+use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, OUT_OF_BOUNDS};
 use crate::{
     Context, DeviceMemory, DeviceRange, Error, Event, Kernel, KernelCall, Pages, PinnedMemory,
     Result, SharedMemory,
@@ -104,14 +104,14 @@ impl Stream {
 
     /// Queues a copy from the staging memory at `offset`.
     pub fn upload(&mut self, dst: DeviceRange<'_>, offset: usize) -> Result<()> {
-        let src = self.staging()?.start_of(&(offset..offset.saturating_add(dst.size)))?;
+        let src = self.staging()?.bytes.at(offset, dst.size)?;
         // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
         unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
     }
 
     /// Queues a copy into the staging memory at `offset`.
     pub fn download(&mut self, offset: usize, src: DeviceRange<'_>) -> Result<()> {
-        let dst = self.staging()?.start_of(&(offset..offset.saturating_add(src.size)))?;
+        let dst = self.staging()?.bytes.at(offset, src.size)?;
         // SAFETY: as in `upload`.
         unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
     }
@@ -123,7 +123,7 @@ impl Stream {
         src: &SharedMemory,
         offset: usize,
     ) -> Result<()> {
-        let src = src.start_of(&(offset..offset.saturating_add(dst.size)))?;
+        let src = src.bytes.at(offset, dst.size)?;
         // SAFETY: both ranges were checked. The device reaches the host's through its registration.
         unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
     }
@@ -135,7 +135,7 @@ impl Stream {
         offset: usize,
         src: DeviceRange<'_>,
     ) -> Result<()> {
-        let dst = dst.start_of(&(offset..offset.saturating_add(src.size)))?;
+        let dst = dst.bytes.at(offset, src.size)?;
         // SAFETY: as in `upload_shared`.
         unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
     }
@@ -152,21 +152,11 @@ impl Stream {
     /// Queues a device copy. Within one chip both addresses must be 64-byte aligned; between
     /// chips, peer access must be on.
     pub fn copy(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {
-        let (acl, stream) = (self.context.enter()?, self.handle.0);
-        // SAFETY: both ranges are device memory, and CANN compares their sizes.
-        unsafe {
-            call!(
-                acl,
-                aclrtMemcpyAsync(
-                    dst.address,
-                    dst.size,
-                    src.address,
-                    src.size,
-                    DEVICE_TO_DEVICE,
-                    stream
-                )
-            )
+        if src.size > dst.size {
+            return Err(OUT_OF_BOUNDS);
         }
+        // SAFETY: both ranges are device memory of at least that size.
+        unsafe { self.copy_raw(dst.address, src.address, src.size, DEVICE_TO_DEVICE) }
     }
 
     /// Queues a fill. On a 910B the calling thread first fills as much host memory.

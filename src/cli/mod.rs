@@ -20,6 +20,7 @@ mod options;
 mod ps;
 mod run;
 mod screen;
+mod selftest;
 mod serve;
 mod set_name;
 mod sim;
@@ -66,6 +67,8 @@ enum Command {
     Reset(lifecycle::ResetArgs),
     /// Check libraries, device files, namespaces and limits, and say how to mend them
     Doctor(doctor::Args),
+    /// Try each thing that the daemon assumes of CANN, on this host's library and chips
+    Selftest(selftest::Args),
     /// Print the daemon's metrics, in Prometheus's text format
     Metrics(options::Target),
     /// Load a safetensors checkpoint into a resident set
@@ -117,6 +120,7 @@ pub fn run() -> ExitCode {
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),
         Command::Reset(args) => as_client(lifecycle::reset(args)),
         Command::Doctor(args) => as_client(doctor::run(args)),
+        Command::Selftest(args) => selftest::run(&args),
         Command::Metrics(daemon) => as_client(metrics::run(daemon)),
         Command::Load(args) => as_client(load::run(args)),
         Command::Ls(args) => as_client(ls::run(args)),

@@ -122,9 +122,8 @@ impl Chip {
         }))
     }
 
-    /// Whether destroying an IPC name is known to unmap its importers. A 950 keeps their mappings.
     pub fn unmaps_importers(&self) -> bool {
-        self.facts.soc_name.starts_with("Ascend910")
+        unmaps_importers(&self.facts.soc_name)
     }
 
     /// For putting something new on the chip.
@@ -294,4 +293,9 @@ impl Chip {
         self.state.lock().memory = memory.clone().ok().flatten();
         Ok(memory.map(drop)?)
     }
+}
+
+/// Whether destroying an IPC name is known to unmap its importers. A 950 keeps their mappings.
+pub fn unmaps_importers(soc_name: &str) -> bool {
+    soc_name.starts_with("Ascend910")
 }

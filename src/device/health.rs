@@ -242,7 +242,7 @@ impl Record {
     }
 }
 
-pub(super) fn means_a_lost_chip(error: &Error) -> bool {
+pub fn means_a_lost_chip(error: &Error) -> bool {
     error.reason() == "DEVICE_UNAVAILABLE"
 }
 

@@ -11,7 +11,7 @@ use super::side::Resident;
 use crate::error::Result;
 
 /// CANN's manual forbids `aclrtHostRegister` on Linux 5.10 and older.
-static KERNEL_CAN_REGISTER: LazyLock<bool> =
+pub static KERNEL_CAN_REGISTER: LazyLock<bool> =
     LazyLock::new(|| is_after_5_10(&rustix::system::uname().release().to_string_lossy()));
 
 fn is_after_5_10(release: &str) -> bool {

@@ -89,7 +89,7 @@ impl Chip {
 
 /// Tries a chip's root context, which no client's fault can reach. The driver may answer a query
 /// for memory even when the runtime has given the chip up.
-pub(super) fn probe(root: &Arc<Context>) -> Result<()> {
+pub fn probe(root: &Arc<Context>) -> Result<()> {
     const BYTES: u64 = 64;
     Stream::new(root, StreamConfig::default())?.synchronize()?;
     Ok(DeviceMemory::allocate(root, BYTES, Pages::Any)?.fill(0, BYTES, 0)?)

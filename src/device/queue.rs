@@ -17,7 +17,7 @@ use super::{HostBuffer, HostCopy, Launch};
 use crate::error::{Code, Error, Result};
 
 /// Far below the hardware's 2,013 entries, where queuing would block: a task may take several.
-const MOST_TASKS: usize = 512;
+pub const MOST_TASKS: usize = 512;
 /// With fewer segments than this in flight, each task gets its own, for exact reports.
 const EXACT_SEGMENTS: usize = 4;
 const SEGMENT_TASKS: usize = 64;

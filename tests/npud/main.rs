@@ -23,6 +23,7 @@ mod remote;
 mod rings;
 mod scenarios;
 mod seeing;
+mod selftest;
 mod service;
 mod serving;
 mod sets;

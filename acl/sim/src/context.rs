@@ -53,7 +53,7 @@ impl Health {
 impl Sim {
     pub fn current_context(&self) -> Result<Arc<Context>> {
         let context = self.contexts.find(CURRENT.get());
-        context.ok_or_else(|| failure!(CONTEXT_NULL, "this thread has no current context"))
+        context.ok_or_else(|| failure!(RT_CONTEXT_NULL, "this thread has no current context"))
     }
 
     /// The current context, for a call that needs its device to answer.
@@ -71,9 +71,9 @@ impl Sim {
     fn context(&self, handle: Handle) -> Result<Arc<Context>> {
         self.contexts.find(handle).ok_or_else(|| {
             if self.contexts.was_issued(handle) {
-                failure!(CONTEXT_NULL, "context {handle:#x} has been destroyed")
+                failure!(RT_CONTEXT_NULL, "context {handle:#x} has been destroyed")
             } else {
-                failure!(PARAM_INVALID, "{handle:#x} is not a context")
+                failure!(RT_PARAM_INVALID, "{handle:#x} is not a context")
             }
         })
     }
@@ -106,7 +106,7 @@ impl Sim {
     pub fn destroy_context(&self, handle: Handle) -> Result {
         let context = self.context(handle)?;
         let created = !context.is_primary;
-        ensure!(created, CONTEXT_NULL, "the default context is not yours");
+        ensure!(created, RT_CONTEXT_NULL, "the default context is not yours");
         let streams = self.streams.remove_where(|s| s.context == handle);
         for stream in streams.iter().chain([&context.default_stream]) {
             stream.chip.engine.drain(&stream.queue);

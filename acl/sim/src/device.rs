@@ -67,7 +67,7 @@ impl Devices {
         let (user_id, count) = (user_id.into(), self.count());
         let index = usize::try_from(user_id).ok();
         let chip = index.and_then(|index| self.visible.get(index).copied());
-        chip.ok_or_else(|| failure!(INVALID_DEVICE_ID, "no device {user_id} among {count}"))
+        chip.ok_or_else(|| failure!(RT_INVALID_DEVICEID, "no device {user_id} among {count}"))
     }
 
     pub fn user_id(&self, chip: u32) -> i32 {
@@ -89,14 +89,14 @@ impl Devices {
 
     pub fn check_present(&self, chip: u32) -> Result {
         let lost = self.lost.load(SeqCst) & (1 << chip) != 0;
-        ensure!(!lost, LOST_HEARTBEAT, "device {chip} is lost");
+        ensure!(!lost, RT_LOST_HEARTBEAT, "device {chip} is lost");
         Ok(())
     }
 
     pub fn check_link(&self, chip: u32, peer: u32) -> Result {
         ensure!(
             chip == peer || self.socket(chip).links.load(SeqCst) & (1 << peer) != 0,
-            DRV_INTERNAL_ERROR,
+            RT_DRV_INTERNAL_ERROR,
             "peer access from device {chip} to device {peer} is not enabled"
         );
         Ok(())
@@ -120,7 +120,7 @@ impl Sim {
         let id = self.devices.physical_id(user_id)?;
         let mut users = self.devices.users(id).lock();
         let is_set = users.sets > 0;
-        ensure!(is_set, CONTEXT_RELEASE_ERROR, "device {user_id} is not set");
+        ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {user_id} is not set");
         users.sets -= 1;
         if users.sets == 0 {
             *users = Users::default();
@@ -135,7 +135,7 @@ impl Sim {
         if let Some(chip) = self.devices.open_chip(id) {
             return Ok(chip);
         }
-        let cannot = |error| failure!(DEV_SETUP_ERROR, "cannot open device {id}: {error}");
+        let cannot = |error| failure!(RT_DEV_SETUP_ERROR, "cannot open device {id}: {error}");
         let chip = Arc::new(Chip {
             id,
             heap: Heap::new(id, self.machine.memory).map_err(cannot)?,
@@ -204,7 +204,7 @@ impl Sim {
         self.devices.check_present(peer)?;
         ensure!(
             self.machine.soc.connects(chip, peer),
-            FEATURE_NOT_SUPPORT,
+            RT_FEATURE_NOT_SUPPORT,
             "there is no path from device {chip} to device {peer}"
         );
         self.devices.socket(chip).links.fetch_or(1 << peer, SeqCst);
@@ -231,7 +231,7 @@ impl Sim {
             (AI_CORE, CORE_COUNT) => Ok(machine.soc.cube_cores()),
             (VECTOR_CORE, CORE_COUNT) => Ok(machine.soc.vector_cores()),
             _ => Err(failure!(
-                PARAM_INVALID,
+                RT_PARAM_INVALID,
                 "information {info} of module {module} is not simulated"
             )),
         }

@@ -40,23 +40,23 @@ impl Event {
     fn time(&self) -> Result<Instant> {
         let record = self.latest.lock().clone();
         let record =
-            record.ok_or_else(|| failure!(INTERNAL_ERROR, "an event was never recorded"))?;
+            record.ok_or_else(|| failure!(RT_INTERNAL_ERROR, "an event was never recorded"))?;
         let timed = self.is_timed;
-        ensure!(timed, EVENT_TIMESTAMP_INVALID, "an event lacks TIME_LINE");
+        ensure!(timed, RT_EVENT_TIMESTAMP_INVALID, "an event lacks TIME_LINE");
         let time = record.end.get().copied().flatten();
-        time.ok_or_else(|| failure!(EVENT_TIMESTAMP_INVALID, "an event has not been reached"))
+        time.ok_or_else(|| failure!(RT_EVENT_TIMESTAMP_INVALID, "an event has not been reached"))
     }
 }
 
 impl Sim {
     pub fn create_event(&self, flags: u32) -> Result<Handle> {
         let known = flags == IPC || (1..=ORDINARY_FLAGS).contains(&flags);
-        ensure!(known, PARAM_INVALID, "{flags:#x} are not event flags");
+        ensure!(known, RT_PARAM_INVALID, "{flags:#x} are not event flags");
         let context = self.working_context()?;
         let limit = self.machine.soc.events_per_chip();
         let take = |count| (count < limit).then_some(count + 1);
         let taken = context.chip.event_count.fetch_update(SeqCst, SeqCst, take);
-        ensure!(taken.is_ok(), NO_EVENT_RESOURCE, "all {limit} events of the device are in use");
+        ensure!(taken.is_ok(), RT_NO_EVENT_RESOURCE, "all {limit} events of the device are in use");
         Ok(self.events.add(Arc::new(Event {
             chip: context.chip.id,
             is_timed: flags & TIME_LINE != 0,
@@ -77,7 +77,7 @@ impl Sim {
         let event = self.events.get(handle)?;
         let stream = self.own_stream(stream)?;
         let same_chip = event.chip == stream.chip.id;
-        ensure!(same_chip, PARAM_INVALID, "the event is another device's");
+        ensure!(same_chip, RT_PARAM_INVALID, "the event is another device's");
         let record =
             Arc::new(Record { recorder: stream.queue.health.clone(), end: OnceLock::new() });
         self.submit(&stream, Work::Record(record.clone()))?;
@@ -99,7 +99,7 @@ impl Sim {
     pub fn elapsed_millis(&self, start: Handle, end: Handle) -> Result<f32> {
         let (start, end) = (self.events.get(start)?, self.events.get(end)?);
         let same_chip = start.chip == end.chip;
-        ensure!(same_chip, PARAM_INVALID, "the events are on two devices");
+        ensure!(same_chip, RT_PARAM_INVALID, "the events are on two devices");
         self.devices.check_present(start.chip)?;
         let (start, end) = (start.time()?, end.time()?);
         let forward = end.saturating_duration_since(start).as_secs_f32();

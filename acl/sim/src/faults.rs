@@ -39,6 +39,8 @@ enum Action {
     Delay(Duration),
     Busy(Duration),
     Hang,
+    Crash,
+    Skip,
     Lose(u32),
 }
 
@@ -81,7 +83,7 @@ impl Plan {
         let nth = nth.filter(|&n| n > 0).ok_or("calls count from 1: N or N+")?;
         let action = parse_action(action, devices).ok_or(
             "the actions are fail=CODE, fault, delay=DURATION, busy=DURATION, hang, \
-             and lose=DEVICE with a device of the host",
+             crash, skip, and lose=DEVICE with a device of the host",
         )?;
         if matches!(action, Action::Fault) && !QUEUEING_FUNCTIONS.contains(&function) {
             return Err("this function queues no task that could fault");
@@ -101,6 +103,8 @@ fn parse_action(text: &str, devices: u32) -> Option<Action> {
     Some(match text.split_once('=') {
         None if text == "fault" => Action::Fault,
         None if text == "hang" => Action::Hang,
+        None if text == "crash" => Action::Crash,
+        None if text == "skip" => Action::Skip,
         Some(("fail", code)) => Action::Fail(code.parse().ok().filter(|&code| code != 0)?),
         Some(("delay", time)) => Action::Delay(humantime::parse_duration(time).ok()?),
         Some(("busy", time)) => Action::Busy(humantime::parse_duration(time).ok()?),
@@ -170,23 +174,14 @@ impl Sim {
         if !self.faults.armed.load(Ordering::Acquire) {
             return call();
         }
-        let (busy_until, doomed) = self.apply_faults(function)?;
-        DOOMED.set(doomed);
-        let outcome = call();
-        DOOMED.set(false);
-        while busy_until.is_some_and(|until| Instant::now() < until) {
-            std::hint::spin_loop();
-        }
-        outcome
-    }
-
-    /// Gives the time before which the call must not return, and whether its task is to fault.
-    fn apply_faults(&self, function: &str) -> Result<(Option<Instant>, bool)> {
-        let (mut outcome, mut busy_until, mut doomed) = (Ok(()), None, false);
+        let (mut replacement, mut busy_until) = (None, None::<Instant>);
         for action in self.faults.due(function) {
             match action {
-                Action::Fail(code) => outcome = Err(Failure::new(code, "injected failure")),
-                Action::Fault => doomed = true,
+                Action::Fail(code) => {
+                    replacement = Some(Err(Failure::new(code, "injected failure")))
+                }
+                Action::Skip => replacement = Some(Ok(())),
+                Action::Fault => DOOMED.set(true),
                 Action::Delay(time) => thread::sleep(time),
                 Action::Busy(time) => {
                     busy_until = busy_until.unwrap_or_else(Instant::now).checked_add(time);
@@ -194,9 +189,15 @@ impl Sim {
                 Action::Hang => loop {
                     thread::park();
                 },
+                Action::Crash => std::process::abort(),
                 Action::Lose(chip) => self.lose_chip(chip),
             }
         }
-        outcome.map(|()| (busy_until, doomed))
+        let outcome = replacement.unwrap_or_else(call);
+        DOOMED.set(false);
+        while busy_until.is_some_and(|until| Instant::now() < until) {
+            std::hint::spin_loop();
+        }
+        outcome
     }
 }

@@ -22,7 +22,7 @@ fn attributes(id: u32) -> [u32; 6] {
 
 impl Sim {
     fn groups(&self) -> Result<u32> {
-        let none = || failure!(FEATURE_NOT_SUPPORT, "this product has no compute groups");
+        let none = || failure!(RT_FEATURE_NOT_SUPPORT, "this product has no compute groups");
         self.machine.groups.ok_or_else(none)
     }
 
@@ -34,16 +34,16 @@ impl Sim {
     pub fn set_group(&self, id: i32) -> Result {
         let count = self.groups()?;
         let possible = u32::try_from(id).ok().filter(|&id| id < MAX_GROUPS);
-        let id = possible.ok_or_else(|| failure!(PARAM_INVALID, "{id} is not a group id"))?;
+        let id = possible.ok_or_else(|| failure!(RT_PARAM_INVALID, "{id} is not a group id"))?;
         let context = self.working_context()?;
-        ensure!(id < count, GROUP_NOT_CREATE, "group {id} has not been created");
+        ensure!(id < count, RT_GROUP_NOT_CREATE, "group {id} has not been created");
         *context.chip.group.lock() = Some(id);
         Ok(())
     }
 
     pub fn create_group_info(&self) -> Result<Handle> {
         let any = self.group_count()? > 0;
-        ensure!(any, GROUP_NOT_CREATE, "no group has been created");
+        ensure!(any, RT_GROUP_NOT_CREATE, "no group has been created");
         Ok(self.group_infos.add(Arc::default()))
     }
 

@@ -76,6 +76,6 @@ impl<T> Handles<T> {
     }
 
     fn unknown(&self, handle: Handle) -> Failure {
-        failure!(INVALID_HANDLE, "{handle:#x} is not a live {}", self.kind)
+        failure!(RT_INVALID_HANDLE, "{handle:#x} is not a live {}", self.kind)
     }
 }

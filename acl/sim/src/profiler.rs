@@ -136,7 +136,7 @@ impl Sim {
 
     pub fn trace(&self, len: i32, stream: Handle) -> Result {
         let fits = (1..=MAX_TRACE_BYTES).contains(&len);
-        ensure!(fits, PARAM_INVALID, "a marker has 1 to {MAX_TRACE_BYTES} bytes, not {len}");
+        ensure!(fits, RT_PARAM_INVALID, "a marker has 1 to {MAX_TRACE_BYTES} bytes, not {len}");
         self.submit(&*self.own_stream(stream)?, Work::Trace)
     }
 }

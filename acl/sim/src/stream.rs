@@ -36,7 +36,7 @@ impl Sim {
         let (id, limit) = (chip.id, self.machine.soc.streams_per_chip());
         ensure!(
             self.host.claim(Resource::Streams, id, 1, limit),
-            NO_STREAM_RESOURCE,
+            RT_NO_STREAM_RESOURCE,
             "all {limit} streams of device {id} are in use"
         );
         let mut taken = chip.stream_ids.lock();
@@ -71,7 +71,7 @@ impl Sim {
         let (stream, current) = self.any_stream(handle)?;
         ensure!(
             stream.context == current,
-            STREAM_CONTEXT,
+            RT_STREAM_CONTEXT,
             "stream {handle:#x} does not belong to the current context"
         );
         Ok(stream)
@@ -94,11 +94,15 @@ impl Sim {
 
         let flags = flags & if self.machine.cann == Cann::V8_1 { 0x3 } else { 0x3F };
         let possible = flags & HUGE == 0 || self.machine.soc != Soc::Ascend310P;
-        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P has no huge streams");
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P has no huge streams");
         let alone = flags & DEVICE_USE_ONLY == 0 || flags == DEVICE_USE_ONLY;
-        ensure!(alone, PARAM_INVALID, "DEVICE_USE_ONLY goes with no other flag");
+        ensure!(alone, RT_PARAM_INVALID, "DEVICE_USE_ONLY goes with no other flag");
         let ordinary = flags & (PERSISTENT | CPU_SCHEDULE | DEVICE_USE_ONLY) == 0;
-        ensure!(ordinary, FEATURE_NOT_SUPPORT, "model and device-side streams are not simulated");
+        ensure!(
+            ordinary,
+            RT_FEATURE_NOT_SUPPORT,
+            "model and device-side streams are not simulated"
+        );
         Ok(())
     }
 
@@ -149,7 +153,7 @@ impl Sim {
         let stream = self.own_stream(handle)?;
         self.devices.check_present(stream.chip.id)?;
         let possible = self.machine.soc != Soc::Ascend310P;
-        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot abort a stream");
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot abort a stream");
         // Work goes on meanwhile: nothing is safe to free until the call returns.
         thread::sleep(ABORT_TIME);
         stream.chip.engine.abort(&stream.queue);
@@ -157,7 +161,7 @@ impl Sim {
     }
 
     pub fn set_failure_mode(&self, handle: Handle, mode: u64) -> Result {
-        ensure!(mode <= 1, PARAM_INVALID, "{mode} is not a failure mode");
+        ensure!(mode <= 1, RT_PARAM_INVALID, "{mode} is not a failure mode");
         let stream = self.own_stream(handle)?;
         self.devices.check_present(stream.chip.id)?;
         if mode == 1 {
@@ -165,7 +169,7 @@ impl Sim {
         }
         ensure!(
             mode == 1 || !stream.queue.stops_on_failure(),
-            FEATURE_NOT_SUPPORT,
+            RT_FEATURE_NOT_SUPPORT,
             "a stream cannot leave stop-on-failure mode"
         );
         Ok(())

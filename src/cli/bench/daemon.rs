@@ -89,12 +89,16 @@ impl Daemon {
         Ok(cpu_time(self.pid)?.saturating_sub(before).div_duration_f64(start.elapsed()) * 100.0)
     }
 
-    pub async fn stop(mut self) -> Result<()> {
+    pub async fn stop(self) -> Result<()> {
+        self.stop_for_its_log().await.map(drop)
+    }
+
+    pub async fn stop_for_its_log(mut self) -> Result<String> {
         let pid = Pid::from_raw(self.pid.cast_signed()).context("the daemon has gone")?;
         kill_process(pid, Signal::TERM)?;
         let status = self.process.wait().await?;
         ensure!(status.success(), "the daemon ended with {status}: {}", self.log()?);
-        Ok(())
+        self.log()
     }
 }
 

@@ -20,6 +20,7 @@ use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use indicatif::ProgressBar;
 
+pub use self::daemon::Daemon;
 use self::rig::Rig;
 use self::row::{Job, Outcome, Row, Skipped};
 

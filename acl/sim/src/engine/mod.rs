@@ -51,7 +51,7 @@ fn spin_until(done: impl Fn() -> bool) {
 
 fn lane<'a>(schedule: &'a mut Schedule, queue: &Queue) -> Result<&'a mut Lane> {
     let lane = schedule.lanes.get_mut(&queue.id).filter(|_| !schedule.stopped);
-    lane.ok_or_else(|| failure!(INVALID_HANDLE, "the stream has been destroyed"))
+    lane.ok_or_else(|| failure!(RT_INVALID_HANDLE, "the stream has been destroyed"))
 }
 
 impl Engine {
@@ -80,7 +80,7 @@ impl Engine {
             let is_alone = streak.1 >= LONE_STEPS;
             let outcome = MutexGuard::unlocked(&mut schedule, || {
                 catch_unwind(AssertUnwindSafe(move || task.step(sim, chip, is_alone)))
-                    .unwrap_or_else(|_| Err(failure!(INTERNAL_ERROR, "the simulator panicked")))
+                    .unwrap_or_else(|_| Err(failure!(RT_INTERNAL_ERROR, "the simulator panicked")))
             });
             if schedule.settle(id, outcome) {
                 self.progress.notify_all();
@@ -197,7 +197,7 @@ impl Engine {
         loop {
             let lane = lane(schedule, queue)?;
             let aborted = lane.clears != clears;
-            ensure!(!aborted, STREAM_ABORT, "the stream was aborted");
+            ensure!(!aborted, RT_STREAM_ABORT, "the stream was aborted");
             check()?;
             if reached() || lane.state == State::Halted {
                 return Ok(());

@@ -55,9 +55,9 @@ impl Work {
 
     fn fault_code(&self) -> i32 {
         match self {
-            Self::Copy { .. } | Self::Reduce { .. } | Self::Fill { .. } => code::SYS_DMA,
-            Self::Launch(..) => code::AICORE_EXCEPTION,
-            Self::Record(_) | Self::Trace => code::INTERNAL_ERROR,
+            Self::Copy { .. } | Self::Reduce { .. } | Self::Fill { .. } => code::RT_SYS_DMA,
+            Self::Launch(..) => code::RT_AICORE_EXCEPTION,
+            Self::Record(_) | Self::Trace => code::RT_INTERNAL_ERROR,
         }
     }
 }
@@ -102,7 +102,7 @@ impl Task {
             Stage::At(position) => position,
             Stage::Doomed => return Err(Failure::new(self.work.fault_code(), "injected fault")),
             Stage::Ending => return Ok(None),
-            Stage::TimingOut => return Err(failure!(AICORE_TIMEOUT, "a kernel timed out")),
+            Stage::TimingOut => return Err(failure!(RT_AICORE_TIMEOUT, "a kernel timed out")),
         };
         let step = self.run(sim, chip, position, is_alone);
         let step = step.map_err(|fault| fault.with_code(self.work.fault_code()))?;

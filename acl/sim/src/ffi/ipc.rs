@@ -26,7 +26,7 @@ unsafe fn output_name(
 ) -> Result {
     nonzero(buffer.addr(), layer)?;
     let fits = room >= NAME_BUFFER;
-    ensure!(fits, PARAM_INVALID, "a name needs {NAME_BUFFER} bytes, not {room}");
+    ensure!(fits, RT_PARAM_INVALID, "a name needs {NAME_BUFFER} bytes, not {room}");
     let mut name = export()?;
     name.push(0);
     // SAFETY: a name and its terminator take at most NAME_BUFFER bytes.
@@ -36,7 +36,7 @@ unsafe fn output_name(
 
 /// The calls that take flags know only one.
 fn flag(flags: u64) -> Result<bool> {
-    ensure!(flags <= 1, PARAM_INVALID, "{flags:#x} are not IPC flags");
+    ensure!(flags <= 1, RT_PARAM_INVALID, "{flags:#x} are not IPC flags");
     Ok(flags == 1)
 }
 
@@ -160,7 +160,7 @@ pub(super) unsafe extern "C" fn aclrtIpcMemImportPidInterServer(
     call("aclrtIpcMemImportPidInterServer", |sim| {
         let (name, servers) = (required(name, ACL)?, required(servers, ACL)?);
         let has_pods = sim.machine.soc == Soc::Ascend910_93;
-        ensure!(has_pods, FEATURE_NOT_SUPPORT, "only a 910_93 has super pods");
+        ensure!(has_pods, RT_FEATURE_NOT_SUPPORT, "only a 910_93 has super pods");
         nonzero(count, RT)?;
         servers.iter().try_for_each(|server| {
             // SAFETY: each entry holds as many pids as it says.

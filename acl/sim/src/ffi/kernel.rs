@@ -32,7 +32,7 @@ pub(super) struct DevBinary {
 fn magic_among(options: &[LoadOption]) -> Result<Option<u32>> {
     const MAGIC: u32 = 2;
     for LoadOption { id, .. } in options {
-        ensure!((1..=3).contains(id), PARAM_INVALID, "no load option {id}");
+        ensure!((1..=3).contains(id), RT_PARAM_INVALID, "no load option {id}");
     }
     let magic = options.iter().find(|option| option.id == MAGIC);
     Ok(magic.map(|option| option.value[0]))

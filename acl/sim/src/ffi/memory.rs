@@ -62,7 +62,7 @@ pub(super) unsafe extern "C" fn aclrtHostRegister(
 ) -> i32 {
     call("aclrtHostRegister", |sim| {
         let address = nonzero(start.addr(), ACL)?;
-        ensure!(kind == 0, FEATURE_NOT_SUPPORT, "only ACL_HOST_REGISTER_MAPPED is simulated");
+        ensure!(kind == 0, RT_FEATURE_NOT_SUPPORT, "only ACL_HOST_REGISTER_MAPPED is simulated");
         // SAFETY: the caller keeps the range mapped until it is unregistered.
         let memory = unsafe { Mapping::borrowed(start.cast(), nonzero(size, ACL)?) };
         output(on_device, ACL, || sim.register_host(memory).map(|()| address))
@@ -119,7 +119,7 @@ unsafe fn operand<'a>(pointer: *const c_void, len: usize) -> Result<Operand<'a>>
 }
 
 fn check_room(len: usize, room: usize) -> Result {
-    ensure!(len <= room, PARAM_INVALID, "{len} bytes do not fit in {room}");
+    ensure!(len <= room, RT_PARAM_INVALID, "{len} bytes do not fit in {room}");
     Ok(())
 }
 
@@ -196,8 +196,8 @@ pub(super) extern "C" fn aclrtMemsetAsync(
 }
 
 fn check_reduction(kind: u32, is_int32: bool) -> Result {
-    ensure!((10..=13).contains(&kind), PARAM_INVALID, "{kind} is not a kind of reduction");
-    ensure!(kind == 10 && is_int32, FEATURE_NOT_SUPPORT, "the simulator only sums int32");
+    ensure!((10..=13).contains(&kind), RT_PARAM_INVALID, "{kind} is not a kind of reduction");
+    ensure!(kind == 10 && is_int32, RT_FEATURE_NOT_SUPPORT, "the simulator only sums int32");
     Ok(())
 }
 

@@ -33,7 +33,7 @@ type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
 
 /// The two layers of CANN report a null argument with different codes.
 const ACL: i32 = code::INVALID_PARAM;
-const RT: i32 = code::PARAM_INVALID;
+const RT: i32 = code::RT_PARAM_INVALID;
 
 thread_local! {
     static UNREAD_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
@@ -50,7 +50,7 @@ fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
     match outcome {
         Ok(Ok(())) => 0,
         Ok(Err(failure)) => report(function, failure),
-        Err(_) => report(function, failure!(INTERNAL_ERROR, "the simulator panicked")),
+        Err(_) => report(function, failure!(RT_INTERNAL_ERROR, "the simulator panicked")),
     }
 }
 

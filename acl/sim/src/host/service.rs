@@ -106,7 +106,7 @@ impl Sim {
         match request {
             Request::Identify => {
                 let pid = sys::peer_pid(connection.0.as_fd());
-                let pid = pid.ok_or_else(|| failure!(PARAM_INVALID, "not in this namespace"))?;
+                let pid = pid.ok_or_else(|| failure!(RT_PARAM_INVALID, "not in this namespace"))?;
                 Ok((pid.to_string(), None))
             }
             Request::Objects => {
@@ -117,7 +117,7 @@ impl Sim {
             }
             Request::Inject(spec) => {
                 let plan = Plan::parse(&spec, self.machine.devices);
-                self.arm(plan.map_err(|reason| Failure::new(code::PARAM_INVALID, reason))?);
+                self.arm(plan.map_err(|reason| Failure::new(code::RT_PARAM_INVALID, reason))?);
                 self.faults.start_counting();
                 Ok((String::new(), None))
             }
@@ -140,7 +140,7 @@ impl Sim {
         name: Name,
         importer: Importer,
     ) -> Result<Admission> {
-        let broken = |error| failure!(DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
+        let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
         let request = Request::Open(name, importer, exporter.roster.slot);
         let socket = socket_path(&exporter.roster.dir, exporter.slot);
         let (text, fd) = request.ask(&socket).map_err(broken)??;

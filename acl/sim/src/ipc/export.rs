@@ -96,7 +96,7 @@ impl Exports {
     fn destroy(&mut self, name: Name) -> Result {
         let Some(mut export) = self.live.remove(&name) else {
             let held = self.lingering.get_mut(&name).is_some_and(prune);
-            ensure!(!held, INVALID_HANDLE, "the name is destroyed, but still open");
+            ensure!(!held, RT_INVALID_HANDLE, "the name is destroyed, but still open");
             return Err(unknown_name());
         };
         for block in &export.blocks {
@@ -129,10 +129,10 @@ impl Exports {
 
 impl Sim {
     pub fn export(&self, address: usize, len: usize, whitelisted: bool) -> Result<Vec<u8>> {
-        ensure!(len > 0, PARAM_INVALID, "cannot export 0 bytes");
+        ensure!(len > 0, RT_PARAM_INVALID, "cannot export 0 bytes");
         self.working_context()?;
         let refused = |why: &str| {
-            failure!(DRV_INTERNAL_ERROR, "cannot export {len} bytes at {address:#x}: {why}")
+            failure!(RT_DRV_INTERNAL_ERROR, "cannot export {len} bytes at {address:#x}: {why}")
         };
         let chip = chip_of(address).and_then(|id| self.devices.open_chip(id));
         let block = chip.and_then(|chip| Some((chip.heap.block_at(address)?, chip)));
@@ -197,7 +197,7 @@ impl Sim {
         let count = pids.len();
         ensure!(
             (1..=PIDS_PER_CALL).contains(&count),
-            PARAM_INVALID,
+            RT_PARAM_INVALID,
             "a call lists 1 to {PIDS_PER_CALL} pids, not {count}"
         );
         self.working_context()?;
@@ -211,17 +211,18 @@ impl Sim {
         let mut exports = self.exports.lock();
         let export = exports.live.get_mut(&name).ok_or_else(unknown_name)?;
         let whitelist = export.whitelist.as_mut();
-        let whitelist = whitelist.ok_or_else(|| failure!(NO_PERMISSION, "the whitelist is off"))?;
+        let whitelist =
+            whitelist.ok_or_else(|| failure!(RT_NO_PERMISSION, "the whitelist is off"))?;
         if let Some(server) = remote.map(server_of) {
             let reachable = self.host.pod_has_server(server);
-            ensure!(reachable, INVALID_HANDLE, "server {server} does not answer");
+            ensure!(reachable, RT_INVALID_HANDLE, "server {server} does not answer");
         }
         let any = !entries.is_empty();
-        ensure!(any, DRV_INTERNAL_ERROR, "only pid 0 or the caller was listed");
+        ensure!(any, RT_DRV_INTERNAL_ERROR, "only pid 0 or the caller was listed");
         let limit = if self.machine.soc.has_v3_memory() { 65_535 } else { 32_768 };
         let added = entries.iter().filter(|e| !whitelist.contains_key(e)).count();
         let fits = whitelist.len() + added <= limit;
-        ensure!(fits, DRV_INTERNAL_ERROR, "a name takes {limit} pids at most");
+        ensure!(fits, RT_DRV_INTERNAL_ERROR, "a name takes {limit} pids at most");
         let now = sys::millis_since_boot();
         whitelist.extend(entries.into_iter().map(|entry| (entry, now)));
         Ok(())
@@ -247,15 +248,16 @@ impl Sim {
         };
         if !admitted {
             let v3 = self.machine.soc.has_v3_memory();
-            let code = if v3 { code::NO_PERMISSION } else { code::DRV_INTERNAL_ERROR };
+            let code = if v3 { code::RT_NO_PERMISSION } else { code::RT_DRV_INTERNAL_ERROR };
             let tgid = importer.tgid;
             let message = format_args!("process {tgid} has not been whitelisted since it started");
             return Err(Failure::new(code, message));
         }
         let reachable = export.open_to_peers || importer.sdid == name.sdid;
-        ensure!(reachable, DRV_INTERNAL_ERROR, "another device needs memory with a _P2P policy");
+        ensure!(reachable, RT_DRV_INTERNAL_ERROR, "another device needs memory with a _P2P policy");
         let ticket = Ticket::issue(&export.arena, &mut exports.last_ticket);
-        let ticket = ticket.ok_or_else(|| failure!(DRV_INTERNAL_ERROR, "too many open imports"))?;
+        let ticket =
+            ticket.ok_or_else(|| failure!(RT_DRV_INTERNAL_ERROR, "too many open imports"))?;
         if export.openings.len().is_power_of_two() {
             prune(&mut export.openings);
         }

@@ -38,12 +38,12 @@ impl Import {
         let address = self.address;
         ensure!(
             self.ticket.is_valid() || soc.has_v3_memory(),
-            DRV_INTERNAL_ERROR,
+            RT_DRV_INTERNAL_ERROR,
             "the import at {address:#x} is unmapped: its name was destroyed"
         );
         ensure!(
             self.exporter.is_none_or(Member::is_alive),
-            DRV_INTERNAL_ERROR,
+            RT_DRV_INTERNAL_ERROR,
             "the import at {address:#x} is unmapped: its exporter has died"
         );
         Ok(())
@@ -90,7 +90,7 @@ impl Imports {
             return Ok(None);
         };
         let (address, same_chip) = (import.address, import.chip == chip);
-        ensure!(same_chip, DRV_INTERNAL_ERROR, "the name is open on another device");
+        ensure!(same_chip, RT_DRV_INTERNAL_ERROR, "the name is open on another device");
         import.check_mapped(soc)?;
         self.opens.entry(name).or_default().push(address);
         Ok(Some(address))
@@ -185,7 +185,7 @@ impl Sim {
         }
         let mapped_len = len.next_multiple_of(page);
         let address = chip.heap.import_addresses.lock().take(mapped_len, page);
-        let address = address.ok_or_else(|| failure!(MEMORY_ALLOCATION, "no addresses left"))?;
+        let address = address.ok_or_else(|| failure!(RT_MEMORY_ALLOCATION, "no addresses left"))?;
         let import = Import {
             name,
             chip: chip.id,
@@ -205,7 +205,8 @@ impl Sim {
     pub fn close_import(&self, address: usize) -> Result {
         self.current_context()?;
         let import = self.imports.read().by_address.get(&address).cloned();
-        let import = import.ok_or_else(|| failure!(PARAM_INVALID, "no import at {address:#x}"))?;
+        let import =
+            import.ok_or_else(|| failure!(RT_PARAM_INVALID, "no import at {address:#x}"))?;
         if !self.imports.write().count_close(&import) {
             return Ok(());
         }

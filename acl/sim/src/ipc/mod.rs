@@ -17,7 +17,7 @@ use crate::error::{Failure, Result, failure};
 use crate::sim::Sim;
 
 fn unknown_name() -> Failure {
-    failure!(DRV_INTERNAL_ERROR, "the IPC name is unknown or destroyed")
+    failure!(RT_DRV_INTERNAL_ERROR, "the IPC name is unknown or destroyed")
 }
 
 impl Sim {

@@ -68,14 +68,16 @@ impl ArgsHandle {
     pub fn with<T>(handle: Handle, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
         OBJECT.with_borrow_mut(|object| match object {
             Some(object) if object.handle == handle => body(object),
-            _ => Err(failure!(INVALID_HANDLE, "{handle:#x} is not this thread's argument handle")),
+            _ => {
+                Err(failure!(RT_INVALID_HANDLE, "{handle:#x} is not this thread's argument handle"))
+            }
         })
     }
 
     /// Takes the next bytes from a multiple of 8 on, and gives their offset.
     fn take(&mut self, len: usize) -> Result<usize> {
         let at = self.len.next_multiple_of(8);
-        ensure!(len <= MAX_BYTES - at, PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
+        ensure!(len <= MAX_BYTES - at, RT_PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
         self.len = at + len;
         Ok(at)
     }
@@ -88,11 +90,11 @@ impl ArgsHandle {
         let open = self.phase == Phase::Parameters;
         ensure!(
             open,
-            FEATURE_NOT_SUPPORT,
+            RT_FEATURE_NOT_SUPPORT,
             "no parameter can follow a placeholder's buffer or finalizing"
         );
         let fits = self.parameters.len() < MAX_PARAMETERS;
-        ensure!(fits, PARAM_INVALID, "more than {MAX_PARAMETERS} parameters");
+        ensure!(fits, RT_PARAM_INVALID, "more than {MAX_PARAMETERS} parameters");
         self.take(len)
     }
 
@@ -129,12 +131,12 @@ impl ArgsHandle {
         len: usize,
     ) -> Result<*mut u8> {
         let index = (0..self.parameters.len()).find(|i| self.handle + (i + 1) * STEP == parameter);
-        let index =
-            index.ok_or_else(|| failure!(INVALID_HANDLE, "{parameter:#x} is not a parameter"))?;
+        let index = index
+            .ok_or_else(|| failure!(RT_INVALID_HANDLE, "{parameter:#x} is not a parameter"))?;
         let placeholder = self.parameters[index]
-            .ok_or_else(|| failure!(PARAM_INVALID, "the parameter is not a placeholder"))?;
+            .ok_or_else(|| failure!(RT_PARAM_INVALID, "the parameter is not a placeholder"))?;
         let open = self.phase != Phase::Finalized;
-        ensure!(open, FEATURE_NOT_SUPPORT, "the arguments are finalized");
+        ensure!(open, RT_FEATURE_NOT_SUPPORT, "the arguments are finalized");
         self.end_parameters(sim.current_context()?.chip.id)?;
         let at = self.take(len)?;
         self.parameters[index] = Some(Placeholder { data_at: offset(at), ..placeholder });
@@ -153,7 +155,7 @@ impl ArgsHandle {
 
     pub fn arguments(&self, sim: &Sim) -> Result<Arguments> {
         let finalized = self.phase == Phase::Finalized;
-        ensure!(finalized, PARAM_INVALID, "the arguments are not finalized");
+        ensure!(finalized, RT_PARAM_INVALID, "the arguments are not finalized");
         let bytes: Vec<u8> = self.buffer[..self.len].iter().map(Cell::get).collect();
         let placeholders: Vec<_> = self.parameters.iter().flatten().copied().collect();
         sim.copy_arguments(&bytes, &placeholders)

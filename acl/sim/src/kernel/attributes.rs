@@ -32,7 +32,7 @@ impl Sim {
         if self.machine.soc == Soc::Ascend310P && function.traits.is_mixed {
             ensure!(
                 both(ENGINE_TYPE, BLOCKDIM_OFFSET),
-                PARAM_INVALID,
+                RT_PARAM_INVALID,
                 "a mixed kernel on a 310P needs an engine type and a block offset"
             );
         }
@@ -41,13 +41,13 @@ impl Sim {
         }
         let last = if self.machine.cann == Cann::V8_1 { SCHEM_MODE } else { ENABLE_PROFILING };
         for [id, ..] in attributes {
-            ensure!((1..=last).contains(id), PARAM_INVALID, "no launch attribute {id}");
+            ensure!((1..=last).contains(id), RT_PARAM_INVALID, "no launch attribute {id}");
         }
         for id in [SCHEM_MODE, BLOCK_TASK_PREFETCH, DATA_DUMP, ENABLE_PROFILING] {
             let byte = value(id).unwrap_or(0) & 0xFF;
-            ensure!(byte <= 1, PARAM_INVALID, "launch attribute {id} cannot be {byte}");
+            ensure!(byte <= 1, RT_PARAM_INVALID, "launch attribute {id} cannot be {byte}");
         }
-        ensure!(!both(TIMEOUT, TIMEOUT_US), PARAM_INVALID, "a launch takes one kind of timeout");
+        ensure!(!both(TIMEOUT, TIMEOUT_US), RT_PARAM_INVALID, "a launch takes one kind of timeout");
         Ok(Some(attributes.into()))
     }
 }

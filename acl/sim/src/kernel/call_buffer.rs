@@ -36,10 +36,10 @@ impl CallBuffer {
 
     pub fn set_argument(value: &[u8], offset: usize) -> Result {
         let end = offset + value.len();
-        ensure!(end <= MAX_BYTES, PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
+        ensure!(end <= MAX_BYTES, RT_PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
         CALL.with_borrow_mut(|call| {
             let fits = call.count < MAX_ARGUMENTS;
-            ensure!(fits, PARAM_INVALID, "more than {MAX_ARGUMENTS} arguments");
+            ensure!(fits, RT_PARAM_INVALID, "more than {MAX_ARGUMENTS} arguments");
             call.bytes[offset..end].copy_from_slice(value);
             call.len = call.len.max(end);
             call.count += 1;
@@ -52,7 +52,7 @@ impl CallBuffer {
         CALL.with_borrow_mut(|call| {
             let (blocks, len) = (take(&mut call.blocks), take(&mut call.len));
             call.count = 0;
-            ensure!(stub != 0, PARAM_INVALID, "the stub is null");
+            ensure!(stub != 0, RT_PARAM_INVALID, "the stub is null");
             sim.launch_stub(stub, blocks, &call.bytes[..len], call.stream)
         })
     }

@@ -86,12 +86,12 @@ impl Launch {
 impl Sim {
     pub fn launch(&self, launch: Launch, stream: Handle) -> Result {
         let Launch { function, blocks, args, .. } = &launch;
-        ensure!(*blocks > 0, PARAM_INVALID, "a launch needs a block");
-        ensure!(!args.is_empty(), PARAM_INVALID, "a launch needs arguments");
+        ensure!(*blocks > 0, RT_PARAM_INVALID, "a launch needs a block");
+        ensure!(!args.is_empty(), RT_PARAM_INVALID, "a launch needs arguments");
         let stream = self.own_stream(stream)?;
         ensure!(
             function.module.chip.is_none_or(|id| id == stream.chip.id),
-            PARAM_INVALID,
+            RT_PARAM_INVALID,
             "the kernel was loaded on another device"
         );
         function.twin()?;
@@ -105,7 +105,7 @@ impl Sim {
     /// The `rt` paths, which check the block count.
     pub fn launch_stub(&self, stub: usize, blocks: u32, args: &[u8], stream: Handle) -> Result {
         let fits = blocks <= MAX_BLOCKS;
-        ensure!(fits, PARAM_INVALID, "{blocks} blocks exceed {MAX_BLOCKS}");
+        ensure!(fits, RT_PARAM_INVALID, "{blocks} blocks exceed {MAX_BLOCKS}");
         let (function, args) = (self.kernels.stub(stub)?, Arguments::Copied(args.into()));
         self.launch(Launch { function, blocks, args, attributes: None }, stream)
     }
@@ -121,7 +121,7 @@ impl Sim {
             let (at, data) = (placeholder.address_at as usize, placeholder.data_at as usize);
             ensure!(
                 at < len && data < len,
-                PARAM_INVALID,
+                RT_PARAM_INVALID,
                 "a placeholder lies outside {len} bytes"
             );
             let room = (len - at).min(8);
@@ -144,7 +144,7 @@ impl Sim {
     /// The chip's FFTS address.
     pub fn sync_address(&self, chip: u32) -> Result<usize> {
         let soc = self.machine.soc;
-        ensure!(soc.has_ffts(), FEATURE_NOT_SUPPORT, "a {} has no sync address", soc.label());
+        ensure!(soc.has_ffts(), RT_FEATURE_NOT_SUPPORT, "a {} has no sync address", soc.label());
         Ok(Reserved::Sync.on(chip))
     }
 }

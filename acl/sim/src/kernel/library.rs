@@ -81,7 +81,7 @@ impl UserTwin {
         // SAFETY: the library is never unloaded, and all that `call` points to outlives the twin.
         let status = unsafe { self.0(&call) };
         call.fault.take().map_or(Ok(()), Err)?;
-        ensure!(status == 0, AICORE_EXCEPTION, "its twin returned {status}");
+        ensure!(status == 0, RT_AICORE_EXCEPTION, "its twin returned {status}");
         Ok(())
     }
 }

@@ -56,7 +56,7 @@ impl Function {
     fn twin(&self) -> Result<Twin> {
         self.twin.ok_or_else(|| {
             failure!(
-                FEATURE_NOT_SUPPORT,
+                RT_FEATURE_NOT_SUPPORT,
                 "kernel {:?} has no host twin, and the simulator cannot run AI Core code",
                 self.name
             )
@@ -84,8 +84,8 @@ impl Kernels {
 
     fn new_function(&self, module: &Arc<Module>, name: &str) -> Result<Arc<Function>> {
         let traits = module.traits.get(name);
-        let &traits =
-            traits.ok_or_else(|| failure!(PARAM_INVALID, "the binary has no function {name:?}"))?;
+        let &traits = traits
+            .ok_or_else(|| failure!(RT_PARAM_INVALID, "the binary has no function {name:?}"))?;
         let users = self.library.as_ref().and_then(|library| library.find(name));
         let twin = users.map(Twin::User).or_else(|| twins::find(name).map(Twin::BuiltIn));
         Ok(Arc::new(Function { module: module.clone(), name: name.to_owned(), twin, traits }))
@@ -113,17 +113,17 @@ impl Kernels {
     pub fn register_stub(&self, module: Handle, stub: usize, name: &str) -> Result {
         let function = self
             .new_function(&self.modules.get(module)?, name)
-            .map_err(|unknown| unknown.with_code(crate::error::code::INTERNAL_ERROR))?;
+            .map_err(|unknown| unknown.with_code(crate::error::code::RT_INTERNAL_ERROR))?;
         let mut stubs = self.stubs.write();
         let taken = stubs.contains_key(&stub);
-        ensure!(!taken, KERNEL_DUPLICATE, "stub {stub:#x} is registered");
+        ensure!(!taken, RT_KERNEL_DUPLICATE, "stub {stub:#x} is registered");
         stubs.insert(stub, function);
         Ok(())
     }
 
     pub fn stub(&self, stub: usize) -> Result<Arc<Function>> {
         let function = self.stubs.read().get(&stub).cloned();
-        function.ok_or_else(|| failure!(INTERNAL_ERROR, "stub {stub:#x} is not registered"))
+        function.ok_or_else(|| failure!(RT_INTERNAL_ERROR, "stub {stub:#x} is not registered"))
     }
 
     fn forget_functions(&self, module: &Arc<Module>) {
@@ -141,14 +141,14 @@ impl Kernels {
 
 impl Sim {
     pub fn load_module(&self, object: &[u8], magic: Option<u32>) -> Result<Handle> {
-        ensure!(!object.is_empty(), PARAM_INVALID, "the binary is empty");
+        ensure!(!object.is_empty(), RT_PARAM_INVALID, "the binary is empty");
         let traits = match magic {
             Some(magic) if PLAIN_MAGICS.contains(&magic) => BTreeMap::new(),
             Some(magic) if !ELF_MAGICS.contains(&magic) => {
-                return Err(failure!(PARAM_INVALID, "{magic:#x} is no binary's magic"));
+                return Err(failure!(RT_PARAM_INVALID, "{magic:#x} is no binary's magic"));
             }
             _ => elf::functions(object)
-                .map_err(|error| failure!(PARAM_INVALID, "bad kernel object: {error}"))?,
+                .map_err(|error| failure!(RT_PARAM_INVALID, "bad kernel object: {error}"))?,
         };
         let context = self.current_context().ok();
         let chip = context.as_ref().map(|context| context.chip.id);

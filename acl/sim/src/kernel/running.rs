@@ -19,7 +19,7 @@ pub(super) struct Running<'a> {
 impl Running<'_> {
     pub fn first_args(&self, len: usize) -> Result<&[u8]> {
         let got = self.args.len();
-        let short = || failure!(AICORE_EXCEPTION, "needs {len} bytes of arguments, got {got}");
+        let short = || failure!(RT_AICORE_EXCEPTION, "needs {len} bytes of arguments, got {got}");
         self.args.get(..len).ok_or_else(short)
     }
 
@@ -31,7 +31,7 @@ impl Running<'_> {
     pub fn memory(&self, address: usize, len: usize) -> Result<Region<'static>> {
         let region = self.sim.reach(self.chip, address, len)?;
         let on_device = region.home() != Home::Host;
-        ensure!(on_device, AICORE_EXCEPTION, "{address:#x} is host memory");
+        ensure!(on_device, RT_AICORE_EXCEPTION, "{address:#x} is host memory");
         Ok(region)
     }
 

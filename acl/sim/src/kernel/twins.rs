@@ -23,6 +23,7 @@ pub(super) fn find(function: &str) -> Option<BuiltIn> {
         "echo_args" => echo_args,
         "echo_mixed" => echo_mixed,
         "copy_bytes" => copy_bytes,
+        "copy_mixed" => copy_mixed,
         "echo_attributes" => echo_attributes,
         _ => return None,
     })
@@ -59,7 +60,7 @@ fn sleep_us(launch: &Running<'_>) -> Result<Step> {
 
 fn fault(launch: &Running<'_>) -> Result<Step> {
     let [tag] = launch.words()?;
-    Err(failure!(AICORE_EXCEPTION, "faulted on purpose ({tag})"))
+    Err(failure!(RT_AICORE_EXCEPTION, "faulted on purpose ({tag})"))
 }
 
 fn hang(launch: &Running<'_>) -> Result<Step> {
@@ -77,13 +78,28 @@ fn echo_args(launch: &Running<'_>) -> Result<Step> {
 
 fn echo_mixed(launch: &Running<'_>) -> Result<Step> {
     let [sync, out, len] = launch.words()?;
-    let right = launch.sim.sync_address(launch.chip).is_ok_and(|address| address == sync);
-    ensure!(right, AICORE_EXCEPTION, "{sync:#x} is not the chip's sync address");
+    check_sync_address(launch, sync)?;
     echo(launch, out, len)
+}
+
+fn check_sync_address(launch: &Running<'_>, sync: usize) -> Result {
+    let right = launch.sim.sync_address(launch.chip).is_ok_and(|address| address == sync);
+    ensure!(right, RT_AICORE_EXCEPTION, "{sync:#x} is not the chip's sync address");
+    Ok(())
 }
 
 fn copy_bytes(launch: &Running<'_>) -> Result<Step> {
     let [out, source, total] = launch.words()?;
+    copy(launch, out, source, total)
+}
+
+fn copy_mixed(launch: &Running<'_>) -> Result<Step> {
+    let [sync, out, source, total] = launch.words()?;
+    check_sync_address(launch, sync)?;
+    copy(launch, out, source, total)
+}
+
+fn copy(launch: &Running<'_>, out: usize, source: usize, total: usize) -> Result<Step> {
     let done = launch.position;
     let len = total.saturating_sub(done).min(STEP_BYTES);
     if len == 0 {

@@ -86,12 +86,12 @@ impl Sim {
         let on_host = (to.home() == Home::Host, from.home() == Home::Host);
         ensure!(
             on_host != (true, true),
-            FEATURE_NOT_SUPPORT,
+            RT_FEATURE_NOT_SUPPORT,
             "a copy from host to host cannot be asynchronous"
         );
         ensure!(
             direction.is_none_or(|direction| direction == on_host),
-            PARAM_INVALID,
+            RT_PARAM_INVALID,
             "the kind of copy does not match its pointers"
         );
         for region in [&to, &from] {
@@ -123,16 +123,16 @@ impl Sim {
     pub fn reduce_async(&self, to: usize, from: usize, len: usize, stream: Handle) -> Result {
         let stream = self.own_stream(stream)?;
         let possible = self.machine.soc != crate::Soc::Ascend310P;
-        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot reduce int32");
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot reduce int32");
         ensure!(
             (to | from | len).is_multiple_of(4),
-            ADDR_UNALIGNED,
+            RT_ADDR_UNALIGNED,
             "int32 operands need 4-byte alignment"
         );
         for address in [to, from] {
             ensure!(
                 self.locate(address, len)?.home() == Home::Chip(stream.chip.id),
-                PARAM_INVALID,
+                RT_PARAM_INVALID,
                 "{address:#x} is not memory of the stream's device"
             );
         }

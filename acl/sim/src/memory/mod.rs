@@ -36,7 +36,10 @@ impl Sim {
         let (chip, capacity) = (&context.chip, self.machine.memory);
         let exhausted = || {
             let (id, free) = (chip.id, self.free_memory(chip.id));
-            failure!(MEMORY_ALLOCATION, "cannot allocate {size} bytes: device {id} has {free} free")
+            failure!(
+                RT_MEMORY_ALLOCATION,
+                "cannot allocate {size} bytes: device {id} has {free} free"
+            )
         };
         if size > capacity {
             return Err(exhausted());
@@ -53,7 +56,7 @@ impl Sim {
     }
 
     pub fn free(&self, address: usize) -> Result {
-        let unknown = || failure!(PARAM_INVALID, "{address:#x} does not start an allocation");
+        let unknown = || failure!(RT_PARAM_INVALID, "{address:#x} does not start an allocation");
         let chip = chip_of(address).and_then(|id| self.devices.open_chip(id));
         let chip = chip.ok_or_else(unknown)?;
         let block = chip.heap.block_at(address);
@@ -82,16 +85,16 @@ impl Sim {
     }
 
     pub fn free_host(&self, address: usize) -> Result {
-        let unknown = || failure!(PARAM_INVALID, "{address:#x} does not start pinned memory");
+        let unknown = || failure!(RT_PARAM_INVALID, "{address:#x} does not start pinned memory");
         self.unpin(address, false).ok_or_else(unknown)
     }
 
     pub fn register_host(&self, memory: Mapping) -> Result {
         let (chip, address) = (self.working_context()?.chip.id, memory.bytes().address());
         let possible = self.machine.soc != Soc::Ascend310P;
-        ensure!(possible, FEATURE_NOT_SUPPORT, "a 310P cannot register host memory");
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot register host memory");
         let is_host_page = address.is_multiple_of(PAGE) && chip_of(address).is_none();
-        ensure!(is_host_page, PARAM_INVALID, "{address:#x} does not start a 4 KiB host page");
+        ensure!(is_host_page, RT_PARAM_INVALID, "{address:#x} does not start a 4 KiB host page");
         self.pinned.register(chip, memory)
     }
 
@@ -119,7 +122,7 @@ impl Sim {
     pub fn memory_info(&self, attribute: u32) -> Result<(usize, usize)> {
         let chip = self.working_context()?.chip.id;
         let known = attribute <= 17;
-        ensure!(known, INVALID_MEMORY_TYPE, "no memory attribute {attribute}");
+        ensure!(known, RT_INVALID_MEMORY_TYPE, "no memory attribute {attribute}");
         let is_ddr = matches!(attribute, 0 | 2 | 3 | 6 | 7);
         if is_ddr && self.machine.soc != Soc::Ascend310P {
             return Ok((0, 0));
@@ -137,6 +140,6 @@ impl Sim {
         };
         let import = self.imports.read().at(address);
         let range = import.map(|i| (i.address, i.len)).or_else(allocation);
-        range.ok_or_else(|| failure!(PARAM_INVALID, "{address:#x} is not device memory"))
+        range.ok_or_else(|| failure!(RT_PARAM_INVALID, "{address:#x} is not device memory"))
     }
 }

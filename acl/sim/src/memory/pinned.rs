@@ -25,7 +25,7 @@ pub(crate) struct PinnedMemory {
 impl PinnedMemory {
     pub fn allocate(&self, chip: u32, size: usize) -> Result<usize> {
         let mapping = Mapping::anonymous(size)
-            .map_err(|error| failure!(MEMORY_ALLOCATION, "cannot pin {size} bytes: {error}"))?;
+            .map_err(|error| failure!(RT_MEMORY_ALLOCATION, "cannot pin {size} bytes: {error}"))?;
         mapping.bytes().slice(0, size.min(DIRTIED)).fill(JUNK);
         let (address, mapping) = (mapping.bytes().address(), Arc::new(mapping));
         self.blocks.write().insert(address, Block { chip, mapping });

@@ -96,7 +96,7 @@ impl<'a> Region<'a> {
             let is_p2p = block.is_some_and(|(_, layout)| layout.is_p2p);
             ensure!(
                 is_p2p,
-                DRV_INTERNAL_ERROR,
+                RT_DRV_INTERNAL_ERROR,
                 "{address:#x} needs a _P2P policy for a peer to reach it"
             );
         }
@@ -158,10 +158,10 @@ impl Sim {
     pub fn locate(&self, address: usize, len: usize) -> Result<Region<'static>> {
         let found = self.backing_at(address);
         let (backing, offset, room) =
-            found.ok_or_else(|| failure!(PARAM_INVALID, "{address:#x} is not allocated"))?;
+            found.ok_or_else(|| failure!(RT_PARAM_INVALID, "{address:#x} is not allocated"))?;
         ensure!(
             len <= room,
-            PARAM_INVALID,
+            RT_PARAM_INVALID,
             "{len} bytes at {address:#x} pass the end of the allocation, which has {room} left"
         );
         Ok(Region { backing, offset, address, len })

@@ -1,0 +1,221 @@
+//! IPC names, with a second process.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use npud_acl::code::RT_DRV_INTERNAL_ERROR;
+use npud_acl::{Context, DeviceAttribute, DeviceMemory, Export, IpcName, Pages};
+
+use super::{Check, check, chips};
+use crate::cli::selftest::rig::*;
+use crate::cli::selftest::second::{Refusal, Request, Second};
+
+pub const CHECKS: &[Check] = &[
+    check(
+        "ipc-whitelist",
+        "A name opens only for a listed process, and both see the same bytes.",
+        whitelist,
+    ),
+    check("ipc-streams", "Any stream of the importer can use an import.", streams),
+    check("ipc-size", "The library tells how many bytes an import maps.", size),
+    check(
+        "ipc-new-name",
+        "A destroyed name stays shut, and the next has an empty whitelist.",
+        new_name,
+    ),
+    check("ipc-unmap", "On a 910, 910B or 910_93, destroying a name unmaps its importers.", unmap),
+    check(
+        "ipc-importer-death",
+        "An importer's death leaves the memory as it was, and free to go.",
+        importer_death,
+    ),
+    check(
+        "ipc-exporter-death",
+        "After an exporter's death, its memory is intact or fails with 507899.",
+        exporter_death,
+    ),
+    check("ipc-super-pod", "An entry by SDID admits a process of the same server.", super_pod),
+    check("ipc-two-names", "One range can have two names at once.", two_names).disputed(),
+];
+
+const SIZE: usize = 4096;
+
+/// A named page of this process, and a second process. The fields drop in the driver's order.
+struct Offer {
+    second: Second,
+    their_tgid: u32,
+    export: Export,
+    memory: Arc<DeviceMemory>,
+    root: Arc<Context>,
+}
+
+impl Offer {
+    fn new(rig: &Rig) -> Result<Self> {
+        let root = rig.open()?;
+        let memory = Arc::new(holding(&root, &pattern(1, SIZE), Pages::Whole)?);
+        let export = Export::new(&memory).optional()?;
+        let mut second = Second::start(rig)?;
+        Ok(Self { their_tgid: second.ask(Request::BareTgid)?, second, export, memory, root })
+    }
+
+    fn accepted(rig: &Rig) -> Result<Self> {
+        let mut offer = Self::new(rig)?;
+        offer.export.allow(offer.their_tgid)?;
+        offer.import_and_compare()?;
+        Ok(offer)
+    }
+
+    fn import_and_compare(&mut self) -> Result<()> {
+        self.second.ask::<()>(import(self.export.name()))?;
+        let seen: Vec<u8> = self.second.ask(Request::Read { size: SIZE })?;
+        same("the importer's view", &seen, &read(&self.memory, 0, SIZE)?)
+    }
+
+    /// Gives the code. The daemon accepts any, since the sources disagree on it.
+    fn expect_refusal(&mut self, name: &IpcName, of_what: &str) -> Result<i32> {
+        match self.second.try_ask(import(name))? {
+            Ok(()) => bail!("the second process opened {of_what}"),
+            Err(Refusal { code: Some(code), .. }) => Ok(code),
+            Err(Refusal { text, .. }) => bail!("in the second process: {text}"),
+        }
+    }
+}
+
+fn import(name: &IpcName) -> Request {
+    Request::Import { name: name.as_bytes().to_vec(), size: SIZE as u64 }
+}
+
+fn whitelist(rig: &Rig) -> Result<String> {
+    let mut offer = Offer::new(rig)?;
+    let code =
+        offer.expect_refusal(&offer.export.name().clone(), "a name that does not list it")?;
+    offer.export.allow(offer.their_tgid)?;
+    offer.import_and_compare()?;
+    offer.second.ask::<()>(Request::Write { data: pattern(2, SIZE) })?;
+    holds("the importer's write", &offer.memory, &pattern(2, SIZE))?;
+    // Each attachment lists its process again, and may follow a close.
+    offer.second.ask::<()>(Request::Close)?;
+    offer.export.allow(offer.their_tgid)?;
+    offer.import_and_compare()?;
+    Ok(format!("an unlisted process gets {code}"))
+}
+
+/// A page of the second process, imported here. The fields drop in the driver's order.
+struct Borrowed {
+    memory: DeviceMemory,
+    second: Second,
+    root: Arc<Context>,
+}
+
+impl Borrowed {
+    fn new(rig: &Rig) -> Result<Self> {
+        let root = rig.open()?;
+        // Only this process can tell a lack of support from a failure.
+        Export::new(&DeviceMemory::allocate(&root, 1, Pages::Whole)?.into()).optional()?;
+        let (mut second, for_tgid) = (Second::start(rig)?, rig.acl()?.bare_tgid()?);
+        let name: Vec<u8> = second.ask(Request::Export { data: pattern(1, SIZE), for_tgid })?;
+        let memory = DeviceMemory::import(&root, &IpcName::new(&name)?, SIZE as u64)?;
+        holds("the import", &memory, &pattern(1, SIZE))?;
+        Ok(Self { memory, second, root })
+    }
+}
+
+fn streams(rig: &Rig) -> Result<String> {
+    let borrowed = Borrowed::new(rig)?;
+    let Borrowed { memory, root, .. } = &borrowed;
+    let (own, mut stream) = (holding(root, &[0; SIZE], Pages::Any)?, stream(root)?);
+    stream.staging()?.write(0, &[0xC3; 64])?;
+    stream.upload(memory.range(0, 64)?, 0)?;
+    stream.copy(own.range(0, SIZE as u64)?, memory.range(0, SIZE as u64)?)?;
+    drain(&mut stream)?;
+    let expected = [&[0xC3; 64], &pattern(1, SIZE)[64..]].concat();
+    holds("the copy from the import", &own, &expected).map(|()| String::new())
+}
+
+fn size(rig: &Rig) -> Result<String> {
+    // The daemon does without an answer, but believes one.
+    let mapped = Borrowed::new(rig)?.memory.mapped_size().or_else(unsupported)?;
+    ensure!(mapped >= SIZE as u64, "it tells {mapped} bytes for a name of {SIZE}");
+    Ok(format!("{mapped} bytes for a name of {SIZE}"))
+}
+
+fn new_name(rig: &Rig) -> Result<String> {
+    let mut offer = Offer::accepted(rig)?;
+    offer.second.ask::<()>(Request::Close)?;
+    let old = offer.export.name().clone();
+    offer.export.destroy()?;
+    let code = offer.expect_refusal(&old, "a destroyed name")?;
+    offer.export = Export::new(&offer.memory)?;
+    offer.expect_refusal(&old, "a destroyed name, once the memory had a new one")?;
+    offer.expect_refusal(&offer.export.name().clone(), "a new name, on the old one's entry")?;
+    offer.export.allow(offer.their_tgid)?;
+    offer.import_and_compare()?;
+    Ok(format!("a destroyed name gives {code}"))
+}
+
+fn unmap(rig: &Rig) -> Result<String> {
+    let mut offer = Offer::accepted(rig)?;
+    offer.export.destroy()?;
+    let is_relied_on = crate::device::unmaps_importers(&rig.acl()?.soc_name().unwrap_or_default());
+    match offer.second.try_ask::<Vec<u8>>(Request::Read { size: SIZE })? {
+        Ok(_) if is_relied_on => bail!("the importer can still read the memory"),
+        Ok(_) => unsupported("the importer keeps its mapping, as npud expects of this chip"),
+        Err(Refusal { code: Some(RT_DRV_INTERNAL_ERROR), .. }) => Ok(String::new()),
+        Err(Refusal { text, .. }) => bail!("the importer's read has an unexpected code: {text}"),
+    }
+}
+
+fn importer_death(rig: &Rig) -> Result<String> {
+    let Offer { second, mut export, memory, root, .. } = Offer::accepted(rig)?;
+    second.kill()?;
+    holds("the memory", &memory, &pattern(1, SIZE))?;
+    export.destroy()?;
+    drop((export, memory));
+    chips::works(&root).map(|()| String::new())
+}
+
+fn exporter_death(rig: &Rig) -> Result<String> {
+    /// The driver may clean up after the process has been reaped.
+    const CLEANING_TIME: Duration = Duration::from_secs(3);
+    let Borrowed { memory, second, root } = Borrowed::new(rig)?;
+    second.kill()?;
+    let death = Instant::now();
+    let seen = loop {
+        match read(&memory, 0, SIZE) {
+            Ok(seen) => same("the dead process's memory", &seen, &pattern(1, SIZE))?,
+            Err(error) if error.code() == Some(RT_DRV_INTERNAL_ERROR) => break "it was unmapped",
+            Err(error) => bail!("a read has an unexpected code: {error}"),
+        }
+        if death.elapsed() > CLEANING_TIME {
+            break "it stayed mapped";
+        }
+        std::thread::sleep(Duration::from_millis(10));
+    };
+    drop(memory);
+    chips::works(&root).map(|()| seen.to_owned())
+}
+
+fn super_pod(rig: &Rig) -> Result<String> {
+    let (acl, chip) = (rig.acl()?, rig.chip()?);
+    let attribute = |attribute| {
+        let value = acl.attribute(chip, attribute).ok();
+        value.and_then(|value| u32::try_from(value).ok()).filter(|&value| value != u32::MAX)
+    };
+    let Some(sdid) = attribute(DeviceAttribute::SuperPodId).and(attribute(DeviceAttribute::Sdid))
+    else {
+        return unsupported("this chip is in no super pod");
+    };
+    let mut offer = Offer::new(rig)?;
+    offer.export.allow_in_super_pod(sdid, offer.their_tgid).optional()?;
+    offer.import_and_compare().map(|()| String::new())
+}
+
+fn two_names(rig: &Rig) -> Result<String> {
+    let mut offer = Offer::new(rig)?;
+    let other = Export::new(&offer.memory).or_else(unsupported)?;
+    let _first = std::mem::replace(&mut offer.export, other);
+    offer.export.allow(offer.their_tgid).or_else(unsupported)?;
+    offer.import_and_compare().or_else(unsupported)?;
+    offer.second.ask(Request::Close).map(|()| String::new())
+}

@@ -1,0 +1,136 @@
+//! `npud selftest`: tries each thing that the daemon assumes of CANN, on the library at hand.
+//!
+//! This process never loads the library. Each of the `checks` gets a `child` process and a `rig`
+//! of its own, so a hang or a crash fails that check alone.
+
+mod checks;
+mod child;
+mod objects;
+mod report;
+mod rig;
+mod second;
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::builder::{PossibleValue, PossibleValuesParser};
+use tokio::signal::unix::{SignalKind, signal};
+
+use self::checks::{COPY, Check, HANG, MIXED_COPY, Need};
+use self::objects::Objects;
+use self::report::{Outcome, Report, Verdict};
+use super::table;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Try the simulator, with its built-in kernels
+    #[arg(long, conflicts_with = "cann_dir")]
+    sim: bool,
+    /// CANN's toolkit folder, or its lib64 [default: the usual install places]
+    #[arg(long, value_name = "DIR")]
+    cann_dir: Option<PathBuf>,
+    /// The chip's physical id [default: the first chip]
+    #[arg(long, value_name = "ID")]
+    device: Option<u32>,
+    /// A second chip to open, for copies between chips
+    #[arg(long, value_name = "ID")]
+    peer: Option<u32>,
+    #[arg(long, value_name = "FILE", help = format!(
+        "A kernel object, compiled for this chip. Any will do for the loading checks; the others \
+         launch {COPY}(out, src, n), {MIXED_COPY} (the same as a mixed kernel) and {HANG}(unused), \
+         whose arguments have 8 bytes each. Can be repeated"
+    ))]
+    kernel: Vec<PathBuf>,
+    /// Also run the checks that fault, hang or fill the chip, and so may disturb its other users
+    #[arg(long)]
+    disruptive: bool,
+    /// Also run the check that waits for you to take the chip away, as by a reset
+    #[arg(long)]
+    await_loss: bool,
+    /// Run only these checks
+    #[arg(long, value_delimiter = ',', value_name = "NAME,...", value_parser = check_names())]
+    only: Vec<String>,
+    /// How long a check may take before it counts as hung
+    #[arg(long, default_value = "2m", value_name = "TIME", value_parser = humantime::parse_duration)]
+    timeout: Duration,
+    /// Write the versions, the chip and the results to this file too, to attach to a bug
+    #[arg(long, value_name = "FILE")]
+    report: Option<PathBuf>,
+    /// Print a JSON object at the end, in place of a line for each check
+    #[arg(long)]
+    json: bool,
+    #[command(flatten)]
+    child: child::Args,
+}
+
+fn check_names() -> PossibleValuesParser {
+    PossibleValuesParser::new(checks::all().map(|it| PossibleValue::new(it.name).help(it.claim)))
+}
+
+pub fn run(args: &Args) -> Result<()> {
+    child::play(args).unwrap_or_else(|| super::as_client(supervise(args)))
+}
+
+async fn supervise(args: &Args) -> Result<()> {
+    let objects = Objects::read(args)?;
+    // Before the checks, which take minutes.
+    let create = |path: &PathBuf| {
+        File::create(path).with_context(|| format!("could not write {}", path.display()))
+    };
+    let file = args.report.as_ref().map(create).transpose()?;
+    let (mut terminate, mut interrupt) =
+        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut report = Report::default();
+    let ended = tokio::select! {
+        ended = run_checks(args, &objects, &mut report) => ended,
+        _ = terminate.recv() => Err(anyhow::anyhow!("interrupted")),
+        _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
+    };
+    if let Some(mut file) = file {
+        report.write_for_a_bug(&mut file).context("could not write the report")?;
+    }
+    ended?;
+    table::print(args.json, &report, |output, report| writeln!(output, "{}", report.summary()))?;
+    let failed: Vec<_> = report.with(Verdict::Fail).collect();
+    ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    Ok(())
+}
+
+async fn run_checks(args: &Args, objects: &Objects, report: &mut Report) -> Result<()> {
+    let is_wanted =
+        |check: &&Check| args.only.is_empty() || args.only.iter().any(|name| name == check.name);
+    for check in checks::all().filter(|it| it.name == checks::START || is_wanted(it)) {
+        let outcome = match lacking_options(check, args, objects) {
+            Some(options) => Outcome::new(Verdict::Skipped, format!("needs {options}")),
+            None => child::run(check, args).await?,
+        };
+        let cannot_go_on = check.name == checks::START && outcome.verdict == Verdict::Fail;
+        let entry = report.add(check, outcome);
+        if !args.json {
+            writeln!(io::stdout(), "{entry}")?;
+        }
+        if cannot_go_on {
+            bail!("no other check can run: {}", entry.detail);
+        }
+    }
+    Ok(())
+}
+
+fn lacking_options(check: &Check, args: &Args, objects: &Objects) -> Option<String> {
+    let lack = |need: &Need| match need {
+        Need::Consent => (!args.disruptive).then(|| "--disruptive".to_owned()),
+        Need::Loss => (!args.await_loss).then(|| "--await-loss".to_owned()),
+        Need::Peer => args.peer.is_none().then(|| "--peer ID".to_owned()),
+        Need::Object => objects.is_empty().then(|| "--kernel FILE".to_owned()),
+        Need::Sidecar => (!objects.iter().any(|object| object.sidecar.is_some()))
+            .then(|| "--kernel FILE, with its .json beside it".to_owned()),
+        Need::Function(name) => {
+            objects.find(name).is_err().then(|| format!("--kernel FILE, with {name} in it"))
+        }
+    };
+    let options: Vec<_> = check.needs.iter().filter_map(lack).collect();
+    (!options.is_empty()).then(|| options.join(" and "))
+}
