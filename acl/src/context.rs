@@ -4,6 +4,7 @@ use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::Raw;
@@ -12,35 +13,77 @@ use crate::{Acl, MemoryInfo, Result, UserId};
 const HBM: u32 = 1;
 const DDR: u32 = 0;
 
+/// How long a chip that is closing waits for other threads to leave its contexts.
+const LEAVING_TIME: Duration = Duration::from_secs(2);
+
 thread_local! {
     /// The serial of this thread's current context, or 0. Handles are no use here: CANN reuses them.
     static CURRENT: Cell<u64> = const { Cell::new(0) };
+    /// That context's way out.
+    static EXIT: Cell<Option<Arc<DefaultContext>>> = const { Cell::new(None) };
+}
+
+/// The context that CANN makes with a device. It alone holds nothing open by being current.
+struct DefaultContext {
+    acl: Arc<Acl>,
+    handle: Raw,
+}
+
+/// Lets go of the calling thread's context. Call it before a thread sleeps or ends.
+///
+/// CANN keeps even a destroyed context, and with it the chip, for as long as any thread has it as
+/// its current one. It takes no null context, and does nothing when a thread ends.
+pub fn leave_context() {
+    CURRENT.set(0);
+    let Ok(Some(exit)) = EXIT.try_with(Cell::take) else { return };
+    // SAFETY: the device waits for this before it closes, and CANN checks the handle after that.
+    if let Err(error) = unsafe { call!(exit.acl, aclrtSetCurrentContext(exit.handle.0)) } {
+        tracing::debug!(%error, "could not leave a context");
+        EXIT.set(Some(exit));
+    }
 }
 
 /// An open chip. Opening the first takes seconds.
 pub struct Device {
     acl: Arc<Acl>,
     pub(crate) id: UserId,
+    /// Each thread that is in one of the chip's contexts holds it too.
+    default_context: Arc<DefaultContext>,
 }
 
 impl Device {
     pub fn open(acl: &Arc<Acl>, id: UserId) -> Result<Arc<Self>> {
-        CURRENT.set(0);
-        // SAFETY: no pointers.
-        unsafe { call!(acl, aclrtSetDevice(id.0)) }?;
-        Ok(Arc::new(Self { acl: acl.clone(), id }))
+        leave_context();
+        let mut handle = ptr::null_mut();
+        // SAFETY: the output is a live local.
+        unsafe {
+            call!(acl, aclrtSetDevice(id.0))?;
+            call!(acl, aclrtGetCurrentContext(&mut handle))
+                .inspect_err(|_| report_release(call!(acl, aclrtResetDevice(id.0))))
+        }?;
+        let default_context = Arc::new(DefaultContext { acl: acl.clone(), handle: Raw(handle) });
+        Ok(Arc::new(Self { acl: acl.clone(), id, default_context }))
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        let start = Instant::now();
+        while Arc::strong_count(&self.default_context) > 1 {
+            if start.elapsed() > LEAVING_TIME {
+                tracing::warn!("could not close a chip fully: a thread is still in its context");
+                break;
+            }
+            leave_context();
+            std::thread::sleep(Duration::from_micros(100));
+        }
         CURRENT.set(0);
         // SAFETY: no pointers; this balances `open`.
         report_release(unsafe { call!(self.acl, aclrtResetDevice(self.id.0)) });
     }
 }
 
-/// A context of a device. Any thread may use it, and several at once.
+/// A context of a device. Any thread may use it, and several at once, but see [`leave_context`].
 pub struct Context {
     device: Arc<Device>,
     handle: Raw,
@@ -55,7 +98,15 @@ impl Context {
         // SAFETY: the output is a live local.
         unsafe { call!(device.acl, aclrtCreateContext(&mut handle, device.id.0)) }?;
         let serial = NEXT_SERIAL.fetch_add(1, Ordering::Relaxed);
-        Ok(Arc::new(Self { device: device.clone(), handle: Raw(handle), serial }))
+        let context = Self { device: device.clone(), handle: Raw(handle), serial };
+        context.note_entered();
+        Ok(Arc::new(context))
+    }
+
+    fn note_entered(&self) {
+        CURRENT.set(self.serial);
+        // The slot is gone if the call comes from a thread-local's destructor.
+        let _ = EXIT.try_with(|exit| exit.set(Some(self.device.default_context.clone())));
     }
 
     pub fn device(&self) -> &Arc<Device> {
@@ -72,7 +123,7 @@ impl Context {
         if CURRENT.get() != self.serial {
             // SAFETY: the handle lives as long as `self`.
             unsafe { call!(self.acl(), aclrtSetCurrentContext(self.handle.0)) }?;
-            CURRENT.set(self.serial);
+            self.note_entered();
         }
         Ok(self.acl())
     }
@@ -130,7 +181,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        CURRENT.set(0);
+        leave_context();
         // SAFETY: everything made in this context holds it, so nothing uses the handle any more.
         report_release(unsafe { call!(self.acl(), aclrtDestroyContext(self.handle.0)) });
     }

@@ -125,6 +125,7 @@ functions! {
 
     fn aclrtCreateContext(context: *mut Handle, device: i32) -> i32;
     fn aclrtDestroyContext(context: Handle) -> i32;
+    fn aclrtGetCurrentContext(context: *mut Handle) -> i32;
     fn aclrtSetCurrentContext(context: Handle) -> i32;
 
     fn aclrtCreateStream(stream: *mut Handle) -> i32;

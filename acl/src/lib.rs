@@ -3,7 +3,8 @@
 //! [`load`] fills a [`Functions`] table from CANN's libraries, and [`Acl::init`] starts it. Every
 //! object keeps alive what it was made from, so dropping them in any order releases them in the
 //! order that CANN demands. Each wrapper makes its own context current on the calling thread,
-//! and remembers that: do not mix them with raw CANN calls on one thread.
+//! and remembers that: do not mix them with raw CANN calls on one thread. A thread that
+//! has used them must call [`leave_context`] before it sleeps or ends, or its chip cannot close.
 //!
 //! The wrappers protect host memory. Keeping *device* memory, registrations and modules alive under
 //! queued work is the caller's job, because CANN frees without waiting for any stream.
@@ -27,7 +28,7 @@ mod profiler;
 mod runtime;
 mod stream;
 
-pub use context::{Context, Device};
+pub use context::{Context, Device, leave_context};
 pub use error::{Error, Result, code};
 pub use event::{Event, EventKind};
 pub use functions::Functions;

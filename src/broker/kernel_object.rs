@@ -3,6 +3,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fmt::Display;
+use std::sync::Arc;
 
 use npud_acl::Magic;
 use object::LittleEndian as LE;
@@ -17,15 +18,17 @@ use crate::limits;
 
 const ASCEND_MACHINE: u16 = 0x1029;
 /// The cube and vector halves of one function.
-const MIX_ENDINGS: [&str; 2] = ["_mix_aic", "_mix_aiv"];
+const MIX_MARKS: [&str; 2] = ["_mix_aic", "_mix_aiv"];
 /// The `e_flags` seen on A2 and A3 objects that have no cube code.
 const VECTOR_FLAGS: u32 = 0x93_0000;
 const META_PREFIX: &[u8] = b".ascend.meta.";
 const KERNEL_TYPE_RECORD: u16 = 1;
 const CROSS_CORE_SYNC_RECORD: u16 = 2;
 const ENTRY_RECORD: u16 = 14;
-/// An object that declares this is given the sync address at load, not as an argument.
-const SYNC_VARIABLE: &[u8] = b"g_sysFftsAddr";
+/// The object's own meta section. With this record and value in it, the loader writes the sync
+/// address into the object, and no function takes it as an argument.
+const OBJECT_META: &[u8] = b".ascend.meta";
+const SYNC_ADDRESS_AT_LOAD: (u16, u32) = (4, 2);
 
 type Sections<'a> = SectionTable<'a, FileHeader64<LE>>;
 
@@ -62,7 +65,7 @@ impl KernelObject {
         }
         let sections = header.sections(LE, object).map_err(bad_object)?;
         limits::MODULE_SECTIONS.check(sections.len())?;
-        let mut metadata = HashMap::new();
+        let (mut metadata, mut is_synced_at_load) = (HashMap::new(), false);
         for section in sections.iter() {
             let (name, data) = (
                 sections.section_name(LE, section).map_err(bad_object)?,
@@ -70,29 +73,30 @@ impl KernelObject {
             );
             limits::SYMBOL_BYTES.check(name.len().saturating_sub(META_PREFIX.len()))?;
             metadata.extend(name.strip_prefix(META_PREFIX).map(|symbol| (symbol, Meta(data))));
+            is_synced_at_load |= name == OBJECT_META && Meta(data).has(SYNC_ADDRESS_AT_LOAD);
         }
-        let (names, has_sync_variable) = function_symbols(&sections, object)?;
+        let names = function_symbols(&sections, object)?;
         let meta_of = |symbol: &str| metadata.get(symbol.as_bytes()).copied().unwrap_or_default();
         let sidecar = Sidecar::parse(sidecar)?;
         sidecar.check_hash(object)?;
 
         let (mut seen, mut symbols, mut any_mixed) = (HashSet::new(), Vec::new(), false);
         for &symbol in &names {
-            let (half_of, meta) = (
-                MIX_ENDINGS.iter().find_map(|ending| symbol.strip_suffix(ending)),
-                meta_of(symbol),
-            );
-            let (name, is_mixed) = (
-                half_of.unwrap_or(symbol),
-                half_of.is_some() || matches!(meta.kernel_type(), Some(4 | 5)),
-            );
-            any_mixed |= is_mixed;
-            if seen.insert(name) {
+            // CANN takes the mark out wherever in the name it stands.
+            let around_mark = MIX_MARKS.iter().find_map(|mark| symbol.rsplit_once(mark));
+            let name: Arc<str> =
+                around_mark.map_or(symbol.into(), |(head, tail)| [head, tail].concat().into());
+            let meta = meta_of(symbol);
+            any_mixed |= around_mark.is_some() || matches!(meta.kernel_type(), Some(4 | 5));
+            // Code for the cube or the vector cores alone is not mixed, whatever its name.
+            let is_mixed =
+                around_mark.is_some() && !matches!(meta.kernel_type(), Some(2 | 3 | 6 | 7));
+            if seen.insert(name.clone()) {
                 let tiling_key = || name.rsplit_once('_')?.1.parse().ok();
                 symbols.push(Symbol {
-                    name: name.into(),
                     entry: meta.entry().or_else(tiling_key).unwrap_or(0),
-                    takes_sync_address: !has_sync_variable
+                    name,
+                    takes_sync_address: !is_synced_at_load
                         && (is_mixed || meta.synchronizes_cores()),
                 });
             }
@@ -108,15 +112,14 @@ impl KernelObject {
     }
 }
 
-/// At least one, and whether the object declares the sync variable.
-fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<(Vec<&'a str>, bool)> {
+/// At least one.
+fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<Vec<&'a str>> {
     let table = sections.symbols(LE, object, elf::SHT_SYMTAB).map_err(bad_object)?;
-    let (mut names, mut has_sync_variable) = (Vec::new(), false);
+    let mut names = Vec::new();
     for symbol in table.iter() {
         let name = table.symbol_name(LE, symbol).map_err(bad_object)?;
         // Checked for all symbols, which could otherwise each make a scan of one huge name.
         limits::SYMBOL_BYTES.check(name.len())?;
-        has_sync_variable |= name == SYNC_VARIABLE;
         let is_kernel = symbol.st_type() == elf::STT_FUNC
             && symbol.st_bind() == elf::STB_GLOBAL
             && symbol.st_visibility() != elf::STV_HIDDEN
@@ -129,11 +132,7 @@ fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<(Ve
             limits::MODULE_FUNCTIONS.check(names.len())?;
         }
     }
-    if names.is_empty() {
-        Err(bad_object("it has no global function"))
-    } else {
-        Ok((names, has_sync_variable))
-    }
+    if names.is_empty() { Err(bad_object("it has no global function")) } else { Ok(names) }
 }
 
 fn bad_sidecar(problem: impl Display) -> Error {
@@ -189,20 +188,26 @@ impl Sidecar {
 struct Meta<'a>(&'a [u8]);
 
 impl Meta<'_> {
-    fn record(&self, wanted: u16) -> Option<&[u8]> {
+    fn records(&self) -> impl Iterator<Item = (u16, &[u8])> {
         let mut records = self.0;
-        // Real ones have a few. The bound keeps a huge section from being walked for each function.
-        for _ in 0..256 {
+        let next = move || {
             let (&[type_low, type_high, length_low, length_high], rest) =
                 records.split_first_chunk()?;
             let (value, rest) =
                 rest.split_at_checked(u16::from_le_bytes([length_low, length_high]).into())?;
-            if u16::from_le_bytes([type_low, type_high]) == wanted {
-                return Some(value);
-            }
             records = rest;
-        }
-        None
+            Some((u16::from_le_bytes([type_low, type_high]), value))
+        };
+        // Real ones have a few. The bound keeps a huge section from being walked for each function.
+        std::iter::from_fn(next).take(256)
+    }
+
+    fn record(&self, wanted: u16) -> Option<&[u8]> {
+        self.records().find(|&(kind, _)| kind == wanted).map(|(_, value)| value)
+    }
+
+    fn has(&self, (wanted, word): (u16, u32)) -> bool {
+        self.records().any(|(kind, value)| kind == wanted && value.starts_with(&word.to_le_bytes()))
     }
 
     fn kernel_type(&self) -> Option<u8> {

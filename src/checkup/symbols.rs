@@ -16,6 +16,7 @@ const ESSENTIAL: &[&str] = &[
     "aclrtResetDevice",
     "aclrtCreateContext",
     "aclrtDestroyContext",
+    "aclrtGetCurrentContext",
     "aclrtSetCurrentContext",
     "aclrtCreateStream",
     "aclrtDestroyStream",

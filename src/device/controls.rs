@@ -43,7 +43,11 @@ impl OpenChip {
                 return Err(Code::NotFound.because("UNKNOWN_GROUP", message));
             }
             chip.root.select_compute_group(id)?;
+            // Streams stay in the group that they were made in, so the idle ones must go.
+            let mut idle = chip.idle_queues.lock();
             *chip.selected_group.lock() = Some(id);
+            let outdated = std::mem::take(&mut *idle);
+            drop((idle, outdated));
             Ok(())
         });
         selection.await

@@ -25,19 +25,25 @@ pub type Slot = Arc<OwnedSemaphorePermit>;
 pub struct BorrowedQueue {
     queue: Option<DeviceQueue>,
     pub chip: Arc<OpenChip>,
+    /// A stream stays in the compute group that was selected when it was made.
+    group: Option<u32>,
     _slots: Vec<Slot>,
 }
 
 impl BorrowedQueue {
     pub async fn take(chip: Arc<OpenChip>, config: StreamConfig, slots: Vec<Slot>) -> Result<Self> {
-        let idle =
-            (config == StreamConfig::default()).then(|| chip.idle_queues.lock().pop()).flatten();
-        if idle.is_some() {
-            return Ok(Self { queue: idle, chip, _slots: slots });
+        let (queue, group) = {
+            let mut idle = chip.idle_queues.lock();
+            (idle.pop_if(|_| config == StreamConfig::default()), *chip.selected_group.lock())
+        };
+        if queue.is_some() {
+            return Ok(Self { queue, chip, group, _slots: slots });
         }
         let open = chip.clone();
         let creation = chip.side.run(move || {
+            let group = *open.selected_group.lock();
             Ok(Self {
+                group,
                 queue: Some(DeviceQueue::new(open.root.device(), config)?),
                 chip: open,
                 _slots: slots,
@@ -88,7 +94,10 @@ impl BorrowedQueue {
         };
         // A thread that cannot start drops its closure, so the work waits in a shared slot.
         let teardown = Arc::new(Mutex::new(Some(teardown)));
-        let run = move || teardown.lock().take().into_iter().for_each(|teardown| teardown());
+        let run = move || {
+            teardown.lock().take().into_iter().for_each(|teardown| teardown());
+            npud_acl::leave_context();
+        };
         if thread::Builder::new().name(format!("npu{}-abort", chip.id)).spawn(run.clone()).is_err()
         {
             chip.side.post(run);
@@ -117,6 +126,7 @@ impl Drop for BorrowedQueue {
         let mut idle = self.chip.idle_queues.lock();
         if queue.is_idle()
             && queue.config == StreamConfig::default()
+            && self.group == *self.chip.selected_group.lock()
             && idle.len() < MOST_IDLE_QUEUES
         {
             idle.push(queue);

@@ -29,6 +29,7 @@ impl SideThread {
             for task in queued {
                 counted.fetch_add(1, Ordering::Relaxed);
                 task();
+                npud_acl::leave_context();
                 counted.fetch_add(1, Ordering::Relaxed);
             }
         })?;

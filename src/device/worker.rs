@@ -139,6 +139,7 @@ impl Worker {
                 spinner.pause(now);
                 continue;
             }
+            npud_acl::leave_context();
             let device_poll =
                 (!self.rotation.is_empty()).then(|| now + (quiet / 8).min(LONGEST_POLL_INTERVAL));
             let timer = self.timers.first().map(|&(due, _)| due);

@@ -12,8 +12,13 @@ async fn an_admin_selects_one_of_a_310ps_groups() {
     let guest = Client::connect_plain_tcp(daemon.tcp_address()).await.unwrap().physical_device(0);
     refusal(guest.select_compute_group(1).await, ErrorKind::PermissionDenied, "MISSING_RIGHT");
     refusal(device.select_compute_group(2).await, ErrorKind::NotFound, "UNKNOWN_GROUP");
+    // A stream stays in its first group, so neither of these may be used again.
+    let (older, pooled) = (device.create_stream().await.unwrap(), device.create_stream().await);
+    drop(pooled);
     device.select_compute_group(1).await.unwrap();
     assert_eq!(daemon.live("selected_group"), 2);
+    drop(older);
+    within(PATIENCE, "the older streams' end", async || daemon.live("stream") == 0).await;
     let second = ComputeGroup {
         id: 1,
         ai_cores: 2,

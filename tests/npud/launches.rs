@@ -227,3 +227,39 @@ async fn a_fault_reaches_its_own_client_alone_who_keeps_its_buffers() {
     })
     .await;
 }
+
+/// Each expected value is what the vendor's runtime did with such an object.
+#[tokio::test]
+async fn a_function_has_the_name_and_the_sync_address_that_cann_gives_it() {
+    let record = |kind: u8, value: u8| vec![kind, 0, 4, 0, value, 0, 0, 0];
+    let vector_alone =
+        ([record(1, 4), record(2, 1)].concat(), [record(1, 3), record(2, 0)].concat());
+    let synced_at_load =
+        vec![(b"meta.zz".to_vec(), b"meta\0zz".to_vec()), (record(1, 1), record(4, 2))];
+    let cases = [
+        (&["echo_mix_aic_mixed", "echo_mix_aiv_mixed"][..], vec![], "echo_mixed", true),
+        (&["echo_mixed_mix_aic", "g_sysFftsAddr"], vec![], "echo_mixed", true),
+        (&["echo_args_mix_aiv"], vec![vector_alone], "echo_args", false),
+        (&["echo_args_mix_aic", "zz"], synced_at_load, "echo_args", false),
+    ];
+    let path = ["--launch-path", "aclrtLaunchKernelWithConfig"];
+    let daemon = Setup::default().args(&path).start().await;
+    let probe = Probe::on(&daemon).await;
+    for (symbols, changes, name, takes_sync_address) in cases {
+        let mut object = npud_sim::kernel_object_naming(symbols);
+        for (old, new) in changes {
+            let at = object.windows(old.len()).position(|bytes| bytes == old).unwrap();
+            object[at..][..new.len()].copy_from_slice(&new);
+        }
+        let module = probe.device.load_module(object, None).await.unwrap();
+        let function = module.function(name).unwrap();
+        assert_eq!(function.takes_sync_address(), takes_sync_address, "{symbols:?}");
+        let size = 24 + 8 * u64::from(takes_sync_address);
+        let launch =
+            Launch::new(&function, 1).args(takes_sync_address.then(Argument::sync_address));
+        let seen = probe.output(launch.arg(&probe.out).arg(size).arg(77_u64), size).await;
+        assert!(seen.ends_with(&77_u64.to_le_bytes()), "{symbols:?}");
+    }
+    drop(probe);
+    daemon.stop().await;
+}

@@ -12,6 +12,8 @@ use crate::stream::Stream;
 
 thread_local! {
     static CURRENT: Cell<Handle> = const { Cell::new(0) };
+    /// The chip that this thread keeps open, by having a created context as its current one.
+    static HELD_CHIP: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
 pub(crate) struct Context {
@@ -64,8 +66,29 @@ impl Sim {
     }
 
     pub fn set_current_context(&self, handle: Handle) -> Result {
-        CURRENT.set(self.context(handle)?.handle);
+        let context = self.context(handle)?;
+        CURRENT.set(handle);
+        self.hold_chip((!context.is_primary).then_some(context.chip.id));
         Ok(())
+    }
+
+    fn hold_chip(&self, chip: Option<u32>) {
+        let before = HELD_CHIP.replace(chip);
+        if before != chip {
+            before.map(|chip| self.devices.holders(chip).fetch_sub(1, SeqCst));
+            chip.map(|chip| self.devices.holders(chip).fetch_add(1, SeqCst));
+        }
+    }
+
+    /// CANN would leave the chip open until those threads take another context.
+    pub fn report_held_contexts(&self, chip: u32) {
+        let own = usize::from(HELD_CHIP.get() == Some(chip));
+        let others = self.devices.holders(chip).load(SeqCst) - own;
+        if others > 0 {
+            let detail =
+                format!("{others} threads still have a context of device {chip} as current");
+            self.violation("context-held", detail);
+        }
     }
 
     fn context(&self, handle: Handle) -> Result<Arc<Context>> {
@@ -99,6 +122,7 @@ impl Sim {
         let handle = context.inspect_err(|_| self.close_if_unused(id, &users))?;
         users.created_contexts += 1;
         CURRENT.set(handle);
+        self.hold_chip(Some(id));
         Ok(handle)
     }
 
@@ -119,6 +143,9 @@ impl Sim {
             self.retire_stream(stream);
         }
         context.health.destroyed.store(true, SeqCst);
+        if CURRENT.get() == handle {
+            self.hold_chip(None);
+        }
         users.created_contexts -= 1;
         self.close_if_unused(context.chip.id, &users);
         Ok(())

@@ -40,6 +40,8 @@ struct Socket {
     chip: RwLock<Option<Arc<Chip>>>,
     /// A bit for each chip that this one may reach.
     links: AtomicU32,
+    /// The threads, live or ended, whose current context was created on this chip.
+    holders: AtomicUsize,
 }
 
 pub(crate) struct Devices {
@@ -77,6 +79,10 @@ impl Devices {
 
     pub fn users(&self, chip: u32) -> &Mutex<Users> {
         &self.socket(chip).users
+    }
+
+    pub fn holders(&self, chip: u32) -> &AtomicUsize {
+        &self.socket(chip).holders
     }
 
     pub fn open_chip(&self, chip: u32) -> Option<Arc<Chip>> {
@@ -155,6 +161,7 @@ impl Sim {
             return;
         };
         self.report_leaks(Some(id), &format!("when device {id} was closed"));
+        self.report_held_contexts(id);
         chip.engine.stop();
         self.streams.remove_where(|stream| stream.chip.id == id);
         self.contexts.remove_where(|context| context.chip.id == id);

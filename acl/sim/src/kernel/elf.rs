@@ -23,8 +23,10 @@ pub(super) struct Traits {
     pub takes_sync_address: bool,
 }
 
-fn without_mix_suffix(symbol: &str) -> Option<&str> {
-    symbol.strip_suffix("_mix_aic").or(symbol.strip_suffix("_mix_aiv"))
+/// The runtime takes the mark out wherever in the name it stands.
+fn without_mix_mark(symbol: &str) -> Option<String> {
+    let (head, tail) = symbol.rsplit_once("_mix_aic").or(symbol.rsplit_once("_mix_aiv"))?;
+    Some([head, tail].concat())
 }
 
 /// The type and first word of each record in a meta section.
@@ -59,13 +61,13 @@ pub(super) fn functions(object: &[u8]) -> object::Result<BTreeMap<String, Traits
     for symbol in file.symbols() {
         if symbol.kind() == SymbolKind::Text && symbol.scope() == SymbolScope::Dynamic {
             let symbol = symbol.name()?;
-            let (meta, stem) = (format!("{META}.{symbol}"), without_mix_suffix(symbol));
+            let (meta, stem) = (format!("{META}.{symbol}"), without_mix_mark(symbol));
             let syncs = has(&meta, (CROSS_CORE_SYNC, 1));
             // A kernel for cube or vector cores alone is mixed by its flag, not by its name.
             let one_kind = [2, 3, 6, 7].into_iter().any(|kind| has(&meta, (KERNEL_TYPE, kind)));
             let is_mixed = if one_kind { syncs } else { stem.is_some() };
             let takes_sync_address = (is_mixed || syncs) && !loader_patches;
-            let name = stem.unwrap_or(symbol).to_owned();
+            let name = stem.unwrap_or_else(|| symbol.to_owned());
             functions.entry(name).or_insert(Traits { is_mixed, takes_sync_address });
         }
     }
@@ -108,7 +110,7 @@ pub fn kernel_object_naming(names: &[&str]) -> Vec<u8> {
     writer.section(".strtab", Kind::Strings, &strings);
     writer.section(".symtab", Kind::Symbols, &symbols);
     for name in names {
-        let meta = if without_mix_suffix(name).is_some() { &mixed } else { &plain };
+        let meta = if without_mix_mark(name).is_some() { &mixed } else { &plain };
         writer.section(&format!("{META}.{name}"), Kind::Note, meta);
     }
     writer.finish()

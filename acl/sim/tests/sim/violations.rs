@@ -1,7 +1,7 @@
 //! Each kind of violation and leak.
 
 use crate::abi::*;
-use crate::harness::violating;
+use crate::harness::{on_new_thread, violating};
 
 #[test]
 fn frees_under_queued_work() {
@@ -133,5 +133,17 @@ fn leaks_at_finalize() {
     violating(&LEAKS, &[], || {
         make_one_of_each();
         ok(aclFinalize());
+    });
+}
+
+#[test]
+fn a_thread_that_keeps_a_destroyed_context() {
+    violating(&["context-held: 1 threads"], &[], || {
+        ok(aclrtSetDevice(0));
+        let (default, created) = (get(|out| aclrtGetCurrentContext(out)), new_context(0));
+        on_new_thread(|| ok(aclrtSetCurrentContext(created)));
+        on_new_thread(|| [created, default].map(|context| ok(aclrtSetCurrentContext(context))));
+        ok(aclrtDestroyContext(created));
+        ok(aclrtResetDevice(0));
     });
 }

@@ -29,7 +29,7 @@ pub const CHECKS: &[Check] = &[
     .needing(&[Need::Peer]),
     check(
         "compute-group",
-        "A group that one context selects serves the chip's others.",
+        "A group that one context selects serves later streams of the others.",
         compute_group,
     ),
     check(

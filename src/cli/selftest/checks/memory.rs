@@ -40,8 +40,19 @@ fn copies(rig: &Rig) -> Result<String> {
         }
         same("a read at an odd offset", &read(&memory, 4091, 19)?, &expected[4091..][..19])
     };
-    thread::scope(|scope| join(scope.spawn(&mut change)))?;
+    thread::scope(|scope| join(spawn(scope, &mut change)))?;
     holds("after writes and fills", &memory, &expected).map(|()| String::new())
+}
+
+fn spawn<'scope, T: Send + 'scope>(
+    scope: &'scope thread::Scope<'scope, '_>,
+    work: impl FnOnce() -> T + Send + 'scope,
+) -> thread::ScopedJoinHandle<'scope, T> {
+    scope.spawn(|| {
+        let outcome = work();
+        npud_acl::leave_context();
+        outcome
+    })
 }
 
 fn join<T>(thread: thread::ScopedJoinHandle<'_, T>) -> T {
@@ -100,7 +111,7 @@ fn untorn_word(rig: &Rig) -> Result<String> {
         holds("the word after a stream's write", &word, &VALUES[0])
     };
     thread::scope(|scope| {
-        let (watcher, written) = (scope.spawn(watch), write());
+        let (watcher, written) = (spawn(scope, watch), write());
         is_over.store(true, Ordering::Relaxed);
         written.and(join(watcher))
     })
