@@ -108,7 +108,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("reopen", "aclrtMemcpyAsync:1:fail=207000", "207000"),
         ("reopen", "aclrtFree:1:skip", "the simulator saw"),
         ("peer-copy", "aclrtDeviceEnablePeerAccess:1:skip", "507899"),
-        ("profiler", "aclprofStop:1:skip", ""),
+        ("profiler", "aclprofStop:1:skip", "it wrote no file"),
         ("copies", "aclrtMemset:3:skip", "after writes and fills: byte"),
         ("whole-pages", "aclrtIpcMemGetExportKey:2:fail=507899", "507899"),
         ("memory-figures", "aclrtGetMemInfo:1+:skip", "0 B of 0 B"),
@@ -131,7 +131,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("kernel-names", "rtFunctionRegister:2:fail=507000", "rtDevBinaryRegister: could not find"),
         ("launch-host-args", "aclrtLaunchKernelWithHostArgs:1+:skip", "the kernels' output"),
         ("launch-rt", "rtKernelLaunch:1+:skip", "the kernels' output"),
-        ("launch-config", "aclrtKernelArgsAppend:1+:skip", ""),
+        ("launch-config", "aclrtKernelArgsAppend:1+:skip", "507015"),
         ("launch-v2", "aclrtLaunchKernelV2:1+:skip", "the kernels' output"),
         ("launch-device-args", "aclrtLaunchKernel:1+:fault", "507015"),
         ("launch-rt-configure", "rtLaunch:1+:skip", "the kernels' output"),
@@ -139,7 +139,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("mixed-kernel", "rtKernelLaunch:1+:skip", "rtKernelLaunch: the kernels' output"),
         ("daemon-memory", "aclrtMemset:1+:skip", "new memory: byte 0"),
         ("daemon-sharing", "aclrtIpcMemSetImportPid:1+:skip", "507899"),
-        ("daemon-kernel", "aclrtLaunchKernelWithHostArgs:1+:skip", ""),
+        ("daemon-kernel", "aclrtLaunchKernelWithHostArgs:1+:skip", "the kernel's output"),
         ("abort", "aclrtStreamAbort:1:fail=507899", "507899"),
         ("hung-kernel", "aclrtLaunchKernelWithHostArgs:1:skip", "ended by itself"),
         ("fault-reported", "aclrtSynchronizeStream:1+:skip", "reports success"),
@@ -150,7 +150,8 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
     let folder = tempfile::tempdir().unwrap();
     let mut wrong = Vec::new();
     for (check, faults, cause) in cases {
-        let args = format!("--sim --disruptive --peer 1 --await-loss --only {check}");
+        let peer = if check == "peer-copy" { "--peer 1" } else { "" };
+        let args = format!("--sim --disruptive --await-loss --only {check} {peer}");
         let run = Run::of(selftest(folder.path(), &args).env("NPUD_SIM_FAULTS", faults)).await;
         let is_right = run.with("fail") == [check] && run.detail(check).contains(cause);
         if !is_right || run.output.status.code() != Some(1) {

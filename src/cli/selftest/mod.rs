@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
-use tokio::signal::unix::{SignalKind, signal};
 
 use self::checks::{COPY, Check, HANG, MIXED_COPY, Need};
 use self::objects::Objects;
 use self::report::{Outcome, Report, Verdict};
+use super::stop::StopSignals;
 use super::table;
 
 #[derive(clap::Args)]
@@ -81,19 +81,17 @@ async fn supervise(args: &Args) -> Result<()> {
         File::create(path).with_context(|| format!("could not write {}", path.display()))
     };
     let file = args.report.as_ref().map(create).transpose()?;
-    let (mut terminate, mut interrupt) =
-        (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut stop = StopSignals::catch()?;
     let mut report = Report::default();
     let ended = tokio::select! {
         ended = run_checks(args, &objects, &mut report) => ended,
-        _ = terminate.recv() => Err(anyhow::anyhow!("interrupted")),
-        _ = interrupt.recv() => Err(anyhow::anyhow!("interrupted")),
+        () = stop.received() => Err(anyhow::anyhow!("interrupted")),
     };
     if let Some(mut file) = file {
         report.write_for_a_bug(&mut file).context("could not write the report")?;
     }
-    ended?;
     table::print(args.json, &report, |output, report| writeln!(output, "{}", report.summary()))?;
+    ended?;
     let failed: Vec<_> = report.with(Verdict::Fail).collect();
     ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
     Ok(())

@@ -3,7 +3,7 @@
 use std::ptr::{null, null_mut};
 
 use crate::abi::*;
-use crate::harness::{alone, on_new_thread};
+use crate::harness::{alone, on_new_thread, violating};
 
 #[track_caller]
 fn case(id: &str, code: i32, expected: i32) {
@@ -51,7 +51,8 @@ fn devices() {
 
 #[test]
 fn contexts() {
-    alone(&[], || {
+    // Another thread destroys this one's context, which is all that keeps the chip open.
+    violating(&["context-held"], &[], || {
         let current = || aclrtGetCurrentContext(&mut 0);
         case("ctx.get_none", current(), 107002);
         case("ctx.create_null", aclrtCreateContext(null_mut(), 0), 100000);
