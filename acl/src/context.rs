@@ -37,7 +37,9 @@ pub fn leave_context() {
     CURRENT.set(0);
     let Ok(Some(exit)) = EXIT.try_with(Cell::take) else { return };
     // SAFETY: the device waits for this before it closes, and CANN checks the handle after that.
-    if let Err(error) = unsafe { call!(exit.acl, aclrtSetCurrentContext(exit.handle.0)) } {
+    let leave = || unsafe { call!(exit.acl, aclrtSetCurrentContext(exit.handle.0)) };
+    // Twice, since nothing may wake this thread for another try.
+    if let Err(error) = leave().or_else(|_| leave()) {
         tracing::debug!(%error, "could not leave a context");
         EXIT.set(Some(exit));
     }

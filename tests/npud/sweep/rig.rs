@@ -27,6 +27,11 @@ pub struct Outcome {
     pub is_spent: bool,
 }
 
+/// Whether it keeps threads from leaving their contexts, so that no chip can close fully.
+fn traps_threads(fault: &str) -> bool {
+    fault.starts_with("aclrtSetCurrentContext:") && fault.contains('+')
+}
+
 struct NameOnPanic<'a>(&'a str);
 
 impl Drop for NameOnPanic<'_> {
@@ -77,7 +82,7 @@ impl Rig {
         }
 
         let refused_releases = self.check_leaks(fault, &daemon.log()[log_start..]);
-        let is_spent = loses_a_chip || daemon.live("open_device") > 0;
+        let is_spent = loses_a_chip || traps_threads(fault) || daemon.live("open_device") > 0;
         // Otherwise the next run shows that.
         if is_spent {
             assert_serves(&daemon.client().await.physical_device(1)).await;
@@ -123,7 +128,9 @@ impl Rig {
         live.remove("prof_trace");
         let count =
             |line: &String| line.strip_prefix("leak: ")?.split(' ').next()?.parse::<u64>().ok();
-        let leaked: Option<u64> = violations.iter().map(count).sum();
+        let is_explained = |line: &str| traps_threads(fault) && line.starts_with("context-held");
+        let leaked: Option<u64> =
+            violations.iter().filter(|line| !is_explained(line)).map(count).sum();
         assert!(
             leaked.is_some_and(|leaked| leaked + live.values().sum::<u64>() <= refusals),
             "{refusals} releases were refused, which does not explain {violations:?} and {live:?}"
