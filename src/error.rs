@@ -92,7 +92,12 @@ impl Error {
 
     /// An error that the device reported for work that was already queued.
     pub fn fault(error: npud_acl::Error) -> Self {
-        Self::from(error).or_explained(Code::Aborted, "DEVICE_FAULT")
+        let mut error = Self::from(error);
+        // Callers take these to mean that nothing was done, and do it again.
+        if matches!(error.code(), Code::ResourceExhausted | Code::Unimplemented) {
+            Arc::make_mut(&mut error.0).code = Code::Internal;
+        }
+        error.or_explained(Code::Aborted, "DEVICE_FAULT")
     }
 }
 

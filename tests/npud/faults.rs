@@ -318,3 +318,18 @@ async fn a_fault_on_a_chip_that_cannot_abort_logs_no_warning() {
     refusal(client.launch(fault).await, ErrorKind::Aborted, "DEVICE_FAULT");
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn an_add_that_was_queued_is_not_done_again_whatever_code_its_poll_gives() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    // No memory, and not supported.
+    for code in [207_001, 207_000] {
+        let word = client.physical_device(0).allocate(4).await.unwrap();
+        daemon.inject(&format!("aclrtSynchronizeStream:1:fail={code}"));
+        let outcome = client.signal(Signal::add(&word, 5)).await;
+        assert_eq!(client.fetch(&word).await.unwrap(), 5);
+        refusal(outcome, ErrorKind::Aborted, "DEVICE_FAULT");
+    }
+    daemon.stop().await;
+}
