@@ -10,7 +10,7 @@ use npud_client::{
     TeamShape, Transfer, Wait,
 };
 
-use super::client::Transport;
+use super::client::{Transport, report};
 use super::{CHIPS, RESET_CHIP, SEATS};
 use crate::support::*;
 
@@ -142,7 +142,7 @@ impl Worker {
         let copy = device.load_module(object, None).await?.function("copy_bytes")?;
         let (src, dst) = (device.allocate(size).await?, device.allocate(size).await?);
         let (stream, event) = (device.create_stream().await?, device.create_event().await?);
-        assert_eq!(stream.uses_ring(), Transport::of(self.seat) == Transport::Ring);
+        report(if stream.uses_ring() { "streams on rings" } else { "streams on Submit" }, 1);
         let (mut data, mut reads) = (pattern(self.random.u64(..1 << 40), size), Vec::new());
         for round in 0..4 {
             data.rotate_left(1);

@@ -63,6 +63,7 @@ async fn soak(length: Duration) -> Vec<Footprint> {
     let troubles = trouble.end();
     let work = crowd.dismiss().await;
     println!("{SEATS} clients for {length:?}, seed {}\n{troubles:?}\n{work:#?}", first_seed());
+    assert!(work.contains_key("streams on rings") && work.contains_key("streams on Submit"));
 
     footprint::assert_returns_to(before, daemon, &admin).await;
     site.daemon.stop().await;

@@ -32,7 +32,7 @@ impl Trial<'_> {
         assert!(!self.fault.is_empty(), "with no fault: {error}");
         let cause = match self.fault.split_once("fail=") {
             Some((_, code)) => code,
-            None if self.loses_a_chip() => "507010",
+            None if self.loses_a_chip() => "device 0 is lost",
             None => "injected fault",
         };
         let names_it = error.to_string().contains(cause);
