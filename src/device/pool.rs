@@ -3,9 +3,10 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::thread;
+use std::time::Duration;
 
-use npud_acl::StreamConfig;
 use npud_acl::code::RT_STREAM_ABORT;
+use npud_acl::{Stream, StreamConfig};
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, oneshot};
 
@@ -70,7 +71,7 @@ impl BorrowedQueue {
         let chip = self.chip.clone();
         let teardown = move || {
             if let Some(mut queue) = self.queue.take()
-                && let Err(error) = queue.stream.abort()
+                && let Err(error) = abort(&mut queue.stream)
             {
                 // On a chip that never can, each faulting kernel would otherwise be a warning.
                 if !error.is_unsupported() || matches!(queue.stream.poll(), Ok(false)) {
@@ -103,6 +104,18 @@ impl BorrowedQueue {
             chip.side.post(run);
         }
         async move { scrapped.await.unwrap_or_default() }
+    }
+}
+
+/// A call that could not enter the context tells nothing of the stream, which may be running.
+fn abort(stream: &mut Stream) -> npud_acl::Result<()> {
+    loop {
+        match stream.abort() {
+            Err(npud_acl::Error::Call { function: "aclrtSetCurrentContext", .. }) => {
+                thread::sleep(Duration::from_millis(100));
+            }
+            outcome => return outcome,
+        }
     }
 }
 

@@ -311,6 +311,30 @@ async fn a_310p_gets_memory_that_peers_reach_even_if_cann_stops_naming_the_chip(
 }
 
 #[tokio::test]
+async fn a_stream_whose_context_cannot_be_entered_keeps_its_memory_until_it_can() {
+    let daemon = Setup::default().expecting_warnings().start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (buffer, stream) =
+        (device.allocate(64).await.unwrap(), device.create_stream().await.unwrap());
+    let hang = Kernels::load(&device).await.plain("hang").arg(&buffer);
+    daemon.inject("");
+    stream.launch(hang).await.unwrap();
+    within(PATIENCE, "the launch", async || {
+        let calls = daemon.disarm();
+        daemon.inject("");
+        calls.contains_key("aclrtStreamQuery")
+    })
+    .await;
+    daemon.inject("aclrtSetCurrentContext:1+:fail=507000");
+    says(&stream.synchronize().await.unwrap_err().to_string(), &["aclrtSetCurrentContext"]);
+    buffer.free().await.unwrap();
+    assert_eq!(allocated(&device).await, 64);
+    daemon.disarm();
+    memory_returns(&device).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn a_fault_on_a_chip_that_cannot_abort_logs_no_warning() {
     let daemon = Setup::default().env("NPUD_SIM_SOC", "310P").start().await;
     let client = daemon.client().await;
