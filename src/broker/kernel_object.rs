@@ -86,6 +86,11 @@ impl KernelObject {
             let around_mark = MIX_MARKS.iter().find_map(|mark| symbol.rsplit_once(mark));
             let name: Arc<str> =
                 around_mark.map_or(symbol.into(), |(head, tail)| [head, tail].concat().into());
+            if name.is_empty() {
+                return Err(bad_object(format_args!(
+                    "{symbol} is half of a function with no name"
+                )));
+            }
             let meta = meta_of(symbol);
             any_mixed |= around_mark.is_some() || matches!(meta.kernel_type(), Some(4 | 5));
             // Code for the cube or the vector cores alone is not mixed, whatever its name.
@@ -143,6 +148,8 @@ impl Sidecar {
     fn parse(text: &str) -> Result<Self> {
         match text.trim_start_matches('\u{feff}').trim() {
             "" => Ok(Self::default()),
+            // serde would take a list for the fields in their order.
+            text if !text.starts_with('{') => Err(bad_sidecar("is not a kernel's JSON object")),
             text => serde_json::from_str(text).map_err(|error| {
                 bad_sidecar(format_args!("is not a kernel's JSON: {}", quoted(&error.to_string())))
             }),
@@ -247,6 +254,18 @@ mod tests {
             "\u{feff}{{\r\n\"magic\": \"RT_DEV_BINARY_MAGIC_ELF_AICUBE\",\r\n\"sha256\": \"{hash}\"}}\r\n"
         );
         assert_eq!(KernelObject::check(&object, &sidecar).unwrap().magic, Magic::Cube);
+    }
+
+    #[test]
+    fn half_of_a_function_with_no_name_is_refused() {
+        let checked = KernelObject::check(&npud_sim::kernel_object_naming(&["_mix_aic"]), "");
+        assert_eq!(checked.err().unwrap().reason(), "BAD_KERNEL_OBJECT");
+    }
+
+    #[test]
+    fn a_sidecar_that_is_a_list_is_refused() {
+        let checked = KernelObject::check(&npud_sim::kernel_object(), "[null, null]");
+        assert_eq!(checked.err().unwrap().reason(), "BAD_SIDECAR");
     }
 
     #[test]

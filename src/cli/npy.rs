@@ -6,6 +6,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
 use npyz::{DType, Endianness, NpyHeader, Order};
+use py_literal::Value;
+
+/// NumPy's own limit.
+const HEADER_BYTES: usize = 10_000;
+/// Enough for records of records of arrays. Each level doubles the time that parsing takes.
+const NESTING: usize = 6;
 
 /// How the command line spells each type, and how NumPy does.
 const TYPES: [(&str, &str); 12] = [
@@ -112,9 +118,52 @@ fn is_big_endian(dtype: &DType) -> bool {
     }
 }
 
+/// npyz trusts the header's length, nesting and shape, so they are checked first.
+fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
+    let (mut start, mut length) = ([0; 8], [0; 4]);
+    file.read_exact(&mut start).context("it is too short")?;
+    ensure!(start.starts_with(b"\x93NUMPY"), "it does not begin as one");
+    let length_bytes = if start[6] == 1 { 2 } else { 4 };
+    file.read_exact(&mut length[..length_bytes]).context("it is too short")?;
+    let size = u32::from_le_bytes(length) as usize;
+    ensure!(size <= HEADER_BYTES, "its header's {size} bytes are over the limit of {HEADER_BYTES}");
+    let mut text = vec![0; size];
+    file.read_exact(&mut text).context("its header is cut short")?;
+    let depth = nesting(&text);
+    ensure!(depth <= NESTING, "its header nests {depth} deep, over the limit of {NESTING}");
+    if let Ok(Value::Dict(entries)) = String::from_utf8_lossy(&text).trim_end().parse() {
+        ensure!(entries.iter().all(|(_, value)| can_be_counted(value)), "its shape is too large");
+    }
+    Ok(NpyHeader::from_reader(&*[&start, &length[..length_bytes], &text].concat())?)
+}
+
+/// Of the brackets in a Python literal.
+fn nesting(text: &[u8]) -> usize {
+    let (mut bytes, mut quote, mut depth, mut deepest) = (text.iter(), None, 0_usize, 0);
+    while let Some(byte) = bytes.next() {
+        match (quote, byte) {
+            (Some(_), b'\\') => _ = bytes.next(),
+            (Some(open), _) if open == byte => quote = None,
+            (None, b'\'' | b'"') => quote = Some(byte),
+            (None, b'(' | b'[' | b'{') => depth += 1,
+            (None, b')' | b']' | b'}') => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        deepest = deepest.max(depth);
+    }
+    deepest
+}
+
+/// Whether the product of a shape's lengths fits in 64 bits, whichever of them are left out.
+fn can_be_counted(shape: &Value) -> bool {
+    let (Value::Tuple(lengths) | Value::List(lengths)) = shape else { return true };
+    let mut lengths = lengths.iter().filter_map(|length| u64::try_from(length.as_integer()?).ok());
+    lengths.try_fold(1_u64, |count, length| count.checked_mul(length.max(1))).is_some()
+}
+
 pub fn load(path: &Path) -> Result<(Layout, Vec<u8>)> {
     let mut file = BufReader::new(File::open(path)?);
-    let header = NpyHeader::from_reader(&mut file).context("it is not a .npy file")?;
+    let header = read_header(&mut file).context("it is not a .npy file")?;
     let layout = Layout { dtype: header.dtype(), shape: header.shape().to_vec() };
     ensure!(
         !is_big_endian(&layout.dtype),
@@ -134,4 +183,37 @@ pub fn load(path: &Path) -> Result<(Layout, Vec<u8>)> {
         data.len()
     );
     Ok((layout, data))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn read(dtype: &str, shape: &str, size: usize) -> Result<NpyHeader, String> {
+        let text = format!("{{'descr': {dtype}, 'fortran_order': False, 'shape': {shape}}}");
+        let text = format!("{text:size$}");
+        let file = [b"\x93NUMPY\x02\x00", &size.to_le_bytes()[..4], text.as_bytes()].concat();
+        read_header(&mut &*file).map_err(|error| error.to_string())
+    }
+
+    #[test]
+    fn a_header_is_as_long_as_numpy_allows() {
+        assert_eq!(read("'<f4'", "(2,)", 10_000).unwrap().shape(), [2]);
+        assert!(read("'<f4'", "(2,)", 10_001).err().unwrap().contains("10001 bytes are over"));
+    }
+
+    #[test]
+    fn deep_nesting_is_refused_before_it_is_parsed() {
+        let record = r"[('[(\'[', [('b', '<f4', (2, 3))])]";
+        assert_eq!(read(record, "()", 200).unwrap().dtype().num_bytes(), Some(24));
+        let hidden = "[']',".repeat(60) + &"]".repeat(60);
+        assert!(read(&hidden, "()", 500).err().unwrap().contains("nests 61 deep"));
+    }
+
+    #[test]
+    fn a_shape_whose_product_overflows_is_refused() {
+        for shape in ["(4294967296, 4294967296)", "[0, 0x100000000, 4294967296, 2]"] {
+            assert_eq!(read("'<f4'", shape, 200).err().unwrap(), "its shape is too large");
+        }
+    }
 }
