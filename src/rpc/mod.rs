@@ -130,6 +130,8 @@ pub async fn serve(
     drain.cancel();
     if tokio::time::timeout(DRAIN_TIME, &mut server).await.is_err() {
         server.abort();
+        // It holds the socket's file, which must go before the process does.
+        let _ = server.await;
     }
     Ok(())
 }
