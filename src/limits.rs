@@ -98,19 +98,20 @@ impl Limit {
     pub fn check(self, value: impl TryInto<usize> + std::fmt::Display + Copy) -> Result<usize> {
         match value.try_into() {
             Ok(value) if value <= self.most => Ok(value),
-            _ => Err(self.refusal(format!("{value} is over")).with("value", value)),
+            _ => Err(self.passed_by(value)),
         }
     }
 
     /// The error for one more than the limit allows.
     pub fn reached(self) -> Error {
-        self.refusal("this would pass".to_owned())
+        self.passed_by(self.most + 1)
     }
 
-    fn refusal(self, subject: String) -> Error {
+    pub fn passed_by(self, value: impl std::fmt::Display) -> Error {
         let Self { most, what } = self;
         Code::ResourceExhausted
-            .because("OVER_LIMIT", format!("{subject} the limit of {most} {what}"))
+            .because("OVER_LIMIT", format!("{value} is over the limit of {most} {what}"))
+            .with("value", value)
             .with("limit", most)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::error::{Error, Result};
+use crate::error::{Code, Error, Result};
 
 pub fn required<T>(value: Option<T>, field: &str) -> Result<T> {
     value.ok_or_else(|| Error::missing(field))
@@ -17,6 +17,16 @@ pub fn duration(value: Option<prost_types::Duration>, field: &str) -> Result<Opt
             format_args!("is negative or malformed: {seconds} s and {nanos} ns"),
         )),
     }
+}
+
+pub fn check_bounds(field: &str, offset: u64, size: u64, limit: u64) -> Result<()> {
+    if offset.checked_add(size).is_some_and(|end| end <= limit) {
+        return Ok(());
+    }
+    let message =
+        format!("`{field}`: {size} bytes at offset {offset} pass the end of a {limit}-byte buffer");
+    let error = Code::OutOfRange.because("OUT_OF_BOUNDS", message);
+    Err(error.with("offset", offset).with("size", size).with("limit", limit))
 }
 
 /// Runs `future` to its end, or gives `None` once `timeout` has passed.

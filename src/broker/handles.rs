@@ -102,9 +102,7 @@ impl Handles {
         let mut charge = peer.charge(Resource::Handles, objects.len() as u64)?;
         let mut owned = lease.handles.lock();
         let owned = owned.as_mut().ok_or_else(|| lease.ending())?;
-        if owned.len() + objects.len() > limits::LEASE_HANDLES.most {
-            return Err(limits::LEASE_HANDLES.reached());
-        }
+        limits::LEASE_HANDLES.check(owned.len() + objects.len())?;
         for (handle, object) in objects {
             owned.insert(handle);
             let owner = Owner::Lease(lease.id);

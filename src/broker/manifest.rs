@@ -6,8 +6,8 @@ use npud_proto::dtype_bits;
 use npud_proto::v1 as pb;
 use prost::Message;
 
-use super::fields::quoted;
-use crate::error::{Code, Error, Result};
+use super::fields::{check_bounds, quoted};
+use crate::error::{Error, Result};
 use crate::limits;
 
 const PAGE_BYTES: usize = 1 << 20;
@@ -116,11 +116,7 @@ fn check(tensor: &pb::Tensor, buffer_sizes: &[u64]) -> Result<()> {
             format_args!("is {buffer_index}, but the set has {} buffers", buffer_sizes.len()),
         )
     })?;
-    if offset.checked_add(*size).is_none_or(|end| end > limit) {
-        let message =
-            format!("{size} bytes at offset {offset} pass the end of a {limit}-byte buffer");
-        return Err(Code::OutOfRange.because("OUT_OF_BOUNDS", message).with("limit", limit));
-    }
+    check_bounds("offset_bytes", *offset, *size, limit)?;
     match elements_spanned(shape, stride).and_then(|elements| elements.checked_mul(bits)) {
         Some(bits) if bits.div_ceil(8) <= *size => Ok(()),
         _ => Err(Error::invalid(

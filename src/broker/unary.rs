@@ -181,7 +181,10 @@ impl Call {
             })
             .await
         } else {
-            permits.try_acquire_many_owned(count).map_err(|_| limits::LEASE_CALLS.reached())
+            permits.try_acquire_many_owned(count).map_err(|_| {
+                let room = self.lease.commands.available_permits().min(count as usize - 1);
+                limits::LEASE_CALLS.passed_by(limits::LEASE_CALLS.most - room + count as usize)
+            })
         }
     }
 }

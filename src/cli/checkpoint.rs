@@ -58,10 +58,8 @@ impl Checkpoint {
     }
 
     fn add_shards(&mut self, index: &Path) -> Result<()> {
-        ensure!(
-            fs::metadata(index)?.len() <= HEADER_BYTES,
-            "it is over the limit of {HEADER_BYTES} bytes"
-        );
+        let size = fs::metadata(index)?.len();
+        ensure!(size <= HEADER_BYTES, "{size} is over the limit of {HEADER_BYTES} bytes");
         let text = fs::read_to_string(index)?;
         let Index { weight_map } = serde_json::from_str(text.trim_start_matches('\u{feff}'))?;
         let folder = index.parent().unwrap_or(Path::new(""));
@@ -122,7 +120,10 @@ fn read_header(file: &File) -> Result<(Metadata, u64)> {
         "it is a Git LFS pointer; fetch the file itself with `git lfs pull`"
     );
     let length = u64::from_le_bytes(length);
-    ensure!(length <= HEADER_BYTES, "it does not begin with a header's length");
+    ensure!(
+        length <= HEADER_BYTES,
+        "it does not begin with a header's length: {length} is over the limit of {HEADER_BYTES}"
+    );
     ensure!(
         8 + length <= file_size,
         "its header needs {length} bytes, but the file has {file_size}"

@@ -55,7 +55,9 @@ pub fn read_within(path: &Path, limit: Limit) -> Result<Vec<u8>> {
     File::open(path)
         .and_then(|file| file.take(limit.most as u64 + 1).read_to_end(&mut bytes))
         .with_context(|| format!("could not read {}", path.display()))?;
-    limit.check(bytes.len()).map_err(|_| limit.reached()).context(path.display().to_string())?;
+    // A pipe has no length.
+    let length = path.metadata().map_or(0, |file| file.len()).max(bytes.len() as u64);
+    limit.check(length).context(path.display().to_string())?;
     Ok(bytes)
 }
 

@@ -35,7 +35,12 @@ fn shortened(mut text: String) -> String {
 /// tonic's own refusals of a message, in npud's codes.
 fn undecodable(status: &Status) -> Option<Error> {
     match status.code() {
-        tonic::Code::OutOfRange => Some(limits::MESSAGE_BYTES.reached()),
+        tonic::Code::OutOfRange => {
+            // tonic gives the length only in its text, as the first number.
+            let length = status.message().split(' ').find_map(|word| word.parse::<u64>().ok());
+            let limit = limits::MESSAGE_BYTES;
+            Some(length.map_or_else(|| limit.reached(), |length| limit.passed_by(length)))
+        }
         tonic::Code::Internal if status.message().contains("decode") => {
             Some(Code::InvalidArgument.because("MALFORMED_MESSAGE", status.message()))
         }

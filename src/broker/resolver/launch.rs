@@ -178,7 +178,9 @@ impl Packer {
         // The runtime refuses an empty block, even for a kernel that takes nothing.
         call.block.resize(call.block.len().next_multiple_of(8).max(8), 0);
         if let Some(most) = path.most_argument_bytes().filter(|&most| call.block.len() > most) {
-            return Err(cannot_carry(path, format_args!("over {most} bytes of arguments")));
+            let size = call.block.len();
+            let error = cannot_carry(path, format_args!("{size} bytes of arguments, only {most}"));
+            return Err(error.with("value", size).with("limit", most));
         }
         call.runtime_writes_first_word =
             path == LaunchPath::Config && launch.function.symbol.takes_sync_address;

@@ -9,14 +9,14 @@ use std::time::Duration;
 use npud_proto::v1::{self as pb, address::Base, command::Kind};
 
 use super::Call;
-use super::fields::{duration, required};
+use super::fields::{check_bounds, duration, required};
 use crate::device::{Command, HostCopy, Marker, OpenChip, Place, Quorum};
 use crate::error::{Code, Error, Result};
 use crate::limits;
 
 impl Call {
     /// `stream_chip` is the chip of the stream that the command is for, if any.
-    pub(super) fn resolve(&self, kind: Kind, stream_chip: Option<&OpenChip>) -> Result<Command> {
+    pub fn resolve(&self, kind: Kind, stream_chip: Option<&OpenChip>) -> Result<Command> {
         stream_chip.map_or(Ok(()), |chip| self.peer.check_use(chip.id))?;
         Ok(match kind {
             Kind::Write(pb::WriteRequest { dst, data, .. }) => {
@@ -130,16 +130,6 @@ impl Call {
         check_bounds(field, offset, size, buffer.size)?;
         Ok(Place { buffer, offset })
     }
-}
-
-fn check_bounds(field: &str, offset: u64, size: u64, limit: u64) -> Result<()> {
-    if offset.checked_add(size).is_some_and(|end| end <= limit) {
-        return Ok(());
-    }
-    let message =
-        format!("`{field}`: {size} bytes at offset {offset} pass the end of a {limit}-byte buffer");
-    let error = Code::OutOfRange.because("OUT_OF_BOUNDS", message);
-    Err(error.with("offset", offset).with("size", size).with("limit", limit))
 }
 
 fn check_same_chip(one: &str, its: &OpenChip, other: &str, others: &OpenChip) -> Result<()> {
