@@ -10,6 +10,8 @@ mod cli;
 mod config;
 mod device;
 mod error;
+#[cfg(any(test, feature = "fuzz"))]
+pub mod fuzz;
 mod limits;
 mod logging;
 mod metrics;

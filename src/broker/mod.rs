@@ -23,7 +23,7 @@ mod kernel_object;
 mod kernels;
 mod lease;
 mod lifecycle;
-mod manifest;
+pub mod manifest;
 mod memory;
 mod notices;
 mod policy;

@@ -1,7 +1,7 @@
 //! The command line: a file for each subcommand.
 
 mod bench;
-mod checkpoint;
+pub mod checkpoint;
 mod deadline;
 mod demo;
 mod devices;
@@ -15,7 +15,7 @@ mod load;
 mod ls;
 mod manual;
 mod metrics;
-mod npy;
+pub mod npy;
 mod options;
 mod ps;
 mod run;

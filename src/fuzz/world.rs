@@ -1,0 +1,155 @@
+//! A broker on two simulated chips, with a client who holds one of everything, and a stranger.
+
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use npud_acl::{Acl, LaunchPath};
+use npud_proto::v1::{self as pb, address::Base, command::Kind};
+
+use super::{RUNTIME, SCRATCH};
+use crate::broker::{
+    Allowed, Broker, Call, Chips, Credentials, Policy, Right, Rule, Settings, Whom,
+};
+use crate::device::{Host, OpenChip};
+
+pub const HOST_BUFFER_BYTES: u64 = 300;
+const HEAP_BYTES: u64 = 512;
+const STRANGERS_BYTES: u64 = 1000;
+
+/// No two have the same size, so a size tells which one a command holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct KnownBuffer {
+    pub size: u64,
+    pub chip: u32,
+}
+
+pub struct World {
+    pub acl: Arc<Acl>,
+    pub client: Call,
+    stranger: Call,
+    pub buffers: Vec<(u64, KnownBuffer)>,
+    /// A freed buffer, the stranger's, and handles of other kinds.
+    pub wrong_handles: Vec<u64>,
+    strangers_buffer: u64,
+    pub host_buffer: u64,
+    pub team: u64,
+    /// Each with its chip.
+    pub functions: Vec<(u64, u32)>,
+    pub events: Vec<u64>,
+    pub streams: Vec<u64>,
+    pub chips: Vec<Arc<OpenChip>>,
+}
+
+pub static WORLD: LazyLock<World> = LazyLock::new(|| RUNTIME.block_on(World::new()));
+
+fn start_simulator() -> Arc<Acl> {
+    let dir = Some(SCRATCH.path().join("sim"));
+    let (devices, memory) = (Some(2), Some(256 << 20));
+    npud_sim::install(npud_sim::Config { dir, devices, memory, ..Default::default() }).unwrap();
+    Acl::init(npud_sim::functions()).unwrap()
+}
+
+fn start_broker(host: Host) -> Arc<Broker> {
+    let never = Duration::from_secs(1 << 30);
+    let settings = Settings {
+        launch_timeout: never,
+        launch_path: LaunchPath::best(&npud_sim::functions()),
+        profile_dir: None,
+        shared_memory: true,
+        lease_idle_time: never,
+        lease_grace_time: never,
+        chip_idle_time: never,
+        chip_stuck_time: never,
+        cann_dir: None,
+        simulator_dir: Default::default(),
+    };
+    let rule = Rule {
+        whom: Whom { others: true, ..Whom::default() },
+        gives: Allowed { rights: vec![Right::Launch], chips: Chips::ALL },
+    };
+    Broker::start(host, settings, Policy { rights: vec![rule], ..Policy::default() })
+}
+
+fn allocation(device: u32, size_bytes: u64) -> pb::AllocateRequest {
+    pb::AllocateRequest { device: Some(device), size_bytes, shareable: false }
+}
+
+impl World {
+    async fn new() -> Self {
+        let acl = start_simulator();
+        let (host, mut chips) = (Host::start(acl.clone()).unwrap(), Vec::new());
+        for chip in host.chips() {
+            chips.push(chip.open().await.unwrap());
+        }
+        let broker = start_broker(host);
+        let [client, stranger] = [60_001, 60_002].map(|uid| {
+            let (peer, _) = broker.admit(Credentials::local(uid, vec![], std::process::id(), None));
+            broker.call(peer, None, Default::default()).unwrap()
+        });
+        let team = client.join_team(pb::JoinTeamRequest {
+            name: Some("team".into()),
+            pe: Some(0),
+            pe_count: 1,
+            heap_bytes: HEAP_BYTES,
+            device: Some(0),
+            timeout: None,
+        });
+        let team = team.await.unwrap();
+        let mut world = Self {
+            strangers_buffer: stranger.allocate(allocation(0, STRANGERS_BYTES)).await.unwrap(),
+            host_buffer: client.allocate_host(allocation(0, HOST_BUFFER_BYTES)).await.unwrap().0,
+            buffers: vec![(team.heap, KnownBuffer { size: HEAP_BYTES, chip: 0 })],
+            wrong_handles: vec![],
+            functions: vec![],
+            events: vec![],
+            streams: vec![team.stream],
+            team: team.team,
+            acl,
+            client,
+            stranger,
+            chips,
+        };
+        world.furnish(0, &[3, 256, 70_000]).await;
+        world.furnish(1, &[255]).await;
+        let freed = world.client.allocate(allocation(0, 2000)).await.unwrap();
+        world.client.free(freed).unwrap();
+        world.wrong_handles = vec![0, freed, world.strangers_buffer, team.stream, u64::MAX];
+        world
+    }
+
+    async fn furnish(&mut self, chip: u32, sizes: &[u64]) {
+        let (client, device) = (&self.client, Some(chip));
+        for &size in sizes {
+            let handle = client.allocate(allocation(chip, size)).await.unwrap();
+            self.buffers.push((handle, KnownBuffer { size, chip }));
+        }
+        // None of these writes through its arguments, which nothing confines.
+        let binary = npud_sim::kernel_object_naming(&["nop", "fault", "twinless_mix_aic"]).into();
+        let request = pb::LoadModuleRequest { device, binary, sidecar_json: String::new() };
+        let module = client.load_module(request).await.unwrap();
+        self.functions.extend(module.functions.iter().map(|it| (it.function, chip)));
+        self.events.push(client.create_event(pb::CreateEventRequest { device }).await.unwrap());
+        let request = pb::CreateStreamRequest { device, ..Default::default() };
+        self.streams.push(client.create_stream(request).await.unwrap());
+    }
+
+    /// The buffer and offset that `address` names, if the client may reach `size` bytes there.
+    pub fn locate(&self, address: Option<pb::Address>, size: u64) -> Option<(KnownBuffer, u64)> {
+        let pb::Address { base, offset_bytes: offset } = address?;
+        let &(_, buffer) = match base? {
+            Base::Buffer(handle) => self.buffers.iter().find(|(known, _)| *known == handle)?,
+            Base::Heap(heap) if heap.team == self.team && heap.pe == 0 => &self.buffers[0],
+            Base::Heap(_) => return None,
+        };
+        (u128::from(offset) + u128::from(size) <= buffer.size.into()).then_some((buffer, offset))
+    }
+
+    pub async fn check_unharmed(&self) {
+        let base = Some(Base::Buffer(self.strangers_buffer));
+        let src = Some(pb::Address { base, offset_bytes: 0 });
+        let read = Kind::Read(pb::ReadRequest { src, size_bytes: STRANGERS_BYTES, stream: 0 });
+        let data = self.stranger.execute(read).await.unwrap().into_data();
+        assert!(data.iter().all(|&byte| byte == 0), "the stranger's buffer has changed");
+        assert_eq!(npud_sim::inspect::violations(&SCRATCH.path().join("sim")).unwrap(), [""; 0]);
+    }
+}
