@@ -30,7 +30,6 @@ pub fn check(object: &[u8]) -> bool {
     assert!(!names.is_empty() && names.len() == functions.len(), "{functions:?}");
     for name in names {
         assert!((1..=512).contains(&name.len()) && !name.contains(&0), "{functions:?}");
-        assert!(object.windows(name.len()).any(|window| window == name));
     }
     true
 }

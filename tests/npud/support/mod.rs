@@ -21,7 +21,7 @@ use npud_client::{Client, Device, ErrorKind, Function, Identity, Launch, Module}
 pub use proxy::proxy;
 pub use setup::{PROFILES, Setup, npud, on_both_back_ends, on_each_profile};
 pub use site::{Authority, Site};
-pub use system::{as_user, can_unshare, is_root};
+pub use system::{act_as_linux_4_19, as_user, can_unshare, is_root};
 
 /// Set for a second run of some tests, in which no daemon offers rings.
 pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";

@@ -83,7 +83,7 @@ impl Setup {
             system::limit_open_files(&mut command, limit);
         }
         if self.without_pidfds {
-            system::deny_pidfds(&mut command);
+            system::act_as_linux_4_19(&mut command);
         }
         command
             .env("NPUD_SIM_DIR", path("sim"))

@@ -60,9 +60,11 @@ pub fn fork_sleeper() -> i32 {
     }
 }
 
-/// Makes the command's process see a kernel from before pidfds.
-pub fn deny_pidfds(command: &mut tokio::process::Command) {
+/// Refuses the command's process, and its children, each newer system call and `SO_PEERPIDFD`.
+pub fn act_as_linux_4_19(command: &mut tokio::process::Command) {
     const SO_PEERPIDFD: u32 = 77;
+    /// The first that was added after it, on every architecture.
+    const PIDFD_SEND_SIGNAL: u32 = 424;
     let instruction =
         |code: u32, jt, jf, k| libc::sock_filter { code: code.try_into().unwrap(), jt, jf, k };
     let load = |offset| instruction(libc::BPF_LD | libc::BPF_W | libc::BPF_ABS, 0, 0, offset);
@@ -74,7 +76,7 @@ pub fn deny_pidfds(command: &mut tokio::process::Command) {
     };
     let mut filter = [
         load(0),
-        unless(libc::SYS_pidfd_open, 1),
+        instruction(libc::BPF_JMP | libc::BPF_JGE, 0, 1, PIDFD_SEND_SIGNAL),
         fail(libc::ENOSYS),
         unless(libc::SYS_getsockopt, 3),
         load(16 + 2 * 8),
