@@ -47,8 +47,9 @@ def tests() -> Iterator[str]:
     """Each `module::name` in a table's last column is a test."""
     for page in ["promises.md", "cann-coverage.md"]:
         cells = " ".join(re.findall(r"\|([^|]*)\|$", read(f"docs/{page}"), flags=re.MULTILINE))
-        for module, name in re.findall(r"`([a-z_]+)::(\w+)`", cells):
-            rust = read(f"tests/npud/{module}.rs", f"tests/npud/{module}/*.rs")
+        for module, name in re.findall(r"`([a-z_:]+)::(\w+)`", cells):
+            path = "tests/npud/" + module.replace("::", "/")
+            rust = read(f"{path}.rs", f"{path}/mod.rs")
             is_rust = re.search(rf"test\b.*\]\n(#.*\n)*(async )?fn {name}\(", rust)
             if not is_rust and f"def {name}(" not in read(f"client/python/tests/{module}.py"):
                 yield f"{page}: there is no test {module}::{name}"
