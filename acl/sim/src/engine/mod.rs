@@ -28,8 +28,6 @@ use crate::sys;
 
 /// How long a thread yields before it sleeps. Waking it costs more than most tasks do.
 const SPIN: Duration = Duration::from_micros(50);
-/// A stream that has had this many steps in a row is taken to have the chip to itself.
-const LONE_STEPS: u64 = 16;
 
 pub(crate) struct Engine {
     schedule: Mutex<Schedule>,
@@ -70,16 +68,14 @@ impl Engine {
     }
 
     fn run(&self, sim: &Sim, chip: u32) {
-        let (mut schedule, mut streak) = (self.schedule.lock(), (0, 0));
+        let mut schedule = self.schedule.lock();
         while !schedule.stopped {
             let Some((id, task)) = schedule.next() else {
                 self.idle(&mut schedule);
                 continue;
             };
-            streak = (id, if streak.0 == id { streak.1 + 1 } else { 0 });
-            let is_alone = streak.1 >= LONE_STEPS;
             let outcome = MutexGuard::unlocked(&mut schedule, || {
-                catch_unwind(AssertUnwindSafe(move || task.step(sim, chip, is_alone)))
+                catch_unwind(AssertUnwindSafe(move || task.step(sim, chip)))
                     .unwrap_or_else(|_| Err(failure!(RT_INTERNAL_ERROR, "the simulator panicked")))
             });
             if schedule.settle(id, outcome) {

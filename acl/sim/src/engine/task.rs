@@ -11,8 +11,6 @@ use crate::sim::Sim;
 
 /// The most bytes that one step moves, so that other streams get their turn.
 pub(crate) const STEP_BYTES: usize = 1 << 20;
-/// Of a copy, while no other stream wants a turn. `memcpy` is faster on such a piece.
-const LONE_STEP_BYTES: usize = 16 << 20;
 const KERNEL_TIMEOUT: Duration = Duration::from_secs(1091);
 
 /// Work holds addresses, not memory: as on hardware, nothing keeps its operands alive.
@@ -92,19 +90,14 @@ impl Task {
     }
 
     /// Runs one step. Gives the next stage and the pause before it, or `None` at the end.
-    pub(super) fn step(
-        &self,
-        sim: &Sim,
-        chip: u32,
-        is_alone: bool,
-    ) -> Result<Option<(Stage, Duration)>> {
+    pub(super) fn step(&self, sim: &Sim, chip: u32) -> Result<Option<(Stage, Duration)>> {
         let position = match self.stage {
             Stage::At(position) => position,
             Stage::Doomed => return Err(Failure::new(self.work.fault_code(), "injected fault")),
             Stage::Ending => return Ok(None),
             Stage::TimingOut => return Err(failure!(RT_AICORE_TIMEOUT, "a kernel timed out")),
         };
-        let step = self.run(sim, chip, position, is_alone);
+        let step = self.run(sim, chip, position);
         let step = step.map_err(|fault| fault.with_code(self.work.fault_code()))?;
         Ok(match step {
             Step::Done => None,
@@ -114,7 +107,7 @@ impl Task {
         })
     }
 
-    fn run(&self, sim: &Sim, chip: u32, done: usize, is_alone: bool) -> Result<Step> {
+    fn run(&self, sim: &Sim, chip: u32, done: usize) -> Result<Step> {
         // Pieces end on multiples of their size, so that whole pages stay whole.
         let piece = |to: usize, len: usize, size: usize| {
             let piece = (len - done).min(size - (to + done) % size);
@@ -124,11 +117,7 @@ impl Task {
         };
         match &self.work {
             &Work::Copy { to, from, len } => {
-                let (piece, next) = if is_alone {
-                    piece(0, len, LONE_STEP_BYTES)
-                } else {
-                    piece(to, len, STEP_BYTES)
-                };
+                let (piece, next) = piece(to, len, STEP_BYTES);
                 let source = sim.reach(chip, from + done, piece)?;
                 sim.reach(chip, to + done, piece)?.copy_from(&source);
                 Ok(next)
