@@ -138,9 +138,9 @@ impl Buffer {
             size_bytes: size,
             data: Bytes::new(),
         };
-        let frames = pieces
-            .flat_map(|piece| stream::iter(chunks(piece, framing::CHUNK_BYTES)))
-            .flat_map(|data| framing::chunk(framing::UPLOAD_DATA, data));
+        let pieces = pieces.flat_map(|piece| stream::iter(chunks(piece, framing::CHUNK_BYTES)));
+        let frames =
+            framing::joined(pieces).flat_map(|data| framing::chunk(framing::UPLOAD_DATA, data));
         let requests = framing::body(stream::iter([framing::message(&header)]).chain(frames));
         let responses = self.client().bulk_call(framing::UPLOAD_PATH, size, requests).await?;
         Ok(responses.try_for_each(async |pb::UploadResponse {}| Ok(())).await?)

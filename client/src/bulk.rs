@@ -10,7 +10,7 @@ use prost::Message;
 use tokio::sync::Mutex;
 use tonic::body::Body;
 use tonic::codegen::http::header::{CONTENT_TYPE, HeaderValue, TE};
-use tonic::codegen::http::{Method, Request, Uri};
+use tonic::codegen::http::{Method, Request, StatusCode, Uri};
 use tonic::metadata::GRPC_CONTENT_TYPE;
 use tonic::service::interceptor::InterceptedService;
 use tonic::{Code, Status};
@@ -95,10 +95,21 @@ impl Client {
         let response = transport.unwrap_or_else(|| self.0.transport.clone()).oneshot(request).await;
         let response = response.map_err(|error| Status::from_error(error.into()))?;
         match Status::from_header_map(response.headers()) {
+            None if !response.status().is_success() => Err(refused_by_a_proxy(response.status())),
             None => Ok(Messages::of_response(Body::new(response.into_body()))),
             // A response with no messages may have its status among its headers.
             Some(status) if status.code() == Code::Ok => Ok(Messages::of_request(Body::empty())),
             Some(status) => Err(status),
         }
     }
+}
+
+fn refused_by_a_proxy(status: StatusCode) -> Status {
+    let code = match status.as_u16() {
+        401 => Code::Unauthenticated,
+        403 => Code::PermissionDenied,
+        429 | 502..=504 => Code::Unavailable,
+        _ => Code::Unknown,
+    };
+    Status::new(code, format!("the answer was not gRPC, but HTTP's {status}"))
 }

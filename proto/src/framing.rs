@@ -6,7 +6,7 @@ use std::pin::Pin;
 use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, BufMut, Bytes, BytesMut};
-use futures_util::{Stream, StreamExt, stream};
+use futures_util::{FutureExt, Stream, StreamExt, stream};
 use http_body::{Body as _, Frame};
 use http_body_util::StreamBody;
 use prost::Message;
@@ -57,6 +57,23 @@ pub fn chunk(field: u32, data: Bytes) -> impl Stream<Item = Frame<Bytes>> {
         Some(data)
     };
     stream::iter([first.freeze()].into_iter().chain(lent).map(Frame::data))
+}
+
+/// Joins the small pieces that are ready, since HTTP/2 takes a flood of tiny frames for an attack.
+pub fn joined(pieces: impl Stream<Item = Bytes>) -> impl Stream<Item = Bytes> {
+    let mut pieces = Box::pin(pieces.peekable());
+    stream::poll_fn(move |context| {
+        let (mut small, is_small) = (BytesMut::new(), |it: &Bytes| it.len() < LEAST_LENT_BYTES);
+        while small.len() < LEAST_LENT_BYTES
+            && let Poll::Ready(Some(piece)) = pieces.as_mut().next_if(is_small).poll_unpin(context)
+        {
+            small.put(piece);
+        }
+        match small.is_empty() {
+            true => pieces.poll_next_unpin(context),
+            false => Poll::Ready(Some(small.freeze())),
+        }
+    })
 }
 
 /// The end of a response.
@@ -126,7 +143,11 @@ impl<M: Message + Default> Messages<M> {
                         "a message of {length} bytes is over the limit of {MAX_MESSAGE_BYTES}"
                     )));
                 }
-                _ => return Err(Status::unimplemented("npud takes no compressed messages")),
+                _ => {
+                    return Err(Status::internal(
+                        "could not decode a message marked as compressed",
+                    ));
+                }
             });
         }
         let Some(bytes) = self.length.and_then(|length| self.take(length)) else { return Ok(None) };
@@ -176,8 +197,6 @@ impl<M: Message + Default> Stream for Messages<M> {
 
 #[cfg(test)]
 mod tests {
-    use futures_util::FutureExt;
-
     use super::*;
     use crate::v1::{DownloadResponse, UploadRequest};
 
@@ -227,6 +246,17 @@ mod tests {
     }
 
     #[test]
+    fn small_pieces_are_joined_in_order_and_large_ones_pass() {
+        let data: Bytes = (0..=250).cycle().take(3 * LEAST_LENT_BYTES).collect();
+        let mut rest = data.clone();
+        let sizes = [1, 2, LEAST_LENT_BYTES].into_iter().chain([4; LEAST_LENT_BYTES / 4 + 1]);
+        let seen = all(joined(stream::iter(sizes.map(|size| rest.split_to(size)))));
+        let sizes: Vec<_> = seen.iter().map(Bytes::len).collect();
+        assert_eq!(sizes, [3, LEAST_LENT_BYTES, LEAST_LENT_BYTES, 4]);
+        assert_eq!(seen.concat(), data[..sizes.iter().sum()]);
+    }
+
+    #[test]
     fn a_broken_stream_ends_with_one_error() {
         let codes = |messages: Messages<DownloadResponse>| -> Vec<_> {
             all(messages).into_iter().map(|it| it.unwrap_err().code()).collect()
@@ -236,7 +266,7 @@ mod tests {
             (&[0, 0, 0, 0, 2, 10], Code::Internal),
             (&[0, 0, 0, 0, 2, 10, 9], Code::Internal),
             (&[0, 0, 0x40, 0, 1], Code::OutOfRange),
-            (&[1, 0, 0, 0, 0], Code::Unimplemented),
+            (&[1, 0, 0, 0, 0], Code::Internal),
         ] {
             assert_eq!(codes(Messages::of_request(in_frames(bytes, 2))), [code], "{bytes:?}");
         }

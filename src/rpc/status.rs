@@ -50,9 +50,6 @@ fn undecodable(status: &Status) -> Option<Error> {
 
 /// Why a stream of requests broke.
 pub fn broken_stream(status: Status) -> Error {
-    if status.code() == tonic::Code::Unimplemented {
-        return Code::Unimplemented.because("MALFORMED_MESSAGE", status.message());
-    }
     undecodable(&status).unwrap_or_else(|| Code::Cancelled.because("CANCELLED", status.message()))
 }
 

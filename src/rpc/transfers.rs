@@ -11,7 +11,7 @@ use npud_proto::v1::UploadResponse;
 use npud_proto::v1::memory_service_server::{MemoryServiceServer, SERVICE_NAME};
 use tonic::body::Body;
 use tonic::codegen::http::{self, header::CONTENT_TYPE};
-use tonic::metadata::GRPC_CONTENT_TYPE;
+use tonic::metadata::{GRPC_CONTENT_TYPE, MetadataValue};
 use tonic::server::NamedService;
 use tonic::{Request, Status};
 use tower::Service;
@@ -47,6 +47,12 @@ impl Service<http::Request<Body>> for MemoryService {
             framing::DOWNLOAD_PATH => false,
             _ => return MemoryServiceServer::from_arc(api).call(request),
         };
+        if request.headers().get("grpc-encoding").is_some_and(|encoding| encoding != "identity") {
+            let mut refusal = Status::unimplemented("npud takes no compressed messages");
+            let identity = MetadataValue::from_static("identity");
+            refusal.metadata_mut().insert("grpc-accept-encoding", identity);
+            return std::future::ready(Ok(refusal.into_http())).boxed();
+        }
         let request = Request::from_http(request);
         async move {
             let answer = match is_upload {
@@ -75,15 +81,17 @@ async fn download(caller: Caller<'_>, request: Body) -> Result<Body> {
     let request = Messages::of_request(request).try_next().await.map_err(broken_stream)?;
     let request = request.ok_or_else(|| Error::missing("src"))?;
     let chunks = caller.call()?.download(request).await?;
-    let frames = stream::unfold(Some(chunks), |chunks| async move {
-        let mut chunks = chunks?;
+    let frames = stream::unfold(Some((chunks, request.size_bytes)), |state| async move {
+        let (mut chunks, left) = state?;
         let status = match chunks.recv().await {
             Some(Ok(data)) => {
+                let left = left.saturating_sub(data.len() as u64);
                 let frames = framing::chunk(framing::DOWNLOAD_DATA, data);
-                return Some((frames.left_stream(), Some(chunks)));
+                return Some((frames.left_stream(), Some((chunks, left))));
             }
             Some(Err(error)) => error.into(),
-            None => Status::ok(""),
+            None if left == 0 => Status::ok(""),
+            None => Error::stopping().into(),
         };
         Some((stream::iter([framing::trailers(&status)]).right_stream(), None))
     });

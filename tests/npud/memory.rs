@@ -237,3 +237,19 @@ async fn a_generated_client_uploads_and_downloads_chunks_of_every_size() {
     memory.free(pb::FreeRequest { buffer }).await.unwrap();
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn an_upload_of_tiny_pieces_arrives_and_a_compressed_one_is_refused_whole() {
+    let daemon = Daemon::start().await;
+    let buffer = daemon.client().await.physical_device(0).allocate(2 * MIB).await.unwrap();
+    let data = Bytes::from(pattern(1, buffer.size()));
+    let pieces: Vec<_> = data.chunks(8).map(|piece| data.slice_ref(piece)).collect();
+    buffer.upload(0, buffer.size(), stream::iter(pieces)).await.unwrap();
+    assert_same(&buffer.read(0, buffer.size()).await.unwrap(), &data, "the pieces");
+
+    let mut request = tonic::Request::new(stream::empty::<pb::UploadRequest>());
+    request.metadata_mut().insert("grpc-encoding", "gzip".parse().unwrap());
+    let refusal = MemoryServiceClient::new(daemon.channel().await).upload(request).await;
+    assert_eq!(refusal.unwrap_err().code(), tonic::Code::Unimplemented);
+    daemon.stop().await;
+}
