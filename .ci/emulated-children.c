@@ -5,14 +5,20 @@
 #include <elf.h>
 #include <fcntl.h>
 #include <spawn.h>
+#include <stdarg.h>
 #include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 static __typeof__(execvp) *next_execvp;
 static __typeof__(posix_spawnp) *next_posix_spawnp;
 
-// Now, because the child of a fork may not call dlsym.
-__attribute__((constructor)) static void find_next(void) {
+__attribute__((constructor)) static void start(void) {
+  // The host's own programs cannot load this, and EMULATOR sets it again for the others.
+  unsetenv("LD_PRELOAD");
+  // Now, because the child of a fork may not call dlsym.
   next_execvp = dlsym(RTLD_NEXT, "execvp");
   next_posix_spawnp = dlsym(RTLD_NEXT, "posix_spawnp");
 }
@@ -53,4 +59,18 @@ int posix_spawnp(pid_t *pid, const char *file, const posix_spawn_file_actions_t 
                  const posix_spawnattr_t *attributes, char *const words[], char *const env[]) {
   char *command[count(words) + 2];
   return next_posix_spawnp(pid, rewrite(file, words, command), actions, attributes, command, env);
+}
+
+// qemu makes up /proc/self/stat, with the calling thread's start time. The simulator needs the process's.
+int open64(const char *path, int flags, ...) {
+  va_list rest;
+  va_start(rest, flags);
+  mode_t mode = va_arg(rest, mode_t);
+  va_end(rest);
+  char real[64];
+  if (strcmp(path, "/proc/self/stat") == 0) {
+    snprintf(real, sizeof real, "/proc/self/task/%d/stat", getpid());
+    path = real;
+  }
+  return openat(AT_FDCWD, path, flags, mode);
 }
