@@ -37,13 +37,23 @@ async fn start(setup: Setup) -> (Daemon, Channel) {
     (daemon, channel)
 }
 
-async fn stop(daemon: Daemon) {
+fn check_peak(daemon: &Daemon) {
     let status = daemon.proc_file("status");
     let peak = status.lines().find_map(|line| line.strip_prefix("VmHWM:")?.strip_suffix("kB"));
     let peak = 1024 * peak.unwrap().trim().parse::<u64>().unwrap();
     println!("the daemon's peak was {} MiB", peak / MIB);
     assert!(peak < PEAK_BYTES);
+}
+
+async fn stop(daemon: Daemon) {
+    check_peak(&daemon);
     daemon.stop().await;
+}
+
+/// For one that holds more than a debug build on a busy machine frees in the time that a stop has.
+async fn kill(mut daemon: Daemon) {
+    check_peak(&daemon);
+    daemon.kill().await;
 }
 
 /// The refusal names the value and the limit, for a person and for a program.

@@ -60,5 +60,5 @@ async fn handles_in_a_lease() {
     }
     edge(1 << 20, async |count| load(object_with_functions(count - 255 * 4096 - 1).into()).await)
         .await;
-    stop(daemon).await;
+    kill(daemon).await;
 }

@@ -42,7 +42,7 @@ async fn attachments_of_a_buffer() {
     let (daemon, channel) = start(Setup::default()).await;
     let request = pb::AttachRequest { buffer: allocate(&channel, 1).await, ..Default::default() };
     fill(32_768, async |_| ShareServiceClient::new(channel.clone()).attach(request).await).await;
-    stop(daemon).await;
+    kill(daemon).await;
 }
 
 #[tokio::test]
