@@ -192,6 +192,23 @@ impl Command {
             Self::Hold(_) | Self::Mark(_) | Self::Synchronize | Self::Refused(_) => None,
         }
     }
+
+    /// The buffers that its tasks on the device reach.
+    pub(super) fn buffers(&self) -> Vec<&Arc<Buffer>> {
+        match self {
+            Self::Write { dst: place, .. }
+            | Self::Read { src: place, .. }
+            | Self::Fill { dst: place, .. }
+            | Self::HostCopy(HostCopy { device: place, .. })
+            | Self::Reduce(place) => vec![&place.buffer],
+            Self::Put(put) => {
+                let copied = put.transfers.iter().flat_map(|it| [&it.dst, &it.src]);
+                copied.chain(put.writes.iter().map(|(dst, _)| dst)).map(|it| &it.buffer).collect()
+            }
+            Self::Launch(launch) => launch.buffers.iter().collect(),
+            _ => Vec::new(),
+        }
+    }
 }
 
 impl Output {

@@ -188,3 +188,21 @@ async fn nobody_can_publish_anothers_name_or_block_one_that_is_yet_to_come() {
     owner.must("publish job weights 4096 1").await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_copy_that_is_on_the_device_when_its_owner_dies_says_so() {
+    let daemon = Daemon::start().await;
+    let (mut owner, client) = (Actor::start(&daemon).await, daemon.client().await);
+    owner.must("publish job weights 65536 1").await;
+    let buffer = client.lookup(Name::new("job", "weights"), None).await.unwrap();
+    let device = client.physical_device(0);
+    let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
+    // The first read gets the stream its staging memory, so the second is queued at once.
+    stream.read(&buffer, 65_536).await.unwrap().await.unwrap();
+    stream.launch(kernels.sleep_ms(1000)).await.unwrap();
+    let mut read = stream.read(&buffer, 65_536).await.unwrap();
+    stays_pending(&mut read).await;
+    owner.kill().await;
+    refusal(stream.synchronize().await, ErrorKind::Aborted, "OWNER_GONE");
+    daemon.stop().await;
+}

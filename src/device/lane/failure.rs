@@ -1,13 +1,13 @@
 //! How a lane fails: what is stopped, who is blamed, and when they hear.
 
-use std::collections::VecDeque;
+use std::collections::{HashSet, VecDeque};
 use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
 use tokio::sync::oneshot;
 
 use super::{Lane, Reporter};
-use crate::device::{Command, Job, Reply};
+use crate::device::{BufferKind, Command, Job, Place, Reply};
 use crate::error::{Code, Error};
 use crate::trace::Activity;
 
@@ -46,6 +46,7 @@ impl Lane {
         if self.failure.is_some() {
             return;
         }
+        let error = self.dead_owner_behind(&error).unwrap_or(error);
         let counts = self.take_counts();
         self.meter.note_failure(&self.chip, &self.tenant, counts, &error);
         let head_started = self.head_started || matches!(blame, Blame::Head);
@@ -100,6 +101,20 @@ impl Lane {
             due,
         });
         self.failure = Some(error);
+    }
+
+    /// A task on a publication whose owner has died fails like any other, so each is tried.
+    fn dead_owner_behind(&self, error: &Error) -> Option<Error> {
+        if !["DEVICE_FAULT", "CANN_ERROR"].contains(&error.reason()) {
+            return None;
+        }
+        let (jobs, mut tried) = (self.issued.iter().chain(self.waiting.front()), HashSet::new());
+        jobs.flat_map(|job| job.command.buffers())
+            .filter(|buffer| buffer.kind == BufferKind::Published && tried.insert(buffer.address()))
+            .filter_map(|buffer| {
+                Place { buffer: buffer.clone(), offset: 0 }.read_now(&mut [0]).err()
+            })
+            .find(|cause| cause.reason() == "OWNER_GONE")
     }
 
     /// Tells the callers of a failure, if they have not been told.
