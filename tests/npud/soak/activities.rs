@@ -54,7 +54,7 @@ pub const ACTIVITIES: [Activity; 13] = [
     activity!(failing_kernel, 4),
     activity!(post, 10, is_in_last_round: true),
     activity!(read_a_post, 10),
-    activity!(map_the_board, 4, is_local_only: true, risks: &["LOCAL_CANN"]),
+    activity!(map_the_board, 4, is_local_only: true, is_in_last_round: true, risks: &["LOCAL_CANN"]),
     activity!(publish, 3, is_local_only: true, risks: &[
         "NAME_TAKEN", "OWNER_SILENT", "IMPORT_REFUSED", "STILL_IN_USE"
     ]),

@@ -8,8 +8,10 @@ mod crowd;
 mod footprint;
 mod trouble;
 
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use self::activities::ACTIVITIES;
 use self::crowd::Crowd;
 use self::footprint::Footprint;
 use self::trouble::Trouble;
@@ -36,12 +38,17 @@ async fn a_few_seconds_of_kills_stops_and_faults_harm_nothing() {
 #[ignore = "it takes 15 minutes"]
 async fn a_long_soak_stays_right_and_flat() {
     let length = setting::<humantime::Duration>("NPUD_TEST_SOAK");
-    let samples = soak(length.map_or(Duration::from_secs(15 * 60), Into::into)).await;
+    let (counts, samples) = soak(length.map_or(Duration::from_secs(15 * 60), Into::into)).await;
+    // Some errors are tolerated, so what always fails must be found here.
+    let activities = ACTIVITIES.iter().map(|activity| format!("did {}", activity.name));
+    for what in activities.chain(["faults hit".to_owned(), "resets".to_owned()]) {
+        assert!(counts.get(&what).is_some_and(|&count| count > 0), "none of: {what}");
+    }
     footprint::assert_flat(&samples, PARTS);
 }
 
-/// Gives the daemon's footprint at each tick.
-async fn soak(length: Duration) -> Vec<Footprint> {
+/// Gives how often each thing happened, and the daemon's footprint at each tick.
+async fn soak(length: Duration) -> (BTreeMap<String, u64>, Vec<Footprint>) {
     let setup = Setup::default()
         .env("NPUD_SIM_DEVICES", CHIPS)
         .env("NPUD_KEEPALIVE_TIME", humantime::format_duration(KEEPALIVE))
@@ -67,5 +74,6 @@ async fn soak(length: Duration) -> Vec<Footprint> {
 
     footprint::assert_returns_to(before, daemon, &admin).await;
     site.daemon.stop().await;
-    samples
+    let troubles = troubles.into_iter().map(|(what, count)| (what.to_owned(), count));
+    (troubles.chain(work).collect(), samples)
 }

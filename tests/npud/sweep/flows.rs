@@ -89,9 +89,13 @@ pub async fn stopped_kernels(trial: &Trial<'_>) -> Result<()> {
 
     let slow = Launch::new(&module.function("sleep_us")?, 1).arg(60_000_u64).arg(&buffer);
     let slow = slow.timeout(millis(1));
-    // A busy machine may not look before the kernel has ended.
-    let launch = async || client.launch(slow.clone()).await;
-    trial.step(async || launch().await.or_else(|it| expecting("KERNEL_TIMEOUT", Err(it)))).await?;
+    // A busy machine may not look before the kernel has ended, so it is tried until it times out.
+    let time_out = async || loop {
+        if let Err(error) = client.launch(slow.clone()).await {
+            return expecting("KERNEL_TIMEOUT", Err(error));
+        }
+    };
+    trial.step(time_out).await?;
     drop((slow, fault));
     buffer.free().await
 }

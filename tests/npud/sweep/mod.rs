@@ -60,7 +60,9 @@ async fn sweep(name: &str, flow: Flow, mut setups: Vec<Setup>) {
          {refused_releases} releases refused"
     );
     // How often a flow polls, or switches contexts, differs from run to run.
-    assert!(matches!(depth, Depth::Containing(_)) || 2 * hit > armed);
+    let is_one_case = matches!(&depth, Depth::Containing(text) if !text.is_empty());
+    assert!(armed > 0, "NPUD_TEST_SWEEP matches no fault of this flow");
+    assert!(is_one_case || 2 * hit > armed);
 }
 
 macro_rules! sweeps {
