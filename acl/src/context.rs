@@ -26,7 +26,8 @@ thread_local! {
 /// The context that CANN makes with a device. It alone holds nothing open by being current.
 struct DefaultContext {
     acl: Arc<Acl>,
-    handle: Raw,
+    /// One of the vendor's guides says that CANN need not give it out.
+    handle: Option<Raw>,
 }
 
 /// Lets go of the calling thread's context. Call it before a thread sleeps or ends.
@@ -36,8 +37,9 @@ struct DefaultContext {
 pub fn leave_context() {
     CURRENT.set(0);
     let Ok(Some(exit)) = EXIT.try_with(Cell::take) else { return };
+    let Some(handle) = exit.handle.as_ref().map(|handle| handle.0) else { return };
     // SAFETY: the device waits for this before it closes, and CANN checks the handle after that.
-    let leave = || unsafe { call!(exit.acl, aclrtSetCurrentContext(exit.handle.0)) };
+    let leave = || unsafe { call!(exit.acl, aclrtSetCurrentContext(handle)) };
     // Twice, since nothing may wake this thread for another try.
     if let Err(error) = leave().or_else(|_| leave()) {
         tracing::debug!(%error, "could not leave a context");
@@ -56,14 +58,19 @@ pub struct Device {
 impl Device {
     pub fn open(acl: &Arc<Acl>, id: UserId) -> Result<Arc<Self>> {
         leave_context();
-        let mut handle = ptr::null_mut();
-        // SAFETY: the output is a live local.
-        unsafe {
-            call!(acl, aclrtSetDevice(id.0))?;
-            call!(acl, aclrtGetCurrentContext(&mut handle))
-                .inspect_err(|_| report_release(call!(acl, aclrtResetDevice(id.0))))
-        }?;
-        let default_context = Arc::new(DefaultContext { acl: acl.clone(), handle: Raw(handle) });
+        // SAFETY: no pointers.
+        unsafe { call!(acl, aclrtSetDevice(id.0)) }?;
+        let current = || -> Result<Raw> {
+            let mut handle = ptr::null_mut();
+            // SAFETY: the output is a live local.
+            unsafe { call!(acl, aclrtGetCurrentContext(&mut handle)) }?;
+            Ok(Raw(handle))
+        };
+        // Twice, since there is no later chance.
+        let handle = current().or_else(|_| current()).inspect_err(|error| {
+            tracing::info!(%error, "no default context, so the chip may stay open until exit");
+        });
+        let default_context = Arc::new(DefaultContext { acl: acl.clone(), handle: handle.ok() });
         Ok(Arc::new(Self { acl: acl.clone(), id, default_context }))
     }
 }

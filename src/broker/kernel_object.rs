@@ -1,7 +1,7 @@
 //! Checks a compiled kernel object before CANN sees it. The vendor's loader runs inside the
 //! daemon, and accepts a wrong machine or a missing ELF header.
 
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
@@ -80,7 +80,7 @@ impl KernelObject {
         let sidecar = Sidecar::parse(sidecar)?;
         sidecar.check_hash(object)?;
 
-        let (mut seen, mut symbols, mut any_mixed) = (HashSet::new(), Vec::new(), false);
+        let (mut seen, mut symbols, mut any_mixed) = (HashMap::new(), Vec::new(), false);
         for &symbol in &names {
             // CANN takes the mark out wherever in the name it stands.
             let around_mark = MIX_MARKS.iter().find_map(|mark| symbol.rsplit_once(mark));
@@ -96,7 +96,17 @@ impl KernelObject {
             // Code for the cube or the vector cores alone is not mixed, whatever its name.
             let is_mixed =
                 around_mark.is_some() && !matches!(meta.kernel_type(), Some(2 | 3 | 6 | 7));
-            if seen.insert(name.clone()) {
+            // Two halves differ in nothing but the mark.
+            if let Some((other, its_parts)) = seen.insert(name.clone(), (symbol, around_mark)) {
+                if its_parts != around_mark {
+                    return Err(bad_object(format_args!(
+                        "{} and {} would both be the function {}",
+                        quoted(other),
+                        quoted(symbol),
+                        quoted(&name)
+                    )));
+                }
+            } else {
                 let tiling_key = || name.rsplit_once('_')?.1.parse().ok();
                 symbols.push(Symbol {
                     entry: meta.entry().or_else(tiling_key).unwrap_or(0),
@@ -114,6 +124,10 @@ impl KernelObject {
             _ => Magic::AiCore,
         });
         Ok(Self { magic, symbols })
+    }
+
+    pub fn stated_magic(sidecar: &str) -> Result<Option<Magic>> {
+        Sidecar::parse(sidecar)?.magic()
     }
 }
 
@@ -260,6 +274,16 @@ mod tests {
     fn half_of_a_function_with_no_name_is_refused() {
         let checked = KernelObject::check(&npud_sim::kernel_object_naming(&["_mix_aic"]), "");
         assert_eq!(checked.err().unwrap().reason(), "BAD_KERNEL_OBJECT");
+    }
+
+    #[test]
+    fn two_functions_that_would_share_a_name_are_refused() {
+        for names in
+            [["a_mix_aic_1", "a_1"], ["a_1", "a_1_mix_aiv"], ["a_mix_aic_1", "a_1_mix_aiv"]]
+        {
+            let checked = KernelObject::check(&npud_sim::kernel_object_naming(&names), "");
+            assert!(checked.err().unwrap().to_string().contains("would both be"), "{names:?}");
+        }
     }
 
     #[test]

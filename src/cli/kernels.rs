@@ -38,6 +38,7 @@ impl From<PathBuf> for ObjectFiles {
 impl ObjectFiles {
     pub fn read(&self) -> Result<(Vec<u8>, Option<String>)> {
         let object = read_within(&self.object, limits::MODULE_BYTES)?;
+        anyhow::ensure!(!object.is_empty(), "{} is empty", self.object.display());
         let beside = Some(self.object.with_extension("json"))
             .filter(|path| path.exists() && *path != self.object);
         let read = |path: PathBuf| {

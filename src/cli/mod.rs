@@ -120,7 +120,7 @@ pub fn run() -> ExitCode {
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),
         Command::Reset(args) => as_client(lifecycle::reset(args)),
         Command::Doctor(args) => as_client(doctor::run(args)),
-        Command::Selftest(args) => selftest::run(&args),
+        Command::Selftest(args) => selftest::run(args),
         Command::Metrics(daemon) => as_client(metrics::run(daemon)),
         Command::Load(args) => as_client(load::run(args)),
         Command::Ls(args) => as_client(ls::run(args)),

@@ -233,6 +233,7 @@ impl Chip {
         let open = state.open.take();
         drop(state);
         self.surroundings.links.unlink(self.id);
+        self.worker.send(worker::Message::LeaveContext);
         drop(open);
         self.state.lock().closing = false;
         tracing::info!(device = self.id, "closed");

@@ -30,14 +30,29 @@ const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
 const MESSAGES_PER_ROUND: usize = 64;
 
 pub enum Message {
-    RunAlone { chip: Arc<OpenChip>, tenant: Arc<Tenant>, job: Job },
-    OpenLane { lane: u64, tenant: Arc<Tenant>, queue: BorrowedQueue, slot: Slot },
+    RunAlone {
+        chip: Arc<OpenChip>,
+        tenant: Arc<Tenant>,
+        job: Job,
+    },
+    OpenLane {
+        lane: u64,
+        tenant: Arc<Tenant>,
+        queue: BorrowedQueue,
+        slot: Slot,
+    },
     Lane(u64, LaneMessage),
     EndTenant(u64, Error),
     Update(Update, oneshot::Sender<Result<()>>),
-    EndWaits { buffer: u64, range: std::ops::Range<u64>, cause: Error },
+    EndWaits {
+        buffer: u64,
+        range: std::ops::Range<u64>,
+        cause: Error,
+    },
     Wait(Wait, oneshot::Sender<Result<i32>>),
     Watch(Arc<dyn Feed>),
+    /// The chip is closing, and a busy worker would not leave by itself.
+    LeaveContext,
 }
 
 pub enum LaneMessage {
@@ -196,6 +211,7 @@ impl Worker {
             Message::EndWaits { buffer, range, cause } => self.waits.end(buffer, range, &cause),
             Message::Wait(wait, reply) => self.waits.add(wait, reply),
             Message::Watch(feed) => self.feeds.add(feed),
+            Message::LeaveContext => npud_acl::leave_context(),
         }
     }
 

@@ -93,8 +93,8 @@ async fn a_950_passes() {
 
 #[tokio::test]
 async fn a_310p_passes() {
-    let lacks = "registered-copies reduce atomic-reduce ipc-super-pod sync-address mixed-kernel \
-                 abort hung-kernel";
+    let lacks = "registered-copies reduce atomic-reduce ipc-reduce ipc-super-pod sync-address \
+                 mixed-kernel abort hung-kernel";
     passes_on("310P", &lacks.split(' ').collect::<Vec<_>>()).await;
 }
 
@@ -123,6 +123,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("ipc-whitelist", "aclrtIpcMemImportByKey:1:skip", "opened a name that does not list it"),
         ("ipc-whitelist", "aclrtIpcMemImportByKey:2:crash", "the second process ended"),
         ("ipc-streams", "aclrtMemcpyAsync:2:fault", "507013"),
+        ("ipc-reduce", "aclrtReduceAsync:1:skip", "the sum: byte 0"),
         ("ipc-size", "aclrtMemGetAddressRange:1:skip", "it tells 0 bytes"),
         ("ipc-new-name", "aclrtIpcMemClose:1:skip", "opened a destroyed name"),
         ("ipc-unmap", "aclrtIpcMemClose:1:skip", "can still read"),
@@ -141,9 +142,13 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("daemon-sharing", "aclrtIpcMemSetImportPid:1+:skip", "507899"),
         ("daemon-kernel", "aclrtLaunchKernelWithHostArgs:1+:skip", "the kernel's output"),
         ("abort", "aclrtStreamAbort:1:fail=507899", "507899"),
+        ("abort", "aclrtMemsetAsync:1+:skip", "a write before the abort"),
         ("hung-kernel", "aclrtLaunchKernelWithHostArgs:1:skip", "ended by itself"),
         ("fault-reported", "aclrtSynchronizeStream:1+:skip", "reports success"),
         ("fault-stops", "aclrtSetStreamFailureMode:1:skip", "an event behind the fault completed"),
+        ("fault-stops", "aclrtRecordEvent:1+:fail=507000", "another code than the fault"),
+        ("fault-stops", "aclrtMemcpyAsync:1+:fail=507000", "another code than the fault"),
+        ("fault-siblings", "aclrtMemsetAsync:1+:fail=507000", "507000"),
         ("fault-isolated", "aclrtLaunchKernelWithHostArgs:2:fault", "beside the failed stream"),
         ("lost-chip", "aclrtGetMemInfo:2:fail=507899", "would not take the chip for lost"),
     ];
@@ -164,7 +169,8 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
 #[tokio::test]
 async fn a_hang_and_a_crash_fail_their_own_checks_and_the_run_goes_on() {
     let folder = tempfile::tempdir().unwrap();
-    let args = "--sim --timeout 5s --only memory-figures,reduce,ipc-two-names,sync-address";
+    let args =
+        "--sim --disruptive --timeout 5s --only memory-figures,reduce,ipc-two-names,sync-address";
     let faults = "aclrtGetMemInfo:1:hang,aclrtReduceAsync:1:crash,aclrtIpcMemGetExportKey:2:fail=1";
     let run = Run::of(selftest(folder.path(), args).env("NPUD_SIM_FAULTS", faults)).await;
     assert_eq!(run.with("fail"), ["memory-figures", "reduce"]);
@@ -203,6 +209,8 @@ async fn a_loaded_library_runs_what_was_asked_for_and_the_report_says_the_rest()
     assert!(["launch-rt", "ipc-unmap", "daemon-sharing"].iter().all(|name| passed.contains(name)));
     assert_eq!(run.detail("peer-copy"), "needs --peer ID");
     assert_eq!(run.detail("fault-stops"), "needs --disruptive");
+    assert_eq!(run.detail("ipc-two-names"), "needs --disruptive");
+    assert!(run.detail("mixed-kernel").starts_with("needs --disruptive"));
     assert_eq!(run.detail("hung-kernel"), "needs --disruptive and --kernel FILE, with hang in it");
 
     let report = fs::read_to_string(path("bug")).unwrap();
@@ -218,6 +226,9 @@ async fn a_loaded_library_runs_what_was_asked_for_and_the_report_says_the_rest()
 async fn bad_options_are_named_before_any_chip_is_opened() {
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("text.o"), "text").unwrap();
+    fs::write(folder.path().join("empty.o"), "").unwrap();
+    fs::write(folder.path().join("k.o"), npud_sim::kernel_object()).unwrap();
+    fs::write(folder.path().join("k.json"), "{}").unwrap();
     for (args, cause) in [
         ("--cann-dir nowhere", "found no CANN"),
         ("--sim --device 7", "there is no chip 7; CANN sees [0, 1]"),
@@ -225,6 +236,11 @@ async fn bad_options_are_named_before_any_chip_is_opened() {
         ("--sim --kernel absent.o", "could not read absent.o"),
         ("--sim --kernel text.o", "text.o: not an Ascend kernel object"),
         ("--sim --report no/where", "could not write no/where"),
+        ("--sim --kernel empty.o", "empty.o is empty"),
+        ("--sim --kernel k.o --report ./k.o", "would overwrite k.o"),
+        ("--sim --kernel k.o --report k.json", "would overwrite k.json"),
+        ("--sim --kernel k.o --only kernel-cores", "need more options: kernel-cores"),
+        ("--sim --only abort", "need more options: abort"),
         ("--sim --only nothing", "invalid value"),
     ] {
         let mut command = selftest(folder.path(), args);
@@ -236,14 +252,66 @@ async fn bad_options_are_named_before_any_chip_is_opened() {
 }
 
 #[tokio::test]
-async fn an_interrupted_run_still_writes_its_report() {
+async fn the_variable_names_the_library_unless_a_flag_does() {
     let folder = tempfile::tempdir().unwrap();
-    let mut command = selftest(folder.path(), "--sim --only reopen --report bug");
-    command.env("NPUD_SIM_FAULTS", "aclrtSetDevice:1:hang");
-    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::null()).spawn().unwrap();
+    for (args, tried) in [("", "by-variable"), ("--cann-dir by-flag", "by-flag")] {
+        let run = Run::of(selftest(folder.path(), args).env("NPUD_CANN_DIR", "by-variable")).await;
+        assert!(run.detail("start").contains(tried), "{}", run.detail("start"));
+    }
+    let mut command = selftest(folder.path(), "--sim --only daemon-sharing");
+    Run::of(command.env("NPUD_CANN_DIR", "by-variable")).await.assert_none_failed();
+}
+
+#[tokio::test]
+async fn an_abort_that_finds_nothing_to_stop_does_not_pass() {
+    let folder = tempfile::tempdir().unwrap();
+    let mut command = selftest(folder.path(), "--sim --disruptive --only abort");
+    let faults = "aclrtMemcpyAsync:1+:skip,aclrtStreamAbort:1+:delay=500ms";
+    let run = Run::of(command.env("NPUD_SIM_FAULTS", faults)).await;
+    assert_eq!(run.with("unsupported"), ["abort"]);
+    assert!(run.detail("abort").starts_with("no verdict"));
+}
+
+#[tokio::test]
+async fn a_chip_that_is_not_taken_away_is_not_said_to_hang() {
+    let folder = tempfile::tempdir().unwrap();
+    let args = "--sim --await-loss --timeout 5s --only lost-chip";
+    let run = Run::of(&mut selftest(folder.path(), args)).await;
+    assert_eq!(run.detail("lost-chip"), "chip 0 was not taken away: it still works after 5s");
+}
+
+/// Interrupts `hung-kernel`. Gives the report, and what went to stderr.
+async fn interrupted(faults: &str) -> (String, String) {
+    let folder = tempfile::tempdir().unwrap();
+    let args = "--sim --disruptive --only hung-kernel,fault-stops --report bug";
+    let mut command = selftest(folder.path(), args);
+    command.env("NPUD_SIM_FAULTS", faults);
+    let mut child = command.stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
     let mut lines = BufReader::new(child.stdout.take().unwrap()).lines();
     assert!(lines.next_line().await.unwrap().unwrap().starts_with("pass        start"));
     kill_process(Pid::from_raw(child.id().unwrap().cast_signed()).unwrap(), Signal::INT).unwrap();
-    assert_eq!(child.wait().await.unwrap().code(), Some(1));
-    assert!(fs::read_to_string(folder.path().join("bug")).unwrap().contains("1 passed, 0 failed"));
+    let output = child.wait_with_output().await.unwrap();
+    assert_eq!(output.status.code(), Some(1));
+    let report = fs::read_to_string(folder.path().join("bug")).unwrap();
+    (report, String::from_utf8(output.stderr).unwrap())
+}
+
+#[tokio::test]
+async fn an_interrupted_run_still_writes_its_report() {
+    let (report, stderr) = interrupted("aclrtStreamAbort:2:hang").await;
+    for part in ["INTERRUPTED hung-kernel", "not run     fault-stops", "1 interrupted, 1 not run."]
+    {
+        assert!(report.contains(part), "{report}");
+    }
+    assert!(stderr.contains("The chip may need a reset"), "{stderr}");
+}
+
+#[tokio::test]
+async fn an_interrupted_check_has_time_to_end_its_kernel() {
+    let (report, stderr) = interrupted("aclrtStreamAbort:2:delay=1s").await;
+    assert!(
+        report.contains("pass        hung-kernel") && report.contains("1 not run."),
+        "{report}"
+    );
+    assert!(!stderr.contains("reset"), "{stderr}");
 }

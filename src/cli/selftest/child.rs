@@ -14,11 +14,34 @@ use super::checks::{self, Check, Need};
 use super::report::{Outcome, Verdict};
 use super::rig::{Rig, Unsupported};
 use super::second;
+use crate::cli::stop::StopSignals;
 use crate::text::printable;
 
 const OUTCOME: &str = "outcome.json";
 /// A process that is stuck in the driver does not end, even when it is killed.
 const DYING_TIME: Duration = Duration::from_secs(5);
+/// What an interrupted check gets to end by itself, so that it leaves no kernel running.
+const FINISHING_TIME: Duration = Duration::from_secs(5);
+
+pub struct Interruption {
+    signals: StopSignals,
+    pub has_come: bool,
+}
+
+impl Interruption {
+    pub fn catch() -> Result<Self> {
+        Ok(Self { signals: StopSignals::catch()?, has_come: false })
+    }
+
+    /// Ends a while after the first signal, or at the second.
+    async fn ends(&mut self, check: &Check) {
+        self.signals.received().await;
+        self.has_come = true;
+        let time = humantime::format_duration(FINISHING_TIME);
+        eprintln!("Giving {} up to {time} to finish. Interrupt again to kill it.", check.name);
+        let _ = timeout(FINISHING_TIME, self.signals.received()).await;
+    }
+}
 
 /// They are variables, so that a child's command line can be its parent's.
 #[derive(clap::Args)]
@@ -45,7 +68,11 @@ pub fn command(role: &str, folder: &Path) -> Result<Command> {
 }
 
 /// Runs a check in a process of its own. An error is the host's, never the library's.
-pub async fn run(check: &Check, args: &super::Args) -> Result<Outcome> {
+pub async fn run(
+    check: &Check,
+    args: &super::Args,
+    interruption: &mut Interruption,
+) -> Result<Outcome> {
     let folder = tempfile::Builder::new().prefix("npud-selftest-").tempdir();
     let folder = folder.context("could not make a temporary folder")?;
     let (log, simulator) = (folder.path().join("log"), folder.path().join("sim"));
@@ -64,14 +91,29 @@ pub async fn run(check: &Check, args: &super::Args) -> Result<Outcome> {
         .process_group(0)
         .kill_on_drop(true);
     let mut child = command.spawn().context("could not start a process")?;
-    let accident = match timeout(args.timeout, child.wait()).await {
-        Ok(status) => Some(status?)
+    // The user's time comes on top of the check's own.
+    let patience = args.timeout.saturating_mul(if talks_to_the_user { 2 } else { 1 });
+    let ended = tokio::select! {
+        ended = timeout(patience, child.wait()) => Some(ended),
+        () = interruption.ends(check) => None,
+    };
+    if !matches!(ended, Some(Ok(_))) {
+        let _ = timeout(DYING_TIME, child.kill()).await;
+        if check.needs.iter().any(|need| matches!(need, Need::Function(_))) {
+            eprintln!(
+                "{} was killed, perhaps with a kernel running. The chip may need a reset.",
+                check.name
+            );
+        }
+    }
+    let accident = match ended {
+        Some(Ok(status)) => Some(status?)
             .filter(|status| !status.success())
             .map(|status| format!("its process crashed, with {status}")),
-        Err(_) => {
-            let _ = timeout(DYING_TIME, child.kill()).await;
-            Some(format!("it hung: no end after {}", humantime::format_duration(args.timeout)))
+        Some(Err(_)) => {
+            Some(format!("it hung: no end after {}", humantime::format_duration(patience)))
         }
+        None => return Ok(Outcome::new(Verdict::Interrupted, "it was killed before its end")),
     };
     let told = fs::read(folder.path().join(OUTCOME)).ok();
     let mut outcome = match (told.and_then(|told| serde_json::from_slice(&told).ok()), accident) {

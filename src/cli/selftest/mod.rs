@@ -12,16 +12,17 @@ mod second;
 
 use std::fs::File;
 use std::io::{self, Write};
-use std::path::PathBuf;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 
 use self::checks::{COPY, Check, HANG, MIXED_COPY, Need};
+use self::child::Interruption;
 use self::objects::Objects;
 use self::report::{Outcome, Report, Verdict};
-use super::stop::StopSignals;
 use super::table;
 
 #[derive(clap::Args)]
@@ -29,7 +30,8 @@ pub struct Args {
     /// Try the simulator, with its built-in kernels
     #[arg(long, conflicts_with = "cann_dir")]
     sim: bool,
-    /// CANN's toolkit folder, or its lib64 [default: the usual install places]
+    /// CANN's toolkit folder, or its lib64 [default: NPUD_CANN_DIR, or the usual install places;
+    /// the config file is not read]
     #[arg(long, value_name = "DIR")]
     cann_dir: Option<PathBuf>,
     /// The chip's physical id [default: the first chip]
@@ -41,7 +43,8 @@ pub struct Args {
     #[arg(long, value_name = "FILE", help = format!(
         "A kernel object, compiled for this chip. Any will do for the loading checks; the others \
          launch {COPY}(out, src, n), {MIXED_COPY} (the same as a mixed kernel) and {HANG}(unused), \
-         whose arguments have 8 bytes each. Can be repeated"
+         whose arguments have 8 bytes each. Any launch may fault, even without --disruptive. \
+         Can be repeated"
     ))]
     kernel: Vec<PathBuf>,
     /// Also run the checks that fault, hang or fill the chip, and so may disturb its other users
@@ -50,7 +53,7 @@ pub struct Args {
     /// Also run the check that waits for you to take the chip away, as by a reset
     #[arg(long)]
     await_loss: bool,
-    /// Run only these checks
+    /// Run only these checks, and fail if one is skipped
     #[arg(long, value_delimiter = ',', value_name = "NAME,...", value_parser = check_names())]
     only: Vec<String>,
     /// How long a check may take before it counts as hung
@@ -70,23 +73,20 @@ fn check_names() -> PossibleValuesParser {
     PossibleValuesParser::new(checks::all().map(|it| PossibleValue::new(it.name).help(it.claim)))
 }
 
-pub fn run(args: &Args) -> Result<()> {
-    child::play(args).unwrap_or_else(|| super::as_client(supervise(args)))
+pub fn run(mut args: Args) -> Result<()> {
+    if args.cann_dir.is_none() && !args.sim {
+        let named = std::env::var_os("NPUD_CANN_DIR").filter(|folder| !folder.is_empty());
+        args.cann_dir = named.map(PathBuf::from);
+    }
+    child::play(&args).unwrap_or_else(|| super::as_client(supervise(&args)))
 }
 
 async fn supervise(args: &Args) -> Result<()> {
     let objects = Objects::read(args)?;
     // Before the checks, which take minutes.
-    let create = |path: &PathBuf| {
-        File::create(path).with_context(|| format!("could not write {}", path.display()))
-    };
-    let file = args.report.as_ref().map(create).transpose()?;
-    let mut stop = StopSignals::catch()?;
+    let file = args.report.as_ref().map(|path| create_report(path, &args.kernel)).transpose()?;
     let mut report = Report::default();
-    let ended = tokio::select! {
-        ended = run_checks(args, &objects, &mut report) => ended,
-        () = stop.received() => Err(anyhow::anyhow!("interrupted")),
-    };
+    let ended = run_checks(args, &objects, &mut report).await;
     if let Some(mut file) = file {
         report.write_for_a_bug(&mut file).context("could not write the report")?;
     }
@@ -94,16 +94,37 @@ async fn supervise(args: &Args) -> Result<()> {
     ended?;
     let failed: Vec<_> = report.with(Verdict::Fail).collect();
     ensure!(failed.is_empty(), "these checks failed: {}", failed.join(", "));
+    let skipped: Vec<_> = report.with(Verdict::Skipped).collect();
+    ensure!(
+        args.only.is_empty() || skipped.is_empty(),
+        "--only names checks that need more options: {}",
+        skipped.join(", ")
+    );
     Ok(())
 }
 
+fn create_report(path: &Path, kernels: &[PathBuf]) -> Result<File> {
+    let identity = |path: &Path| path.metadata().ok().map(|file| (file.dev(), file.ino()));
+    let mut inputs = kernels.iter().flat_map(|it| [it.clone(), it.with_extension("json")]);
+    // A new file would be taken for the sidecar, too.
+    let is_report = |input: &PathBuf| {
+        input == path || identity(input).is_some_and(|input| Some(input) == identity(path))
+    };
+    if let Some(input) = inputs.find(is_report) {
+        bail!("--report would overwrite {}, which --kernel reads", input.display());
+    }
+    File::create(path).with_context(|| format!("could not write {}", path.display()))
+}
+
 async fn run_checks(args: &Args, objects: &Objects, report: &mut Report) -> Result<()> {
+    let mut interruption = Interruption::catch()?;
     let is_wanted =
         |check: &&Check| args.only.is_empty() || args.only.iter().any(|name| name == check.name);
     for check in checks::all().filter(|it| it.name == checks::START || is_wanted(it)) {
         let outcome = match lacking_options(check, args, objects) {
             Some(options) => Outcome::new(Verdict::Skipped, format!("needs {options}")),
-            None => child::run(check, args).await?,
+            None if interruption.has_come => Outcome::new(Verdict::NotRun, ""),
+            None => child::run(check, args, &mut interruption).await?,
         };
         let cannot_go_on = check.name == checks::START && outcome.verdict == Verdict::Fail;
         let entry = report.add(check, outcome);
@@ -114,6 +135,7 @@ async fn run_checks(args: &Args, objects: &Objects, report: &mut Report) -> Resu
             bail!("no other check can run: {}", entry.detail);
         }
     }
+    ensure!(!interruption.has_come, "interrupted");
     Ok(())
 }
 
@@ -123,8 +145,8 @@ fn lacking_options(check: &Check, args: &Args, objects: &Objects) -> Option<Stri
         Need::Loss => (!args.await_loss).then(|| "--await-loss".to_owned()),
         Need::Peer => args.peer.is_none().then(|| "--peer ID".to_owned()),
         Need::Object => objects.is_empty().then(|| "--kernel FILE".to_owned()),
-        Need::Sidecar => (!objects.iter().any(|object| object.sidecar.is_some()))
-            .then(|| "--kernel FILE, with its .json beside it".to_owned()),
+        Need::Sidecar => (!objects.iter().any(|object| object.has_stated_magic))
+            .then(|| "--kernel FILE, with a .json beside it that has a magic".to_owned()),
         Need::Function(name) => {
             objects.find(name).is_err().then(|| format!("--kernel FILE, with {name} in it"))
         }

@@ -17,13 +17,16 @@ pub struct Object {
     pub name: String,
     pub bytes: Vec<u8>,
     pub sidecar: Option<String>,
+    pub has_stated_magic: bool,
     pub checked: KernelObject,
 }
 
 impl Object {
     fn new(name: String, (bytes, sidecar): (Vec<u8>, Option<String>)) -> Result<Self> {
-        let checked = KernelObject::check(&bytes, sidecar.as_deref().unwrap_or_default());
-        Ok(Self { checked: checked.context(name.clone())?, name, bytes, sidecar })
+        let text = sidecar.as_deref().unwrap_or_default();
+        let checked = KernelObject::check(&bytes, text).context(name.clone())?;
+        let has_stated_magic = KernelObject::stated_magic(text)?.is_some();
+        Ok(Self { name, bytes, sidecar, has_stated_magic, checked })
     }
 
     /// As in the daemon, the bytes are gone by the time that a kernel is looked up.

@@ -10,13 +10,16 @@ use super::checks::Check;
 use crate::text::printable;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
+#[serde(rename_all = "kebab-case")]
 pub enum Verdict {
     Pass,
     Fail,
     /// This chip or this CANN does not do it, and the daemon does without.
     Unsupported,
     Skipped,
+    Interrupted,
+    /// An interruption came first.
+    NotRun,
 }
 
 /// Versions and the like, each after its name.
@@ -50,6 +53,8 @@ impl Display for Entry {
             Verdict::Fail => "FAIL",
             Verdict::Unsupported => "unsupported",
             Verdict::Skipped => "skipped",
+            Verdict::Interrupted => "INTERRUPTED",
+            Verdict::NotRun => "not run",
         };
         write!(formatter, "{result:<12}{:<20}{}", self.name, self.claim)?;
         match self.detail.as_str() {
@@ -99,7 +104,14 @@ impl Report {
         let [passed, failed, unsupported, skipped] =
             [Verdict::Pass, Verdict::Fail, Verdict::Unsupported, Verdict::Skipped]
                 .map(|verdict| self.with(verdict).count());
-        format!("{passed} passed, {failed} failed, {unsupported} unsupported, {skipped} skipped.")
+        let unfinished =
+            match [Verdict::Interrupted, Verdict::NotRun].map(|it| self.with(it).count()) {
+                [0, 0] => String::new(),
+                [interrupted, not_run] => format!(", {interrupted} interrupted, {not_run} not run"),
+            };
+        format!(
+            "{passed} passed, {failed} failed, {unsupported} unsupported, {skipped} skipped{unfinished}."
+        )
     }
 
     pub fn write_for_a_bug(&self, output: &mut impl Write) -> io::Result<()> {

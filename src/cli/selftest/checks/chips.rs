@@ -20,7 +20,7 @@ pub const CHECKS: &[Check] = &[
     check(START, "The library starts, has the functions that npud needs, and lists chips.", start),
     check("ids", "A physical id names the same chip in a process that sees only that chip.", ids),
     check("bare-tgid", "In the host's pid namespace, a process's bare TGID is its pid.", bare_tgid),
-    check("reopen", "A process can close a chip and open it again.", reopen),
+    check("reopen", "A chip that a process has reset works when it is opened again.", reopen),
     check(
         "peer-copy",
         "With peer access on, any stream copies to and from the other chip.",
@@ -29,7 +29,7 @@ pub const CHECKS: &[Check] = &[
     .needing(&[Need::Peer]),
     check(
         "compute-group",
-        "A group that one context selects serves later streams of the others.",
+        "One context can select a group, and later streams of the others work.",
         compute_group,
     ),
     check(

@@ -1,7 +1,7 @@
 //! Aborts, kernels that fault or hang, and a chip that goes away.
 
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, Result, bail, ensure};
 use npud_acl::{Context, DeviceMemory, Event, EventKind, Pages, Stream, StreamConfig};
@@ -52,20 +52,30 @@ pub const CHECKS: &[Check] = &[
 const SETTLING_TIME: Duration = Duration::from_millis(100);
 
 fn abort(rig: &Rig) -> Result<String> {
+    const WRITES: u8 = 100;
     let root = rig.open()?;
-    let (word, backlog) = (holding(&root, &[0; 64], Pages::Any)?, Backlog::new(&root)?);
-    let mut stream = stream(&root)?;
-    for value in 1..=100 {
-        backlog.queue(&mut stream, 1)?;
-        stream.fill(word.range(0, 64)?, value)?;
+    let (word, backlog) = (holding(&root, &[0xFF; 64], Pages::Any)?, Backlog::new(&root)?);
+    // An abort that finds nothing left to stop shows nothing.
+    for copies in [1, 4, 16] {
+        let mut stream = stream(&root)?;
+        stream.fill(word.range(0, 64)?, 0)?;
+        drain(&mut stream)?;
+        holds("a write before the abort", &word, &[0; 64])?;
+        for value in 1..=WRITES {
+            backlog.queue(&mut stream, copies)?;
+            stream.fill(word.range(0, 64)?, value)?;
+        }
+        stream.abort().optional()?;
+        let at_return = read(&word, 0, 64)?;
+        std::thread::sleep(SETTLING_TIME);
+        holds("what the stream had written when the abort returned", &word, &at_return)?;
+        drop(stream);
+        if at_return[0] < WRITES {
+            chips::works(&root)?;
+            return Ok(format!("{} of {WRITES} writes had run", at_return[0]));
+        }
     }
-    stream.abort().optional()?;
-    let at_return = read(&word, 0, 64)?;
-    std::thread::sleep(SETTLING_TIME);
-    holds("what the stream had written when the abort returned", &word, &at_return)?;
-    drop(stream);
-    chips::works(&root)?;
-    Ok(format!("{} of 100 writes had run", at_return[0]))
+    unsupported("no verdict: every write had run when the abort returned, in each of 3 tries")
 }
 
 fn hung(rig: &Rig) -> Result<String> {
@@ -99,6 +109,8 @@ struct Fault {
     _copy: Loaded,
     /// The task behind the kernel would set it to ones.
     witness: DeviceMemory,
+    /// The errors of calls behind the kernel. Only the fault itself excuses one.
+    refusals: Vec<npud_acl::Error>,
 }
 
 impl Fault {
@@ -110,21 +122,31 @@ impl Fault {
     ) -> Result<(Self, Option<Event>)> {
         let (copy, witness) =
             (Loaded::by_best_path(rig, root, COPY)?, holding(root, &[0; 64], Pages::Any)?);
-        let marker = Event::new(stream.context(), EventKind::Progress).ok();
+        let marker = match Event::new(stream.context(), EventKind::Progress) {
+            Err(error) if error.is_unsupported() => None,
+            marker => Some(marker?),
+        };
         stream.staging()?.write(4096, &[1; 64])?;
         copy.launch(&mut stream, &mut copy.call(&[0, witness.address(), 64]), 0)?;
         // A stream that has stopped already takes no more.
-        let _ = stream.upload(witness.range(0, 64)?, 4096);
-        let marker = marker.filter(|marker| stream.record(marker).is_ok());
-        Ok((Self { stream, _copy: copy, witness }, marker))
+        let mut refusals = Vec::from_iter(stream.upload(witness.range(0, 64)?, 4096).err());
+        let marker = marker
+            .filter(|marker| stream.record(marker).map_err(|error| refusals.push(error)).is_ok());
+        Ok((Self { stream, _copy: copy, witness, refusals }, marker))
     }
 
-    fn wait(&mut self) -> Result<String> {
-        let Err(error) = drain(&mut self.stream).map_err(Error::fault) else {
+    fn wait(&mut self) -> Result<npud_acl::Error> {
+        let Err(fault) = drain(&mut self.stream) else {
             bail!("a kernel wrote to the null address, and its stream reports success");
         };
+        let error = Error::fault(fault.clone());
         ensure!(error.reason() == "DEVICE_FAULT", "npud takes it for {}: {error}", error.reason());
-        Ok(error.to_string())
+        match self.refusals.iter().find(|refusal| refusal.code() != fault.code()) {
+            Some(other) => {
+                bail!("a call behind the fault has another code than the fault: {other}")
+            }
+            None => Ok(fault),
+        }
     }
 }
 
@@ -144,7 +166,8 @@ fn stopping_stream(root: &Context) -> Result<Stream> {
 
 fn reported(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
-    Fault::provoke(rig, &root, plain_stream(&root, StreamConfig::default())?)?.0.wait()
+    let (mut fault, _) = Fault::provoke(rig, &root, plain_stream(&root, StreamConfig::default())?)?;
+    Ok(fault.wait()?.to_string())
 }
 
 fn stops(rig: &Rig) -> Result<String> {
@@ -152,7 +175,8 @@ fn stops(rig: &Rig) -> Result<String> {
     let (mut fault, marker) = Fault::provoke(rig, &root, stopping_stream(&root)?)?;
     // The daemon polls nothing but the oldest marker, so that must tell of the fault.
     if let Some(marker) = marker {
-        ensure!(until(|| marker.poll()).is_err(), "an event behind the fault completed");
+        let refusal = until(|| marker.poll()).err();
+        fault.refusals.push(refusal.context("an event behind the fault completed")?);
     }
     fault.wait()?;
     std::thread::sleep(SETTLING_TIME);
@@ -182,11 +206,15 @@ fn siblings(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     let (word, stream) = (holding(&root, &[0; 64], Pages::Any)?, stopping_stream(&root)?);
     let mut sibling = Stream::new(stream.context(), StreamConfig::default())?;
+    sibling.fill(word.range(0, 64)?, 1)?;
+    drain(&mut sibling)?;
+    holds("the other stream's write before the fault", &word, &[1; 64])?;
     let (mut fault, _) = Fault::provoke(rig, &root, stream)?;
-    fault.wait()?;
-    match sibling.fill(word.range(0, 64)?, 1).and_then(|()| drain(&mut sibling)) {
+    let code = fault.wait()?.code();
+    match sibling.fill(word.range(0, 64)?, 2).and_then(|()| drain(&mut sibling)) {
         Ok(()) => unsupported("another stream of the context went on working"),
-        Err(_) => Ok(String::new()),
+        Err(error) if error.code() == code => Ok(String::new()),
+        Err(error) => unsupported(format!("another stream failed with another code: {error}")),
     }
 }
 
@@ -194,11 +222,16 @@ fn lost(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     probe(&root)?;
     let (chip, time) = (rig.acl()?.physical_id(rig.chip()?)?, rig.args.timeout);
-    eprintln!("Take chip {chip} away now. You have {}.", humantime::format_duration(time));
+    let (start, shown) = (Instant::now(), humantime::format_duration(time));
+    eprintln!("Take chip {chip} away now. You have {shown}.");
     let error = loop {
         if let Err(error) = root.memory_info().map_err(Error::from).and_then(|_| probe(&root)) {
             break error;
         }
+        ensure!(
+            start.elapsed() < time,
+            "chip {chip} was not taken away: it still works after {shown}"
+        );
         std::thread::sleep(SETTLING_TIME);
     };
     rig.tolerate_failed_releases();

@@ -51,7 +51,7 @@ pub const CHECKS: &[Check] = &[
         "Only aclrtLaunchKernelWithConfig puts the sync address first by itself.",
         mixed,
     )
-    .needing(&[Need::Function(MIXED_COPY)]),
+    .needing(&[Need::Consent, Need::Function(MIXED_COPY)]),
 ];
 
 /// A kernel that was loaded in the root context, and is launched as the daemon would.

@@ -7,7 +7,7 @@ use anyhow::{Result, bail, ensure};
 use npud_acl::code::RT_DRV_INTERNAL_ERROR;
 use npud_acl::{Context, DeviceAttribute, DeviceMemory, Export, IpcName, Pages};
 
-use super::{Check, check, chips};
+use super::{Check, Need, check, chips};
 use crate::cli::selftest::rig::*;
 use crate::cli::selftest::second::{Refusal, Request, Second};
 
@@ -18,6 +18,7 @@ pub const CHECKS: &[Check] = &[
         whitelist,
     ),
     check("ipc-streams", "Any stream of the importer can use an import.", streams),
+    check("ipc-reduce", "An importer's int32 reduce adds to the exporter's memory.", reduce),
     check("ipc-size", "The library tells how many bytes an import maps.", size),
     check(
         "ipc-new-name",
@@ -36,7 +37,9 @@ pub const CHECKS: &[Check] = &[
         exporter_death,
     ),
     check("ipc-super-pod", "An entry by SDID admits a process of the same server.", super_pod),
-    check("ipc-two-names", "One range can have two names at once.", two_names).disputed(),
+    check("ipc-two-names", "One range can have two names at once.", two_names)
+        .needing(&[Need::Consent])
+        .disputed(),
 ];
 
 const SIZE: usize = 4096;
@@ -131,6 +134,17 @@ fn streams(rig: &Rig) -> Result<String> {
     drain(&mut stream)?;
     let expected = [&[0xC3; 64], &pattern(1, SIZE)[64..]].concat();
     holds("the copy from the import", &own, &expected).map(|()| String::new())
+}
+
+fn reduce(rig: &Rig) -> Result<String> {
+    let borrowed = Borrowed::new(rig)?;
+    let Borrowed { memory, root, .. } = &borrowed;
+    let (addend, mut stream) = (holding(root, &2_i32.to_le_bytes(), Pages::Any)?, stream(root)?);
+    memory.write(0, &40_i32.to_le_bytes())?;
+    stream.add_i32(memory.range(0, 4)?, addend.range(0, 4)?).optional()?;
+    drain(&mut stream)?;
+    let expected = [&42_i32.to_le_bytes(), &pattern(1, SIZE)[4..]].concat();
+    holds("the sum", memory, &expected).map(|()| String::new())
 }
 
 fn size(rig: &Rig) -> Result<String> {
