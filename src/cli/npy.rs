@@ -30,7 +30,7 @@ const TYPES: [(&str, &str); 12] = [
 ];
 
 /// An array's type and shape.
-#[derive(Clone)]
+#[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
     dtype: DType,
     shape: Vec<u64>,
@@ -129,6 +129,8 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     ensure!(size <= HEADER_BYTES, "its header's {size} bytes are over the limit of {HEADER_BYTES}");
     let mut text = vec![0; size];
     file.read_exact(&mut text).context("its header is cut short")?;
+    // It is the one escape that can hold a quote, and so hide brackets. NumPy never writes it.
+    ensure!(!text.windows(3).any(|it| it == br"\N{"), "its header has a named Unicode escape");
     let depth = nesting(&text);
     ensure!(depth <= NESTING, "its header nests {depth} deep, over the limit of {NESTING}");
     if let Ok(Value::Dict(entries)) = String::from_utf8_lossy(&text).trim_end().parse() {
@@ -208,6 +210,12 @@ mod tests {
         assert_eq!(read(record, "()", 200).unwrap().dtype().num_bytes(), Some(24));
         let hidden = "[']',".repeat(60) + &"]".repeat(60);
         assert!(read(&hidden, "()", 500).err().unwrap().contains("nests 61 deep"));
+        let escaped = format!(r"'\N{{'}}', 'x': {}{}", "[".repeat(60), "]".repeat(60));
+        assert!(read(&escaped, "()", 500).err().unwrap().contains("named Unicode escape"));
+        let at_the_limit = "[('a', [('b', '<f4', (2,))])]";
+        assert!(read(at_the_limit, "()", 200).is_ok());
+        let over = read(&format!("[{at_the_limit}]"), "()", 200);
+        assert!(over.err().unwrap().contains("nests 7 deep"));
     }
 
     #[test]

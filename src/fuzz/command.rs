@@ -41,7 +41,11 @@ pub fn check(input: &[u8]) -> bool {
             check_launch(request, launch);
         }
         // A retry of what the other target has run.
-        (Kind::Signal(_) | Kind::PutSignal(_), Command::Synchronize) => {}
+        (
+            Kind::Signal(pb::SignalRequest { request_id, .. })
+            | Kind::PutSignal(pb::PutSignalRequest { request_id, .. }),
+            Command::Synchronize,
+        ) => assert_ne!(request_id, ""),
         _ => {
             let mut actual = actual_reach(&command);
             for reach in [&mut allowed, &mut actual] {

@@ -65,9 +65,11 @@ pub fn check_sidecar(input: &[u8]) -> bool {
     let verdict = summary(&OBJECT, &text);
     let from_windows = format!("\u{feff}{}\r\n", text.replace('\n', "\r\n"));
     assert_eq!(summary(&OBJECT, &from_windows), verdict);
-    if verdict.is_some()
-        && let Ok(sidecar) = serde_json::from_str::<Value>(&text)
-    {
+    let text = text.trim_start_matches('\u{feff}').trim();
+    if verdict.is_some() && !text.is_empty() {
+        // Its strings and numbers are read only where they are needed, so not all fit a `Value`.
+        serde_json::from_str::<serde::de::IgnoredAny>(text).unwrap();
+        let Ok(sidecar) = serde_json::from_str::<Value>(text) else { return true };
         assert!(sidecar.is_object(), "{sidecar}");
         let stated = sidecar["sha256"].as_str().unwrap_or_default().trim().to_lowercase();
         assert!(stated.is_empty() || stated == hash(), "{sidecar}");

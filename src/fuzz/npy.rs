@@ -16,10 +16,10 @@ pub fn check(input: &[u8]) -> bool {
         [data_bytes, header @ ..] => npy_file(header, *data_bytes),
     };
     let Ok((layout, data)) = npy::load(&scratch_file("in.npy", &contents)) else { return false };
-    assert!(contents.ends_with(&data) && layout.size_bytes().unwrap() == data.len() as u64);
+    assert!(contents.ends_with(&data));
     let saved = SCRATCH.path().join("out.npy");
     layout.save(&saved, &data).unwrap();
-    assert_eq!(npy::load(&saved).unwrap().1, data);
+    assert_eq!(npy::load(&saved).unwrap(), (layout, data));
     true
 }
 

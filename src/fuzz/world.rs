@@ -15,6 +15,8 @@ use crate::device::{Host, OpenChip};
 pub const HOST_BUFFER_BYTES: u64 = 300;
 const HEAP_BYTES: u64 = 512;
 const STRANGERS_BYTES: u64 = 1000;
+/// Not zero, which is what a stray copy from new memory would write.
+const STRANGERS_FILL: u8 = 0xA5;
 
 /// No two have the same size, so a size tells which one a command holds.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -109,6 +111,10 @@ impl World {
             stranger,
             chips,
         };
+        let (dst, value) =
+            (Some(pb::Address::new(world.strangers_buffer, 0)), STRANGERS_FILL.into());
+        let fill = pb::FillRequest { dst, size_bytes: STRANGERS_BYTES, value, stream: 0 };
+        world.stranger.execute(Kind::Fill(fill)).await.unwrap();
         world.furnish(0, &[3, 256, 70_000]).await;
         world.furnish(1, &[255]).await;
         let freed = world.client.allocate(allocation(0, 2000)).await.unwrap();
@@ -149,7 +155,10 @@ impl World {
         let src = Some(pb::Address { base, offset_bytes: 0 });
         let read = Kind::Read(pb::ReadRequest { src, size_bytes: STRANGERS_BYTES, stream: 0 });
         let data = self.stranger.execute(read).await.unwrap().into_data();
-        assert!(data.iter().all(|&byte| byte == 0), "the stranger's buffer has changed");
+        assert!(
+            data.iter().all(|&byte| byte == STRANGERS_FILL),
+            "the stranger's buffer has changed"
+        );
         assert_eq!(npud_sim::inspect::violations(&SCRATCH.path().join("sim")).unwrap(), [""; 0]);
     }
 }
