@@ -1,41 +1,26 @@
 //! The command line: a file for each subcommand.
 
 mod bench;
-pub mod checkpoint;
 mod deadline;
 mod demo;
-mod devices;
-mod doctor;
-mod evict;
-mod inspect;
-mod kernels;
-mod kill;
-mod lifecycle;
-mod load;
-mod ls;
+pub mod kernels;
 mod manual;
-mod metrics;
-pub mod npy;
+mod operator;
 mod options;
-mod ps;
-mod run;
-mod screen;
 mod selftest;
 mod serve;
-mod set_name;
-mod sim;
+pub mod sets;
 mod stop;
 mod table;
-mod timeline;
-mod top;
-mod trace;
-mod whoami;
 
 use std::io;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
+use kernels::{list, run, sim};
+use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami};
+use sets::{evict, inspect, load, ls};
 
 /// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
 #[derive(Parser)]
@@ -65,7 +50,7 @@ enum Command {
     Undrain(lifecycle::Chip),
     /// Close the daemon's contexts on a chip, and open it again
     Reset(lifecycle::ResetArgs),
-    /// Check libraries, device files, namespaces and limits, and say how to mend them
+    /// Check libraries, device files, namespaces and limits, and say how to fix them
     Doctor(doctor::Args),
     /// Try each thing that the daemon assumes of CANN, on this host's library and chips
     Selftest(selftest::Args),
@@ -80,7 +65,7 @@ enum Command {
     /// Remove a resident set, once no process has it attached
     Evict(evict::Args),
     /// List the functions of a compiled kernel object; needs no daemon
-    Kernels(kernels::Args),
+    Kernels(list::Args),
     /// Run a kernel on .npy files, and time it
     Run(run::Args),
     /// Write a timeline of what the daemon does, for Perfetto
@@ -126,7 +111,7 @@ pub fn run() -> ExitCode {
         Command::Ls(args) => as_client(ls::run(args)),
         Command::Inspect(args) => as_client(inspect::run(args)),
         Command::Evict(args) => as_client(evict::run(args)),
-        Command::Kernels(args) => kernels::run(&args),
+        Command::Kernels(args) => list::run(&args),
         Command::Run(args) => as_client(run::run(args)),
         Command::Trace(args) => as_client(trace::run(args)),
         Command::Bench(args) => as_client(bench::run(args)),

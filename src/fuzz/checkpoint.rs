@@ -7,7 +7,7 @@ use std::sync::Once;
 use serde_json::json;
 
 use super::{SCRATCH, scratch_file};
-use crate::cli::checkpoint::Checkpoint;
+use crate::cli::sets::checkpoint::Checkpoint;
 
 fn safetensors(header: &[u8], data_bytes: u8) -> Vec<u8> {
     [&header.len().to_le_bytes(), header, &vec![0; data_bytes.into()]].concat()

@@ -1,7 +1,7 @@
 //! NumPy's files, which `npud run` reads and writes.
 
 use super::{SCRATCH, scratch_file};
-use crate::cli::npy;
+use crate::cli::kernels::npy;
 
 fn npy_file(header: &[u8], data_bytes: u8) -> Vec<u8> {
     let length = u16::try_from(header.len()).unwrap_or(u16::MAX).to_le_bytes();

@@ -7,9 +7,9 @@ use npud_client::Tensor;
 use serde::Serialize;
 
 use super::ls::{self, Row};
-use super::options::Target;
 use super::set_name::SetName;
-use super::table;
+use crate::cli::options::Target;
+use crate::cli::table;
 
 const FORMAT_ND: i32 = 2;
 

@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::{Result, anyhow};
 use npud_client::Device;
 
-use super::options::Target;
+use crate::cli::options::Target;
 
 #[derive(clap::Args)]
 pub struct Chip {

@@ -6,8 +6,8 @@ use console::{Term, truncate_str};
 use npud_client::{Holder, HolderKind, Usage};
 use serde_json::{Value, json};
 
-use super::options::Target;
-use super::table::{self, or_dash};
+use crate::cli::options::Target;
+use crate::cli::table::{self, or_dash};
 
 /// As Docker shortens them.
 const CONTAINER_ID_DIGITS: usize = 12;

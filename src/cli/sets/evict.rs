@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use npud_client::{Eviction, Name};
 
-use super::options::Target;
 use super::set_name::SetName;
-use super::table;
+use crate::cli::options::Target;
+use crate::cli::table;
 
 #[derive(clap::Args)]
 pub struct Args {

@@ -7,8 +7,8 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use super::table;
 use crate::broker::KernelObject;
+use crate::cli::table;
 use crate::limits::{self, Limit};
 
 #[derive(clap::Args)]

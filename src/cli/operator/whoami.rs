@@ -5,8 +5,8 @@ use std::io::Write;
 use npud_client::{Identity, Quota};
 use serde_json::json;
 
-use super::options::Target;
-use super::table;
+use crate::cli::options::Target;
+use crate::cli::table;
 use crate::quota::Resource;
 
 #[derive(clap::Args)]

@@ -5,8 +5,8 @@ use std::io::{self, Write};
 use npud_client::DeviceInfo;
 use serde_json::{Value, json};
 
-use super::options::Target;
-use super::table::{self, or_dash};
+use crate::cli::options::Target;
+use crate::cli::table::{self, or_dash};
 
 #[derive(clap::Args)]
 #[command(after_help = "\

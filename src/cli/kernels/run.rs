@@ -7,10 +7,10 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use npud_client::{Argument, Buffer, Device, Launch};
 
-use super::kernels::{ObjectFiles, read_within};
+use super::list::{ObjectFiles, read_within};
 use super::npy::{self, Layout};
-use super::options::{self, DEVICE_HELP, Target};
-use super::table;
+use crate::cli::options::{self, DEVICE_HELP, Target};
+use crate::cli::table;
 use crate::limits;
 
 const ARGUMENTS_HELP: &str = "\

@@ -15,8 +15,8 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::checkpoint::Checkpoint;
-use super::options::{self, DEVICE_HELP, Target};
-use super::table;
+use crate::cli::options::{self, DEVICE_HELP, Target};
+use crate::cli::table;
 use crate::text::counted;
 
 /// As PyTorch's allocator aligns tensors on an NPU.

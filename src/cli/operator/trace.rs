@@ -9,9 +9,9 @@ use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use npud_client::TraceFilter;
 
-use super::options::Target;
-use super::stop::StopSignals;
 use super::timeline::Timeline;
+use crate::cli::options::Target;
+use crate::cli::stop::StopSignals;
 
 /// Once it is told to stop, this much silence means that no record is still on its way.
 const QUIET: Duration = Duration::from_millis(200);

@@ -10,9 +10,10 @@ use npud_acl::{Acl, LoadError};
 use npud_client::{Client, DeviceInfo, DeviceState, Finding, Verdict};
 use serde_json::json;
 
-use super::options::Target;
-use super::{devices, table};
+use super::devices;
 use crate::checkup::{self, Check, Runtime};
+use crate::cli::options::Target;
+use crate::cli::table;
 
 const DAEMON_PATIENCE: Duration = Duration::from_secs(10);
 const CANN_PATIENCE: Duration = Duration::from_secs(60);

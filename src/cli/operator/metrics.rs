@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::options::Target;
+use crate::cli::options::Target;
 
 pub async fn run(daemon: Target) -> anyhow::Result<()> {
     let text = daemon.connect().await?.metrics().await?;

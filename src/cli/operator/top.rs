@@ -8,11 +8,11 @@ use npud_client::{Client, DeviceInfo, Holder};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::options::Target;
 use super::screen::Screen;
-use super::stop::StopSignals;
-use super::table::{self, or_dash};
 use super::{devices, ps};
+use crate::cli::options::Target;
+use crate::cli::stop::StopSignals;
+use crate::cli::table::{self, or_dash};
 use crate::text::printable_json;
 
 const BAR_CELLS: u64 = 16;

@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::options::Target;
+use crate::cli::options::Target;
 
 #[derive(clap::Args)]
 #[command(after_help = "\

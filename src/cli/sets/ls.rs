@@ -6,9 +6,9 @@ use std::time::Duration;
 use npud_client::SetSummary;
 use serde::Serialize;
 
-use super::options::Target;
 use super::set_name::owner_of;
-use super::table;
+use crate::cli::options::Target;
+use crate::cli::table;
 
 #[derive(clap::Args)]
 pub struct Args {
