@@ -8,7 +8,7 @@ use prost::Message;
 use prost_build::{Service, ServiceGenerator};
 use tonic_prost_build::configure;
 
-/// The daemon frames these itself (`src/framing.rs`), so only the clients get them.
+/// The daemon frames these calls itself (`src/framing.rs`), so only client code is generated.
 const FRAMED_BY_THE_DAEMON: [&str; 2] = ["Upload", "Download"];
 
 struct Services;

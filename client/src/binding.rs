@@ -4,8 +4,8 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::time::Duration;
 
-use npud_ring::handshake::{self, Request, Response, Wish};
-use npud_ring::{Bell, Channel, Rung};
+use npud_ring::handshake::{self, Request, Resource, Response};
+use npud_ring::{Channel, Doorbell, Wakeup};
 use tokio::net::UnixStream;
 
 use crate::handle::Handle;
@@ -36,7 +36,7 @@ impl Binding {
         }
     }
 
-    fn to_ring(stream: Arc<Handle>, channel: Channel, bell: Bell) -> Self {
+    fn to_ring(stream: Arc<Handle>, channel: Channel, bell: Doorbell) -> Self {
         let submission = Submission::new(Link::Ring(channel));
         let binding = Self(submission.clone());
         submission.attend_ring();
@@ -44,9 +44,9 @@ impl Binding {
         tokio::spawn(async move {
             let _stream = stream;
             loop {
-                let rung = bell.rung().await;
+                let rung = bell.wait().await;
                 submission.attend_ring();
-                if let Rung::Closed(cause) = rung {
+                if let Wakeup::Closed(cause) = rung {
                     let closed = || Error::disconnected("its ring was closed");
                     return submission.end(cause.map_or_else(closed, Error::from));
                 }
@@ -80,9 +80,9 @@ impl Binding {
 }
 
 /// Whatever stands in the way, `Submit` either works or says why not.
-async fn open_ring(stream: &Handle) -> Option<(Channel, Bell)> {
-    let (socket, _, file) = stream.client.ask_for_memory(Wish::Ring(stream.id)).await?;
-    let bell = Bell::new(socket);
+async fn open_ring(stream: &Handle) -> Option<(Channel, Doorbell)> {
+    let (socket, _, file) = stream.client.ask_for_memory(Resource::Ring(stream.id)).await?;
+    let bell = Doorbell::new(socket);
     Some((Channel::for_client(&file?, bell.clone()).ok()?, bell))
 }
 
@@ -90,10 +90,10 @@ impl Client {
     /// Gives nothing if the daemon is remote, or does not understand.
     pub(crate) async fn ask_for_memory(
         &self,
-        wish: Wish,
+        resource: Resource,
     ) -> Option<(UnixStream, Response, Option<OwnedFd>)> {
         let (version, lease) = (handshake::VERSION, self.identity().lease);
-        let request = Request { version, lease, wish: Some(wish) };
-        handshake::ask(self.0.socket_path.as_ref()?, &request).await.ok()
+        let request = Request { version, lease, resource: Some(resource) };
+        handshake::send_request(self.0.socket_path.as_ref()?, &request).await.ok()
     }
 }

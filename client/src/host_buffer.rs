@@ -8,7 +8,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 use memmap2::MmapRaw;
 use npud_proto::v1::{self as pb, command::Kind};
-use npud_ring::handshake::Wish;
+use npud_ring::handshake::Resource;
 use npud_ring::segment;
 
 use crate::buffer::zeroed;
@@ -46,7 +46,8 @@ impl Device {
     pub(crate) async fn allocate_shared_host(&self, size_bytes: u64) -> Result<Option<HostBuffer>> {
         let request = pb::AllocateRequest { device: Some(self.id()), size_bytes, shareable: false };
         let allocate = async move |client: Client| {
-            let Some((_, response, file)) = client.ask_for_memory(Wish::HostBuffer(request)).await
+            let Some((_, response, file)) =
+                client.ask_for_memory(Resource::HostBuffer(request)).await
             else {
                 return Ok(None);
             };

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::task::{Context, Poll, Waker};
 
 use npud_proto::v1 as pb;
-use npud_ring::{Channel, Corrupt, Order};
+use npud_ring::{Channel, ClientMessage, Corrupt};
 
 /// A batch grows until the connection takes it, or until it is this large.
 const BATCH_BYTES: u64 = 64 << 10;
@@ -38,7 +38,12 @@ impl Link {
     }
 
     /// Returns false if some of it waits for room in the ring.
-    pub fn send(&mut self, order: Order, bytes: u64, next_number: u64) -> Result<bool, Corrupt> {
+    pub fn send(
+        &mut self,
+        order: ClientMessage,
+        bytes: u64,
+        next_number: u64,
+    ) -> Result<bool, Corrupt> {
         match self {
             Self::Ring(ring) => return ring.send(&order).map(|()| ring.is_flushed()),
             Self::Batches(batches) => batches.add(order, bytes, next_number),
@@ -66,10 +71,10 @@ impl Link {
 }
 
 impl Batches {
-    fn add(&mut self, order: Order, bytes: u64, first_number: u64) {
+    fn add(&mut self, order: ClientMessage, bytes: u64, first_number: u64) {
         let empty = pb::SubmitRequest { first_number, ..Default::default() };
         match order {
-            Order::Command(command) => {
+            ClientMessage::Command(command) => {
                 let has_room = self.newest_bytes + bytes <= BATCH_BYTES;
                 match self.unsent.back_mut().filter(|batch| has_room && !batch.cancel) {
                     Some(batch) => batch.commands.push(command),
@@ -77,9 +82,11 @@ impl Batches {
                 }
                 self.newest_bytes += bytes;
             }
-            Order::Acknowledge => self.start(pb::SubmitRequest { acknowledge: true, ..empty }),
-            Order::Cancel => self.start(pb::SubmitRequest { cancel: true, ..empty }),
-            Order::Close => self.closed = true,
+            ClientMessage::Acknowledge => {
+                self.start(pb::SubmitRequest { acknowledge: true, ..empty })
+            }
+            ClientMessage::Cancel => self.start(pb::SubmitRequest { cancel: true, ..empty }),
+            ClientMessage::Close => self.closed = true,
         }
         self.wake_sender();
     }

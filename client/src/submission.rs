@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1 as pb;
-use npud_ring::{Corrupt, Order, Spinner};
+use npud_ring::{ClientMessage, Corrupt, Spinner};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
@@ -103,7 +103,7 @@ impl Submission {
                     state.may_spin |= reply.is_some();
                     state.unfinished_bytes += bytes;
                     state.unfinished.push_back(Unfinished { bytes, _uses: uses, reply });
-                    self.send(&mut state, Order::Command(command), bytes);
+                    self.send(&mut state, ClientMessage::Command(command), bytes);
                     on_queued();
                     return Ok(());
                 }
@@ -115,9 +115,9 @@ impl Submission {
         }
     }
 
-    fn send(&self, state: &mut State, order: Order, bytes: u64) {
+    fn send(&self, state: &mut State, order: ClientMessage, bytes: u64) {
         let next_number = state.numbered + 1;
-        state.numbered += u64::from(matches!(order, Order::Command(_)));
+        state.numbered += u64::from(matches!(order, ClientMessage::Command(_)));
         match state.link.send(order, bytes, next_number) {
             Ok(true) => {}
             Ok(false) => self.settle(state),
@@ -161,7 +161,7 @@ impl Submission {
     pub fn spin_until(&self, is_done: impl Fn() -> bool) {
         let mut state = self.state.lock();
         let start = Instant::now();
-        let may_spin = state.may_spin && !state.spinner.is_crowded(start);
+        let may_spin = state.may_spin && !state.spinner.is_contended(start);
         let Some(ring) = state.link.ring().filter(|_| may_spin) else { return };
         ring.stay_awake();
         let mut spinner = std::mem::take(&mut state.spinner);
@@ -196,14 +196,14 @@ impl Submission {
 
     pub fn close(&self) {
         self.cancel();
-        self.send(&mut self.state.lock(), Order::Close, 0);
+        self.send(&mut self.state.lock(), ClientMessage::Close, 0);
     }
 
     /// It travels with the commands, so it cannot overtake an acknowledgement.
     pub fn cancel(&self) {
         let mut state = self.state.lock();
         if state.failure.is_none() {
-            self.send(&mut state, Order::Cancel, 0);
+            self.send(&mut state, ClientMessage::Cancel, 0);
         }
     }
 
@@ -223,7 +223,7 @@ impl Submission {
             return state.failure.clone();
         }
         let failure = state.failure.take()?;
-        self.send(&mut state, Order::Acknowledge, 0);
+        self.send(&mut state, ClientMessage::Acknowledge, 0);
         Some(failure)
     }
 }

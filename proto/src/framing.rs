@@ -1,5 +1,5 @@
 //! gRPC's framing, for `Upload` and `Download`. tonic copies each message into a buffer of its own
-//! at both ends. Here a chunk goes to HTTP/2 as it is, and is lent by the frame that it came in.
+//! at both ends. Here a chunk goes to HTTP/2 without a copy, and shares the bytes of its frame.
 
 use std::marker::PhantomData;
 use std::pin::Pin;
@@ -22,15 +22,15 @@ pub const DOWNLOAD_PATH: &str = "/npud.v1.MemoryService/Download";
 /// The numbers of the `data` fields of `UploadRequest` and `DownloadResponse`.
 pub const UPLOAD_DATA: u32 = 3;
 pub const DOWNLOAD_DATA: u32 = 1;
-/// What npud cuts a transfer into.
+/// The size of the chunks that npud splits a transfer into.
 pub const CHUNK_BYTES: usize = 512 << 10;
 
 /// A flag for compression, and the message's length.
 const PREFIX_BYTES: usize = 5;
-/// The most that a field's key and length take.
+/// The largest size of a field's key and length together.
 const FIELD_HEADER_BYTES: usize = 6;
-/// A smaller chunk is cheaper to copy than to give a frame of its own.
-const LEAST_LENT_BYTES: usize = 16 << 10;
+/// Copying a smaller chunk costs less than sending it in its own frame.
+const MIN_SHARED_BYTES: usize = 16 << 10;
 
 fn prefixed(body: &[u8], further_bytes: usize) -> BytesMut {
     let mut output = BytesMut::with_capacity(PREFIX_BYTES + body.len());
@@ -50,21 +50,21 @@ pub fn chunk(field: u32, data: Bytes) -> impl Stream<Item = Frame<Bytes>> {
     encode_key(field, WireType::LengthDelimited, &mut header);
     encode_varint(data.len() as u64, &mut header);
     let mut first = prefixed(&header, data.len());
-    let lent = if data.len() < LEAST_LENT_BYTES {
+    let shared = if data.len() < MIN_SHARED_BYTES {
         first.put(data);
         None
     } else {
         Some(data)
     };
-    stream::iter([first.freeze()].into_iter().chain(lent).map(Frame::data))
+    stream::iter([first.freeze()].into_iter().chain(shared).map(Frame::data))
 }
 
-/// Joins the small pieces that are ready, since HTTP/2 takes a flood of tiny frames for an attack.
+/// Joins the small pieces that are ready, because HTTP/2 treats many tiny frames as an attack.
 pub fn joined(pieces: impl Stream<Item = Bytes>) -> impl Stream<Item = Bytes> {
     let mut pieces = Box::pin(pieces.peekable());
     stream::poll_fn(move |context| {
-        let (mut small, is_small) = (BytesMut::new(), |it: &Bytes| it.len() < LEAST_LENT_BYTES);
-        while small.len() < LEAST_LENT_BYTES
+        let (mut small, is_small) = (BytesMut::new(), |it: &Bytes| it.len() < MIN_SHARED_BYTES);
+        while small.len() < MIN_SHARED_BYTES
             && let Poll::Ready(Some(piece)) = pieces.as_mut().next_if(is_small).poll_unpin(context)
         {
             small.put(piece);
@@ -79,7 +79,7 @@ pub fn joined(pieces: impl Stream<Item = Bytes>) -> impl Stream<Item = Bytes> {
 /// The end of a response.
 pub fn trailers(status: &Status) -> Frame<Bytes> {
     let mut trailers = HeaderMap::new();
-    // It fails only on text that it has encoded itself, and a client then reports the gap.
+    // This fails only on text that tonic itself encoded. The client then reports a missing status.
     let _ = status.add_header(&mut trailers);
     Frame::trailers(trailers)
 }
@@ -88,16 +88,16 @@ pub fn body(frames: impl Stream<Item = Frame<Bytes>> + Send + 'static) -> Body {
     Body::new(StreamBody::new(frames.map(Ok::<_, Status>)))
 }
 
-/// The messages of a request or a response. It ends after an error.
+/// The messages of a request or a response. The stream ends after an error.
 pub struct Messages<M> {
     /// Absent after the end.
     body: Option<Body>,
     needs_status: bool,
     /// What is left of the newest frame.
     arrived: Bytes,
-    /// What earlier frames held of the next prefix or message.
+    /// The start of the next prefix or message, from earlier frames.
     gathered: BytesMut,
-    /// Of the next message, once its prefix is here.
+    /// The length of the next message, once its prefix has arrived.
     length: Option<usize>,
     message: PhantomData<fn() -> M>,
 }
@@ -118,7 +118,7 @@ impl<M: Message + Default> Messages<M> {
         Self { needs_status: true, ..Self::of_request(body) }
     }
 
-    /// The next `length` bytes, if they are all here.
+    /// The next `length` bytes, if all of them have arrived.
     fn take(&mut self, length: usize) -> Option<impl Buf + use<M>> {
         let missing = length - self.gathered.len();
         let mut last = self.arrived.split_to(missing.min(self.arrived.len()));
@@ -215,7 +215,7 @@ mod tests {
 
     #[test]
     fn a_chunk_is_what_prost_encodes_and_survives_every_split() {
-        for size in [1, 2, 127, 128, LEAST_LENT_BYTES] {
+        for size in [1, 2, 127, 128, MIN_SHARED_BYTES] {
             let data: Bytes = (0..=250).cycle().take(size).collect();
             let upload = UploadRequest { data: data.clone(), ..Default::default() };
             let download = DownloadResponse { data: data.clone() };
@@ -247,12 +247,12 @@ mod tests {
 
     #[test]
     fn small_pieces_are_joined_in_order_and_large_ones_pass() {
-        let data: Bytes = (0..=250).cycle().take(3 * LEAST_LENT_BYTES).collect();
+        let data: Bytes = (0..=250).cycle().take(3 * MIN_SHARED_BYTES).collect();
         let mut rest = data.clone();
-        let sizes = [1, 2, LEAST_LENT_BYTES].into_iter().chain([4; LEAST_LENT_BYTES / 4 + 1]);
+        let sizes = [1, 2, MIN_SHARED_BYTES].into_iter().chain([4; MIN_SHARED_BYTES / 4 + 1]);
         let seen = all(joined(stream::iter(sizes.map(|size| rest.split_to(size)))));
         let sizes: Vec<_> = seen.iter().map(Bytes::len).collect();
-        assert_eq!(sizes, [3, LEAST_LENT_BYTES, LEAST_LENT_BYTES, 4]);
+        assert_eq!(sizes, [3, MIN_SHARED_BYTES, MIN_SHARED_BYTES, 4]);
         assert_eq!(seen.concat(), data[..sizes.iter().sum()]);
     }
 

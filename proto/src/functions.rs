@@ -1,11 +1,11 @@
-//! Finding a module's function, the same way at both ends.
+//! Finds a module's function. The daemon and the client share this code.
 
 use crate::v1::Function;
 pub use crate::v1::find_function_request::Key as FunctionKey;
 
 const MOST_LISTED: usize = 5;
 
-/// The error is a message that says what there is instead.
+/// The error message lists the functions that the module does have.
 pub fn find_function<'a>(
     functions: &'a [Function],
     key: &FunctionKey,
@@ -14,7 +14,8 @@ pub fn find_function<'a>(
         FunctionKey::Name(name) => {
             functions.iter().find(|function| function.name == *name).ok_or_else(|| {
                 let wanted: String = name.chars().take(200).collect();
-                // A sidecar's `kernelName` is the start of its functions' names, and this favours a start.
+                // Function names start with the sidecar's `kernelName`. This metric favours a
+                // prefix.
                 let mut near: Vec<_> = functions
                     .iter()
                     .map(|function| (strsim::jaro_winkler(&wanted, &function.name), function))

@@ -17,9 +17,9 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 
 /// The metadata key by which a call names its lease, in decimal.
 pub const LEASE_KEY: &str = "npud-lease";
-/// The metadata key by which a call names the run of the daemon that it is meant for.
+/// The metadata key that names the run of the daemon that a call is meant for.
 pub const RUN_KEY: &str = "npud-run";
-/// The metadata key of a reply's correlation id, and that of a caller's own id for its call.
+/// The metadata keys of a reply's correlation id, and of a caller's own id for its call.
 pub const CORRELATION_KEY: &str = "npud-correlation";
 pub const EXTERNAL_ID_KEY: &str = "npud-external-id";
 /// The `domain` of each error's `google.rpc.ErrorInfo`.
@@ -27,12 +27,12 @@ pub const ERROR_DOMAIN: &str = "npud";
 /// Where the service listens, unless told otherwise.
 pub const DEFAULT_SOCKET: &str = "/run/npud/npud.sock";
 
-/// The most that one request may encode to.
+/// The largest encoded size of one request.
 pub const MAX_MESSAGE_BYTES: usize = 4 << 20;
-/// The most that one `Write`, `Read` or upload chunk may carry.
+/// The largest size of the data in one `Write`, `Read` or upload chunk.
 pub const MAX_INLINE_BYTES: usize = 2 << 20;
 
-/// The most that [`metadata_bytes`] may give for a resident set.
+/// The limit on [`metadata_bytes`] for a resident set.
 pub const MAX_METADATA_BYTES: usize = 1 << 20;
 
 pub fn metadata_bytes(metadata: &std::collections::BTreeMap<String, String>) -> usize {
@@ -40,7 +40,7 @@ pub fn metadata_bytes(metadata: &std::collections::BTreeMap<String, String>) -> 
 }
 
 /// HTTP/2 settings for both ends. The connection has room for several streams' windows, so that
-/// one stalled transfer cannot hold up the other calls.
+/// one stalled transfer cannot block the other calls.
 pub mod http2 {
     pub const STREAM_WINDOW: u32 = 4 << 20;
     pub const WINDOWS_PER_CONNECTION: u32 = 16;
@@ -94,11 +94,11 @@ impl v1::Command {
         prost::Message::encoded_len(self) as u64 + self.returned_bytes()
     }
 
-    /// The part of that which is not its own encoding.
+    /// The part of the credit that is for the command's result.
     pub fn returned_bytes(&self) -> u64 {
         match &self.kind {
             Some(v1::command::Kind::Read(read)) => read.size_bytes.min(MAX_INLINE_BYTES as u64),
-            // The most that a duration encodes to.
+            // A duration encodes to at most 20 bytes.
             Some(v1::command::Kind::Launch(launch)) if launch.timed => {
                 20 * u64::from(launch.repeat.clamp(1, 1000))
             }
@@ -108,7 +108,7 @@ impl v1::Command {
 }
 
 impl v1::Name {
-    /// A name of the caller's own.
+    /// A name in one of the caller's own namespaces.
     pub fn new(namespace: impl Into<String>, name: impl Into<String>) -> Self {
         Self { namespace: namespace.into(), name: name.into(), ..Self::default() }
     }
@@ -145,7 +145,7 @@ impl v1::Grant {
 }
 
 impl v1::Tensor {
-    /// Its `stride`, with the row-major one filled in where that is empty.
+    /// The tensor's `stride`, or row-major strides if `stride` is empty.
     pub fn strides(&self) -> Vec<u64> {
         if !self.stride.is_empty() {
             return self.stride.clone();

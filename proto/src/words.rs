@@ -16,12 +16,12 @@ impl DeviceState {
 }
 
 impl Device {
-    /// Whether it takes new work.
+    /// Whether the chip accepts new work.
     pub fn is_in_service(&self) -> bool {
         !self.drained && self.error.is_none()
     }
 
-    /// Its state and its drain together. A drained chip is `draining` until it has closed.
+    /// The state and the drain as one text. A drained chip is `draining` until it has closed.
     pub fn condition(&self) -> String {
         match (self.state(), self.drained) {
             (state, false) => state.word().to_owned(),

@@ -16,43 +16,43 @@ use crate::{Corrupt, Frame, handshake};
 
 /// An entry's length in three bytes, little-endian, and then its tag.
 const HEADER_BYTES: usize = 4;
-/// A larger entry lends its bytes to its message, and its buffer is not kept for the next.
+/// A larger entry shares its bytes with the decoded message, so its buffer is not reused.
 const SMALL_BYTES: u32 = 16 << 10;
 
 const RING: u8 = 0;
-/// The reason for the end follows, and then the socket closes.
-const FAREWELL: u8 = 1;
+/// The reason for closing follows this byte, and then the socket closes.
+const CLOSING: u8 = 1;
 
 pub struct Channel {
     writer: Writer<Half>,
     reader: Reader<Half>,
-    bell: Bell,
+    doorbell: Doorbell,
     unwritten: BytesMut,
     has_written_large: bool,
     unparsed: BytesMut,
 }
 
 impl Channel {
-    pub fn for_client(file: &OwnedFd, bell: Bell) -> io::Result<Self> {
-        Half::both(file).map(|[orders, reports]| Self::new(orders, reports, bell))
+    pub fn for_client(file: &OwnedFd, doorbell: Doorbell) -> io::Result<Self> {
+        Half::both(file).map(|[requests, responses]| Self::new(requests, responses, doorbell))
     }
 
-    pub fn for_daemon(file: &OwnedFd, bell: Bell) -> io::Result<Self> {
-        Half::both(file).map(|[orders, reports]| Self::new(reports, orders, bell))
+    pub fn for_daemon(file: &OwnedFd, doorbell: Doorbell) -> io::Result<Self> {
+        Half::both(file).map(|[requests, responses]| Self::new(responses, requests, doorbell))
     }
 
-    fn new(outgoing: Half, incoming: Half, bell: Bell) -> Self {
+    fn new(outgoing: Half, incoming: Half, doorbell: Doorbell) -> Self {
         Self {
             writer: Writer::new(outgoing),
             reader: Reader::new(incoming),
-            bell,
+            doorbell,
             unwritten: BytesMut::new(),
             has_written_large: false,
             unparsed: BytesMut::new(),
         }
     }
 
-    /// What does not fit waits here for a [`flush`](Self::flush). The caller's credits bound that.
+    /// Bytes that do not fit are kept for a [`flush`](Self::flush). Credits limit their amount.
     #[inline]
     pub fn send(&mut self, frame: &impl Frame) -> Result<(), Corrupt> {
         let start = self.unwritten.len();
@@ -83,12 +83,12 @@ impl Channel {
 
     fn announce(&self, Moved { bytes, must_ring }: Moved) -> bool {
         if must_ring {
-            self.bell.ring();
+            self.doorbell.ring();
         }
         bytes > 0
     }
 
-    /// The length and the tag of the next entry, once its header is here.
+    /// The length and the tag of the next entry, once its header has arrived.
     #[inline]
     fn header(&self) -> Result<Option<(usize, u8)>, Corrupt> {
         let Some(&[low, middle, high, tag]) = self.unparsed.first_chunk() else { return Ok(None) };
@@ -133,18 +133,18 @@ impl Channel {
         frame.map(Some)
     }
 
-    /// Asks to be rung for the next entry, and for room if anything is unwritten. Returns false if
-    /// there is no need to wait.
+    /// Requests a doorbell for the next entry, and for free space if any bytes are unwritten.
+    /// Returns false if there is no need to wait.
     pub fn may_sleep(&self) -> bool {
         self.reader.may_sleep() && (self.is_flushed() || self.writer.may_sleep())
     }
 
-    /// Spares the other end the bell, until the next [`may_sleep`](Self::may_sleep).
+    /// Tells the other end not to ring until the next [`may_sleep`](Self::may_sleep).
     pub fn stay_awake(&self) {
         self.reader.stay_awake();
     }
 
-    /// How much has been copied out of the shared memory, and not yet received.
+    /// The number of bytes that were copied out of the shared memory but not yet decoded.
     pub fn unparsed_bytes(&self) -> usize {
         self.unparsed.len()
     }
@@ -155,17 +155,17 @@ impl Channel {
     }
 }
 
-/// A ring's socket. An eventfd would not do: whoever shares one can make it block.
+/// A ring's socket. It is not an eventfd, because a process that shares an eventfd can block it.
 #[derive(Clone)]
-pub struct Bell(Arc<UnixStream>);
+pub struct Doorbell(Arc<UnixStream>);
 
-pub enum Rung {
-    Again,
-    /// The other end has gone, perhaps saying why.
+pub enum Wakeup {
+    Rang,
+    /// The other end has closed the socket, perhaps with a reason.
     Closed(Option<pb::Error>),
 }
 
-impl Bell {
+impl Doorbell {
     pub fn new(socket: UnixStream) -> Self {
         Self(Arc::new(socket))
     }
@@ -179,31 +179,31 @@ impl Bell {
         self.send(&[RING]);
     }
 
-    pub fn say_farewell(&self, cause: &pb::Error) {
-        self.send(&[&[FAREWELL], &cause.encode_to_vec()[..]].concat());
+    pub fn send_close_reason(&self, cause: &pb::Error) {
+        self.send(&[&[CLOSING], &cause.encode_to_vec()[..]].concat());
     }
 
     fn send(&self, bytes: &[u8]) {
-        // A full socket has been rung already, and a closed one needs no bell.
+        // A full socket already holds a wake-up, and a closed socket needs none.
         let _ = rustix::net::send(&*self.0, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
     }
 
-    pub async fn rung(&self) -> Rung {
-        let mut heard = Vec::new();
+    pub async fn wait(&self) -> Wakeup {
+        let mut received = Vec::new();
         loop {
-            heard.reserve(256);
-            match self.0.readable().await.and_then(|()| self.0.try_read_buf(&mut heard)) {
+            received.reserve(256);
+            match self.0.readable().await.and_then(|()| self.0.try_read_buf(&mut received)) {
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Ok(1..) if !heard.contains(&FAREWELL) => {
+                Ok(1..) if !received.contains(&CLOSING) => {
                     // `readable` never yields, and the other end can ring without pause.
                     tokio::task::coop::consume_budget().await;
-                    return Rung::Again;
+                    return Wakeup::Rang;
                 }
-                Ok(1..) if heard.len() < SMALL_BYTES as usize => {}
+                Ok(1..) if received.len() < SMALL_BYTES as usize => {}
                 _ => break,
             }
         }
-        let farewell = heard.splitn(2, |&byte| byte == FAREWELL).nth(1);
-        Rung::Closed(farewell.and_then(|cause| Message::decode(cause).ok()))
+        let reason = received.splitn(2, |&byte| byte == CLOSING).nth(1);
+        Wakeup::Closed(reason.and_then(|cause| Message::decode(cause).ok()))
     }
 }

@@ -6,24 +6,24 @@ use prost::Message;
 
 use crate::Corrupt;
 
-/// Tags start at 1, so that zeroed memory is no entry.
+/// Tags start at 1, so that zeroed memory is never a valid entry.
 pub trait Frame: Sized {
-    /// Appends its body, and gives its tag.
+    /// Appends the frame's body, and returns its tag.
     fn encode(&self, output: &mut BytesMut) -> u8;
     fn decode(tag: u8, body: impl Buf) -> Result<Self, Corrupt>;
 }
 
 /// What a client sends. `SubmitRequest` describes the first three.
 #[allow(clippy::large_enum_variant)]
-pub enum Order {
+pub enum ClientMessage {
     Command(pb::Command),
     Acknowledge,
     Cancel,
-    /// As a half-close of `Submit`.
+    /// Has the same meaning as a half-close of `Submit`.
     Close,
 }
 
-impl Frame for Order {
+impl Frame for ClientMessage {
     #[inline]
     fn encode(&self, output: &mut BytesMut) -> u8 {
         match self {

@@ -1,5 +1,5 @@
-//! How a client gets a memfd. Descriptors cannot travel in gRPC, so it makes a second connection to
-//! the daemon's socket, which begins with a byte that no HTTP/2 connection does.
+//! How a client gets a memfd. gRPC cannot carry descriptors, so the client opens a second
+//! connection to the daemon's socket. Its first byte is one that never starts HTTP/2.
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -15,9 +15,9 @@ use rustix::net::{
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::UnixStream;
 
-/// Of the ring's layout and entries. Ends that differ use `Submit`.
+/// The version of the ring's layout and entries. If the two ends differ, they use `Submit`.
 pub const VERSION: u32 = 1;
-const GREETING: u8 = 0;
+const FIRST_BYTE: u8 = 0;
 
 #[derive(Message)]
 pub struct Request {
@@ -25,14 +25,14 @@ pub struct Request {
     pub version: u32,
     #[prost(uint64, tag = 2)]
     pub lease: u64,
-    #[prost(oneof = "Wish", tags = "3, 4")]
-    pub wish: Option<Wish>,
+    #[prost(oneof = "Resource", tags = "3, 4")]
+    pub resource: Option<Resource>,
 }
 
 #[derive(prost::Oneof)]
-pub enum Wish {
-    /// For this stream. The ring is bound to it when the client first rings, so a client that
-    /// cannot map it is still free to use `Submit`.
+pub enum Resource {
+    /// A ring for this stream. The stream is bound to the ring only at the client's first doorbell,
+    /// so a client that cannot map the ring can still use `Submit`.
     #[prost(uint64, tag = 3)]
     Ring(u64),
     #[prost(message, tag = 4)]
@@ -47,8 +47,8 @@ pub struct Response {
     pub host_buffer: u64,
 }
 
-/// The file is absent after a refusal, through a proxy, and when descriptors have run out.
-pub async fn ask(
+/// There is no file if the daemon refuses, if a proxy is in between, or if descriptors run out.
+pub async fn send_request(
     path: &Path,
     request: &Request,
 ) -> io::Result<(UnixStream, Response, Option<OwnedFd>)> {
@@ -56,14 +56,14 @@ pub async fn ask(
     socket.write_all(&framed(request)?).await?;
     let receive = || {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
-        let (mut control, mut first) = (RecvAncillaryBuffer::new(&mut space), [!GREETING]);
+        let (mut control, mut first) = (RecvAncillaryBuffer::new(&mut space), [!FIRST_BYTE]);
         let parts = &mut [IoSliceMut::new(&mut first)];
         net::recvmsg(&socket, parts, &mut control, RecvFlags::CMSG_CLOEXEC)?;
         let file = control.drain().find_map(|message| match message {
             RecvAncillaryMessage::ScmRights(mut files) => files.next(),
             _ => None,
         });
-        (first == [GREETING]).then_some(file).ok_or_else(|| io::ErrorKind::Unsupported.into())
+        (first == [FIRST_BYTE]).then_some(file).ok_or_else(|| io::ErrorKind::Unsupported.into())
     };
     let file = socket.async_io(Interest::READABLE, receive).await?;
     let response = read_message(&mut socket).await?;
@@ -71,11 +71,11 @@ pub async fn ask(
 }
 
 /// Waits for the connection's first byte, and leaves it unread.
-pub async fn is_asking(socket: &UnixStream) -> io::Result<bool> {
-    let mut first = [!GREETING];
+pub async fn is_handshake(socket: &UnixStream) -> io::Result<bool> {
+    let mut first = [!FIRST_BYTE];
     let peek = || Ok(net::recv(socket, &mut first, RecvFlags::PEEK)?);
     socket.async_io(Interest::READABLE, peek).await?;
-    Ok(first == [GREETING])
+    Ok(first == [FIRST_BYTE])
 }
 
 pub async fn read_request(socket: &mut UnixStream) -> io::Result<Request> {
@@ -83,7 +83,7 @@ pub async fn read_request(socket: &mut UnixStream) -> io::Result<Request> {
     read_message(socket).await
 }
 
-/// It is the first that the daemon sends, so it fits in the socket.
+/// The response is the daemon's first write, so it fits in the socket's buffer.
 pub(crate) fn answer(
     socket: &UnixStream,
     response: &Response,
@@ -99,7 +99,7 @@ pub(crate) fn answer(
 
 fn framed(message: &impl Message) -> io::Result<Vec<u8>> {
     let length = u16::try_from(message.encoded_len()).map_err(io::Error::other)?;
-    Ok([&[GREETING][..], &length.to_be_bytes(), &message.encode_to_vec()].concat())
+    Ok([&[FIRST_BYTE][..], &length.to_be_bytes(), &message.encode_to_vec()].concat())
 }
 
 async fn read_message<M: Message + Default>(socket: &mut UnixStream) -> io::Result<M> {

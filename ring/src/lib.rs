@@ -1,12 +1,12 @@
-//! The shared-memory path between npud and its client library. Its layout is negotiated by
-//! [`VERSION`](handshake::VERSION), and is no public API.
+//! The shared-memory path between npud and its client library. It is not a public API. The two ends
+//! agree on the layout through [`VERSION`](handshake::VERSION).
 //!
-//! A ring is two byte pipes in one sealed memfd: [`Order`]s go one way, and `SubmitResponse`s the
-//! other. The socket that carried the memfd stays open as a doorbell, and tells each end when the
-//! other has gone.
+//! A ring is two byte pipes in one sealed memfd, for [`ClientMessage`]s and for `SubmitResponse`s. The
+//! socket that carried the memfd stays open as a doorbell. Its closing tells each end that the
+//! other end has exited.
 //!
-//! Either end may be buggy. So each keeps its own position to itself, bounds the other's, and
-//! copies every byte out before it looks at it.
+//! Either end may have bugs. So each end keeps a private copy of its own position, checks the other
+//! end's position, and copies every byte out before it reads the byte.
 
 mod channel;
 mod frame;
@@ -15,8 +15,8 @@ mod pipe;
 pub mod segment;
 mod spinner;
 
-pub use channel::{Bell, Channel, Rung};
-pub use frame::{Frame, Order};
+pub use channel::{Channel, Doorbell, Wakeup};
+pub use frame::{ClientMessage, Frame};
 pub use spinner::Spinner;
 
 /// The other end has broken the protocol.

@@ -1,8 +1,8 @@
 //! One direction of a ring: a queue of bytes with one writer and one reader.
 //!
-//! Positions count up and wrap. An end that is about to sleep raises its flag, fences, and looks
-//! once more; the other moves its position, fences, and looks at that flag. So at least one of
-//! them sees the other.
+//! Positions count up and wrap. Before an end sleeps, it sets its flag, fences, and checks the
+//! position again. The other end moves its position, fences, and checks that flag. So at least one
+//! end sees the other end's write.
 
 use std::sync::atomic::Ordering::{self, Acquire, Relaxed, Release};
 
@@ -18,7 +18,7 @@ pub enum Word {
     WriterSleeps,
 }
 
-/// What the two ends share. The tests put loom's in its place.
+/// The memory that the two ends share. The tests use loom's model of it.
 pub trait Memory {
     /// A power of two.
     const CAPACITY: u32;
@@ -31,11 +31,11 @@ pub trait Memory {
     fn append_to(&self, output: &mut BytesMut, offset: usize, length: usize);
 }
 
-/// What a read or a write did.
+/// The result of a read or a write.
 #[derive(Default)]
 pub struct Moved {
     pub bytes: usize,
-    /// The other end is asleep, and waits for this.
+    /// The other end is asleep and needs the doorbell.
     pub must_ring: bool,
 }
 
@@ -63,7 +63,7 @@ fn locate<M: Memory>(position: u32, length: u32) -> (usize, usize) {
 pub struct Writer<M> {
     memory: M,
     written: u32,
-    /// At least this much is free. Asking again would take a cache line from the reader.
+    /// At least this much is free. It is cached, because a load takes a cache line from the reader.
     room: u32,
 }
 
@@ -90,7 +90,7 @@ impl<M: Memory> Writer<M> {
         Ok(advance(&self.memory, Word::Written, self.written, length, Word::ReaderSleeps))
     }
 
-    /// Asks to be rung when there is room. Returns false if there is some already.
+    /// Requests a doorbell for when there is free space. Returns false if there is some already.
     pub fn may_sleep(&self) -> bool {
         self.memory.store(Word::WriterSleeps, 1, Relaxed);
         self.memory.fence();
@@ -125,14 +125,14 @@ impl<M: Memory> Reader<M> {
         Ok(advance(&self.memory, Word::Read, self.read, length, Word::WriterSleeps))
     }
 
-    /// Asks to be rung when there are bytes. Returns false if there are some already.
+    /// Requests a doorbell for when bytes arrive. Returns false if there are some already.
     pub fn may_sleep(&self) -> bool {
         self.memory.store(Word::ReaderSleeps, 1, Relaxed);
         self.memory.fence();
         self.memory.load(Word::Written, Relaxed) == self.read
     }
 
-    /// Spares the writer the bell, while this end polls.
+    /// Tells the writer not to ring the doorbell while this end polls.
     pub fn stay_awake(&self) {
         self.memory.store(Word::ReaderSleeps, 0, Relaxed);
     }
@@ -185,7 +185,7 @@ mod tests {
         }
     }
 
-    /// A lost bell shows as a deadlock. The positions wrap on the way.
+    /// A lost wake-up shows as a deadlock. The positions wrap during the test.
     #[test]
     #[allow(clippy::arc_with_non_send_sync)]
     fn no_interleaving_tears_a_byte_or_loses_a_bell() {

@@ -13,9 +13,9 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::pipe::{Memory, Word};
 
-/// Each word has a cache line to itself, on chips with long lines too.
+/// Each word has its own cache line, even on CPUs with 128-byte lines.
 pub const WORD_STRIDE: usize = 128;
-/// The orders' pipe comes first, and then the reports'. Each is its words, and then its bytes.
+/// The client writes the first pipe, and the daemon the second. A pipe's bytes follow its words.
 pub const WORDS_BYTES: usize = 4 * WORD_STRIDE;
 const PIPE_BYTES: usize = WORDS_BYTES + Half::CAPACITY as usize;
 pub const RING_BYTES: usize = 2 * PIPE_BYTES;
@@ -33,8 +33,8 @@ pub fn map_committed(file: &OwnedFd) -> io::Result<MmapRaw> {
     MmapOptions::new().populate().map_raw(file)
 }
 
-/// One pipe's part of a ring. The other process may write it at any time, so no reference to its
-/// bytes is ever formed.
+/// One pipe's part of a ring. The other process may write to it at any time, so this code never
+/// forms a reference to its bytes.
 pub(crate) struct Half {
     start: *mut u8,
     _mapping: Arc<MmapRaw>,
@@ -42,11 +42,11 @@ pub(crate) struct Half {
 
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for Half {}
-// SAFETY: it is reached only through atomics and raw copies.
+// SAFETY: the mapping is accessed only through atomics and raw copies.
 unsafe impl Sync for Half {}
 
 impl Half {
-    /// The orders' and the reports'.
+    /// The client's outgoing pipe, and then the daemon's.
     pub fn both(file: &OwnedFd) -> io::Result<[Self; 2]> {
         let mapping = Arc::new(MmapRaw::map_raw(file)?);
         if mapping.len() != RING_BYTES {

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
-use npud_ring::{Bell, Channel, Corrupt, Order, Rung, segment};
+use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup, segment};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -40,7 +40,7 @@ pub struct RingOffer {
     call: Arc<Call>,
     stream: u64,
     channel: Channel,
-    bell: Bell,
+    bell: Doorbell,
 }
 
 struct Ring {
@@ -67,7 +67,7 @@ struct State {
 }
 
 impl Call {
-    pub fn offer_ring(self, stream: u64, bell: Bell) -> Result<(RingOffer, OwnedFd)> {
+    pub fn offer_ring(self, stream: u64, bell: Doorbell) -> Result<(RingOffer, OwnedFd)> {
         self.check_shared_memory()?;
         self.stream(stream)?;
         let file = segment::create("npud-ring", segment::RING_BYTES).map_err(no_shared_memory)?;
@@ -86,7 +86,7 @@ impl RingOffer {
     /// Waits for the client's first bell, drops `until_bound`, and serves the ring to its end.
     pub async fn serve(self, until_bound: impl Send) -> Result<()> {
         let Self { call, stream, channel, bell } = self;
-        if let Rung::Closed(_) = call.while_leased(async { Ok(bell.rung().await) }).await? {
+        if let Wakeup::Closed(_) = call.while_leased(async { Ok(bell.wait().await) }).await? {
             return Ok(());
         }
         let watcher = call.stream(stream)?.stream.watcher();
@@ -144,11 +144,11 @@ impl Ring {
         }
     }
 
-    async fn attend(self: &Arc<Self>, bell: &Bell) -> Result<()> {
+    async fn attend(self: &Arc<Self>, bell: &Doorbell) -> Result<()> {
         loop {
             self.wake_by_ref();
             tokio::select! {
-                rung = bell.rung() => if let Rung::Closed(_) = rung {
+                rung = bell.wait() => if let Wakeup::Closed(_) = rung {
                     return Err(caller_left());
                 },
                 () = self.needs_task.notified() => {
@@ -262,10 +262,10 @@ impl State {
                 _ if self.submission.is_half_closed() => {
                     return Err(corrupt("an entry follows its last"));
                 }
-                Some(Order::Command(command)) => self.submission.receive(command),
-                Some(Order::Acknowledge) => self.admit()?.acknowledge(),
-                Some(Order::Cancel) => self.admit()?.cancel(),
-                Some(Order::Close) => self.admit()?.half_close(),
+                Some(ClientMessage::Command(command)) => self.submission.receive(command),
+                Some(ClientMessage::Acknowledge) => self.admit()?.acknowledge(),
+                Some(ClientMessage::Cancel) => self.admit()?.cancel(),
+                Some(ClientMessage::Close) => self.admit()?.half_close(),
                 None => break,
             }
         }

@@ -150,7 +150,7 @@ impl Worker {
                 last_moved = now;
             }
             let quiet = now - last_moved;
-            if (quiet < SPIN && !spinner.is_crowded(now)) || !self.feeds.release_all() {
+            if (quiet < SPIN && !spinner.is_contended(now)) || !self.feeds.release_all() {
                 spinner.pause(now);
                 continue;
             }

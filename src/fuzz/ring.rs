@@ -8,9 +8,9 @@ use std::os::unix::net::UnixStream;
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
-use npud_ring::handshake::{self, Request, Wish};
+use npud_ring::handshake::{self, Request, Resource};
 use npud_ring::segment::{self, RING_BYTES, WORD_STRIDE, WORDS_BYTES};
-use npud_ring::{Bell, Channel, Corrupt, Order, Rung};
+use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup};
 use prost::Message;
 
 use super::RUNTIME;
@@ -37,7 +37,7 @@ struct Ring {
 impl Ring {
     fn new() -> Self {
         let file: OwnedFd = segment::create("fuzz", RING_BYTES).unwrap();
-        let daemon = Channel::for_daemon(&file, Bell::new(socket_pair().0)).unwrap();
+        let daemon = Channel::for_daemon(&file, Doorbell::new(socket_pair().0)).unwrap();
         Self { daemon, file: file.into(), written: 0, pending: Vec::new() }
     }
 
@@ -64,7 +64,10 @@ impl Ring {
         let end = self.written.wrapping_add(count);
         self.file.write_all_at(&end.to_ne_bytes(), 0).unwrap();
         if count as usize > CAPACITY {
-            assert_eq!(self.daemon.receive::<Order>().err(), Some(Corrupt::Position(count)));
+            assert_eq!(
+                self.daemon.receive::<ClientMessage>().err(),
+                Some(Corrupt::Position(count))
+            );
             return None;
         }
         while self.written != end {
@@ -82,19 +85,22 @@ impl Ring {
         while let Some((&[low, middle, high, tag], after)) = rest.split_first_chunk() {
             let length = u32::from_le_bytes([low, middle, high, 0]) as usize;
             if length > MAX_MESSAGE_BYTES {
-                assert_eq!(self.daemon.receive::<Order>().err(), Some(Corrupt::Length(length)));
+                assert_eq!(
+                    self.daemon.receive::<ClientMessage>().err(),
+                    Some(Corrupt::Length(length))
+                );
                 return None;
             }
             let Some((body, after)) = after.split_at_checked(length) else { break };
             rest = after;
             match (tag, self.daemon.receive()) {
-                (COMMAND, Ok(Some(Order::Command(command)))) => {
+                (COMMAND, Ok(Some(ClientMessage::Command(command)))) => {
                     // As bytes, since a NaN is not equal to itself.
                     let expected = pb::Command::decode(body).unwrap().encode_to_vec();
                     assert!(command.encode_to_vec() == expected);
                 }
-                (2, Ok(Some(Order::Acknowledge))) => {}
-                (3, Ok(Some(Order::Cancel))) | (4, Ok(Some(Order::Close))) => {}
+                (2, Ok(Some(ClientMessage::Acknowledge))) => {}
+                (3, Ok(Some(ClientMessage::Cancel))) | (4, Ok(Some(ClientMessage::Close))) => {}
                 (COMMAND, Err(Corrupt::Entry(_))) if pb::Command::decode(body).is_err() => {
                     return None;
                 }
@@ -102,7 +108,7 @@ impl Ring {
                 (_, outcome) => panic!("tag {tag} gave {:?}", outcome.map(|it| it.is_some())),
             }
         }
-        assert!(matches!(self.daemon.receive::<Order>(), Ok(None)));
+        assert!(matches!(self.daemon.receive::<ClientMessage>(), Ok(None)));
         assert_eq!(self.daemon.unparsed_bytes(), rest.len());
         assert!(self.daemon.position() == self.written);
         self.pending.drain(..self.pending.len() - rest.len());
@@ -167,7 +173,7 @@ pub fn check_handshake(input: &[u8]) -> bool {
     client.write_all(input).unwrap();
     drop(client);
     RUNTIME.block_on(async {
-        assert_eq!(handshake::is_asking(&socket).await.unwrap(), input.first() == Some(&0));
+        assert_eq!(handshake::is_handshake(&socket).await.unwrap(), input.first() == Some(&0));
         let expected = input.split_first_chunk().and_then(|(&[_, high, low], rest)| {
             let (body, rest) = rest.split_at_checked(u16::from_be_bytes([high, low]).into())?;
             Some((Request::decode(body).ok()?.encode_to_vec(), rest))
@@ -175,9 +181,9 @@ pub fn check_handshake(input: &[u8]) -> bool {
         let request = handshake::read_request(&mut socket).await.ok().map(|it| it.encode_to_vec());
         assert_eq!(request.as_ref(), expected.as_ref().map(|(request, _)| request));
         let Some((_, rest)) = expected else { return false };
-        let bell = Bell::new(socket);
+        let bell = Doorbell::new(socket);
         loop {
-            if let Rung::Closed(cause) = bell.rung().await {
+            if let Wakeup::Closed(cause) = bell.wait().await {
                 let farewell = rest.splitn(2, |&byte| byte == 1).nth(1);
                 assert_eq!(cause, farewell.and_then(|it| pb::Error::decode(it).ok()));
                 return true;
@@ -188,12 +194,12 @@ pub fn check_handshake(input: &[u8]) -> bool {
 
 pub fn handshake_seeds() -> Vec<Vec<u8>> {
     let cause = pb::Error { code: 10, reason: "GONE".to_owned(), ..Default::default() };
-    let greet = |wish| {
-        let body = Request { version: handshake::VERSION, lease: 7, wish }.encode_to_vec();
+    let greet = |resource| {
+        let body = Request { version: handshake::VERSION, lease: 7, resource }.encode_to_vec();
         [&[0, 0, body.len().try_into().unwrap()], &body[..], &[0, 0, 1], &cause.encode_to_vec()]
             .concat()
     };
     let host_buffer = pb::AllocateRequest { device: Some(0), size_bytes: 64, shareable: false };
     let http2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
-    vec![greet(Some(Wish::Ring(9))), greet(Some(Wish::HostBuffer(host_buffer))), http2]
+    vec![greet(Some(Resource::Ring(9))), greet(Some(Resource::HostBuffer(host_buffer))), http2]
 }

@@ -103,7 +103,7 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
 
 /// Each connection has a task until it is known what it speaks, so a silent one holds up no other.
 async fn sort(socket: UnixStream, ticket: Ticket, api: Arc<Api>, accepted: Accepted) {
-    match ticket.in_time(handshake::is_asking(&socket)).await {
+    match ticket.in_time(handshake::is_handshake(&socket)).await {
         Ok(true) => drop(shared_memory::serve(&api, socket, ticket).await),
         Ok(false) => drop(accepted.send(Connection::new(socket, ticket))),
         Err(_) => {}

@@ -2,8 +2,8 @@
 
 use std::io;
 
-use npud_ring::handshake::{self, Request, Response, Wish};
-use npud_ring::{Bell, segment};
+use npud_ring::handshake::{self, Request, Resource, Response};
+use npud_ring::{Doorbell, segment};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
@@ -15,14 +15,14 @@ use crate::quota::{Payer, Resource};
 /// `ticket` counts the connection, until a ring's stream counts for it. It is served even if it is
 /// over its user's quota of connections, as long as it is quick.
 pub async fn serve(api: &Api, mut socket: UnixStream, ticket: Ticket) -> io::Result<()> {
-    let Request { version, lease, wish } =
+    let Request { version, lease, resource } =
         ticket.in_time(handshake::read_request(&mut socket)).await?;
     let peer = ticket.peer.clone();
-    let (bell, caller) = (Bell::new(socket), api.caller(peer.clone(), Some(lease), 0));
+    let (bell, caller) = (Doorbell::new(socket), api.caller(peer.clone(), Some(lease), 0));
     let refuse =
         |error: &Error| bell.answer(&Response { error: Some(error.into()), host_buffer: 0 }, None);
-    match wish.filter(|_| version == handshake::VERSION) {
-        Some(Wish::Ring(stream)) => {
+    match resource.filter(|_| version == handshake::VERSION) {
+        Some(Resource::Ring(stream)) => {
             let exit = caller.enter("submit");
             let offer = caller.call().and_then(|call| {
                 let offer = call.offer_ring(stream, bell.clone())?;
@@ -41,13 +41,13 @@ pub async fn serve(api: &Api, mut socket: UnixStream, ticket: Ticket) -> io::Res
             };
             tokio::select! {
                 outcome = offer.serve((ticket, bound.clone().drop_guard())) => {
-                    outcome.unwrap_or_else(|error| bell.say_farewell(&(&error).into()));
+                    outcome.unwrap_or_else(|error| bell.send_close_reason(&(&error).into()));
                 }
                 Some(()) = too_slow => {}
             }
             Ok(())
         }
-        Some(Wish::HostBuffer(request)) => {
+        Some(Resource::HostBuffer(request)) => {
             let exit = caller.enter("allocate_host");
             let made = async {
                 let call = caller.call()?;

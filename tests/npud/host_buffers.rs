@@ -2,7 +2,7 @@
 
 use npud_client::{Client, ErrorKind};
 use npud_proto::v1::{self as pb, memory_service_client::MemoryServiceClient};
-use npud_ring::handshake::{self, Request, Wish};
+use npud_ring::handshake::{self, Request, Resource};
 
 use crate::support::bare::under;
 use crate::support::*;
@@ -105,8 +105,8 @@ async fn a_staged_write_sees_the_read_that_was_queued_before_it() {
 async fn raw_host_buffer(daemon: &Daemon, lease: u64) -> u64 {
     let size = pb::AllocateRequest { device: Some(0), size_bytes: MIB, shareable: false };
     let request =
-        Request { version: handshake::VERSION, lease, wish: Some(Wish::HostBuffer(size)) };
-    handshake::ask(&daemon.socket(), &request).await.unwrap().1.host_buffer
+        Request { version: handshake::VERSION, lease, resource: Some(Resource::HostBuffer(size)) };
+    handshake::send_request(&daemon.socket(), &request).await.unwrap().1.host_buffer
 }
 
 #[tokio::test]

@@ -4,8 +4,8 @@ use std::os::unix::fs::FileExt;
 
 use npud_client::{Buffer, Client, Comparison, Stream, Transfer, Wait};
 use npud_proto::v1::{self as pb, command::Kind};
-use npud_ring::handshake::{self, Request, Wish};
-use npud_ring::{Order, segment};
+use npud_ring::handshake::{self, Request, Resource};
+use npud_ring::{ClientMessage, segment};
 use tokio::io::AsyncWriteExt;
 
 use crate::support::bare::create_stream;
@@ -168,14 +168,17 @@ async fn shared_memory_cannot_be_resized_or_sealed_further() {
     let daemon = Daemon::start().await;
     let client = daemon.client().await;
     let mut ring = RawRing::on_new_stream(&daemon, &client).await;
-    let wish = Wish::HostBuffer(pb::AllocateRequest {
+    let resource = Resource::HostBuffer(pb::AllocateRequest {
         device: Some(0),
         size_bytes: MIB,
         shareable: false,
     });
-    let request =
-        Request { version: handshake::VERSION, lease: client.identity().lease, wish: Some(wish) };
-    let host = handshake::ask(&daemon.socket(), &request).await.unwrap().2.unwrap().into();
+    let request = Request {
+        version: handshake::VERSION,
+        lease: client.identity().lease,
+        resource: Some(resource),
+    };
+    let host = handshake::send_request(&daemon.socket(), &request).await.unwrap().2.unwrap().into();
     for file in [&ring.file, &host] {
         for size in [0, 4096, 1 << 30] {
             assert_eq!(ftruncate(file, size), Err(rustix::io::Errno::PERM));
@@ -257,8 +260,9 @@ async fn a_ring_is_refused_for_what_is_not_the_callers() {
         (version + 1, lease, "NO_SHARED_MEMORY"),
     ];
     for (version, lease, reason) in cases {
-        let request = Request { version, lease, wish: Some(Wish::Ring(stream)) };
-        let (_, response, file) = handshake::ask(&daemon.socket(), &request).await.unwrap();
+        let request = Request { version, lease, resource: Some(Resource::Ring(stream)) };
+        let (_, response, file) =
+            handshake::send_request(&daemon.socket(), &request).await.unwrap();
         assert_eq!((response.error.unwrap().reason.as_str(), file.is_none()), (reason, true));
     }
     for opening in [&[0][..], &[0, 0, 3, 0xFF, 0xFF, 0xFF], &[0, 0xFF, 0xFF, 1]] {
@@ -266,7 +270,7 @@ async fn a_ring_is_refused_for_what_is_not_the_callers() {
         socket.write_all(opening).await.unwrap();
     }
     let mut ring = RawRing::open(&daemon, lease, stream).await;
-    ring.channel.send(&Order::Cancel).unwrap();
+    ring.channel.send(&ClientMessage::Cancel).unwrap();
     assert_eq!(ring.report().await.failure.unwrap().error.unwrap().reason, "CANCELLED");
     daemon.stop().await;
 }

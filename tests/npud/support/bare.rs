@@ -6,7 +6,7 @@ use npud_proto::v1::memory_service_client::MemoryServiceClient;
 use npud_proto::v1::signal_service_client::SignalServiceClient;
 use npud_proto::v1::stream_service_client::StreamServiceClient;
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
-use npud_ring::Order;
+use npud_ring::ClientMessage;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 use tonic::Streaming;
@@ -127,7 +127,7 @@ impl BoundStream {
 
     pub fn acknowledge(&mut self) {
         match &mut self.binding {
-            Binding::Ring(ring) => ring.channel.send(&Order::Acknowledge).unwrap(),
+            Binding::Ring(ring) => ring.channel.send(&ClientMessage::Acknowledge).unwrap(),
             Binding::Submit(batches, _) => {
                 batches.send(pb::SubmitRequest { acknowledge: true, ..Default::default() }).unwrap()
             }

@@ -5,15 +5,15 @@ use std::os::unix::fs::FileExt;
 
 use npud_client::Client;
 use npud_proto::v1::{self as pb, command::Kind};
-use npud_ring::handshake::{self, Request, Wish};
-use npud_ring::{Bell, Channel, Order, Rung, segment};
+use npud_ring::handshake::{self, Request, Resource};
+use npud_ring::{Channel, ClientMessage, Doorbell, Wakeup, segment};
 
 use super::bare::create_stream;
 use super::{Daemon, PATIENCE};
 
 pub struct RawRing {
     pub channel: Channel,
-    pub bell: Bell,
+    pub bell: Doorbell,
     pub file: File,
 }
 
@@ -21,10 +21,11 @@ impl RawRing {
     /// Returns once the daemon has granted its credits.
     pub async fn open(daemon: &Daemon, lease: u64, stream: u64) -> Self {
         let request =
-            Request { version: handshake::VERSION, lease, wish: Some(Wish::Ring(stream)) };
-        let (socket, response, file) = handshake::ask(&daemon.socket(), &request).await.unwrap();
+            Request { version: handshake::VERSION, lease, resource: Some(Resource::Ring(stream)) };
+        let (socket, response, file) =
+            handshake::send_request(&daemon.socket(), &request).await.unwrap();
         assert_eq!(response.error, None);
-        let (bell, file) = (Bell::new(socket), file.unwrap());
+        let (bell, file) = (Doorbell::new(socket), file.unwrap());
         let channel = Channel::for_client(&file, bell.clone()).unwrap();
         bell.ring();
         let mut ring = Self { channel, bell, file: file.into() };
@@ -40,7 +41,7 @@ impl RawRing {
 
     pub fn send(&mut self, kind: Kind) {
         self.channel
-            .send(&Order::Command(pb::Command { kind: Some(kind), external_id: 0 }))
+            .send(&ClientMessage::Command(pb::Command { kind: Some(kind), external_id: 0 }))
             .unwrap();
     }
 
@@ -51,8 +52,8 @@ impl RawRing {
                 return report;
             }
             if self.channel.may_sleep() {
-                let rung = tokio::time::timeout(PATIENCE, self.bell.rung()).await.unwrap();
-                assert!(matches!(rung, Rung::Again), "the ring has ended");
+                let rung = tokio::time::timeout(PATIENCE, self.bell.wait()).await.unwrap();
+                assert!(matches!(rung, Wakeup::Rang), "the ring has ended");
             }
         }
     }
@@ -69,8 +70,8 @@ impl RawRing {
         loop {
             let _ = self.channel.flush();
             self.channel.may_sleep();
-            if let Rung::Closed(cause) =
-                tokio::time::timeout(PATIENCE, self.bell.rung()).await.unwrap()
+            if let Wakeup::Closed(cause) =
+                tokio::time::timeout(PATIENCE, self.bell.wait()).await.unwrap()
             {
                 return cause.unwrap();
             }
