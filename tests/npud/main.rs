@@ -1,42 +1,64 @@
 //! Tests of the real binary, each on a private socket and a simulated host of its own.
 
-mod support;
-
-mod attaching;
-mod bad_input;
-mod bench;
-mod checkpoints;
-mod configuration;
-mod faults;
-mod grants;
-mod groups;
-mod host_buffers;
-mod kernels;
-mod launches;
-mod leases;
-mod lifecycle;
 mod limits;
-mod memory;
 mod model;
-mod old_kernels;
-mod publishing;
-mod quotas;
-mod remote;
-mod rings;
-mod scenarios;
-mod seeing;
-mod selftest;
-mod service;
-mod serving;
-mod sets;
-mod signals;
 mod soak;
-mod streams;
-mod submitting;
-mod super_pods;
+mod support;
 mod sweep;
-mod teams;
-mod tenants;
-mod topology;
-mod tracing;
-mod transports;
+
+/// Who may do what, and how much each user may hold.
+mod access {
+    mod leases;
+    mod quotas;
+    mod remote;
+    mod tenants;
+}
+
+/// Chips and their memory.
+mod devices {
+    mod bad_input;
+    mod groups;
+    mod host_buffers;
+    mod memory;
+    mod topology;
+}
+
+/// Commands, and the streams and transports that carry them.
+mod execution {
+    mod faults;
+    mod kernels;
+    mod launches;
+    mod rings;
+    mod signals;
+    mod streams;
+    mod submitting;
+    mod transports;
+}
+
+/// Starting, configuring, observing and stopping the daemon.
+mod operating {
+    mod configuration;
+    mod lifecycle;
+    mod old_kernels;
+    mod seeing;
+    mod service;
+    mod serving;
+    mod tracing;
+}
+
+/// Memory that several processes use.
+mod sharing {
+    mod attaching;
+    mod grants;
+    mod publishing;
+    mod sets;
+    mod super_pods;
+    mod teams;
+}
+
+/// The subcommands that measure, check and load.
+mod tools {
+    mod bench;
+    mod checkpoints;
+    mod selftest;
+}

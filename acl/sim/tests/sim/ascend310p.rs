@@ -2,8 +2,8 @@
 
 use std::ptr::null_mut;
 
-use crate::abi::*;
-use crate::harness::{alone, live};
+use crate::support::abi::*;
+use crate::support::harness::{alone, live};
 
 const SOC: (&str, &str) = ("NPUD_SIM_SOC", "310P");
 

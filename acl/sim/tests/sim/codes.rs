@@ -2,8 +2,8 @@
 
 use std::ptr::{null, null_mut};
 
-use crate::abi::*;
-use crate::harness::{alone, on_new_thread, violating};
+use crate::support::abi::*;
+use crate::support::harness::{alone, on_new_thread, violating};
 
 #[track_caller]
 fn case(id: &str, code: i32, expected: i32) {

@@ -6,9 +6,9 @@ use std::{env, fs};
 
 use npud_sim::{Config, inspect, install, symbol};
 
-use crate::abi::*;
-use crate::harness::{alone, home, host_dir, violating};
-use crate::peer::Peer;
+use crate::support::abi::*;
+use crate::support::harness::{alone, home, host_dir, violating};
+use crate::support::peer::Peer;
 
 #[test]
 fn with_no_variables_it_is_a_private_910b_host() {

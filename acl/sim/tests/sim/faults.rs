@@ -5,9 +5,9 @@ use std::time::{Duration, Instant};
 
 use npud_sim::inspect;
 
-use crate::abi::*;
-use crate::harness::{alone, host_dir, pause};
-use crate::peer::Peer;
+use crate::support::abi::*;
+use crate::support::harness::{alone, host_dir, pause};
+use crate::support::peer::Peer;
 
 #[test]
 fn fail_hits_the_nth_call_or_all_from_there() {

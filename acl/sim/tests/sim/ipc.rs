@@ -5,9 +5,9 @@ use std::process::Command;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
-use crate::abi::*;
-use crate::harness::{Variables, alone, pause};
-use crate::peer::Peer;
+use crate::support::abi::*;
+use crate::support::harness::{Variables, alone, pause};
+use crate::support::peer::Peer;
 
 const REFUSED: i32 = 507899;
 const SDID: usize = 26;

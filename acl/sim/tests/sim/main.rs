@@ -1,19 +1,21 @@
-//! Drives the simulator through its C ABI. It is one per process, so each test gets a process.
+//! Tests the simulator through its C ABI. A process has one simulator, so each test gets a process.
 
 #![allow(unsafe_code)]
 
-mod abi;
 mod ascend310p;
 mod codes;
 mod config;
 mod faults;
-mod harness;
 mod ipc;
-mod kernels;
-mod launches;
 mod memory;
-mod peer;
 mod profiler;
-mod streams;
-mod user_twins;
+mod support;
 mod violations;
+
+/// Kernels, and the streams that they run on.
+mod execution {
+    mod kernels;
+    mod launches;
+    mod streams;
+    mod user_twins;
+}

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use crate::abi::*;
-use crate::harness::{alone, status_of_self};
-use crate::peer::Peer;
+use crate::support::abi::*;
+use crate::support::harness::{alone, status_of_self};
+use crate::support::peer::Peer;
 
 #[test]
 fn memory_is_dirty_reused_and_out_of_the_hosts_reach() {

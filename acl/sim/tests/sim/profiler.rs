@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use crate::abi::*;
-use crate::harness::{alone, home, live, violating};
+use crate::support::abi::*;
+use crate::support::harness::{alone, home, live, violating};
 
 #[test]
 fn a_marker_is_a_task_on_its_stream() {

@@ -1,7 +1,7 @@
 //! Each kind of violation and leak.
 
-use crate::abi::*;
-use crate::harness::{on_new_thread, violating};
+use crate::support::abi::*;
+use crate::support::harness::{on_new_thread, violating};
 
 #[test]
 fn frees_under_queued_work() {

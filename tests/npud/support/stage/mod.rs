@@ -2,6 +2,7 @@
 
 mod by_hand;
 mod sample_set;
+mod scenarios;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -215,7 +216,7 @@ impl Stage {
                 );
             }
             ["play", scenario] => {
-                crate::scenarios::play(scenario, &client, self.team.as_ref().unwrap()).await?
+                scenarios::play(scenario, &client, self.team.as_ref().unwrap()).await?
             }
             ["finalize"] => self.team.take().unwrap().finalize().await?,
             ["reduce", name, count] => self.reduce_by_hand(name, number(count)),

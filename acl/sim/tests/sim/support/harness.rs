@@ -7,7 +7,7 @@ use std::{env, fs, thread};
 
 use npud_sim::inspect;
 
-use crate::peer;
+use super::peer;
 
 pub const ROLE: &str = "SIM_TEST_ROLE";
 const HOME: &str = "SIM_TEST_HOME";

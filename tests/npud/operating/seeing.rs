@@ -118,7 +118,7 @@ async fn metrics_count_memory_queues_latency_errors_and_drops() {
     let page = daemon.output(&["metrics"]).await;
     assert_eq!(sample(&page, "npud_commands_dropped_total{device=\"1\"}"), 3.0);
     assert_eq!(sample(&page, "npud_queued_commands{device=\"1\"}"), 0.0);
-    let manual = include_str!("../../docs/operations.md");
+    let manual = include_str!("../../../docs/operations.md");
     for line in page.lines().filter_map(|line| line.strip_prefix("# TYPE npud_")) {
         says(manual, &[&format!("`{}`", line.split(' ').next().unwrap())]);
     }

@@ -2,7 +2,7 @@
 
 use npud_client::{Access, ErrorKind, Grant, Grantee, Importer};
 
-use crate::attaching::attach;
+use super::attaching::attach;
 use crate::support::*;
 
 #[tokio::test]

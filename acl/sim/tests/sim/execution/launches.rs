@@ -6,8 +6,8 @@ use std::ptr::{self, null_mut};
 use npud_sim::{inspect, kernel_object_naming, probe_object};
 use object::{Object, ObjectSection};
 
-use crate::abi::*;
-use crate::harness::{alone, host_dir, on_new_thread, violating};
+use crate::support::abi::*;
+use crate::support::harness::{alone, host_dir, on_new_thread, violating};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Path {

@@ -2,8 +2,8 @@
 
 use object::{Object, ObjectSection};
 
-use crate::abi::*;
-use crate::harness::alone;
+use crate::support::abi::*;
+use crate::support::harness::alone;
 
 #[test]
 fn the_object_has_the_real_format() {

@@ -4,8 +4,8 @@ use std::ffi::{CStr, CString};
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
-use crate::abi::*;
-use crate::harness::{Variables, host_dir, rerun};
+use super::abi::*;
+use super::harness::{Variables, host_dir, rerun};
 
 pub const ROLE: &str = "peer";
 const REPLY: &str = "reply ";

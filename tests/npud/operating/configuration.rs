@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::support::*;
 
-const SHIPPED: &str = include_str!("../../deploy/npud.toml");
+const SHIPPED: &str = include_str!("../../../deploy/npud.toml");
 
 /// What `npud serve --check` prints, with runs of spaces closed up, or its complaint.
 async fn check(

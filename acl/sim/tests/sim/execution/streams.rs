@@ -3,9 +3,9 @@
 use std::time::{Duration, Instant};
 use std::{fs, thread};
 
-use crate::abi::*;
-use crate::harness::{alone, eventually, live, pause};
-use crate::peer::Peer;
+use crate::support::abi::*;
+use crate::support::harness::{alone, eventually, live, pause};
+use crate::support::peer::Peer;
 
 const STOP: u64 = 1;
 

@@ -7,8 +7,8 @@ use std::process::Command;
 
 use npud_sim::kernel_object_naming;
 
-use crate::abi::*;
-use crate::harness::alone;
+use crate::support::abi::*;
+use crate::support::harness::alone;
 
 const LIBRARY: [(&str, &str); 1] = [("NPUD_SIM_TWINS", "twins.so")];
 

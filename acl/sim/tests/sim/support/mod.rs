@@ -1,0 +1,5 @@
+//! What the tests share.
+
+pub mod abi;
+pub mod harness;
+pub mod peer;
