@@ -2,7 +2,7 @@
 
 use std::io;
 
-use npud_ring::handshake::{self, Request, Resource, Response};
+use npud_ring::handshake::{self, Request, Response};
 use npud_ring::{Doorbell, segment};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
@@ -22,7 +22,7 @@ pub async fn serve(api: &Api, mut socket: UnixStream, ticket: Ticket) -> io::Res
     let refuse =
         |error: &Error| bell.answer(&Response { error: Some(error.into()), host_buffer: 0 }, None);
     match resource.filter(|_| version == handshake::VERSION) {
-        Some(Resource::Ring(stream)) => {
+        Some(handshake::Resource::Ring(stream)) => {
             let exit = caller.enter("submit");
             let offer = caller.call().and_then(|call| {
                 let offer = call.offer_ring(stream, bell.clone())?;
@@ -47,7 +47,7 @@ pub async fn serve(api: &Api, mut socket: UnixStream, ticket: Ticket) -> io::Res
             }
             Ok(())
         }
-        Some(Resource::HostBuffer(request)) => {
+        Some(handshake::Resource::HostBuffer(request)) => {
             let exit = caller.enter("allocate_host");
             let made = async {
                 let call = caller.call()?;
