@@ -1,5 +1,6 @@
-// Preloaded into each program that .ci/aarch64 emulates. The host's kernel cannot start an aarch64
-// program, so this puts EMULATOR before the first one in a command, as in `unshare npud demo`.
+// .ci/aarch64 preloads this library into each emulated program. The host's kernel cannot start an
+// aarch64 program, so the library inserts EMULATOR before the first aarch64 program in a command
+// line. For example, it inserts EMULATOR before `npud` in `unshare npud demo`.
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <elf.h>
@@ -16,9 +17,9 @@ static __typeof__(execvp) *next_execvp;
 static __typeof__(posix_spawnp) *next_posix_spawnp;
 
 __attribute__((constructor)) static void start(void) {
-  // The host's own programs cannot load this, and EMULATOR sets it again for the others.
+  // The host's own programs cannot load this library. EMULATOR sets the variable again for the others.
   unsetenv("LD_PRELOAD");
-  // Now, because the child of a fork may not call dlsym.
+  // Look these up now, because the child of a fork may not call dlsym.
   next_execvp = dlsym(RTLD_NEXT, "execvp");
   next_posix_spawnp = dlsym(RTLD_NEXT, "posix_spawnp");
 }
@@ -38,7 +39,7 @@ static int count(char *const words[]) {
   return length;
 }
 
-// `command` has room for one more word, and the null. Gives the file to start.
+// `command` must have room for one more word and the final null. Returns the file to start.
 static const char *rewrite(const char *file, char *const words[], char *command[]) {
   bool is_inserted = false;
   char **next = command;
@@ -61,7 +62,8 @@ int posix_spawnp(pid_t *pid, const char *file, const posix_spawn_file_actions_t 
   return next_posix_spawnp(pid, rewrite(file, words, command), actions, attributes, command, env);
 }
 
-// qemu makes up /proc/self/stat, with the calling thread's start time. The simulator needs the process's.
+// qemu generates /proc/self/stat with the start time of the calling thread, but the simulator needs
+// the start time of the process.
 int open64(const char *path, int flags, ...) {
   va_list rest;
   va_start(rest, flags);

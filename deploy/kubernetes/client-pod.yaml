@@ -1,4 +1,4 @@
-# A client needs only the socket's folder: no privilege, and none of the host's namespaces.
+# A client needs only the socket's folder. It needs no privilege, and none of the host's namespaces.
 apiVersion: v1
 kind: Pod
 metadata:
@@ -21,7 +21,7 @@ spec:
       # To map shared memory, a pod also needs CANN in its image, and the chip from the device plugin:
       # resources: {limits: {huawei.com/Ascend910: 1}}
       volumeMounts:
-        # The folder, not the socket: a restarted daemon makes a new one.
+        # Mount the folder and not the socket, because a restarted daemon creates a new socket.
         - {name: socket, mountPath: /run/npud, readOnly: true}
   volumes:
     - name: socket

@@ -12,7 +12,7 @@ metadata:
   namespace: npud
 data:
   npud.toml: |
-    # Mounting /run/npud is what admits a pod, whichever uid it runs as.
+    # Any pod that mounts /run/npud may connect, whichever uid it runs as.
     socket-mode = "666"
     log-format = "json"
     metrics = "0.0.0.0:9433"
@@ -40,11 +40,11 @@ spec:
       # Label the nodes that have NPUs: kubectl label node NODE npud=enabled
       nodeSelector:
         npud: enabled
-      # Sharing needs its clients' pids in the host's initial pid namespace.
+      # To share memory, the daemon must see its clients' pids in the host's initial pid namespace.
       hostPID: true
       priorityClassName: system-node-critical
       automountServiceAccountToken: false
-      # Each service would add variables, and one named npud would add NPUD_* ones.
+      # Service links add variables, and a service named npud would add NPUD_* variables.
       enableServiceLinks: false
       terminationGracePeriodSeconds: 10
       containers:
@@ -53,7 +53,7 @@ spec:
           args: [serve, --config, /etc/npud/npud.toml]
           securityContext:
             # The driver gives a chip to one mount namespace, unless the process is fully
-            # privileged. Otherwise the daemon and its clients' pods would lock each other out.
+            # privileged. Otherwise the daemon and its clients' pods could not use the same chip.
             privileged: true
           ports:
             - name: metrics
@@ -62,7 +62,7 @@ spec:
             httpGet: {path: /healthz, port: metrics}
             periodSeconds: 2
             failureThreshold: 60
-          # One failed chip does not fail these: the others' resident sets should stay.
+          # A failed chip does not fail these probes, so the resident sets on other chips stay.
           readinessProbe:
             httpGet: {path: /healthz, port: metrics}
           livenessProbe:
