@@ -51,7 +51,9 @@ def tests() -> Iterator[str]:
             path = "tests/npud/" + module.replace("::", "/")
             rust = read(f"{path}.rs", f"{path}/mod.rs")
             is_rust = re.search(rf"test\b.*\]\n(#.*\n)*(async )?fn {name}\(", rust)
-            if not is_rust and f"def {name}(" not in read(f"client/python/tests/{module}.py"):
+            is_conditional = f"] {module}::{name}," in read("tests/conditional/main.rs")
+            is_python = f"def {name}(" in read(f"client/python/tests/{module}.py")
+            if not (is_rust or is_conditional or is_python):
                 yield f"{page}: there is no test {module}::{name}"
 
 

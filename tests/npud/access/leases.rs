@@ -17,9 +17,8 @@ async fn a_killed_client_loses_everything(daemon: &Daemon) {
     assert_eq!(allocated(&device).await, 65 * MIB);
 
     victim.kill().await;
-    memory_returns(&device).await;
-    within(PATIENCE, "the frees", async || daemon.live("memory") + daemon.live("module") == 0)
-        .await;
+    wait_until_memory_is_freed(&device).await;
+    within(TIMEOUT, "the frees", async || daemon.live("memory") + daemon.live("module") == 0).await;
     kill_process(child, Signal::KILL).expect("the child held the socket throughout");
 }
 
@@ -42,12 +41,12 @@ async fn handles_release_on_drop_and_the_rest_goes_with_the_client() {
     let device = daemon.client().await.physical_device(0);
     let kept = device.allocate(1).await.unwrap();
     drop((device.allocate(100).await.unwrap(), Kernels::load(&device).await));
-    within(PATIENCE, "the releases", async || {
+    within(TIMEOUT, "the releases", async || {
         allocated(&watcher).await == 1 && daemon.live("module") == 0
     })
     .await;
     drop((device, kept));
-    memory_returns(&watcher).await;
+    wait_until_memory_is_freed(&watcher).await;
     daemon.stop().await;
 }
 
@@ -61,26 +60,6 @@ async fn a_foreign_handle_looks_like_a_freed_one() {
     buffer.free().await.unwrap();
     let freed = refusal(stranger.buffer(handle).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
     assert_eq!(foreign.to_string(), freed.to_string());
-    daemon.stop().await;
-}
-
-#[tokio::test]
-async fn a_lease_serves_only_the_identity_that_made_it() {
-    if !is_root() {
-        return;
-    }
-    let daemon = Daemon::start().await;
-    let mut other = Actor::as_user(&daemon, 4001, "4001").await;
-    let request = pb::AllocateRequest { device: Some(0), size_bytes: 1, shareable: false };
-    let request = bare::under(other.lease, request);
-    let outcome = MemoryServiceClient::new(daemon.channel().await).allocate(request).await;
-    refusal(outcome.map_err(Into::into), ErrorKind::NotFound, "UNKNOWN_LEASE");
-
-    other.must("allocate 1").await;
-    assert_eq!(other.ask("load").await, "MISSING_RIGHT");
-    if can_unshare() {
-        assert_eq!(Actor::in_container(&daemon).await.ask("load").await, "MISSING_RIGHT");
-    }
     daemon.stop().await;
 }
 
@@ -105,7 +84,7 @@ async fn the_default_lease_spans_connections_and_ends_when_idle() {
 
     let watcher = daemon.client().await.physical_device(0);
     assert_eq!(allocated(&watcher).await, 4);
-    within(PATIENCE, "the lease's end", async || allocated(&watcher).await == 0).await;
+    within(TIMEOUT, "the lease's end", async || allocated(&watcher).await == 0).await;
     let freed = memory().await.free(pb::FreeRequest { buffer }).await;
     refusal(freed.map_err(Into::into), ErrorKind::NotFound, "UNKNOWN_HANDLE");
     daemon.stop().await;
@@ -122,7 +101,7 @@ async fn a_cancelled_allocation_leaves_no_buffer_without_an_owner() {
     stays_pending(device.allocate(MIB)).await;
     // This one is served after both.
     device.allocate(1).await.unwrap().free().await.unwrap();
-    within(PATIENCE, "the frees", async || daemon.live("memory") == 1).await;
+    within(TIMEOUT, "the frees", async || daemon.live("memory") == 1).await;
     assert_eq!(allocated(&device).await, kept.size());
     daemon.stop().await;
 }

@@ -46,7 +46,7 @@ async fn relay(target: SocketAddr) -> (SocketAddr, watch::Sender<Network>) {
 }
 
 async fn disconnection(client: &Client) -> npud_client::Error {
-    match tokio::time::timeout(PATIENCE, client.notices().next()).await.unwrap() {
+    match tokio::time::timeout(TIMEOUT, client.notices().next()).await.unwrap() {
         Some(Notice::Disconnected { cause }) => cause,
         other => panic!("{other:?}"),
     }
@@ -54,8 +54,8 @@ async fn disconnection(client: &Client) -> npud_client::Error {
 
 #[tokio::test]
 async fn a_certificate_is_a_user_who_has_no_tgid() {
-    let site = Site::start("").await;
-    let client = site.client("alice").await;
+    let server = TlsServer::start("").await;
+    let client = server.client("alice").await;
     let identity = client.identity();
     assert_eq!(
         (&*identity.user, identity.admin, identity.may_launch),
@@ -66,12 +66,12 @@ async fn a_certificate_is_a_user_who_has_no_tgid() {
     assert_same(&buffer.read(0, 20 * MIB).await.unwrap(), &pattern(1, 20 * MIB), "over TLS");
     let attached = buffer.whitelist(Importer::ThisProcess).await;
     says(&refusal(attached, ErrorKind::FailedPrecondition, "NO_TGID").to_string(), &["over TCP"]);
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn a_missing_expired_foreign_or_malformed_certificate_gets_nothing() {
-    let Site { daemon, authority } = Site::start("").await;
+    let TlsServer { daemon, authority } = TlsServer::start("").await;
     let (address, foreign) = (daemon.address("listen"), Authority::new());
     authority.issue("expired", "alice", 2020);
     authority.issue("forger", "alice\n\x1b[2J", 2100);
@@ -97,53 +97,54 @@ async fn a_missing_expired_foreign_or_malformed_certificate_gets_nothing() {
     let _ = stream.write_all(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n").await;
     says(&stream.read_u8().await.unwrap_err().to_string(), &["CertificateRequired"]);
 
-    within(PATIENCE, "six audit lines", async || daemon.audited("refusal").len() == 6).await;
+    within(TIMEOUT, "six audit lines", async || daemon.audited("refusal").len() == 6).await;
     assert!(daemon.audited("grant").is_empty() && !daemon.log().contains('\x1b'));
     daemon.stop().await;
 }
 
 #[tokio::test]
 async fn an_open_connection_ends_when_its_certificate_is_revoked_or_expires() {
-    let site = Site::start("lease-grace-time = '200ms'").await;
-    let (alice, bob) = (site.client("alice").await, site.client("bob").await);
-    site.authority.issue_briefly("brief", Duration::from_secs(3));
-    let brief = site.authority.tls("brief", &site.authority);
-    let brief = Client::connect_tls(site.daemon.address("listen"), &brief).await.unwrap();
+    let server = TlsServer::start("lease-grace-time = '200ms'").await;
+    let (alice, bob) = (server.client("alice").await, server.client("bob").await);
+    server.authority.issue_briefly("brief", Duration::from_secs(3));
+    let brief = server.authority.tls("brief", &server.authority);
+    let brief = Client::connect_tls(server.daemon.address("listen"), &brief).await.unwrap();
     let _held = alice.physical_device(0).allocate(MIB).await.unwrap();
 
-    site.authority.revoke(&["alice"]);
-    assert!(site.reload("lease-grace-time = '200ms'").await);
+    server.authority.revoke(&["alice"]);
+    assert!(server.reload("lease-grace-time = '200ms'").await);
     says(&disconnection(&alice).await.to_string(), &["CertificateRevoked"]);
-    memory_returns(&bob.physical_device(0)).await;
+    wait_until_memory_is_freed(&bob.physical_device(0)).await;
     says(&disconnection(&brief).await.to_string(), &["CertificateExpired"]);
     bob.who_am_i().await.unwrap();
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn a_reload_replaces_the_certificates_unless_one_is_bad() {
-    let site = Site::start("").await;
-    let (address, old, new) = (site.daemon.address("listen"), site.tls("alice"), Authority::new());
+    let server = TlsServer::start("").await;
+    let (address, old, new) =
+        (server.daemon.address("listen"), server.tls("alice"), Authority::new());
     new.issue("alice", "alice", 2100);
-    let replace = |file| std::fs::copy(new.path(file), site.authority.path(file)).unwrap();
+    let replace = |file| std::fs::copy(new.path(file), server.authority.path(file)).unwrap();
 
     replace("server.pem");
-    assert!(!site.reload("").await);
-    says(&site.daemon.log(), &["server.key cannot serve as the key of"]);
+    assert!(!server.reload("").await);
+    says(&server.daemon.log(), &["server.key cannot serve as the key of"]);
     Client::connect_tls(address, &old).await.unwrap();
 
     _ = ["server.key", "ca.pem", "crl.pem"].map(replace);
-    assert!(site.reload("").await);
+    assert!(server.reload("").await);
     Client::connect_tls(address, &new.tls("alice", &new)).await.unwrap();
     assert!(Client::connect_tls(address, &old).await.is_err());
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn a_lease_outlasts_a_short_break_and_goes_with_its_client() {
-    let site = Site::start("[[quotas]]\ncertificates = 'alice'\nconnections = 1").await;
-    let (address, network) = relay(site.daemon.address("listen")).await;
-    let client = Client::connect_tls(address, &site.tls("alice")).await.unwrap();
+    let server = TlsServer::start("[[quotas]]\ncertificates = 'alice'\nconnections = 1").await;
+    let (address, network) = relay(server.daemon.address("listen")).await;
+    let client = Client::connect_tls(address, &server.tls("alice")).await.unwrap();
     let device = client.physical_device(0);
     let (buffer, stream) =
         (device.allocate(4).await.unwrap(), device.create_stream().await.unwrap());
@@ -160,37 +161,37 @@ async fn a_lease_outlasts_a_short_break_and_goes_with_its_client() {
 
     let lease = client.identity().lease;
     drop((client, device, buffer, stream));
-    let again = site.daemon.client().await;
-    memory_returns(&again.physical_device(0)).await;
+    let again = server.daemon.client().await;
+    wait_until_memory_is_freed(&again.physical_device(0)).await;
     assert_ne!(again.identity().lease, lease);
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn a_silent_remote_peer_loses_its_lease_but_a_stopped_local_one_does_not() {
-    let site = Site::start("keepalive-time = '1s'\nlease-grace-time = '200ms'").await;
-    let mut local = Actor::start(&site.daemon).await;
+    let server = TlsServer::start("keepalive-time = '1s'\nlease-grace-time = '200ms'").await;
+    let mut local = Actor::start(&server.daemon).await;
     local.signal(rustix::process::Signal::STOP);
-    let (address, network) = relay(site.daemon.address("listen")).await;
-    let client = Client::connect_tls(address, &site.tls("alice")).await.unwrap();
+    let (address, network) = relay(server.daemon.address("listen")).await;
+    let client = Client::connect_tls(address, &server.tls("alice")).await.unwrap();
     let _held = client.physical_device(0).allocate(MIB).await.unwrap();
 
     network.send(Network::Silent).unwrap();
-    let device = site.daemon.client().await.physical_device(0);
-    within(PATIENCE, "the lease's end", async || allocated(&device).await == 0).await;
+    let device = server.daemon.client().await.physical_device(0);
+    within(TIMEOUT, "the lease's end", async || allocated(&device).await == 0).await;
     network.send(Network::Up).unwrap();
     assert_eq!(disconnection(&client).await.reason(), "UNKNOWN_LEASE");
     local.signal(rustix::process::Signal::CONT);
     local.must("allocate 1").await;
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn large_transfers_take_a_second_connection_where_the_quota_has_room() {
-    let site = Site::start("[[quotas]]\ncertificates = 'alice'\nconnections = 1").await;
+    let server = TlsServer::start("[[quotas]]\ncertificates = 'alice'\nconnections = 1").await;
     for (user, connections) in [("alice", 1), ("bob", 2)] {
-        let (address, network) = relay(site.daemon.address("listen")).await;
-        let client = Client::connect_tls(address, &site.tls(user)).await.unwrap();
+        let (address, network) = relay(server.daemon.address("listen")).await;
+        let client = Client::connect_tls(address, &server.tls(user)).await.unwrap();
         let in_use = async || {
             let quotas = client.who_am_i().await.unwrap().quotas;
             quotas.into_iter().find(|quota| quota.resource == "connections").unwrap().used
@@ -209,27 +210,27 @@ async fn large_transfers_take_a_second_connection_where_the_quota_has_room() {
         });
         assert!(read.unwrap() == pattern(2, 3 * MIB));
     }
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
 async fn certificates_that_will_not_do_their_job_are_named() {
     let authority = Authority::new();
     authority.issue("server", "server", 2020);
-    let site = Site::start_with(Setup::default().expecting_warnings(), authority, "").await;
-    says(&site.daemon.log(), &["server.pem expired at 2020"]);
-    assert!(!site.daemon.log().contains("revokes nothing"));
+    let server = TlsServer::start_with(Setup::default().expecting_warnings(), authority, "").await;
+    says(&server.daemon.log(), &["server.pem expired at 2020"]);
+    assert!(!server.daemon.log().contains("revokes nothing"));
 
-    let list = site.authority.path("crl.pem");
+    let list = server.authority.path("crl.pem");
     std::fs::copy(Authority::named("stranger").path("crl.pem"), &list).unwrap();
-    assert!(site.reload("").await);
-    says(&site.daemon.log(), &["CN=stranger", "revokes nothing"]);
+    assert!(server.reload("").await);
+    says(&server.daemon.log(), &["CN=stranger", "revokes nothing"]);
 
-    assert!(!site.reload_whole("").await);
-    says(&site.daemon.log(), &["`listen` must stay set"]);
+    assert!(!server.reload_whole("").await);
+    says(&server.daemon.log(), &["`listen` must stay set"]);
 
     std::fs::write(list, "-----BEGIN X509 CRL-----\nMAA=\n-----END X509 CRL-----\n").unwrap();
-    assert!(!site.reload("").await);
-    says(&site.daemon.log(), &["version 2", "crlnumber"]);
-    site.daemon.stop().await;
+    assert!(!server.reload("").await);
+    says(&server.daemon.log(), &["version 2", "crlnumber"]);
+    server.daemon.stop().await;
 }

@@ -18,7 +18,7 @@ async fn an_admin_selects_one_of_a_310ps_groups() {
     device.select_compute_group(1).await.unwrap();
     assert_eq!(daemon.live("selected_group"), 2);
     drop(older);
-    within(PATIENCE, "the older streams' end", async || daemon.live("stream") == 0).await;
+    within(TIMEOUT, "the older streams' end", async || daemon.live("stream") == 0).await;
     let second = ComputeGroup {
         id: 1,
         ai_cores: 2,

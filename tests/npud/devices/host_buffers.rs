@@ -59,25 +59,6 @@ async fn the_same_code_works_registered_staged_and_over_tcp() {
 }
 
 #[tokio::test]
-async fn a_registered_buffer_is_copied_with_no_staging() {
-    let daemon = Daemon::start().await;
-    let device = daemon.client().await.physical_device(0);
-    let (buffer, mut host) =
-        (device.allocate(MIB).await.unwrap(), device.allocate_host(MIB).await.unwrap());
-    if daemon.live("pinned_memory") == 0 {
-        eprintln!("skipped: this kernel is too old for aclrtHostRegister");
-        return daemon.stop().await;
-    }
-    host.copy_from_slice(&pattern(1, MIB));
-    buffer.write_from(0, &host).await.unwrap();
-    host.fill(0);
-    assert_same(&buffer.read_into(0, host).await.unwrap(), &pattern(1, MIB), "the bytes");
-    // Staging memory would stay, with the pooled stream.
-    within(PATIENCE, "its release", async || daemon.live("pinned_memory") == 0).await;
-    daemon.stop().await;
-}
-
-#[tokio::test]
 async fn a_staged_write_sees_the_read_that_was_queued_before_it() {
     let daemon = Setup::default().env("NPUD_SIM_SOC", "310P").start().await;
     let client = daemon.client().await;

@@ -127,7 +127,7 @@ async fn a_chip_that_cannot_abort_replies_at_the_deadline_and_keeps_the_memory()
     refusal(client.launch(slow).await, ErrorKind::DeadlineExceeded, "KERNEL_TIMEOUT");
     buffer.free().await.unwrap();
     assert_eq!(allocated(&device).await, 64);
-    memory_returns(&device).await;
+    wait_until_memory_is_freed(&device).await;
     daemon.stop().await;
 }
 
@@ -226,7 +226,7 @@ async fn a_leases_hung_kernels_do_not_hold_up_its_copies() {
     .await;
     let elsewhere = client.physical_device(1).create_stream().await.unwrap();
     elsewhere.write(&buffer, pattern(1, MIB)).await.unwrap();
-    tokio::time::timeout(PATIENCE, elsewhere.synchronize()).await.unwrap().unwrap();
+    tokio::time::timeout(TIMEOUT, elsewhere.synchronize()).await.unwrap().unwrap();
     assert_same(&buffer.read(0, MIB).await.unwrap(), &pattern(1, MIB), "the write");
     daemon.stop().await;
 }
@@ -278,7 +278,7 @@ async fn a_name_that_will_not_go_keeps_its_memory_and_its_chip_until_it_does() {
     assert_eq!([daemon.live("ipc_name"), daemon.live("memory")], [1, 1]);
 
     daemon.disarm();
-    device.drain(Some(PATIENCE)).await.unwrap();
+    device.drain(Some(TIMEOUT)).await.unwrap();
     assert_eq!(daemon.live_objects(), [].into());
     daemon.stop().await;
 }
@@ -292,7 +292,7 @@ async fn a_module_is_not_unloaded_outside_its_context() {
     daemon.inject("aclrtSetCurrentContext:1+:fail=507000");
     drop(kernels);
     let was_tried = async || daemon.live("module") == 0 || daemon.log().contains("not release");
-    within(PATIENCE, "the unload", was_tried).await;
+    within(TIMEOUT, "the unload", was_tried).await;
     assert_eq!(daemon.violations(), [""; 0]);
     daemon.discard().await;
 }
@@ -319,7 +319,7 @@ async fn a_stream_whose_context_cannot_be_entered_keeps_its_memory_until_it_can(
     let hang = Kernels::load(&device).await.plain("hang").arg(&buffer);
     daemon.inject("");
     stream.launch(hang).await.unwrap();
-    within(PATIENCE, "the launch", async || {
+    within(TIMEOUT, "the launch", async || {
         let calls = daemon.disarm();
         daemon.inject("");
         calls.contains_key("aclrtStreamQuery")
@@ -330,7 +330,7 @@ async fn a_stream_whose_context_cannot_be_entered_keeps_its_memory_until_it_can(
     buffer.free().await.unwrap();
     assert_eq!(allocated(&device).await, 64);
     daemon.disarm();
-    memory_returns(&device).await;
+    wait_until_memory_is_freed(&device).await;
     daemon.stop().await;
 }
 

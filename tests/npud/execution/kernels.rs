@@ -103,7 +103,7 @@ async fn two_clients_with_one_function_name_each_run_their_own() {
                 client.launch(Launch::new(&echo, 1).arg(&out).arg(16_u64)).await.unwrap();
                 assert_eq!(out.read(8, 8).await.unwrap(), 16_u64.to_le_bytes()[..]);
                 drop(echo);
-                within(PATIENCE, "the unload", async || daemon.live("module") == left).await;
+                within(TIMEOUT, "the unload", async || daemon.live("module") == left).await;
             }
         }
     })
@@ -138,7 +138,7 @@ async fn rounds_leave_nothing_behind(rounds: u32) {
         client.launch(Kernels::load(&client.physical_device(0)).await.plain("nop")).await.unwrap();
     };
     let settled = async || {
-        within(PATIENCE, "the unloads", async || daemon.live("module") == 0).await;
+        within(TIMEOUT, "the unloads", async || daemon.live("module") == 0).await;
         daemon.anonymous_kib()
     };
     for _ in 0..100 {
@@ -152,7 +152,7 @@ async fn rounds_leave_nothing_behind(rounds: u32) {
     assert!(after < before + 4096, "{before} KiB became {after}");
     // The chip keeps one of its own, and up to 32 for the next clients.
     for kind in ["stream", "context"] {
-        within(PATIENCE, kind, async || daemon.live(kind) <= 33).await;
+        within(TIMEOUT, kind, async || daemon.live(kind) <= 33).await;
     }
     daemon.stop().await;
 }
@@ -211,9 +211,9 @@ async fn the_command_line_refuses_a_sidecar_or_a_tiling_file_past_its_limit() {
     let daemon = Daemon::start().await;
     std::fs::write(daemon.path("k.o"), npud_sim::kernel_object()).unwrap();
     std::fs::File::create(daemon.path("large")).unwrap().set_len(5 * MIB).unwrap();
-    let sidecar = daemon.complaint(&["kernels", "k.o", "--sidecar", "large"]).await;
+    let sidecar = daemon.error_output(&["kernels", "k.o", "--sidecar", "large"]).await;
     says(&sidecar, &["large: ", "limit of 4194304"]);
-    let tiling = daemon.complaint(&["run", "k.o", "nop", "tiling:large"]).await;
+    let tiling = daemon.error_output(&["run", "k.o", "nop", "tiling:large"]).await;
     says(&tiling, &["large: ", "limit of 32768"]);
     daemon.stop().await;
 }

@@ -84,7 +84,7 @@ async fn no_bell_is_lost_as_either_end_falls_asleep() {
         let start = std::time::Instant::now();
         while start.elapsed() < pause {}
         let read = bystander.0.read(&bystander.1, 8).await.unwrap();
-        assert_eq!(tokio::time::timeout(PATIENCE, read).await.unwrap().unwrap(), pattern(1, 8));
+        assert_eq!(tokio::time::timeout(TIMEOUT, read).await.unwrap().unwrap(), pattern(1, 8));
     }
     daemon.stop().await;
 }
@@ -100,7 +100,7 @@ async fn a_cancel_behind_a_backlog_of_any_length_is_seen() {
         for _ in 0..backlog {
             stream.fill(&word, 4, 7).await.unwrap();
         }
-        tokio::time::timeout(PATIENCE, stream.cancel()).await.unwrap();
+        tokio::time::timeout(TIMEOUT, stream.cancel()).await.unwrap();
         assert_eq!(never.await.unwrap_err().reason(), "CANCELLED");
         stream.acknowledge().unwrap();
     }
@@ -124,7 +124,7 @@ async fn a_broken_entry_or_position_ends_that_ring_alone() {
     for (bytes, position, expected) in forgeries {
         let mut ring = RawRing::on_new_stream(&daemon, &client).await;
         ring.forge(0, bytes, position);
-        let cause = ring.ending().await;
+        let cause = ring.wait_for_end().await;
         assert!(cause.reason == "RING_CORRUPT" && cause.message.contains(expected), "{cause:?}");
         bystander.is_unharmed().await;
     }
@@ -135,7 +135,7 @@ async fn a_broken_entry_or_position_ends_that_ring_alone() {
     let position = (segment::RING_BYTES / 2 + segment::WORD_STRIDE) as u64;
     ring.file.write_all_at(&(1_u32 << 31).to_ne_bytes(), position).unwrap();
     ring.send(read(&buffer, MIB));
-    assert_eq!(ring.ending().await.reason, "RING_CORRUPT");
+    assert_eq!(ring.wait_for_end().await.reason, "RING_CORRUPT");
     bystander.is_unharmed().await;
     daemon.stop().await;
 }
@@ -158,7 +158,7 @@ async fn scribbling_over_a_busy_ring_harms_nobody_else() {
         bystander.is_unharmed().await;
     }
     drop((client, buffer, bystander));
-    memory_returns(&daemon.client().await.physical_device(0)).await;
+    wait_until_memory_is_freed(&daemon.client().await.physical_device(0)).await;
     daemon.stop().await;
 }
 
@@ -197,7 +197,7 @@ async fn a_client_that_ignores_its_credits_is_cut_off() {
     let buffer = client.physical_device(0).allocate(2 * MIB).await.unwrap();
     let mut ring = RawRing::on_new_stream(&daemon, &client).await;
     (0..100).for_each(|_| ring.send(read(&buffer, 2 * MIB)));
-    assert!(ring.ending().await.message.contains("credits"));
+    assert!(ring.wait_for_end().await.message.contains("credits"));
     bystander.is_unharmed().await;
     daemon.stop().await;
 }
@@ -218,10 +218,10 @@ async fn a_client_killed_in_mid_write_leaves_nothing_behind() {
         assert!(mappings() > 2);
         actor.kill().await;
         bystander.is_unharmed().await;
-        within(PATIENCE, "the ring's end", async || mappings() == 1).await;
+        within(TIMEOUT, "the ring's end", async || mappings() == 1).await;
     }
     drop(bystander);
-    memory_returns(&daemon.client().await.physical_device(0)).await;
+    wait_until_memory_is_freed(&daemon.client().await.physical_device(0)).await;
     daemon.stop().await;
 }
 
@@ -239,7 +239,7 @@ async fn half_an_entry_is_never_run() {
     drop(ring);
     // The stream has failed, since commands may have been lost.
     let mut streams = pb::stream_service_client::StreamServiceClient::new(daemon.channel().await);
-    within(PATIENCE, "the stream's failure", async || {
+    within(TIMEOUT, "the stream's failure", async || {
         let request = bare::under(lease, pb::AcknowledgeRequest { stream });
         streams.acknowledge(request).await.is_ok_and(|reply| reply.into_inner().error.is_some())
     })

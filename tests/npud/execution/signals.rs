@@ -105,7 +105,7 @@ async fn an_add_is_made_on_the_device_so_it_loses_none_of_another_processs() {
     );
     let attachment =
         word.whitelist(Importer::Process { bare_tgid: rival.bare_tgid }).await.unwrap();
-    rival.tell(format!("reduce {} 100000", spelled(&attachment.ipc_name()))).await;
+    rival.tell(format!("reduce {} 100000", name_as_word(&attachment.ipc_name()))).await;
     drop(stream.wait(Wait::until(&word, Gt, 0)).await.unwrap());
     for _ in 0..2000 {
         stream.signal(Signal::add(&word, 1)).await.unwrap();
@@ -211,7 +211,7 @@ async fn the_daemons_own_update_wakes_a_wait_with_no_poll() {
         ] {
             stream.signal(signal).await.unwrap();
         }
-        let woken = tokio::time::timeout(PATIENCE, join_all(waits)).await.unwrap();
+        let woken = tokio::time::timeout(TIMEOUT, join_all(waits)).await.unwrap();
         assert_eq!(woken.into_iter().map(Result::unwrap).collect::<Vec<_>>(), [1, 2, 3]);
         daemon.stop().await;
     }
@@ -299,6 +299,6 @@ async fn a_wait_ends_when_nothing_can_signal_it_and_a_cancelled_one_leaves_nothi
     stays_pending(&mut wait).await;
     word.free().await.unwrap();
     refusal(wait.await, ErrorKind::Aborted, "BUFFER_FREED");
-    memory_returns(&device).await;
+    wait_until_memory_is_freed(&device).await;
     daemon.stop().await;
 }

@@ -146,7 +146,7 @@ async fn a_cancel_does_not_overtake_an_acknowledgement() {
     let (kernels, stream) = (Kernels::load(&device).await, device.create_stream().await.unwrap());
     for _ in 0..5 {
         stream.launch(kernels.plain("hang")).await.unwrap();
-        tokio::time::timeout(PATIENCE, stream.cancel()).await.unwrap();
+        tokio::time::timeout(TIMEOUT, stream.cancel()).await.unwrap();
         stream.acknowledge();
     }
     daemon.stop().await;
@@ -162,14 +162,14 @@ async fn an_event_outlives_its_streams_and_keeps_none_of_their_contexts() {
     stays_pending(dropped.synchronize()).await;
     dropped.record(&event).await.unwrap();
     drop(dropped);
-    refusal(event.wait(Some(PATIENCE)).await, ErrorKind::Aborted, "EVENT_FAILED");
+    refusal(event.wait(Some(TIMEOUT)).await, ErrorKind::Aborted, "EVENT_FAILED");
 
     let stream = device.create_stream().await.unwrap();
     stream.record(&event).await.unwrap();
-    event.wait(Some(PATIENCE)).await.unwrap();
+    event.wait(Some(TIMEOUT)).await.unwrap();
     stream.launch(kernels.plain("fault")).await.unwrap();
     stream.failure().await;
-    within(PATIENCE, "the contexts' end", async || daemon.live("context") == 1).await;
+    within(TIMEOUT, "the contexts' end", async || daemon.live("context") == 1).await;
     assert_eq!(event.since(&event).await.unwrap(), millis(0));
     daemon.stop().await;
 }

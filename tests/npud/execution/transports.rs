@@ -150,7 +150,7 @@ async fn on_each_transport(test: impl AsyncFn(&Scene, &mut Port)) {
             client,
         };
         let mut port = Port::open(&daemon, lease, way).await;
-        tokio::time::timeout(PATIENCE, test(&scene, &mut port)).await.unwrap();
+        tokio::time::timeout(TIMEOUT, test(&scene, &mut port)).await.unwrap();
     }
     daemon.stop().await;
 }
@@ -176,7 +176,7 @@ async fn a_wait_holds_its_stream_and_a_signal_follows_its_data() {
     on_each_transport(async |scene, port| {
         port.send([
             scene.write(3.0),
-            scene.wait_for(1, PATIENCE),
+            scene.wait_for(1, TIMEOUT),
             scene.double(),
             scene.put_and_add(),
         ])

@@ -9,7 +9,7 @@ use npud_proto::v1::trace_service_client::TraceServiceClient;
 use prost::Message;
 
 use super::*;
-use crate::support::{Kernels, PATIENCE, assert_same, pattern, stays_pending, within};
+use crate::support::{Kernels, TIMEOUT, assert_same, pattern, stays_pending, within};
 
 fn ones(count: usize) -> Bytes {
     vec![1; count].into()
@@ -211,7 +211,7 @@ async fn launches_with_no_stream_wait_for_their_lease_and_their_chip() {
     };
     let hang = |lease| (0..16).for_each(|_| drop(tokio::spawn(launch(lease, "hang"))));
     let running = async |count| {
-        within(PATIENCE, "the kernels", async || daemon.live("stream") == idle + count).await
+        within(TIMEOUT, "the kernels", async || daemon.live("stream") == idle + count).await
     };
     hang(0);
     running(16).await;
@@ -232,7 +232,7 @@ async fn copies_with_no_stream_wait_for_their_chip() {
     let request = copy_of(vec![pb::Transfer { dst, src, size_bytes: MIB, data: Bytes::new() }]);
     let copy = async |_| MemoryServiceClient::new(channel.clone()).copy(request.clone()).await;
     let mut copies: FuturesUnordered<_> = (0..17).map(copy).collect();
-    within(PATIENCE, "the copies", async || {
+    within(TIMEOUT, "the copies", async || {
         stays_pending(copies.next()).await;
         daemon.live("stream") >= idle + 16
     })

@@ -5,7 +5,7 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::*;
-use crate::support::{PATIENCE, Site, stays_pending};
+use crate::support::{TIMEOUT, TlsServer, stays_pending};
 
 /// The tester runs the daemon, so no quota stands before these limits.
 async fn check_connections(limit: usize, open_files: u64) {
@@ -19,13 +19,13 @@ async fn check_connections(limit: usize, open_files: u64) {
     };
     let mut sockets = Vec::new();
     for _ in 1..limit {
-        sockets.push(tokio::time::timeout(PATIENCE, greet()).await.unwrap());
+        sockets.push(tokio::time::timeout(TIMEOUT, greet()).await.unwrap());
     }
     {
         let mut one_more = std::pin::pin!(greet());
         stays_pending(&mut one_more).await;
         sockets.pop();
-        tokio::time::timeout(PATIENCE, one_more).await.unwrap();
+        tokio::time::timeout(TIMEOUT, one_more).await.unwrap();
     }
     says(&daemon.log(), &["the limit on connections is reached", &format!("limit={limit}")]);
     drop(sockets);
@@ -57,7 +57,7 @@ async fn leases_and_the_open_calls_of_a_connection() {
         fill(8192, async |index| hold(if index < 8192 { &full } else { &other }).await).await;
     stays_pending(hold(&full)).await;
     holds.truncate(8000);
-    crate::support::within(PATIENCE, "room for a call", async || hold(&full).await.is_ok()).await;
+    crate::support::within(TIMEOUT, "room for a call", async || hold(&full).await.is_ok()).await;
     drop(holds);
     stop(daemon).await;
 }
@@ -68,25 +68,25 @@ async fn silent_callers(address: std::net::SocketAddr, count: usize) -> Vec<TcpS
 
 #[tokio::test]
 async fn the_oldest_handshake_gives_way() {
-    let site = Site::start("").await;
-    cap(&site.daemon);
-    let mut callers = silent_callers(site.daemon.address("listen"), 256).await;
+    let server = TlsServer::start("").await;
+    cap(&server.daemon);
+    let mut callers = silent_callers(server.daemon.address("listen"), 256).await;
     stays_pending(callers[0].read_u8()).await;
-    let _client = site.client("alice").await;
+    let _client = server.client("alice").await;
     callers[0].read_u8().await.unwrap_err();
     stays_pending(callers[1].read_u8()).await;
-    says(&site.daemon.log(), &["gave way"]);
-    stop(site.daemon).await;
+    says(&server.daemon.log(), &["gave way"]);
+    stop(server.daemon).await;
 }
 
 #[tokio::test]
 #[ignore = "slow"]
 async fn a_handshake_has_ten_seconds() {
-    let (site, start) = (Site::start("").await, Instant::now());
-    let mut caller = silent_callers(site.daemon.address("listen"), 1).await.remove(0);
-    tokio::time::timeout(PATIENCE, caller.read_u8()).await.unwrap().unwrap_err();
+    let (server, start) = (TlsServer::start("").await, Instant::now());
+    let mut caller = silent_callers(server.daemon.address("listen"), 1).await.remove(0);
+    tokio::time::timeout(TIMEOUT, caller.read_u8()).await.unwrap().unwrap_err();
     assert!(start.elapsed().as_secs() >= 10);
-    stop(site.daemon).await;
+    stop(server.daemon).await;
 }
 
 /// A caller who sends nothing keeps its place for two seconds.

@@ -38,14 +38,15 @@ async fn a_checkpoints_header_and_index_and_an_object() {
     };
     write(MOST + 1);
     for file in ["shard", "index.json"] {
-        let complaint = daemon.complaint(&["load", file, "--name", "set", "--device", "0"]).await;
+        let complaint =
+            daemon.error_output(&["load", file, "--name", "set", "--device", "0"]).await;
         says(&complaint, &["100000001 is over the limit of 100000000"]);
     }
     write(MOST);
     daemon.output(&["load", "index.json", "--name", "set", "--device", "0"]).await;
 
     File::create(daemon.path("huge.o")).unwrap().set_len(300 * MIB).unwrap();
-    let complaint = daemon.complaint(&["kernels", "huge.o"]).await;
+    let complaint = daemon.error_output(&["kernels", "huge.o"]).await;
     says(&complaint, &["314572800 is over the limit of 268435456"]);
     stop(daemon).await;
 }

@@ -7,7 +7,7 @@ use npud_proto::v1::team_service_client::TeamServiceClient;
 use npud_proto::v1::trace_service_client::TraceServiceClient;
 
 use super::*;
-use crate::support::{PATIENCE, within};
+use crate::support::{TIMEOUT, within};
 
 #[tokio::test]
 async fn streams_on_a_chip() {
@@ -20,7 +20,7 @@ async fn streams_on_a_chip() {
     let stream = fill(512, async |_| create(0).await).await[0].get_ref().stream;
     create(1).await.unwrap();
     streams().destroy_stream(pb::DestroyStreamRequest { stream }).await.unwrap();
-    within(PATIENCE, "the stream's place", async || create(0).await.is_ok()).await;
+    within(TIMEOUT, "the stream's place", async || create(0).await.is_ok()).await;
     stop(daemon).await;
 }
 

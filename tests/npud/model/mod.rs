@@ -57,17 +57,18 @@ async fn play(seed: u64, outcomes: &mut BTreeMap<String, u64>) {
     // Tasks that take a while overlap with what is issued behind them.
     let latency = if (seed + seed / 4).is_multiple_of(2) { "0us" } else { "0us..300us" };
     let setup = Setup::default().env(variable, value).env("NPUD_SIM_LATENCY", latency);
-    let site = Site::on_all_transports(setup.env("NPUD_SIM_SEED", seed).env("NPUD_LOG", LOG)).await;
-    let (mut player, mut random) = (Player::connect(&site).await, fastrand::Rng::with_seed(seed));
+    let server =
+        TlsServer::on_all_transports(setup.env("NPUD_SIM_SEED", seed).env("NPUD_LOG", LOG)).await;
+    let (mut player, mut random) = (Player::connect(&server).await, fastrand::Rng::with_seed(seed));
     for _ in 0..STEPS {
         let step = Chooser { random: &mut random, model: &player.model }.step();
         history.steps.push(step.clone());
-        tokio::time::timeout(2 * PATIENCE, player.take(step)).await.expect("the step hung");
+        tokio::time::timeout(2 * TIMEOUT, player.take(step)).await.expect("the step hung");
     }
     for (outcome, count) in player.finish().await {
         *outcomes.entry(outcome).or_default() += count;
     }
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 /// Each refusal would be an audit line.

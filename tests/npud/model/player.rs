@@ -29,16 +29,16 @@ pub struct Player<'a> {
 }
 
 impl<'a> Player<'a> {
-    pub async fn connect(site: &'a Site) -> Self {
+    pub async fn connect(server: &'a TlsServer) -> Self {
         let (mut model, mut seats) = (Model::default(), Vec::new());
         for (client, user) in CLIENTS.into_iter().enumerate() {
-            seats.push(Seat::connect(site, user).await);
+            seats.push(Seat::connect(server, user).await);
             model.begin_lease(client);
         }
         Self {
             model,
-            daemon: &site.daemon,
-            admin: site.daemon.client().await,
+            daemon: &server.daemon,
+            admin: server.daemon.client().await,
             leases: seats.iter().map(|seat| seat.lease).collect(),
             seats,
             buffers: Vec::new(),
@@ -286,7 +286,7 @@ impl<'a> Player<'a> {
             Ending::HoldBreaks => seat.hold = None,
             Ending::ByAnAdmin => self.admin.end_lease(seat.lease).await.unwrap(),
         }
-        within(PATIENCE, "the lease's end", async || seat.who_am_i().await.is_err()).await;
+        within(TIMEOUT, "the lease's end", async || seat.who_am_i().await.is_err()).await;
         self.model.end_lease(self.model.caller(client).lease);
     }
 
@@ -294,7 +294,7 @@ impl<'a> Player<'a> {
     async fn check_wait_count(&self, by: Caller) {
         let is_users = |wait: &&PendingWait| self.model.user_of(wait.lease) == CLIENTS[by.client];
         let expected = self.model.waits.iter().filter(is_users).count() as u64;
-        within(PATIENCE, "the model's count of waits", async || {
+        within(TIMEOUT, "the model's count of waits", async || {
             used_by(&self.seats[by.client].who_am_i().await.unwrap(), "waits") == expected
         })
         .await;
@@ -302,7 +302,7 @@ impl<'a> Player<'a> {
 
     async fn check_totals(&self) {
         let expected: Vec<_> = (0..CHIPS).map(|chip| self.model.allocated(chip)).collect();
-        within(PATIENCE, "the model's allocated bytes", async || {
+        within(TIMEOUT, "the model's allocated bytes", async || {
             let chips = self.admin.devices().await.unwrap();
             chips.iter().map(|chip| chip.allocated_bytes).eq(expected.iter().copied())
         })

@@ -28,12 +28,12 @@ pub struct Seat {
 }
 
 impl Seat {
-    pub async fn connect(site: &Site, user: User) -> Self {
+    pub async fn connect(server: &TlsServer, user: User) -> Self {
         let channel = match user {
-            User::Local => site.daemon.channel().await,
-            User::Certificate(name) => site.channel(name).await,
+            User::Local => server.daemon.channel().await,
+            User::Certificate(name) => server.channel(name).await,
             User::PlainTcp => {
-                let address = format!("http://{}", site.daemon.tcp_address());
+                let address = format!("http://{}", server.daemon.tcp_address());
                 Channel::from_shared(address).unwrap().connect().await.unwrap()
             }
         };

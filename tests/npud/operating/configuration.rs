@@ -156,7 +156,7 @@ async fn a_variable_that_cannot_be_meant_is_named() {
     let (folder, mut command) = (tempfile::tempdir().unwrap(), npud());
     command.args(["serve", "--sim", "--socket", "npud.sock"]).current_dir(&folder);
     let output = command.env("ASCEND_RT_VISIBLE_DEVICES", "1,0").output();
-    let output = tokio::time::timeout(PATIENCE, output).await.unwrap().unwrap();
+    let output = tokio::time::timeout(TIMEOUT, output).await.unwrap().unwrap();
     says(&String::from_utf8_lossy(&output.stderr), &["\"1,0\"", "ascend"]);
 }
 
@@ -169,7 +169,7 @@ async fn a_command_prefers_its_socket_flag_and_gives_up_on_a_silent_daemon() {
         command.output().await.unwrap()
     };
     assert!(devices().await.status.success());
-    says(&daemon.complaint(&["devices", "--address", "unused"]).await, &["needs --tls-ca"]);
+    says(&daemon.error_output(&["devices", "--address", "unused"]).await, &["needs --tls-ca"]);
     daemon.signal(rustix::process::Signal::STOP);
     let silent = devices().await;
     daemon.signal(rustix::process::Signal::CONT);

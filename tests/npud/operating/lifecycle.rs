@@ -7,7 +7,7 @@ use tonic_health::pb::{HealthCheckRequest, health_client::HealthClient};
 use crate::support::*;
 
 async fn reaches(device: &Device, state: DeviceState) -> DeviceInfo {
-    within(PATIENCE, state.word(), async || device.info().await.unwrap().state() == state).await;
+    within(TIMEOUT, state.word(), async || device.info().await.unwrap().state() == state).await;
     device.info().await.unwrap()
 }
 
@@ -48,19 +48,19 @@ async fn a_lost_chip_fails_fast_and_tells_its_importers_while_the_others_serve()
     says(&error.to_string(), &["device 0 is lost", "507010"]);
     assert_serves(&healthy).await;
     says(&daemon.output(&["devices"]).await, &["lost", "507010"]);
-    says(&daemon.complaint(&["doctor"]).await, &["device 0", "npud reset 0 --force"]);
+    says(&daemon.error_output(&["doctor"]).await, &["device 0", "npud reset 0 --force"]);
     let mut health = HealthClient::new(daemon.channel().await);
     let mut status = async |service: &str| {
         let request = HealthCheckRequest { service: service.to_owned() };
         health.check(request).await.unwrap().get_ref().status()
     };
-    within(PATIENCE, "its health", async || status("device/0").await == ServingStatus::NotServing)
+    within(TIMEOUT, "its health", async || status("device/0").await == ServingStatus::NotServing)
         .await;
     assert_eq!([status("device/1").await, status("").await], [ServingStatus::Serving; 2]);
 
     importer.kill().await;
     drop(buffer);
-    within(PATIENCE, "its closing", async || !sick.info().await.unwrap().open).await;
+    within(TIMEOUT, "its closing", async || !sick.info().await.unwrap().open).await;
     daemon.stop().await;
 }
 
@@ -103,7 +103,7 @@ async fn a_chip_that_hangs_as_it_opens_is_stuck_and_does_not_hold_up_the_others_
     let allocated = client.physical_device(0).allocate(1).await;
     says(&refusal(allocated, ErrorKind::Unavailable, "DEVICE_STUCK").to_string(), &["side thread"]);
     assert_serves(&client.physical_device(1)).await;
-    says(&daemon.complaint(&["doctor"]).await, &["device 0 is stuck", "restart the daemon"]);
+    says(&daemon.error_output(&["doctor"]).await, &["device 0 is stuck", "restart the daemon"]);
     daemon.stop().await;
 }
 
@@ -117,7 +117,7 @@ async fn a_drained_chip_takes_nothing_new_and_closes_once_it_is_empty() {
     refusal(device.allocate(1).await, ErrorKind::Unavailable, "DEVICE_DRAINED");
     buffer.write_from(0, &host).await.unwrap();
     drop(buffer);
-    says(&daemon.complaint(&["drain", "0", "--wait", "50ms"]).await, &["still has 1 client"]);
+    says(&daemon.error_output(&["drain", "0", "--wait", "50ms"]).await, &["still has 1 client"]);
     drop(host);
     says(&daemon.output(&["drain", "0", "--wait", "20s"]).await, &["closed"]);
     assert_eq!(daemon.live("open_device"), 0);
@@ -138,7 +138,7 @@ async fn only_a_forced_reset_destroys_what_is_on_a_chip() {
     let (stream, _host) = (device.create_stream().await.unwrap(), device.allocate_host(4).await);
     stream.launch(Kernels::load(&device).await.plain("hang")).await.unwrap();
 
-    says(&daemon.complaint(&["reset", "0"]).await, &["1 resident set", "--force"]);
+    says(&daemon.error_output(&["reset", "0"]).await, &["1 resident set", "--force"]);
     assert_eq!(client.sets(None).await.unwrap().len(), 1);
     buffer.read(0, 4).await.unwrap();
 

@@ -8,10 +8,6 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
 use crate::support::*;
 
-async fn listing(daemon: &Daemon, args: &[&str]) -> Value {
-    serde_json::from_str(&daemon.output(&[args, &["--json"]].concat()).await).unwrap()
-}
-
 async fn get(daemon: &Daemon, path: &str) -> String {
     let mut socket = tokio::net::TcpStream::connect(daemon.address("metrics")).await.unwrap();
     socket
@@ -46,14 +42,17 @@ async fn ps_shows_who_really_holds_the_memory_and_kill_takes_it_back() {
         ]
     );
     let lease = hog.lease.to_string();
-    says(&daemon.output(&["ps"]).await, &[&lease, "8.0 MiB", "stage::act", "default/weights"]);
+    says(
+        &daemon.output(&["ps"]).await,
+        &[&lease, "8.0 MiB", "actor_process::act", "default/weights"],
+    );
     says(&daemon.output(&["top", "-n1"]).await, &[&lease, "8.0 MiB", "CMD/S"]);
 
     daemon.output(&["kill", &lease]).await;
     assert_eq!(hog.ask("allocate 1").await, "UNKNOWN_LEASE");
     let device = client.physical_device(0);
-    within(PATIENCE, "its return", async || allocated(&device).await == 4 * MIB + 420_864).await;
-    says(&daemon.complaint(&["kill", &lease]).await, &["has ended"]);
+    within(TIMEOUT, "its return", async || allocated(&device).await == 4 * MIB + 420_864).await;
+    says(&daemon.error_output(&["kill", &lease]).await, &["has ended"]);
     says(&daemon.audited("admin")[0], &["act=kill", &lease]);
     importer.kill().await;
     daemon.stop().await;
@@ -61,31 +60,23 @@ async fn ps_shows_who_really_holds_the_memory_and_kill_takes_it_back() {
 
 #[tokio::test]
 async fn a_tenant_sees_and_kills_only_its_own_leases() {
-    let site = Site::start("[[rights]]\ncertificates = 'ops'\nallow = 'admin'\ndevices = 1").await;
-    let (alice, bob) = (site.client("alice").await, site.client("bob").await);
+    let server =
+        TlsServer::start("[[rights]]\ncertificates = 'ops'\nallow = 'admin'\ndevices = 1").await;
+    let (alice, bob) = (server.client("alice").await, server.client("bob").await);
     let _held =
         [alice.physical_device(0).allocate(1).await, bob.physical_device(1).allocate(1).await];
     let users = async |client: &Client| -> Vec<_> {
         client.holders().await.unwrap().into_iter().map(|holder| holder.user).collect()
     };
     assert_eq!(users(&alice).await, ["cert:alice"]);
-    says(&site.daemon.output(&["ps"]).await, &["cert:bob", "remote, from 127.0.0.1"]);
+    says(&server.daemon.output(&["ps"]).await, &["cert:bob", "remote, from 127.0.0.1"]);
     refusal(alice.end_lease(bob.identity().lease).await, ErrorKind::NotFound, "UNKNOWN_LEASE");
 
-    let ops = site.client("ops").await;
+    let ops = server.client("ops").await;
     assert_eq!(users(&ops).await, ["cert:bob"]);
     ops.physical_device(1).undrain().await.unwrap();
     refusal(ops.physical_device(0).drain(None).await, ErrorKind::PermissionDenied, "MISSING_RIGHT");
-    if can_unshare() {
-        let (mut one, mut other) =
-            (Actor::in_container(&site.daemon).await, Actor::in_container(&site.daemon).await);
-        one.must("allocate 9").await;
-        assert_eq!(other.ask(format!("kill {}", one.lease)).await, "UNKNOWN_LEASE");
-        let row = &listing(&site.daemon, &["ps"]).await[0];
-        assert_eq!((&row["user"], &row["pid"]), (&json!("container-root"), &json!(one.bare_tgid)));
-        assert!(row["container"].is_string());
-    }
-    site.daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
@@ -101,7 +92,7 @@ async fn metrics_count_memory_queues_latency_errors_and_drops() {
     for name in ["hang", "nop", "nop"] {
         stream.launch(kernels.plain(name)).await.unwrap();
     }
-    within(PATIENCE, "the queue", async || device.info().await.unwrap().queued_commands == 3).await;
+    within(TIMEOUT, "the queue", async || device.info().await.unwrap().queued_commands == 3).await;
 
     let (page, uid) = (get(&daemon, "/metrics").await, client.identity().uid.unwrap());
     for (series, value) in [
@@ -134,15 +125,15 @@ async fn users_names_stay_text_wherever_they_are_written() {
     // A name may hold no control character, which leaves these.
     const NAME: &str = "b\" event=admin \\ \u{202e}\u{2028}FORGED";
     for format in ["text", "json"] {
-        let site = Site::start(&format!("log-format = '{format}'")).await;
-        let daemon = &site.daemon;
+        let server = TlsServer::start(&format!("log-format = '{format}'")).await;
+        let daemon = &server.daemon;
         let mut tracer = npud();
         tracer.args(["trace", "-o", "trace.json", "--socket", "npud.sock"]);
         let mut tracer = tracer.current_dir(daemon.path("")).spawn().unwrap();
-        within(PATIENCE, "the tracer", async || daemon.log().contains("trace all users")).await;
+        within(TIMEOUT, "the tracer", async || daemon.log().contains("trace all users")).await;
 
-        site.authority.issue("wild", NAME, 2100);
-        let tls = site.authority.tls("wild", &site.authority);
+        server.authority.issue("wild", NAME, 2100);
+        let tls = server.authority.tls("wild", &server.authority);
         let client = Client::connect_tls(daemon.address("listen"), &tls).await.unwrap();
         let device = client.physical_device(0);
         let (buffer, stream) = (device.allocate_shareable(1).await, device.create_stream().await);
@@ -154,7 +145,7 @@ async fn users_names_stay_text_wherever_they_are_written() {
         let mut named = npud();
         named.arg0(WILD).args(["top", "--socket"]).arg(daemon.socket());
         let _named = named.stdout(std::process::Stdio::null()).spawn().unwrap();
-        within(PATIENCE, "its row", async || daemon.output(&["ps"]).await.contains("a\\u{1b}"))
+        within(TIMEOUT, "its row", async || daemon.output(&["ps"]).await.contains("a\\u{1b}"))
             .await;
 
         let owner = format!("cert:{NAME}");
@@ -176,7 +167,7 @@ async fn users_names_stay_text_wherever_they_are_written() {
             let lines = log.lines().map(|line| serde_json::from_str::<Value>(line).unwrap());
             assert_eq!(lines.filter(|line| line["user"] == *owner).count(), 1);
         }
-        site.daemon.stop().await;
+        server.daemon.stop().await;
     }
 }
 

@@ -31,12 +31,12 @@ impl Manager {
 
     async fn next(&self) -> String {
         let mut message = Vec::with_capacity(1024);
-        tokio::time::timeout(PATIENCE, self.socket.recv_buf(&mut message)).await.unwrap().unwrap();
+        tokio::time::timeout(TIMEOUT, self.socket.recv_buf(&mut message)).await.unwrap().unwrap();
         String::from_utf8(message).unwrap()
     }
 
     async fn hears(&self, phrase: &str) {
-        within(PATIENCE, phrase, async || self.next().await.contains(phrase)).await;
+        within(TIMEOUT, phrase, async || self.next().await.contains(phrase)).await;
     }
 }
 
@@ -72,10 +72,8 @@ async fn a_stop_is_bounded_and_everyone_is_told() {
         client.launch(kernels.plain("hang").arg(&word)),
         records.collect::<Vec<_>>(),
         async {
-            within(PATIENCE, "the work", async || {
-                device.info().await.unwrap().queued_commands == 3
-            })
-            .await;
+            within(TIMEOUT, "the work", async || device.info().await.unwrap().queued_commands == 3)
+                .await;
             let start = Instant::now();
             daemon.stop().await;
             assert!(start.elapsed() < PROMISED_STOP);
@@ -114,7 +112,7 @@ async fn clients_learn_of_a_restart_and_old_handles_match_nothing() {
     let mut second = npud();
     second.args(["serve", "--sim", "--log=off", "--socket"]).arg(first.socket());
     let _second = second.spawn().unwrap();
-    within(PATIENCE, "the restart", async || Client::connect_unix(first.socket()).await.is_ok())
+    within(TIMEOUT, "the restart", async || Client::connect_unix(first.socket()).await.is_ok())
         .await;
     let fresh = first.client().await;
     let _new = fresh.physical_device(0).allocate(4).await.unwrap();
@@ -148,7 +146,7 @@ async fn running_out_of_descriptors_neither_spins_nor_ends_the_daemon() {
     let is_free = |fd: &u64| !Path::new(&format!("/proc/{}/fd/{fd}", daemon.pid())).is_symlink();
     // The simulator's blocked `accept` has reserved the first.
     limit_to((0..).filter(is_free).nth(1).map(|fd| fd + 1));
-    let connected = tokio::time::timeout(PATIENCE, waiting).await.unwrap();
+    let connected = tokio::time::timeout(TIMEOUT, waiting).await.unwrap();
     assert_eq!(connected.err().map(|error| error.kind()), Some(ErrorKind::Unavailable));
     limit_to(getrlimit(Resource::Nofile).maximum);
     assert!(daemon.client().await.identity().admin);

@@ -18,18 +18,9 @@ fn failed_saying(output: &Output, phrases: &[&str]) {
 }
 
 #[tokio::test]
-async fn the_demo_passes_from_any_folder_and_in_a_container() {
+async fn the_demo_passes_from_any_folder() {
     let output = npud().arg("demo").current_dir("/").output().await.unwrap();
     assert!(output.status.success() && output.stdout.ends_with(b"ok\n"), "{output:?}");
-    if can_unshare() {
-        let mut unshare = tokio::process::Command::new("unshare");
-        let output = unshare
-            .args(["-pf", "--mount-proc", env!("CARGO_BIN_EXE_npud"), "demo"])
-            .output()
-            .await
-            .unwrap();
-        assert!(output.status.success() && output.stdout.ends_with(b"ok\n"), "{output:?}");
-    }
 }
 
 #[tokio::test]
@@ -49,7 +40,7 @@ async fn a_demo_that_is_told_to_stop_takes_its_daemon_and_its_folder_along() {
     let pid = Pid::from_raw(demo.id().unwrap().cast_signed()).unwrap();
     kill_process(pid, Signal::TERM).unwrap();
     // The daemon shares those pipes, so they close only when it has ended too.
-    let output = tokio::time::timeout(PATIENCE, demo.wait_with_output()).await.unwrap().unwrap();
+    let output = tokio::time::timeout(TIMEOUT, demo.wait_with_output()).await.unwrap().unwrap();
     failed_saying(&output, &["interrupted"]);
     assert_eq!(folder.path().read_dir().unwrap().count(), 0);
 }
@@ -86,7 +77,7 @@ async fn a_live_socket_is_left_alone_and_a_stale_one_replaced() {
         .env("NPUD_LOG", "off")
         .spawn()
         .unwrap();
-    within(PATIENCE, "the second daemon", async || {
+    within(TIMEOUT, "the second daemon", async || {
         Client::connect_unix(first.socket()).await.is_ok()
     })
     .await;
@@ -181,9 +172,9 @@ async fn a_chip_opens_at_first_use_and_closes_when_idle() {
         client.copy(&[npud_client::Transfer::new(&passing, &kept, MIB)]).await.unwrap();
         assert_same(&passing.read(0, MIB).await.unwrap(), &pattern(1, MIB), "the copy");
         drop(passing);
-        within(PATIENCE, "chip 1 closing", async || daemon.live("open_device") == 1).await;
+        within(TIMEOUT, "chip 1 closing", async || daemon.live("open_device") == 1).await;
     }
     drop(kept);
-    within(PATIENCE, "chip 0 closing", async || daemon.live("open_device") == 0).await;
+    within(TIMEOUT, "chip 0 closing", async || daemon.live("open_device") == 0).await;
     daemon.stop().await;
 }

@@ -21,7 +21,7 @@ async fn records_until(
 ) -> Vec<TraceRecord> {
     let mut records = Vec::new();
     while !records.iter().any(&is_last) {
-        let batch = tokio::time::timeout(PATIENCE, batches.next()).await;
+        let batch = tokio::time::timeout(TIMEOUT, batches.next()).await;
         records.extend(
             batch.unwrap_or_else(|_| panic!("only {records:#?}")).unwrap().unwrap().records,
         );
@@ -149,7 +149,7 @@ async fn a_subscriber_that_does_not_read_is_told_how_many_it_lost() {
             let (mut seen, mut lost) = (0, 0);
             while seen + lost < LAUNCHES {
                 let batch =
-                    tokio::time::timeout(PATIENCE, batches.next()).await.unwrap().unwrap().unwrap();
+                    tokio::time::timeout(TIMEOUT, batches.next()).await.unwrap().unwrap().unwrap();
                 (seen, lost) = (seen + batch.records.len() as u64, lost + batch.dropped);
             }
             (seen, lost)
@@ -203,7 +203,7 @@ async fn the_profiler_is_one_admins_and_stops_with_its_lease() {
         .unwrap();
     assert_eq!(daemon.live("profiler"), 1);
     drop(held);
-    within(PATIENCE, "the profiler's end", async || daemon.live("profiler") == 0).await;
+    within(TIMEOUT, "the profiler's end", async || daemon.live("profiler") == 0).await;
     daemon.stop().await;
 }
 

@@ -1,23 +1,10 @@
 //! Attachments: who can open a name, and how long the memory stays.
 
 use futures_util::future::join_all;
-use npud_client::{Buffer, Client, ErrorKind, Grant, Importer};
+use npud_client::{ErrorKind, Grant, Importer};
 use rustix::process::Signal;
 
 use crate::support::*;
-
-/// A buffer of `pattern(1, size)` that any process of this user may attach.
-pub async fn shared(client: &Client, size: u64) -> Buffer {
-    let buffer = client.physical_device(0).allocate_shareable(size).await.unwrap();
-    buffer.write(0, pattern(1, size)).await.unwrap();
-    buffer.grant(Grant::attach_by_user(client.identity().uid.unwrap())).await.unwrap();
-    buffer
-}
-
-pub async fn attach(actor: &mut Actor, buffer: &Buffer) {
-    actor.must(format!("attach {}", buffer.handle())).await;
-    actor.must("holds 1").await;
-}
 
 #[tokio::test]
 async fn a_process_that_was_not_whitelisted_cannot_open_the_name() {
@@ -27,7 +14,7 @@ async fn a_process_that_was_not_whitelisted_cannot_open_the_name() {
         let (mut invited, mut stranger) = (Actor::start(daemon).await, Actor::start(daemon).await);
         let attachment =
             buffer.whitelist(Importer::Process { bare_tgid: invited.bare_tgid }).await.unwrap();
-        let open = format!("open {} 8", spelled(&attachment.ipc_name()));
+        let open = format!("open {} 8", name_as_word(&attachment.ipc_name()));
         assert_eq!(invited.ask(&open).await, "8 set");
         assert_eq!(stranger.ask(&open).await, "code 507899");
         assert_eq!(stranger.ask(format!("attach {}", buffer.handle())).await, "UNKNOWN_HANDLE");
@@ -78,7 +65,9 @@ async fn odd_sizes_share_correctly_and_expose_no_neighbour() {
                 .unwrap();
             assert_eq!(str::from_utf8(&attachment.ipc_name()).is_err(), daemon.has("950"));
             assert_eq!(
-                importer.ask(format!("open {} {pages}", spelled(&attachment.ipc_name()))).await,
+                importer
+                    .ask(format!("open {} {pages}", name_as_word(&attachment.ipc_name())))
+                    .await,
                 format!("{size} set")
             );
         }
@@ -99,7 +88,7 @@ async fn forty_importers_attach_one_buffer() {
         join_all(importers.into_iter().map(Actor::kill)).await;
         last.must("holds 1").await;
         last.kill().await;
-        memory_returns(&client.physical_device(0)).await;
+        wait_until_memory_is_freed(&client.physical_device(0)).await;
     })
     .await;
 }
@@ -117,7 +106,7 @@ async fn attaching_twice_is_one_mapping_and_any_thread_may_drop_it() {
         importer.must("drop-on-a-thread").await;
         importer.must("holds 1").await;
         importer.must("drop-on-a-thread").await;
-        memory_returns(&client.physical_device(0)).await;
+        wait_until_memory_is_freed(&client.physical_device(0)).await;
         assert!(
             npud_sim::inspect::live_objects(&daemon.path("sim"), importer.bare_tgid)
                 .unwrap()
@@ -145,75 +134,9 @@ async fn an_importer_keeps_its_memory_until_its_process_ends() {
         assert_eq!(importer.ask(format!("open {name} 64")).await, "64 set");
         // It is not waited for, so it stays a zombie.
         importer.signal(Signal::KILL);
-        memory_returns(&device).await;
+        wait_until_memory_is_freed(&device).await;
         daemon.stop().await;
     }
-}
-
-#[tokio::test]
-async fn two_processes_that_are_each_pid_1_are_told_apart() {
-    if !can_unshare() {
-        return;
-    }
-    on_each_profile(async |daemon| {
-        let client = daemon.client().await;
-        let (mut first, mut second) =
-            (Actor::in_container(daemon).await, Actor::in_container(daemon).await);
-        assert_eq!([first.ask("getpid").await, second.ask("getpid").await], ["1", "1"]);
-        assert!(first.bare_tgid != second.bare_tgid && first.bare_tgid > 1 && second.bare_tgid > 1);
-        for (importer, size) in [(&mut first, 100), (&mut second, 7)] {
-            let buffer = shared(&client, size).await;
-            buffer.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
-            attach(importer, &buffer).await;
-            buffer.free().await.unwrap();
-        }
-        first.kill().await;
-        within(PATIENCE, "the first one's memory", async || {
-            allocated(&client.physical_device(0)).await == 7
-        })
-        .await;
-        second.must("holds 1").await;
-    })
-    .await;
-}
-
-#[tokio::test]
-async fn a_daemon_in_a_container_refuses_to_guess_a_tgid() {
-    if !can_unshare() {
-        return;
-    }
-    let host = Daemon::start().await;
-    let mut unshare = tokio::process::Command::new("unshare");
-    unshare.args([
-        "-pf",
-        "--mount-proc",
-        "--kill-child",
-        env!("CARGO_BIN_EXE_npud"),
-        "serve",
-        "--sim",
-        "--socket",
-    ]);
-    unshare
-        .arg(host.path("inner.sock"))
-        .env("NPUD_SIM_DIR", host.path("sim"))
-        .env("NPUD_LOG", "off");
-    let _inner = unshare.kill_on_drop(true).spawn().unwrap();
-    within(PATIENCE, "the inner daemon", async || {
-        Client::connect_unix(host.path("inner.sock")).await.is_ok()
-    })
-    .await;
-    let client = Client::connect_unix(host.path("inner.sock")).await.unwrap();
-    assert_eq!(client.identity().bare_tgid, None);
-    let buffer = client.physical_device(0).allocate_shareable(1).await.unwrap();
-    for importer in [Importer::ThisProcess, Importer::Process { bare_tgid: std::process::id() }] {
-        let error = refusal(
-            buffer.whitelist(importer).await,
-            ErrorKind::FailedPrecondition,
-            "NOT_IN_HOST_PID_NAMESPACE",
-        );
-        assert!(error.to_string().contains("its pid is 1, but its bare TGID is"), "{error}");
-    }
-    host.stop().await;
 }
 
 #[tokio::test]
@@ -223,7 +146,7 @@ async fn tgids_that_name_no_process_are_never_whitelisted() {
     for bare_tgid in [0, u32::MAX] {
         for importer in [
             Importer::Process { bare_tgid },
-            Importer::SuperPod { sdid: 1, bare_tgid, time_limit: PATIENCE },
+            Importer::SuperPod { sdid: 1, bare_tgid, time_limit: TIMEOUT },
         ] {
             refusal(buffer.whitelist(importer).await, ErrorKind::InvalidArgument, "INVALID_FIELD");
         }
@@ -253,7 +176,7 @@ async fn a_thousand_rounds_return_the_device_to_its_first_free_size() {
             buffer.free().await.unwrap();
             importer.must("detach").await;
         }
-        within(PATIENCE, "the first free size", async || free().await == first).await;
+        within(TIMEOUT, "the first free size", async || free().await == first).await;
         assert_eq!((daemon.live("memory"), daemon.live("ipc_name")), (1, 1));
     })
     .await;

@@ -2,7 +2,6 @@
 
 use npud_client::{Access, ErrorKind, Grant, Grantee, Importer};
 
-use super::attaching::attach;
 use crate::support::*;
 
 #[tokio::test]
@@ -40,26 +39,6 @@ async fn a_grant_gives_its_access_and_no_say_over_the_buffer() {
 }
 
 #[tokio::test]
-async fn users_and_groups_are_granted_by_their_credentials() {
-    if !is_root() {
-        return;
-    }
-    let daemon = Daemon::start().await;
-    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
-    buffer.write(0, pattern(1, 64)).await.unwrap();
-    buffer.grant(Grant::attach_by_user(4001)).await.unwrap();
-    buffer.grant(Grant::attach_by_group(5000)).await.unwrap();
-    for (uid, gids) in [(4001, "4001"), (4002, "5000"), (4003, "4003,77,5000")] {
-        attach(&mut Actor::as_user(&daemon, uid, gids).await, &buffer).await;
-    }
-    let mut outsider = Actor::as_user(&daemon, 5000, "4001").await;
-    for order in ["read", "attach"] {
-        assert_eq!(outsider.ask(format!("{order} {}", buffer.handle())).await, "UNKNOWN_HANDLE");
-    }
-    daemon.stop().await;
-}
-
-#[tokio::test]
 async fn revoking_destroys_the_name_for_all_and_keeps_the_memory_until_they_are_gone() {
     on_each_profile(async |daemon| {
         let device = daemon.client().await.physical_device(0);
@@ -89,7 +68,7 @@ async fn revoking_destroys_the_name_for_all_and_keeps_the_memory_until_they_are_
         buffer.free().await.unwrap();
         assert_eq!(allocated(&device).await, 64);
         revoked.kill().await;
-        memory_returns(&device).await;
+        wait_until_memory_is_freed(&device).await;
     })
     .await;
 }
@@ -103,7 +82,7 @@ async fn a_process_that_detached_cannot_open_the_name_again_after_a_revoke() {
     buffer.grant(Grant::attach_by_lease(importer.lease)).await.unwrap();
     attach(&mut importer, &buffer).await;
     importer.must("detach").await;
-    let name = spelled(&buffer.whitelist(Importer::ThisProcess).await.unwrap().ipc_name());
+    let name = name_as_word(&buffer.whitelist(Importer::ThisProcess).await.unwrap().ipc_name());
 
     // A revoke that the driver fails says so, and can be repeated.
     daemon.inject("aclrtIpcMemClose:1:fail=507899");
@@ -132,7 +111,7 @@ async fn a_revoke_ends_a_transfer_that_is_under_way() {
     refusal(upload.await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
     assert_eq!(buffer.read(0, 1).await.unwrap(), [0].as_slice());
     buffer.free().await.unwrap();
-    memory_returns(&device).await;
+    wait_until_memory_is_freed(&device).await;
     refusal(
         futures_util::TryStreamExt::try_collect::<Vec<_>>(download).await,
         ErrorKind::NotFound,
@@ -148,28 +127,9 @@ async fn destroying_the_name_shuts_out_a_process_that_the_owner_named() {
     let mut importer = Actor::start(&daemon).await;
     let attachment =
         buffer.whitelist(Importer::Process { bare_tgid: importer.bare_tgid }).await.unwrap();
-    let open = format!("open {} 64", spelled(&attachment.ipc_name()));
+    let open = format!("open {} 64", name_as_word(&attachment.ipc_name()));
     assert_eq!(importer.ask(&open).await, "0 set");
     buffer.destroy_name().await.unwrap();
     assert_eq!(importer.ask(&open).await, "code 507899");
-    daemon.stop().await;
-}
-
-#[tokio::test]
-async fn a_grant_to_root_or_its_group_leaves_out_containers() {
-    if !is_root() || !can_unshare() {
-        return;
-    }
-    let daemon = Daemon::start().await;
-    let buffer = daemon.client().await.physical_device(0).allocate_shareable(64).await.unwrap();
-    buffer.write(0, pattern(1, 64)).await.unwrap();
-    buffer.grant(Grant::attach_by_user(0)).await.unwrap();
-    buffer.grant(Grant::attach_by_group(0)).await.unwrap();
-    let mut contained = Actor::in_container(&daemon).await;
-    for order in ["read", "attach"] {
-        assert_eq!(contained.ask(format!("{order} {}", buffer.handle())).await, "UNKNOWN_HANDLE");
-    }
-    attach(&mut Actor::start(&daemon).await, &buffer).await;
-    attach(&mut Actor::as_user(&daemon, 4001, "0").await, &buffer).await;
     daemon.stop().await;
 }

@@ -90,7 +90,7 @@ async fn a_dropped_publication_stays_until_its_importer_has_left() {
     importer.kill().await;
     let owners_objects =
         || npud_sim::inspect::live_objects(&daemon.path("sim"), owner.bare_tgid).unwrap();
-    within(PATIENCE, "the owner's clean-up", async || owners_objects().is_empty()).await;
+    within(TIMEOUT, "the owner's clean-up", async || owners_objects().is_empty()).await;
     daemon.stop().await;
 }
 
@@ -112,7 +112,7 @@ async fn a_stopped_owner_gives_a_timely_error_and_a_dead_one_is_announced() {
         assert_eq!([importer.ask("lost").await, latecomer.answer().await], ["OWNER_GONE"; 2]);
         refusal(wait.await, ErrorKind::Aborted, "OWNER_GONE");
         importer.must("detach").await;
-        within(PATIENCE, "the daemon's import closing", async || daemon.live("ipc_import") == 0)
+        within(TIMEOUT, "the daemon's import closing", async || daemon.live("ipc_import") == 0)
             .await;
     })
     .await;
@@ -178,13 +178,13 @@ async fn nobody_can_publish_anothers_name_or_block_one_that_is_yet_to_come() {
     let name: Vec<u8> =
         owner.ask("name").await.split(',').map(|byte| byte.parse().unwrap()).collect();
     owner.must("lose-lease").await;
-    within(PATIENCE, "the daemon's import closing", async || daemon.live("ipc_import") == 0).await;
-    assert_eq!(thief.ask(format!("publish-name {}", spelled(&name))).await, "IPC_NAME_IN_USE");
+    within(TIMEOUT, "the daemon's import closing", async || daemon.live("ipc_import") == 0).await;
+    assert_eq!(thief.ask(format!("publish-name {}", name_as_word(&name))).await, "IPC_NAME_IN_USE");
 
     // A name's 9th to 24th digits count up.
     let counter = u64::from_str_radix(str::from_utf8(&name[8..24]).unwrap(), 16).unwrap();
     let next = [&name[..8], format!("{:016x}", counter + 1).as_bytes(), &name[24..]].concat();
-    assert_eq!(thief.ask(format!("publish-name {}", spelled(&next))).await, "IMPORT_REFUSED");
+    assert_eq!(thief.ask(format!("publish-name {}", name_as_word(&next))).await, "IMPORT_REFUSED");
     owner.must("publish job weights 4096 1").await;
     daemon.stop().await;
 }

@@ -3,23 +3,13 @@
 use std::collections::BTreeMap;
 
 use futures_util::future::join_all;
-use npud_client::{Client, ErrorKind, Eviction, Grant, Grantee, Tensor};
+use npud_client::{Client, ErrorKind, Eviction, Tensor};
 
 use crate::support::*;
 
-/// Has a process create the set `model` and die, and another attach it.
-async fn resident_and_reader(daemon: &Daemon) -> Actor {
-    let mut creator = Actor::start(daemon).await;
-    creator.must("create-set model").await;
-    creator.kill().await;
-    let mut reader = Actor::start(daemon).await;
-    reader.must(format!("attach-set model {}", own_uid())).await;
-    reader
-}
-
 async fn all_memory_returns(client: &Client) {
     for chip in [0, 1] {
-        memory_returns(&client.physical_device(chip)).await;
+        wait_until_memory_is_freed(&client.physical_device(chip)).await;
     }
 }
 
@@ -55,7 +45,7 @@ async fn a_creator_killed_before_its_commit_leaves_nothing() {
         "WAIT_TIMEOUT",
     );
     refusal(client.create_set("model", None).await, ErrorKind::AlreadyExists, "NAME_TAKEN");
-    let mut successor = Box::pin(client.create_set("model", Some(PATIENCE)));
+    let mut successor = Box::pin(client.create_set("model", Some(TIMEOUT)));
     stays_pending(&mut successor).await;
     creator.kill().await;
     successor.await.unwrap();
@@ -69,7 +59,7 @@ async fn of_racing_creators_one_wins_and_a_look_up_waits_for_it() {
     let daemon = Daemon::start().await;
     let client = daemon.client().await;
     let mut creators = join_all((0..6).map(|_| Actor::start(&daemon))).await;
-    let mut lookup = Box::pin(client.lookup_set("model", Some(PATIENCE)));
+    let mut lookup = Box::pin(client.lookup_set("model", Some(TIMEOUT)));
     stays_pending(&mut lookup).await;
     let mut outcomes =
         join_all(creators.iter_mut().map(|creator| creator.ask("create-set model"))).await;
@@ -80,7 +70,7 @@ async fn of_racing_creators_one_wins_and_a_look_up_waits_for_it() {
     );
     assert_eq!(lookup.await.unwrap().summary.tensor_count, 5);
     refusal(
-        client.create_set("model", Some(PATIENCE)).await,
+        client.create_set("model", Some(TIMEOUT)).await,
         ErrorKind::AlreadyExists,
         "NAME_TAKEN",
     );
@@ -174,58 +164,4 @@ async fn attached_clients_are_told_when_the_daemon_is_lost() {
     let mut reader = resident_and_reader(&daemon).await;
     daemon.kill().await;
     assert_eq!(reader.ask("lost").await, "DISCONNECTED");
-}
-
-#[tokio::test]
-async fn a_set_is_its_users_own_until_it_is_granted() {
-    if !is_root() {
-        return;
-    }
-    let daemon = Daemon::start().await;
-    let _reader = resident_and_reader(&daemon).await;
-    let (root, mut other) = (daemon.client().await, Actor::as_user(&daemon, 4001, "4001").await);
-    assert_eq!(other.ask("count-sets").await, "0");
-    assert_eq!(
-        [other.ask("attach-set model 0").await, other.ask("evict model 0").await],
-        ["UNKNOWN_NAME"; 2]
-    );
-
-    let set = root.lookup_set("model", None).await.unwrap();
-    set.grant(Grant::attach_by_user(4001)).await.unwrap();
-    other.must("attach-set model 0").await;
-    assert_eq!(other.ask("evict model 0").await, "NOT_THE_OWNER");
-    set.revoke(Grantee::Uid(4001)).await.unwrap();
-    assert_eq!(other.ask("lost").await, "REVOKED");
-
-    // The same name is free in another user's namespaces. An admin may evict it, but not read it.
-    other.must("create-set model").await;
-    let theirs = npud_client::Name::from("model").of_user(4001);
-    let buffers = root.lookup_set(theirs.clone(), None).await.unwrap().buffers;
-    refusal(buffers[0].read(0, 1).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
-    root.evict_set(theirs, Eviction::Wait(None)).await.unwrap();
-    daemon.stop().await;
-}
-
-#[tokio::test]
-async fn root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across_containers() {
-    if !is_root() || !can_unshare() {
-        return;
-    }
-    let daemon = Daemon::start().await;
-    let _reader = resident_and_reader(&daemon).await;
-    let mut pod = Actor::in_container(&daemon).await;
-    assert_eq!(
-        [pod.ask("attach-set model 0").await, pod.ask("evict model 0").await],
-        ["UNKNOWN_NAME"; 2]
-    );
-    pod.must("create-set model").await;
-    pod.kill().await;
-    let mut restarted = Actor::in_container(&daemon).await;
-    assert_eq!(
-        [restarted.ask("count-sets").await, restarted.ask("create-set model").await],
-        ["1", "NAME_TAKEN"]
-    );
-    assert!(daemon.cli(&["evict", "model", "--owner", "container-root"]).await.status.success());
-    assert_eq!(restarted.ask("count-sets").await, "0");
-    daemon.stop().await;
 }

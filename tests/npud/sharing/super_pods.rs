@@ -94,9 +94,9 @@ async fn an_attachment_for_another_server_lasts_while_it_is_renewed() {
         imported.read(0, 64).await.unwrap();
 
         attachment.renew(millis(10)).await.unwrap();
-        memory_returns(&device).await;
+        wait_until_memory_is_freed(&device).await;
         refusal(attachment.renew(millis(1000)).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
-        within(PATIENCE, "the import's end", async || imported.read(0, 64).await.is_err()).await;
+        within(TIMEOUT, "the import's end", async || imported.read(0, 64).await.is_err()).await;
     })
     .await;
 }

@@ -26,11 +26,11 @@ async fn play_in_processes(daemon: &Daemon, chips: &[u32], heap_bytes: u64, scen
         actor
     };
     let _alive = join_all(chips.iter().enumerate().map(play)).await;
-    memory_returns(&daemon.client().await.physical_device(0)).await;
+    wait_until_memory_is_freed(&daemon.client().await.physical_device(0)).await;
 }
 
 async fn join(client: &Client, pe: u32, shape: TeamShape) -> npud_client::Result<Team> {
-    client.physical_device(pe % 2).join_team("team", pe, shape, PATIENCE).await
+    client.physical_device(pe % 2).join_team("team", pe, shape, TIMEOUT).await
 }
 
 async fn pair(daemon: &Daemon) -> [Team; 2] {
@@ -83,14 +83,14 @@ async fn joining_has_a_deadline_and_refuses_a_pe_that_does_not_fit() {
             .to_string()
             .contains("PE 0, 2 did not join")
     );
-    memory_returns(&client.physical_device(0)).await;
+    wait_until_memory_is_freed(&client.physical_device(0)).await;
 
     // A PE that dies in the lobby gives its seat up.
     let mut impatient = Actor::start(&daemon).await;
     impatient.tell(format!("join team 0 2 0 {}", PAIR.heap_bytes)).await;
     stays_pending(impatient.answer()).await;
     impatient.kill().await;
-    memory_returns(&client.physical_device(0)).await;
+    wait_until_memory_is_freed(&client.physical_device(0)).await;
 
     let mut first = Box::pin(join(&client, 0, PAIR));
     stays_pending(&mut first).await;
@@ -166,7 +166,7 @@ async fn when_a_pe_is_killed_every_wait_and_barrier_ends_and_names_it() {
         // The survivors can still save what they have, and the dead one's heap comes back.
         first.put(1, word, &[5]).await.unwrap();
         assert_eq!(second.wait_until(word, Comparison::Eq, 5).await.unwrap(), 5);
-        within(PATIENCE, "the heap's return", async || {
+        within(TIMEOUT, "the heap's return", async || {
             allocated(&clients[0].physical_device(0)).await == trio.heap_bytes
         })
         .await;
@@ -317,7 +317,7 @@ async fn unary_calls_with_no_stream_use_the_default_one() {
     );
     streams.acknowledge(pb::AcknowledgeRequest { stream }).await.unwrap();
     teams.leave_team(pb::LeaveTeamRequest { team }).await.unwrap();
-    memory_returns(&daemon.client().await.physical_device(0)).await;
+    wait_until_memory_is_freed(&daemon.client().await.physical_device(0)).await;
     daemon.stop().await;
 }
 
@@ -356,7 +356,7 @@ async fn a_freed_blocks_waits_end_and_a_stuck_stream_does_not_hide_a_dead_pe() {
         .unwrap();
     drop(other);
     refusal(
-        tokio::time::timeout(PATIENCE, team.barrier()).await.unwrap(),
+        tokio::time::timeout(TIMEOUT, team.barrier()).await.unwrap(),
         ErrorKind::Aborted,
         "PE_GONE",
     );

@@ -18,7 +18,7 @@ use crate::support::*;
 const LONGEST_SILENCE: Duration = Duration::from_secs(90);
 
 pub struct Crowd<'a> {
-    site: &'a Site,
+    server: &'a TlsServer,
     admin: &'a Client,
     /// All clients put to it, and read each other's puts.
     board: Buffer,
@@ -55,13 +55,14 @@ impl Member {
 }
 
 impl<'a> Crowd<'a> {
-    pub async fn gather(site: &'a Site, admin: &'a Client) -> Self {
+    pub async fn gather(server: &'a TlsServer, admin: &'a Client) -> Self {
         let board = admin.physical_device(0).allocate_shareable(BOARD_BYTES).await.unwrap();
         let (members, counts) = (Vec::new(), BTreeMap::new());
-        let mut crowd = Self { site, admin, board, members, started: 0, is_leaving: false, counts };
+        let mut crowd =
+            Self { server, admin, board, members, started: 0, is_leaving: false, counts };
         for transport in (0..SEATS).map(Transport::of) {
             if let Transport::Tls(name) = transport {
-                site.authority.issue(&name, &name, 2100);
+                server.authority.issue(&name, &name, 2100);
             }
         }
         crowd.members = (0..SEATS).map(|seat| crowd.start(seat)).collect();
@@ -73,7 +74,7 @@ impl<'a> Crowd<'a> {
     }
 
     fn start(&mut self, seat: u32) -> Member {
-        let Site { daemon, authority } = self.site;
+        let TlsServer { daemon, authority } = self.server;
         self.started += 1;
         let mut process = this_test_binary(daemon, &[], "soak::client::take_a_seat")
             .env("SEAT", seat.to_string())

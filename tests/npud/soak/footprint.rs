@@ -61,12 +61,12 @@ pub fn assert_flat(samples: &[Footprint], parts: usize) {
 /// Once the clients have gone, all that they had must go too.
 pub async fn assert_returns_to(before: Footprint, daemon: &Daemon, admin: &Client) {
     for chip in 0..CHIPS {
-        admin.physical_device(chip).drain(Some(PATIENCE)).await.unwrap();
+        admin.physical_device(chip).drain(Some(TIMEOUT)).await.unwrap();
     }
     assert_eq!(daemon.live_objects(), [].into());
-    within(PATIENCE, "the leases' end", async || admin.holders().await.unwrap().is_empty()).await;
+    within(TIMEOUT, "the leases' end", async || admin.holders().await.unwrap().is_empty()).await;
     // Threads for blocking work linger for 10 s.
-    within(PATIENCE, "the return of the threads and descriptors", async || {
+    within(TIMEOUT, "the return of the threads and descriptors", async || {
         daemon.threads() <= before.threads && daemon.descriptors() <= before.descriptors
     })
     .await;

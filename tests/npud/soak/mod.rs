@@ -54,11 +54,11 @@ async fn soak(length: Duration) -> (BTreeMap<String, u64>, Vec<Footprint>) {
         .env("NPUD_KEEPALIVE_TIME", humantime::format_duration(KEEPALIVE))
         .env("NPUD_LEASE_GRACE_TIME", "1s")
         .env("NPUD_LOG", "info,audit=off");
-    let site = Site::on_all_transports(setup.expecting_warnings()).await;
-    let (daemon, admin) = (&site.daemon, site.daemon.client().await);
+    let server = TlsServer::on_all_transports(setup.expecting_warnings()).await;
+    let (daemon, admin) = (&server.daemon, server.daemon.client().await);
     let before = Footprint::of(daemon);
 
-    let mut crowd = Crowd::gather(&site, &admin).await;
+    let mut crowd = Crowd::gather(&server, &admin).await;
     let (mut trouble, mut samples) = (Trouble::new(daemon, &admin, first_seed()), Vec::new());
     let start = Instant::now();
     while start.elapsed() < length || samples.len() < LEAST_TICKS {
@@ -73,7 +73,7 @@ async fn soak(length: Duration) -> (BTreeMap<String, u64>, Vec<Footprint>) {
     assert!(work.contains_key("streams on rings") && work.contains_key("streams on Submit"));
 
     footprint::assert_returns_to(before, daemon, &admin).await;
-    site.daemon.stop().await;
+    server.daemon.stop().await;
     let troubles = troubles.into_iter().map(|(what, count)| (what.to_owned(), count));
     (troubles.chain(work).collect(), samples)
 }

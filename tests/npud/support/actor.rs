@@ -1,4 +1,4 @@
-//! A client in a process of its own: this test binary again, told what to do line by line.
+//! An actor is a client in a separate process. It is this test binary, which reads one order per line.
 
 use std::fmt::Display;
 use std::path::PathBuf;
@@ -9,12 +9,12 @@ use rustix::process::{Pid, Signal, kill_process};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
-use super::{Daemon, PATIENCE, system};
+use super::{Daemon, TIMEOUT, system};
 
-/// Tells the actor's answers from the test runner's own output.
+/// This prefix separates the actor's answers from the test runner's own output.
 pub const ANSWER: &str = "answer: ";
 
-/// Runs one ignored test as a client of `daemon`, with pipes to and from it.
+/// Makes a command that runs one ignored test as a client of `daemon`, with piped stdin and stdout.
 pub fn this_test_binary(daemon: &Daemon, wrapper: &[&str], test: &str) -> Command {
     let mut words = wrapper.iter().map(PathBuf::from).chain([std::env::current_exe().unwrap()]);
     let mut command = Command::new(words.next().unwrap());
@@ -35,7 +35,7 @@ pub fn this_test_binary(daemon: &Daemon, wrapper: &[&str], test: &str) -> Comman
 pub struct Actor {
     process: Child,
     answers: Lines<BufReader<ChildStdout>>,
-    /// As the daemon sees them.
+    /// The actor's lease and TGID, as the daemon reports them.
     pub lease: u64,
     pub bare_tgid: u32,
 }
@@ -45,17 +45,8 @@ impl Actor {
         Self::start_with(daemon, &[], &[]).await
     }
 
-    pub async fn as_user(daemon: &Daemon, uid: u32, gids: &str) -> Self {
-        Self::start_with(daemon, &[], &[("ACTOR_UID", &uid.to_string()), ("ACTOR_GIDS", gids)])
-            .await
-    }
-
-    pub async fn in_container(daemon: &Daemon) -> Self {
-        Self::start_with(daemon, &["unshare", "-pf", "--mount-proc", "--kill-child"], &[]).await
-    }
-
     pub async fn start_with(daemon: &Daemon, wrapper: &[&str], env: &[(&str, &str)]) -> Self {
-        let mut command = this_test_binary(daemon, wrapper, "support::stage::act");
+        let mut command = this_test_binary(daemon, wrapper, "support::actor_process::act");
         let mut process = command.env("ACTOR", "1").envs(env.iter().copied()).spawn().unwrap();
         let answers = BufReader::new(process.stdout.take().unwrap()).lines();
         let mut actor = Self { process, answers, lease: 0, bare_tgid: 0 };
@@ -64,7 +55,7 @@ impl Actor {
         actor
     }
 
-    /// Gives an order, and does not wait.
+    /// Sends an order without waiting for the answer.
     pub async fn tell(&mut self, order: impl Display) {
         self.process
             .stdin
@@ -75,11 +66,11 @@ impl Actor {
             .unwrap();
     }
 
-    /// The next answer: a value, `ok`, or an error's reason.
+    /// Waits for the next answer, which is a value, `ok`, or an error's reason.
     pub async fn answer(&mut self) -> String {
         loop {
             // One order may be a whole scenario, on a loaded machine.
-            let line = tokio::time::timeout(6 * PATIENCE, self.answers.next_line())
+            let line = tokio::time::timeout(6 * TIMEOUT, self.answers.next_line())
                 .await
                 .expect("the actor is silent");
             if let Some((_, answer)) =
@@ -104,7 +95,7 @@ impl Actor {
         assert_eq!(self.ask(&order).await, "ok", "{order}");
     }
 
-    /// The same, but gives the error that the actor got.
+    /// Like `must`, but returns the error that the actor got.
     pub async fn attempt(&mut self, order: impl Display) -> npud_client::Result<()> {
         match self.ask(&order).await {
             answer if answer == "ok" => Ok(()),

@@ -1,4 +1,4 @@
-//! The API with no client library in between, so that any handle can be sent under any lease.
+//! Calls the API without the client library, so that a test can send any handle under any lease.
 
 use npud_client::Result;
 use npud_proto::v1::kernel_service_client::KernelServiceClient;
@@ -21,7 +21,7 @@ pub fn under<T>(lease: u64, message: T) -> tonic::Request<T> {
     request
 }
 
-/// A new lease, and the call that holds it.
+/// Starts a lease, and returns it with its keepalive call.
 pub async fn hold(channel: &Channel) -> (u64, Streaming<pb::HoldResponse>) {
     let mut leases = pb::lease_service_client::LeaseServiceClient::new(channel.clone());
     let mut events = leases.hold(pb::HoldRequest::default()).await.unwrap().into_inner();
@@ -31,21 +31,21 @@ pub async fn hold(channel: &Channel) -> (u64, Streaming<pb::HoldResponse>) {
     }
 }
 
-/// One that nothing is bound to.
+/// Creates a stream that has no `Submit` call or ring.
 pub async fn create_stream(channel: &Channel, lease: u64, chip: u32) -> u64 {
     let request = pb::CreateStreamRequest { device: Some(chip), ..Default::default() };
     let mut streams = StreamServiceClient::new(channel.clone());
     streams.create_stream(under(lease, request)).await.unwrap().into_inner().stream
 }
 
-/// Clears the failure of a stream that nothing is bound to, and gives its reason.
+/// Clears the failure of a stream that has no `Submit` call or ring, and returns the reason.
 pub async fn acknowledge(channel: &Channel, lease: u64, stream: u64) -> Option<String> {
     let mut streams = StreamServiceClient::new(channel.clone());
     let cleared = streams.acknowledge(under(lease, pb::AcknowledgeRequest { stream })).await;
     cleared.unwrap().into_inner().error.map(|error| error.reason)
 }
 
-/// Sends a command as a call of its own. A `stream` of 0 is none.
+/// Sends a command as a unary call. A `stream` of 0 means no stream.
 pub async fn call(channel: Channel, lease: u64, stream: u64, kind: Kind) -> Result<Option<Value>> {
     macro_rules! send {
         ($service:ident.$method:ident($request:ident)) => {{
@@ -97,7 +97,7 @@ impl BoundStream {
         Self { binding: Binding::Ring(Box::new(ring)), sent: 0 }
     }
 
-    /// Queues them in order, and waits for none.
+    /// Queues the commands in order, without waiting for them.
     pub fn send(&mut self, commands: Vec<Kind>) {
         self.sent += commands.len() as u64;
         match &mut self.binding {
@@ -110,7 +110,7 @@ impl BoundStream {
         }
     }
 
-    /// The results of what has been sent, up to the first failure.
+    /// Waits for the results of the commands that were sent, up to the first failure.
     pub async fn finish(&mut self) -> (Vec<pb::CommandResult>, Option<pb::StreamFailure>) {
         let mut results = Vec::new();
         loop {

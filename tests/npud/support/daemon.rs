@@ -1,4 +1,4 @@
-//! A running daemon: how to reach it and look into it, and the checks at its end.
+//! Connects to a running daemon, inspects it, and checks it when it ends.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -13,12 +13,12 @@ use tempfile::TempDir;
 use tokio::process::Child;
 use tonic::transport::{Channel, Endpoint};
 
-use super::{PATIENCE, Setup, npud};
+use super::{Setup, TIMEOUT, npud};
 
 pub struct Daemon {
     pub(super) process: Child,
     pub(super) folder: TempDir,
-    /// What a client process needs to reach the same chips.
+    /// The variables that a client process needs to use the same simulated chips.
     pub(super) client_env: Vec<(&'static str, PathBuf)>,
     pub(super) setup: Setup,
     pub(super) checked: bool,
@@ -45,7 +45,7 @@ impl Daemon {
         fs::read_to_string(self.path("log")).unwrap()
     }
 
-    /// Whether it was started with this value for a variable.
+    /// Whether the daemon was started with some variable set to this value.
     pub fn has(&self, value: &str) -> bool {
         self.setup.env.iter().any(|(_, set)| set == value)
     }
@@ -60,7 +60,7 @@ impl Daemon {
         self.address("tcp")
     }
 
-    /// As its log names it.
+    /// Returns the address that the daemon logged in this field.
     pub fn address(&self, field: &str) -> SocketAddr {
         let log = self.log().replace("\":\"", "=");
         let address = |word: &str| word.strip_prefix(field)?.strip_prefix('=')?.parse().ok();
@@ -75,7 +75,7 @@ impl Daemon {
         Client::connect_unix(self.socket()).await.unwrap()
     }
 
-    /// For the generated clients, under the default lease.
+    /// Connects for the generated gRPC clients, which then use the default lease.
     pub async fn channel(&self) -> Channel {
         Endpoint::from_shared(format!("unix://{}", self.socket().display()))
             .unwrap()
@@ -84,7 +84,7 @@ impl Daemon {
             .unwrap()
     }
 
-    /// Runs a subcommand against it.
+    /// Runs a subcommand against this daemon.
     pub async fn cli(&self, args: &[&str]) -> Output {
         npud()
             .args(args)
@@ -95,15 +95,15 @@ impl Daemon {
             .unwrap()
     }
 
-    /// What a subcommand prints, which must succeed.
+    /// Runs a subcommand that must succeed, and returns its stdout.
     pub async fn output(&self, args: &[&str]) -> String {
         let output = self.cli(args).await;
         assert!(output.status.success(), "{args:?}: {output:?}");
         String::from_utf8(output.stdout).unwrap()
     }
 
-    /// All that a subcommand prints, which must fail.
-    pub async fn complaint(&self, args: &[&str]) -> String {
+    /// Runs a subcommand that must fail, and returns its stdout and stderr.
+    pub async fn error_output(&self, args: &[&str]) -> String {
         let output = self.cli(args).await;
         assert!(!output.status.success(), "{args:?}: {output:?}");
         String::from_utf8([output.stdout, output.stderr].concat()).unwrap()
@@ -117,12 +117,12 @@ impl Daemon {
         inspect::inject(&self.path("sim"), self.pid(), faults)
     }
 
-    /// Ends its faults, and gives how often it has called each function since they began.
+    /// Removes the injected faults. Returns how often each function was called since the first `inject`.
     pub fn disarm(&self) -> BTreeMap<String, u64> {
         inspect::disarm(&self.path("sim"), self.pid()).unwrap()
     }
 
-    /// The CANN objects that it holds, by kind.
+    /// The CANN objects that the daemon holds, by kind.
     pub fn live_objects(&self) -> BTreeMap<String, u64> {
         inspect::live_objects(&self.path("sim"), self.pid()).unwrap()
     }
@@ -135,7 +135,7 @@ impl Daemon {
         inspect::violations(&self.path("sim")).unwrap()
     }
 
-    /// One of its files in `/proc`.
+    /// Reads one of the daemon's files in `/proc`.
     pub fn proc_file(&self, name: &str) -> String {
         fs::read_to_string(format!("/proc/{}/{name}", self.pid())).unwrap()
     }
@@ -158,10 +158,10 @@ impl Daemon {
         fs::read_dir(format!("/proc/{}/fd", self.pid())).unwrap().count() as u64
     }
 
-    /// Stops it, and checks that it misused nothing, leaked nothing and did not panic.
+    /// Stops the daemon, and checks that it misused nothing, leaked nothing and did not panic.
     pub async fn stop(mut self) {
         self.signal(Signal::TERM);
-        let status = tokio::time::timeout(PATIENCE, self.process.wait()).await.unwrap().unwrap();
+        let status = tokio::time::timeout(TIMEOUT, self.process.wait()).await.unwrap().unwrap();
         let log = self.log();
         assert!(
             status.success() && !log.contains("panicked") && !log.contains("still busy"),
@@ -172,19 +172,19 @@ impl Daemon {
         self.check_violations();
     }
 
-    /// Ends it as a crash would.
+    /// Kills the daemon, to imitate a crash.
     pub async fn kill(&mut self) {
         self.process.kill().await.unwrap();
         self.check_violations();
     }
 
-    /// Ends one whose violations the test has judged by itself.
+    /// Kills the daemon without checking for violations, because the test has checked them itself.
     pub async fn discard(mut self) {
         self.process.kill().await.unwrap();
         self.checked = true;
     }
 
-    /// Waits for it to end by itself.
+    /// Waits for the daemon to exit.
     pub async fn exit(&mut self) -> std::process::ExitStatus {
         let status = self.process.wait().await.unwrap();
         self.check_violations();

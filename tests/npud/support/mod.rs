@@ -1,15 +1,17 @@
-//! What the tests share.
+//! Helpers that all the tests use.
 
 mod actor;
+pub mod actor_process;
 pub mod bare;
 mod daemon;
+mod fixtures;
 mod proxy;
 pub mod raw_ring;
+pub mod rights;
 mod setup;
-mod site;
-mod stage;
 #[allow(unsafe_code)]
 mod system;
+mod tls_server;
 
 use std::fmt::{Debug, Display};
 use std::str::FromStr;
@@ -17,28 +19,28 @@ use std::time::{Duration, Instant};
 
 pub use actor::{Actor, this_test_binary};
 pub use daemon::Daemon;
+pub use fixtures::*;
 use npud_client::{Client, Device, ErrorKind, Function, Identity, Launch, Module};
 pub use proxy::proxy;
 pub use setup::{PROFILES, Setup, npud, on_both_back_ends, on_each_profile};
-pub use site::{Authority, Site};
-pub use system::{act_as_linux_4_19, as_user, can_unshare, is_root};
+pub use system::act_as_linux_4_19;
+pub use tls_server::{Authority, TlsServer};
 
-/// Set for a second run of some tests, in which no daemon offers rings.
+/// This variable is set for a second run of some tests, in which no daemon offers rings.
 pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";
 pub const MIB: u64 = 1 << 20;
-/// Uids that root's tests act as.
+/// The uid of a user who is not an admin.
 pub const ALICE: u32 = 60_001;
-pub const BOB: u32 = 60_002;
-/// For what should happen at once. It only bounds a test that has failed.
-pub const PATIENCE: Duration = Duration::from_secs(20);
+/// The timeout for things that should happen at once. Only a failing test waits this long.
+pub const TIMEOUT: Duration = Duration::from_secs(20);
 
-/// A variable that makes a test longer, or repeats one case of it.
+/// Reads a variable that makes a test longer, or repeats one case of it.
 pub fn setting<T: FromStr<Err: Display>>(name: &str) -> Option<T> {
     let text = std::env::var(name).ok()?;
     Some(text.parse().unwrap_or_else(|error| panic!("{name} is {text:?}: {error}")))
 }
 
-/// Where the random tests begin. It is fixed by default, so that CI repeats itself.
+/// The first seed of the random tests. It is fixed by default, so that CI runs are repeatable.
 pub fn first_seed() -> u64 {
     setting("NPUD_TEST_SEED").unwrap_or(1)
 }
@@ -51,9 +53,9 @@ pub fn millis(count: u64) -> Duration {
     Duration::from_millis(count)
 }
 
-/// Bytes that differ from place to place, and from seed to seed.
+/// Returns bytes that depend on their offset and on the seed.
 pub fn pattern(seed: u64, size: u64) -> Vec<u8> {
-    // A prime period keeps a misplaced piece from matching.
+    // The period is prime, so that a piece at the wrong offset does not match.
     let period: Vec<u8> = (0..size.clamp(1, 65_521))
         .map(|index| ((index + seed).wrapping_mul(0x9E37_79B9_7F4A_7C15) >> 56) as u8)
         .collect();
@@ -63,8 +65,8 @@ pub fn pattern(seed: u64, size: u64) -> Vec<u8> {
     bytes
 }
 
-/// An IPC name as one word, for an actor's `open`.
-pub fn spelled(name: &[u8]) -> String {
+/// Writes an IPC name as one word, for an actor's `open` order.
+pub fn name_as_word(name: &[u8]) -> String {
     name.iter().map(u8::to_string).collect::<Vec<_>>().join(",")
 }
 
@@ -85,7 +87,7 @@ pub async fn allocated(device: &Device) -> u64 {
     device.info().await.unwrap().allocated_bytes
 }
 
-/// A set of one buffer on chip 0. Gives the buffer's handle.
+/// Commits a set of one buffer on chip 0, and returns the buffer's handle.
 pub async fn commit_set(client: &Client, name: &str, size: u64) -> u64 {
     let buffer = client.physical_device(0).allocate_shareable(size).await.unwrap();
     let mut draft = client.create_set(name, None).await.unwrap();
@@ -94,14 +96,14 @@ pub async fn commit_set(client: &Client, name: &str, size: u64) -> u64 {
     buffer.handle()
 }
 
-/// How much of a quota its user has taken.
+/// Returns how much of a quota the client's user has used.
 pub async fn used(client: &Client, resource: &str) -> u64 {
     used_by(&client.who_am_i().await.unwrap(), resource)
 }
 
 /// Waits until the client's user has nothing but this one connection and lease.
-pub async fn quotas_return(client: &Client) {
-    within(PATIENCE, "the quotas' return", async || {
+pub async fn wait_until_quotas_are_unused(client: &Client) {
+    within(TIMEOUT, "the quotas' return", async || {
         let quotas = client.who_am_i().await.unwrap().quotas;
         let own = |resource: &str| u64::from(["connections", "leases"].contains(&resource));
         quotas.iter().all(|quota| quota.used == own(&quota.resource))
@@ -113,8 +115,8 @@ pub fn used_by(identity: &Identity, resource: &str) -> u64 {
     identity.quotas.iter().find(|quota| quota.resource == resource).unwrap().used
 }
 
-/// Memory comes back within two seconds of its last user's end.
-pub async fn memory_returns(device: &Device) {
+/// Waits until the chip has no buffers. That must happen within two seconds of their last use.
+pub async fn wait_until_memory_is_freed(device: &Device) {
     within(Duration::from_secs(2), "the memory's return", async || allocated(device).await == 0)
         .await;
 }
@@ -141,7 +143,7 @@ pub fn refusal<T>(
     error
 }
 
-/// The value of one series, in Prometheus's text format.
+/// Returns the value of one series, from Prometheus's text format.
 #[track_caller]
 pub fn sample(metrics: &str, series: &str) -> f64 {
     let value = metrics.lines().find_map(|line| line.strip_prefix(series)?.trim().parse().ok());
@@ -174,7 +176,7 @@ impl Kernels {
         self.0.function(name).unwrap()
     }
 
-    /// `nop`, `fault` or `hang`.
+    /// Makes a launch of `nop`, `fault` or `hang`.
     pub fn plain(&self, name: &str) -> Launch {
         Launch::new(&self.function(name), 1).arg(0_u64)
     }

@@ -1,4 +1,4 @@
-//! A way to a daemon's socket that passes bytes, but no descriptor, and so no ring.
+//! A proxy for a daemon's socket. It passes bytes but no descriptors, so clients get no ring.
 
 use std::path::{Path, PathBuf};
 

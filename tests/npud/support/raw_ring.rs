@@ -1,4 +1,4 @@
-//! A ring's client with none of the library's care.
+//! A ring client that makes none of the client library's checks.
 
 use std::fs::File;
 use std::os::unix::fs::FileExt;
@@ -9,7 +9,7 @@ use npud_ring::handshake::{self, Request, Resource};
 use npud_ring::{Channel, ClientMessage, Doorbell, Wakeup, segment};
 
 use super::bare::create_stream;
-use super::{Daemon, PATIENCE};
+use super::{Daemon, TIMEOUT};
 
 pub struct RawRing {
     pub channel: Channel,
@@ -33,7 +33,7 @@ impl RawRing {
         ring
     }
 
-    /// On a new stream of chip 0.
+    /// Opens a ring on a new stream of chip 0.
     pub async fn on_new_stream(daemon: &Daemon, client: &Client) -> Self {
         let lease = client.identity().lease;
         Self::open(daemon, lease, create_stream(&daemon.channel().await, lease, 0).await).await
@@ -52,7 +52,7 @@ impl RawRing {
                 return report;
             }
             if self.channel.may_sleep() {
-                let rung = tokio::time::timeout(PATIENCE, self.bell.wait()).await.unwrap();
+                let rung = tokio::time::timeout(TIMEOUT, self.bell.wait()).await.unwrap();
                 assert!(matches!(rung, Wakeup::Rang), "the ring has ended");
             }
         }
@@ -65,13 +65,13 @@ impl RawRing {
         self.bell.ring();
     }
 
-    /// Waits for the daemon to end it, and gives the cause.
-    pub async fn ending(&mut self) -> pb::Error {
+    /// Waits for the daemon to end the ring, and returns the cause.
+    pub async fn wait_for_end(&mut self) -> pb::Error {
         loop {
             let _ = self.channel.flush();
             self.channel.may_sleep();
             if let Wakeup::Closed(cause) =
-                tokio::time::timeout(PATIENCE, self.bell.wait()).await.unwrap()
+                tokio::time::timeout(TIMEOUT, self.bell.wait()).await.unwrap()
             {
                 return cause.unwrap();
             }

@@ -6,9 +6,9 @@ use std::path::PathBuf;
 
 use tokio::process::Command;
 
-use super::{Daemon, PATIENCE, system, within};
+use super::{Daemon, TIMEOUT, system, within};
 
-/// The binary, with nothing of the tester's environment.
+/// Makes a command that runs the binary with an empty environment.
 pub fn npud() -> Command {
     let binary = super::setting::<PathBuf>("NPUD_TEST_BINARY");
     let mut command = Command::new(binary.unwrap_or(env!("CARGO_BIN_EXE_npud").into()));
@@ -53,7 +53,7 @@ impl Setup {
         self.try_start().await.unwrap_or_else(|log| panic!("the daemon did not start:\n{log}"))
     }
 
-    /// Gives its log, if it exits with a failure instead.
+    /// If the daemon exits with a failure, the error is its log.
     pub async fn try_start(self) -> Result<Daemon, String> {
         let folder = tempfile::tempdir().unwrap();
         // Some tests act as other users.
@@ -96,7 +96,7 @@ impl Setup {
             setup: self,
             checked: false,
         };
-        within(PATIENCE, "the daemon's start", async || {
+        within(TIMEOUT, "the daemon's start", async || {
             daemon.process.try_wait().unwrap().is_some() || daemon.log().contains("serving")
         })
         .await;
@@ -108,7 +108,7 @@ impl Setup {
     }
 }
 
-/// The simulator's variables for each kind of host that takes its own paths through the daemon.
+/// The simulator's variables for each kind of host that the daemon handles differently.
 pub const PROFILES: [(&str, &str); 4] = [
     ("NPUD_SIM_SOC", "910B"),
     ("NPUD_SIM_SOC", "950"),
@@ -129,7 +129,7 @@ pub async fn on_each_profile(test: impl AsyncFn(&Daemon)) {
 async fn run_on(setups: impl IntoIterator<Item = Setup>, test: impl AsyncFn(&Daemon)) {
     for setup in setups {
         let daemon = setup.start().await;
-        tokio::time::timeout(6 * PATIENCE, test(&daemon)).await.expect("the test hung");
+        tokio::time::timeout(6 * TIMEOUT, test(&daemon)).await.expect("the test hung");
         daemon.stop().await;
     }
 }

@@ -1,29 +1,6 @@
-//! The system calls that the tests need and no safe wrapper offers.
+//! The system calls that the tests need and that have no safe wrapper.
 
 use std::io;
-use std::process::{Command, Stdio};
-
-use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
-
-pub fn is_root() -> bool {
-    let is_root = rustix::process::geteuid().is_root();
-    if !is_root {
-        eprintln!("skipped: only root can act as other users");
-    }
-    is_root
-}
-
-pub fn can_unshare() -> bool {
-    let unshare = Command::new("unshare")
-        .args(["-pf", "--mount-proc", "true"])
-        .stderr(Stdio::null())
-        .status();
-    let can = unshare.is_ok_and(|status| status.success());
-    if !can {
-        eprintln!("skipped: pid namespaces cannot be made here");
-    }
-    can
-}
 
 /// The first of `gids` is the primary group.
 pub fn become_user(uid: u32, gids: &[u32]) {
@@ -32,19 +9,6 @@ pub fn become_user(uid: u32, gids: &[u32]) {
         [libc::setgroups(gids.len(), gids.as_ptr()), libc::setgid(gids[0]), libc::setuid(uid)]
     };
     assert_eq!(outcomes, [0; 3]);
-}
-
-/// Runs `work` with this thread, and so a test's whole runtime, as another user with no groups.
-pub async fn as_user<T>(uid: u32, work: impl Future<Output = T>) -> T {
-    let groups = rustix::process::getgroups().unwrap();
-    set_thread_groups(&[]).unwrap();
-    set_thread_res_gid(None, Gid::from_raw(uid), None).unwrap();
-    set_thread_res_uid(None, Uid::from_raw(uid), None).unwrap();
-    let outcome = work.await;
-    set_thread_res_uid(None, Uid::ROOT, None).unwrap();
-    set_thread_res_gid(None, rustix::process::getgid(), None).unwrap();
-    set_thread_groups(&groups).unwrap();
-    outcome
 }
 
 /// Forks a child that only keeps this process's descriptors open, for half a minute at most.
@@ -60,10 +24,11 @@ pub fn fork_sleeper() -> i32 {
     }
 }
 
-/// Refuses the command's process, and its children, each newer system call and `SO_PEERPIDFD`.
+/// Makes `SO_PEERPIDFD` and each system call newer than Linux 4.19 fail, in the command's process
+/// and in its children.
 pub fn act_as_linux_4_19(command: &mut tokio::process::Command) {
     const SO_PEERPIDFD: u32 = 77;
-    /// The first that was added after it, on every architecture.
+    /// The first system call that was added after 4.19, on every architecture.
     const PIDFD_SEND_SIGNAL: u32 = 424;
     let instruction =
         |code: u32, jt, jf, k| libc::sock_filter { code: code.try_into().unwrap(), jt, jf, k };
@@ -104,7 +69,7 @@ pub fn limit_open_files(command: &mut tokio::process::Command, limit: u64) {
     unsafe { command.pre_exec(move || Ok(setrlimit(Resource::Nofile, limit)?)) };
 }
 
-/// Has the kernel kill the command's process when the thread that spawns it ends. That works even
+/// Makes the kernel kill the command's process when the thread that spawns it ends. That works even
 /// if the test is killed, or the process is stopped.
 pub fn end_with_this_thread(command: &mut tokio::process::Command) {
     use rustix::process::{Signal, set_parent_process_death_signal};

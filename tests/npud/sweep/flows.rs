@@ -225,8 +225,8 @@ pub async fn teams(trial: &Trial<'_>) -> Result<()> {
         let (name, shape) = (attempt.to_string(), TeamShape { pe_count: 2, heap_bytes: 2 * SIZE });
         let (near, far) = (trial.client.physical_device(0), partner.physical_device(1));
         tokio::try_join!(
-            near.join_team(&*name, 0, shape, PATIENCE),
-            far.join_team(&*name, 1, shape, PATIENCE)
+            near.join_team(&*name, 0, shape, TIMEOUT),
+            far.join_team(&*name, 1, shape, TIMEOUT)
         )
     };
     let (near, far) = trial.step(join).await?;

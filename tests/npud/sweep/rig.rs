@@ -60,7 +60,7 @@ impl Rig {
     pub async fn run(&self, flow: Flow, fault: &str) -> Outcome {
         let _named = NameOnPanic(fault);
         let run = self.run_and_check(flow, fault);
-        tokio::time::timeout(3 * PATIENCE, run).await.expect("the flow hung")
+        tokio::time::timeout(3 * TIMEOUT, run).await.expect("the flow hung")
     }
 
     async fn run_and_check(&self, flow: Flow, fault: &str) -> Outcome {
@@ -78,7 +78,7 @@ impl Rig {
         let (loses_a_chip, Trial { client, errors, calls, .. }) = (trial.loses_a_chip(), trial);
         drop(client);
         if !has_closed {
-            within(PATIENCE, "the chips' closing", async || self.close_chips().await).await;
+            within(TIMEOUT, "the chips' closing", async || self.close_chips().await).await;
         }
 
         let refused_releases = self.check_leaks(fault, &daemon.log()[log_start..]);
@@ -87,9 +87,9 @@ impl Rig {
         if is_spent {
             assert_serves(&daemon.client().await.physical_device(1)).await;
         } else {
-            quotas_return(&self.admin).await;
+            wait_until_quotas_are_unused(&self.admin).await;
             let are_back = async || daemon.descriptors() <= self.descriptors;
-            within(PATIENCE, "the descriptors' return", are_back).await;
+            within(TIMEOUT, "the descriptors' return", are_back).await;
         }
         let calls = calls.into_inner().unwrap();
         let was_hit = fault.split_once(':').is_some_and(|(function, rest)| {

@@ -50,7 +50,7 @@ impl Trial<'_> {
             Err(error) => self.accept(&error),
         }
         // A chip that failed to open twice in a row is the daemon's to retry.
-        within(PATIENCE, "the chips' recovery", async || {
+        within(TIMEOUT, "the chips' recovery", async || {
             self.client.devices().await.unwrap().iter().all(|chip| chip.error.is_none())
         })
         .await;

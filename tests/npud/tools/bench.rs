@@ -10,7 +10,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
 use tokio::process::Command;
 
-use crate::support::{PATIENCE, npud, within};
+use crate::support::{TIMEOUT, npud, within};
 
 const WITH_TARGETS: [&str; 12] = [
     "local_read",
@@ -68,7 +68,7 @@ async fn every_row_runs_and_has_its_floor() {
         }
     }
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 0);
-    within(PATIENCE, "the children's end", async || processes_in(folder.path()) == 0).await;
+    within(TIMEOUT, "the children's end", async || processes_in(folder.path()) == 0).await;
 }
 
 #[tokio::test]
@@ -147,10 +147,10 @@ async fn its_children_die_with_it() {
     for signal in [Signal::KILL, Signal::INT] {
         let folder = tempfile::tempdir().unwrap();
         let mut bench = bench(folder.path(), "--sim").stderr(Stdio::null()).spawn().unwrap();
-        within(PATIENCE, "the daemon and the floors", async || processes_in(folder.path()) >= 3)
+        within(TIMEOUT, "the daemon and the floors", async || processes_in(folder.path()) >= 3)
             .await;
         kill_process(Pid::from_raw(bench.id().unwrap().cast_signed()).unwrap(), signal).unwrap();
         assert!(!bench.wait().await.unwrap().success());
-        within(PATIENCE, "the children's end", async || processes_in(folder.path()) == 0).await;
+        within(TIMEOUT, "the children's end", async || processes_in(folder.path()) == 0).await;
     }
 }

@@ -135,7 +135,7 @@ async fn a_damaged_checkpoint_is_refused_and_leaves_nothing() {
     refused("a.safetensors", "507013").await;
 
     let client = daemon.client().await;
-    memory_returns(&client.physical_device(0)).await;
+    wait_until_memory_is_freed(&client.physical_device(0)).await;
     assert!(client.sets(None).await.unwrap().is_empty());
     daemon.stop().await;
 }

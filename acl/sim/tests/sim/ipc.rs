@@ -1,7 +1,6 @@
 //! Memory shared between real processes.
 
 use std::ffi::CString;
-use std::process::Command;
 
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
@@ -9,16 +8,7 @@ use crate::support::abi::*;
 use crate::support::harness::{Variables, alone, pause};
 use crate::support::peer::Peer;
 
-const REFUSED: i32 = 507899;
 const SDID: usize = 26;
-
-/// Sets device 0, and exports the first `len` bytes of a page full of sevens.
-fn named_page(len: usize) -> (Ptr, CString) {
-    ok(aclrtSetDevice(0));
-    let page = pages(4096);
-    ok(aclrtMemset(page, 4096, 7, 4096));
-    (page, export(page, len).unwrap())
-}
 
 #[test]
 fn only_a_whitelisted_process_opens_a_name() {
@@ -210,37 +200,6 @@ fn a_950_has_binary_names_and_imports_that_outlast_them() {
         ok(rtIpcDestroyMemoryName(name.as_ptr()));
         assert_eq!(peer.read(view, 1).unwrap(), [7]);
         assert_eq!(peer.open(&name), Err(REFUSED));
-    });
-}
-
-#[test]
-fn nested_processes_learn_their_bare_tgids() {
-    alone(&[], || {
-        let wrappers: [&[&str]; 2] = [
-            &["unshare", "--kill-child", "-pf", "--mount-proc"],
-            &["unshare", "--kill-child", "-Urpf", "--mount-proc"],
-        ];
-        let works = |wrapper: &&[&str]| {
-            let probe = Command::new(wrapper[0]).args(&wrapper[1..]).arg("true").output();
-            probe.is_ok_and(|output| output.status.success())
-        };
-        let Some(unshare) = wrappers.into_iter().find(works) else {
-            return eprintln!("skipped: pid namespaces cannot be made here");
-        };
-        let (_, name) = named_page(4096);
-        let [mut a, mut b] = [(); 2].map(|()| Peer::start_with(unshare, &[]));
-        assert_eq!((a.number("pid", &[]), b.number("pid", &[])), (1, 1));
-        assert!(a.tgid() > 1 && a.tgid() != b.tgid());
-        ok(allow(&name, 1));
-        ok(allow(&name, a.tgid()));
-        a.open(&name).unwrap();
-        assert_eq!(b.open(&name), Err(REFUSED));
-
-        // A host that starts inside a namespace cannot see a process outside it.
-        let contained = [("NPUD_SIM_DIR", "contained")];
-        let mut first = Peer::start_with(unshare, &contained);
-        assert_eq!(first.tgid(), 1);
-        assert_eq!(Peer::start_with(&[], &contained).tgid(), u32::MAX);
     });
 }
 

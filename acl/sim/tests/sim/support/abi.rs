@@ -379,3 +379,14 @@ pub fn range_of(at: Ptr) -> (Ptr, usize) {
     let base = get(|out| aclrtMemGetAddressRange(at, out, null_mut()));
     (base, get(|out| aclrtMemGetAddressRange(at, null_mut(), out)))
 }
+
+/// The code with which CANN refuses to open an IPC name.
+pub const REFUSED: i32 = 507899;
+
+/// Sets device 0, and exports the first `len` bytes of a page full of sevens.
+pub fn named_page(len: usize) -> (Ptr, CString) {
+    ok(aclrtSetDevice(0));
+    let page = pages(4096);
+    ok(aclrtMemset(page, 4096, 7, 4096));
+    (page, export(page, len).unwrap())
+}

@@ -15,7 +15,7 @@ const TIME_LIMIT_SECONDS: u32 = 60;
 
 pub type Variables<'a> = &'a [(&'a str, &'a str)];
 
-/// A directory that lasts as long as the test.
+/// Returns a directory that lasts as long as the test.
 pub fn home() -> PathBuf {
     env::var_os(HOME).unwrap().into()
 }
@@ -24,13 +24,13 @@ pub fn host_dir() -> PathBuf {
     host_dir_in(&home())
 }
 
-/// One of this process's `live_objects`.
+/// Returns how many objects of this kind the process has.
 pub fn live(kind: &str) -> u64 {
     let objects = inspect::live_objects(&host_dir(), std::process::id()).unwrap();
     objects.get(kind).copied().unwrap_or(0)
 }
 
-/// Longer than a socket address can be.
+/// The path is longer than a socket address can be, to test that such a path works.
 fn host_dir_in(home: &Path) -> PathBuf {
     home.join("long".repeat(30)).join("host")
 }
@@ -61,7 +61,7 @@ pub fn violating(expected: &[&str], variables: Variables<'_>, body: impl FnOnce(
         // SAFETY: it only arms a timer, which ends this process should the test hang.
         unsafe { libc::alarm(TIME_LIMIT_SECONDS) };
         if role == peer::ROLE {
-            return peer::obey();
+            return peer::serve_orders();
         }
         body();
         return fs::write(home().join("finished"), "").unwrap();
@@ -81,7 +81,6 @@ pub fn violating(expected: &[&str], variables: Variables<'_>, body: impl FnOnce(
     if dir.exists() {
         assert_eq!(inspect::violations(&dir).unwrap(), printed);
     }
-    log.lines().filter(|line| line.starts_with("skipped")).for_each(|line| eprintln!("{line}"));
 }
 
 pub fn on_new_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
@@ -97,7 +96,7 @@ pub fn eventually(condition: impl Fn() -> bool) {
     }
 }
 
-/// Long enough for a thread to get to where it should block.
+/// Sleeps long enough for another thread to reach the call in which it should block.
 pub fn pause() {
     thread::sleep(Duration::from_millis(50));
 }

@@ -1,4 +1,4 @@
-//! What the tests share.
+//! Helpers that all the tests use.
 
 pub mod abi;
 pub mod harness;

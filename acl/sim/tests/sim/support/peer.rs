@@ -1,4 +1,4 @@
-//! A second process on the host, which does what the test tells it, a line at a time.
+//! A second process on the host, which reads one order per line from the test.
 
 use std::ffi::{CStr, CString};
 use std::io::{self, BufRead, BufReader, Write};
@@ -74,7 +74,7 @@ impl Peer {
         self.ask("read", &[from, len]).map(|values| bytes(&values))
     }
 
-    /// Has the peer fill a page with the value and share it with this process.
+    /// Makes the peer fill a page with the value and share it with this process.
     pub fn share_page(&mut self, value: u8) -> CString {
         let args = [value.into(), std::process::id() as usize];
         CString::new(bytes(&self.ask("share", &args).unwrap())).unwrap()
@@ -95,7 +95,7 @@ impl Drop for Peer {
     }
 }
 
-pub fn obey() {
+pub fn serve_orders() {
     for line in io::stdin().lines() {
         let line = line.unwrap();
         let (verb, args) = parse(&line);

@@ -1,4 +1,4 @@
-//! SHMEM's scenarios, as each PE plays them in a process of its own. The expected values are those
+//! SHMEM's scenarios, which each PE runs in a separate process. The expected values are those
 //! of Ascend SHMEM's unit tests and of OpenSHMEM's examples.
 
 use std::fmt::Debug;
@@ -40,7 +40,7 @@ impl Pe<'_> {
         (self.me + 1) % self.count
     }
 
-    /// A word with a first value on each PE, which all can rely on.
+    /// Allocates a word, and returns once every PE has written its initial value.
     async fn word(&self, value: i32) -> Result<Symmetric<i32>> {
         let word = self.team.allocate(1).await?;
         self.team.put(self.me, word, &[value]).await?;
@@ -58,7 +58,7 @@ impl Pe<'_> {
         team.signal_nbi(Signal::add(team.at(next, word), 10)).await?;
         assert_eq!(team.wait_until(word, Eq, me + 10).await?, me + 10);
 
-        // Each waits before it sends, so PE 0's first value releases the ring.
+        // Each PE waits before it sends, so PE 0's initial value starts the round.
         let rings = [
             (Ne, 0, [100, 0], 10, 1),
             (Gt, 10, [20, 0], 11, 1),
@@ -132,7 +132,7 @@ impl Pe<'_> {
         Ok(())
     }
 
-    /// For an empty heap of 4 MiB.
+    /// This scenario expects an empty heap of 4 MiB.
     async fn heap(&self) -> Result<()> {
         let team = self.team;
         refusal(team.allocate::<u8>(0).await, ErrorKind::InvalidArgument, "INVALID_FIELD");
@@ -182,7 +182,7 @@ impl Pe<'_> {
         Ok(())
     }
 
-    /// With two PEs, PE 0 stands in for PE 2.
+    /// With two PEs, PE 0 also acts as PE 2.
     async fn quiet(&self) -> Result<()> {
         let team = self.team;
         let (array, scalar, fetched) = (
@@ -316,7 +316,7 @@ async fn assert_data_precedes_signal(
     expected: &[u8],
 ) -> Result<()> {
     while mapping.read(word.offset(), 4).await? != round.to_le_bytes() {}
-    // The end is what would be late, so it is read first.
+    // Read the last bytes first, because they are the most likely to arrive late.
     let tail = expected.len() - 4096;
     assert_same(&mapping.read(data.offset() + tail as u64, 4096).await?, &expected[tail..], round);
     assert_same(&mapping.read(data.offset(), expected.len() as u64).await?, expected, round);

@@ -20,7 +20,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tonic::transport::{Channel, Endpoint};
 
-use super::{Daemon, PATIENCE, Setup, within};
+use super::{Daemon, Setup, TIMEOUT, within};
 
 const LISTEN: &str = "listen = '127.0.0.1:0'\nserver-cert = 'server.pem'\nserver-key = 'server.key'\n\
                       client-ca = 'ca.pem'\nclient-crl = 'crl.pem'\n";
@@ -90,25 +90,25 @@ impl Authority {
         fs::write(self.path("crl.pem"), list.pem().unwrap()).unwrap();
     }
 
-    /// For a client with the certificate in `file`, who trusts `trusted`.
+    /// Returns the TLS settings of a client with the certificate in `file`, which trusts `trusted`.
     pub fn tls(&self, file: &str, trusted: &Self) -> Tls {
         let [cert, key] = ["pem", "key"].map(|kind| self.path(&format!("{file}.{kind}")));
         Tls::from_files(trusted.path("ca.pem"), cert, key).unwrap()
     }
 }
 
-pub struct Site {
+pub struct TlsServer {
     pub daemon: Daemon,
     pub authority: Authority,
 }
 
-impl Site {
-    /// `config` follows the settings that make it listen.
+impl TlsServer {
+    /// Appends `config` to the settings that make the daemon listen with TLS.
     pub async fn start(config: &str) -> Self {
         Self::start_with(Setup::default(), Authority::new(), config).await
     }
 
-    /// It listens on plain TCP too, and everyone may launch kernels.
+    /// Starts a daemon that listens on plain TCP too, and on which everyone may launch kernels.
     pub async fn on_all_transports(setup: Setup) -> Self {
         let config = "plain-tcp = '127.0.0.1:0'\n[[rights]]\nothers = true\nallow = ['launch']";
         Self::start_with(setup, Authority::new(), config).await
@@ -124,7 +124,7 @@ impl Site {
         Client::connect_tls(self.daemon.address("listen"), &self.tls(name)).await.unwrap()
     }
 
-    /// For the generated clients.
+    /// Connects for the generated gRPC clients.
     pub async fn channel(&self, name: &str) -> Channel {
         self.authority.issue(name, name, 2100);
         let file = |kind| self.authority.path(&format!("{name}.{kind}"));
@@ -157,17 +157,17 @@ impl Site {
         self.authority.tls(name, &self.authority)
     }
 
-    /// Returns whether the daemon took it.
+    /// Reloads with a new `config`, and returns whether the daemon accepted it.
     pub async fn reload(&self, config: &str) -> bool {
         self.reload_whole(&format!("{LISTEN}{config}")).await
     }
 
-    /// The same, without the settings that make it listen.
+    /// Like `reload`, but does not add the settings that make the daemon listen.
     pub async fn reload_whole(&self, config: &str) -> bool {
         fs::write(self.authority.path("npud.toml"), config).unwrap();
         let start = self.daemon.log().len();
         self.daemon.signal(Signal::HUP);
-        within(PATIENCE, "the reload", async || self.daemon.log()[start..].contains("reloaded"))
+        within(TIMEOUT, "the reload", async || self.daemon.log()[start..].contains("reloaded"))
             .await;
         !self.daemon.log()[start..].contains("not reloaded")
     }

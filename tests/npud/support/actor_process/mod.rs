@@ -1,8 +1,8 @@
 //! What an [`Actor`](super::Actor) does, in its own process, for each order.
 
-mod by_hand;
 mod sample_set;
 mod scenarios;
+mod without_client;
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -11,17 +11,25 @@ use npud_client::{Buffer, Client, Grant, Mapping, Name, Publication, Result, Tea
 use npud_proto::v1 as pb;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use self::by_hand::ipc_name;
 use self::sample_set::{sample_draft, sample_tensors};
+use self::without_client::ipc_name;
 use super::actor::ANSWER;
-use super::{Kernels, PATIENCE, pattern, system};
+use super::{Kernels, TIMEOUT, pattern, system};
 
 #[tokio::test]
 #[ignore = "the other tests run this, as their second process"]
 async fn act() {
-    if std::env::var_os("ACTOR").is_none() {
-        return;
+    if is_actor() {
+        serve_orders().await;
     }
+}
+
+/// Whether a test has started this process as an actor.
+pub fn is_actor() -> bool {
+    std::env::var_os("ACTOR").is_some()
+}
+
+pub async fn serve_orders() {
     if let (Ok(uid), Ok(gids)) = (std::env::var("ACTOR_UID"), std::env::var("ACTOR_GIDS")) {
         system::become_user(
             uid.parse().unwrap(),
@@ -29,7 +37,8 @@ async fn act() {
         );
     }
     let client = Client::connect().await.unwrap();
-    let mut stage = Stage { client, mappings: vec![], publication: None, team: None, kept: vec![] };
+    let mut state =
+        ActorState { client, mappings: vec![], publication: None, team: None, kept: vec![] };
     let mut orders = BufReader::new(tokio::io::stdin()).lines();
     let mut last_error = String::new();
     while let Some(order) = orders.next_line().await.unwrap() {
@@ -38,7 +47,7 @@ async fn act() {
             println!("{ANSWER}{last_error}");
             continue;
         }
-        let answer = stage.perform(&words).await.unwrap_or_else(|error| {
+        let answer = state.perform(&words).await.unwrap_or_else(|error| {
             eprintln!("actor: `{order}`: {error}");
             last_error = error.to_string();
             error.reason().to_owned()
@@ -47,9 +56,9 @@ async fn act() {
     }
 }
 
-struct Stage {
+struct ActorState {
     client: Client,
-    /// Orders about a mapping mean the newest.
+    /// An order about a mapping applies to the newest mapping.
     mappings: Vec<Mapping>,
     publication: Option<Publication>,
     team: Option<Team>,
@@ -64,7 +73,7 @@ fn verdict(matches: bool) -> String {
     if matches { "ok" } else { "different" }.to_owned()
 }
 
-impl Stage {
+impl ActorState {
     fn mapping(&self) -> &Mapping {
         self.mappings.last().unwrap()
     }
@@ -109,7 +118,7 @@ impl Stage {
             ["read", buffer] => drop(self.buffer(buffer).await?.read(0, 1).await?),
             ["attach", buffer] => self.mappings.push(self.buffer(buffer).await?.attach().await?),
             ["attach-named", namespace, name] => {
-                let buffer = client.lookup(Name::new(namespace, name), Some(PATIENCE)).await?;
+                let buffer = client.lookup(Name::new(namespace, name), Some(TIMEOUT)).await?;
                 self.mappings.push(buffer.attach().await?);
             }
             ["address"] => return Ok(self.mapping().address().to_string()),
@@ -142,9 +151,9 @@ impl Stage {
                     .await?
                     .into_inner();
                 let pb::attach_response::Name::IpcName(name) = attached.name.unwrap();
-                return Ok(super::spelled(&name));
+                return Ok(super::name_as_word(&name));
             }
-            ["open", name, size] => return Ok(self.open_by_hand(name, number(size))),
+            ["open", name, size] => return Ok(self.open_without_client(name, number(size))),
             ["publish", namespace, name, size, seed] => {
                 let memory = device.allocate_local(number(size)).await?;
                 memory.write(0, pattern(number(seed), memory.size())).await?;
@@ -172,12 +181,12 @@ impl Stage {
                     .kept
                     .iter()
                     .find_map(|kept| kept.downcast_ref::<Option<npud_acl::Export>>()?.as_ref());
-                return Ok(super::spelled(export.unwrap().name().as_bytes()));
+                return Ok(super::name_as_word(export.unwrap().name().as_bytes()));
             }
             ["lose-lease"] => drop(self.kept.pop()),
             ["publish-name", name] => return self.publish_name(ipc_name(name), None, 4096).await,
             ["overstate", size, stated] => {
-                return self.publish_by_hand(number(size), number(stated)).await;
+                return self.publish_without_client(number(size), number(stated)).await;
             }
             ["draft", name] => self.kept.push(Box::new(sample_draft(&client, name).await?)),
             ["create-set", name] => {
@@ -211,7 +220,7 @@ impl Stage {
                 self.team = Some(
                     client
                         .physical_device(number(chip))
-                        .join_team(name, number(pe), shape, PATIENCE)
+                        .join_team(name, number(pe), shape, TIMEOUT)
                         .await?,
                 );
             }
@@ -219,7 +228,7 @@ impl Stage {
                 scenarios::play(scenario, &client, self.team.as_ref().unwrap()).await?
             }
             ["finalize"] => self.team.take().unwrap().finalize().await?,
-            ["reduce", name, count] => self.reduce_by_hand(name, number(count)),
+            ["reduce", name, count] => self.reduce_without_client(name, number(count)),
             ["kill", lease] => client.end_lease(number(lease)).await?,
             ["count-sets"] => return Ok(client.sets(None).await?.len().to_string()),
             _ => panic!("unknown order {order:?}"),

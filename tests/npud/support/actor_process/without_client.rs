@@ -4,15 +4,15 @@ use npud_acl::{Acl, Context, DeviceMemory, IpcName};
 use npud_client::{Grant, Result};
 use npud_proto::v1::{self as pb, hold_response::Event};
 
-use super::{Stage, number};
+use super::{ActorState, number};
 use crate::support::bare::{hold, under};
 
-pub fn ipc_name(spelled: &str) -> IpcName {
-    IpcName::new(&spelled.split(',').map(number).collect::<Vec<u8>>()).unwrap()
+pub fn ipc_name(word: &str) -> IpcName {
+    IpcName::new(&word.split(',').map(number).collect::<Vec<u8>>()).unwrap()
 }
 
-impl Stage {
-    /// CANN as a program would use it without the client crate.
+impl ActorState {
+    /// Opens CANN directly, as a program without the client crate would.
     fn own_context(&self) -> std::sync::Arc<Context> {
         let functions = match std::env::var_os("NPUD_CANN_DIR") {
             Some(folder) => npud_acl::load(Some(folder.as_ref())).unwrap().0,
@@ -29,7 +29,7 @@ impl Stage {
 
     /// Opens a name, given as comma-separated bytes. Answers with CANN's code, or else with how
     /// many of the first `size` bytes are not zero.
-    pub(super) fn open_by_hand(&self, name: &str, size: usize) -> String {
+    pub(super) fn open_without_client(&self, name: &str, size: usize) -> String {
         let name = ipc_name(name);
         let mut data = vec![0; size];
         match DeviceMemory::import(&self.own_context(), &name, size as u64)
@@ -41,7 +41,7 @@ impl Stage {
     }
 
     /// Adds 1 to the first word behind a name, on the device, as a SHMEM kernel would.
-    pub(super) fn reduce_by_hand(&self, name: &str, count: u32) {
+    pub(super) fn reduce_without_client(&self, name: &str, count: u32) {
         let context = self.own_context();
         let word = DeviceMemory::import(&context, &ipc_name(name), 4).unwrap();
         let one = DeviceMemory::allocate(&context, 4, npud_acl::Pages::Any).unwrap();
@@ -54,14 +54,18 @@ impl Stage {
     }
 
     /// Publishes through the bare API, stating a size that the name does not cover.
-    pub(super) async fn publish_by_hand(&mut self, size: u64, stated: u64) -> Result<String> {
+    pub(super) async fn publish_without_client(
+        &mut self,
+        size: u64,
+        stated: u64,
+    ) -> Result<String> {
         let memory =
             DeviceMemory::allocate(&self.own_context(), size, npud_acl::Pages::Whole).unwrap();
         let export = npud_acl::Export::new(&memory.into()).unwrap();
         self.publish_name(export.name().clone(), Some(export), stated).await
     }
 
-    /// With no `export` the name is not this process's, and it only pretends to whitelist.
+    /// Without `export`, the name belongs to another process, and the actor only pretends to whitelist.
     pub(super) async fn publish_name(
         &mut self,
         name: IpcName,

@@ -1,0 +1,39 @@
+//! Objects and checks that tests of several topics use.
+
+use npud_client::{Buffer, Client, ErrorKind, Grant};
+use serde_json::Value;
+
+use super::{Actor, Daemon, own_uid, pattern, refusal};
+
+/// Makes a buffer of `pattern(1, size)` that any process of this user may attach.
+pub async fn shared(client: &Client, size: u64) -> Buffer {
+    let buffer = client.physical_device(0).allocate_shareable(size).await.unwrap();
+    buffer.write(0, pattern(1, size)).await.unwrap();
+    buffer.grant(Grant::attach_by_user(client.identity().uid.unwrap())).await.unwrap();
+    buffer
+}
+
+pub async fn attach(actor: &mut Actor, buffer: &Buffer) {
+    actor.must(format!("attach {}", buffer.handle())).await;
+    actor.must("holds 1").await;
+}
+
+/// One process creates the set `model` and is killed. Returns a second process that has attached the set.
+pub async fn resident_and_reader(daemon: &Daemon) -> Actor {
+    let mut creator = Actor::start(daemon).await;
+    creator.must("create-set model").await;
+    creator.kill().await;
+    let mut reader = Actor::start(daemon).await;
+    reader.must(format!("attach-set model {}", own_uid())).await;
+    reader
+}
+
+#[track_caller]
+pub fn over_quota<T>(outcome: npud_client::Result<T>, quota: &str) {
+    let error = refusal(outcome, ErrorKind::ResourceExhausted, "OVER_QUOTA");
+    assert_eq!(error.metadata()["quota"], quota, "{error}");
+}
+
+pub async fn listing(daemon: &Daemon, args: &[&str]) -> Value {
+    serde_json::from_str(&daemon.output(&[args, &["--json"]].concat()).await).unwrap()
+}
