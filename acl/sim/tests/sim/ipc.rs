@@ -1,7 +1,5 @@
 //! Memory shared between real processes.
 
-use std::ffi::CString;
-
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::support::abi::*;
