@@ -1,4 +1,4 @@
-//! Violations, leaks, and the census of live objects.
+//! Violations, leaks, and counts of live objects.
 
 use std::fmt::Display;
 use std::io::{self, Write};
@@ -6,7 +6,7 @@ use std::io::{self, Write};
 use crate::sim::Sim;
 
 impl Sim {
-    /// Records something that is undefined on hardware.
+    /// Records an action whose behaviour is undefined on hardware.
     pub fn violation(&self, kind: &str, detail: impl Display) {
         let detail = detail.to_string().replace('\n', " ");
         let line = format!("{kind}: {detail} (process {})\n", self.host.known_tgid());
@@ -15,15 +15,15 @@ impl Sim {
     }
 
     pub fn report_leaks(&self, chip: Option<u32>, when: &str) {
-        for (kind, count) in self.census(chip) {
+        for (kind, count) in self.count_objects(chip) {
             if count > 0 {
                 self.violation("leak", format_args!("{count} {kind} still alive {when}"));
             }
         }
     }
 
-    /// Counts what the program made and has not released, on one chip or on all.
-    pub fn census(&self, chip: Option<u32>) -> [(&'static str, usize); 10] {
+    /// Counts the objects that the program created and has not released, on one chip or on all.
+    pub fn count_objects(&self, chip: Option<u32>) -> [(&'static str, usize); 10] {
         let on = |id: u32| chip.is_none_or(|chip| chip == id);
         let chips = self.devices.open_chips().filter(|chip| on(chip.id));
         let memory = chips.map(|chip| chip.heap.count()).sum();
@@ -46,7 +46,7 @@ impl Sim {
         ]
     }
 
-    /// What `live_objects` reports besides the census. None of it is a leak.
+    /// The other values that `live_objects` reports. None of them is a leak.
     pub fn gauges(&self) -> [(&'static str, usize); 5] {
         let group = self.devices.open_chips().find_map(|chip| *chip.group.lock());
         [

@@ -1,4 +1,4 @@
-//! The simulator's settings, and the `NPUD_SIM_*` variables that state them.
+//! The simulator's settings, and the `NPUD_SIM_*` variables that set them.
 
 use std::ffi::{OsStr, OsString};
 use std::io;
@@ -6,8 +6,8 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use crate::group::MAX_GROUPS;
-use crate::profile::NO_SERVER;
+use crate::product::NO_SERVER;
+use crate::runtime::group::MAX_GROUPS;
 use crate::{Cann, MAX_DEVICES, Soc, faults};
 
 const DIR: &str = "NPUD_SIM_DIR";
@@ -25,8 +25,8 @@ pub(crate) const TWINS: &str = "NPUD_SIM_TWINS";
 const VARIABLES: [&str; 12] =
     [DIR, DEVICES, MEMORY, SOC, CANN, SERVER_ID, POD_DIR, LATENCY, SEED, FAULTS, GROUPS, TWINS];
 
-/// How to set the simulator up. What is `None` comes from the live host in `dir`, if there is one
-/// and it is a property of the host, and otherwise has its default.
+/// The simulator's settings. A property of the host that is `None` is inherited from the live host
+/// in `dir`, if there is one. Any other `None` means the default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Config {
     /// Processes with the same directory share a host. With none, the host is private.
@@ -131,7 +131,7 @@ impl Config {
         Ok(())
     }
 
-    /// Checks each stated value by itself.
+    /// Checks each given value separately.
     pub(crate) fn check(&self) -> Result<(), ConfigError> {
         if let Some(count) = self.devices.filter(|n| !(1..=MAX_DEVICES).contains(n)) {
             let reason = format!("{count} is not between 1 and {MAX_DEVICES}");
@@ -160,7 +160,7 @@ impl Config {
         faults::Plan::parse(spec, devices).map_err(|reason| invalid(FAULTS, reason))
     }
 
-    /// The physical id behind each user id.
+    /// The physical id of each visible device id.
     pub(crate) fn visible_chips(&self, devices: u32) -> Vec<u32> {
         let Some(list) = &self.visible_devices else {
             return (0..devices).collect();
@@ -175,7 +175,7 @@ impl Config {
     }
 }
 
-/// The properties of a host, with nothing left open.
+/// The properties of a host, with all defaults filled in.
 #[derive(Debug)]
 pub(crate) struct Machine {
     pub devices: u32,
@@ -189,7 +189,7 @@ pub(crate) struct Machine {
 }
 
 impl Machine {
-    /// `inherited` is what [`Self::encode`] gave in the host's first process, or empty.
+    /// `inherited` is the result of [`Self::encode`] in the host's first process, or is empty.
     pub fn resolve(stated: &Config, inherited: &[u8]) -> Result<Self, ConfigError> {
         let mut host = Config::default();
         let mut fields = inherited.split(|&byte| byte == 0).map(OsStr::from_bytes);

@@ -2,7 +2,7 @@
 
 pub(crate) use npud_acl::code;
 
-/// What a call returns, and what `aclGetRecentErrMsg` then says.
+/// A call's return code, and the message that `aclGetRecentErrMsg` then returns.
 #[derive(Clone, Debug)]
 pub(crate) struct Failure {
     pub code: i32,

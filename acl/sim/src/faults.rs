@@ -28,8 +28,8 @@ const QUEUEING_FUNCTIONS: [&str; 12] = [
 ];
 
 thread_local! {
-    /// Whether the task that the current call queues is to fault.
-    static DOOMED: Cell<bool> = const { Cell::new(false) };
+    /// Whether the task that the current call queues must fault.
+    static MUST_FAULT: Cell<bool> = const { Cell::new(false) };
 }
 
 #[derive(Clone, Copy)]
@@ -115,7 +115,7 @@ fn parse_action(text: &str, devices: u32) -> Option<Action> {
 
 #[derive(Default)]
 pub(crate) struct Faults {
-    /// Spares calls the lock until there is a rule.
+    /// Lets calls skip the lock until there is a rule.
     armed: AtomicBool,
     rules: Mutex<Vec<Rule>>,
     /// How often each function has been called while this was armed.
@@ -123,7 +123,7 @@ pub(crate) struct Faults {
 }
 
 impl Faults {
-    /// Counts a call, and gives the actions that are due.
+    /// Counts a call, and returns the actions that are due.
     fn due(&self, function: &str) -> Vec<Action> {
         let mut calls = self.calls.lock();
         match calls.get_mut(function) {
@@ -146,7 +146,7 @@ impl Faults {
         self.armed.store(true, Ordering::Release);
     }
 
-    /// Drops every rule, and gives the counts.
+    /// Drops every rule, and returns the call counts.
     pub fn disarm(&self) -> BTreeMap<String, u64> {
         self.armed.store(false, Ordering::Release);
         self.rules.lock().clear();
@@ -154,8 +154,8 @@ impl Faults {
     }
 }
 
-pub(crate) fn current_call_is_doomed() -> bool {
-    DOOMED.get()
+pub(crate) fn current_call_must_fault() -> bool {
+    MUST_FAULT.get()
 }
 
 impl Sim {
@@ -181,7 +181,7 @@ impl Sim {
                     replacement = Some(Err(Failure::new(code, "injected failure")))
                 }
                 Action::Skip => replacement = Some(Ok(())),
-                Action::Fault => DOOMED.set(true),
+                Action::Fault => MUST_FAULT.set(true),
                 Action::Delay(time) => thread::sleep(time),
                 Action::Busy(time) => {
                     busy_until = busy_until.unwrap_or_else(Instant::now).checked_add(time);
@@ -194,7 +194,7 @@ impl Sim {
             }
         }
         let outcome = replacement.unwrap_or_else(call);
-        DOOMED.set(false);
+        MUST_FAULT.set(false);
         while busy_until.is_some_and(|until| Instant::now() < until) {
             std::hint::spin_loop();
         }

@@ -1,4 +1,4 @@
-//! Looks into a simulated host from outside, without joining it.
+//! Inspects a simulated host from outside, without joining it.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -31,13 +31,13 @@ fn ask_for_counts(dir: &Path, tgid: u32, request: &Request) -> io::Result<BTreeM
     counts.ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, reply))
 }
 
-/// Arms faults, written as for `NPUD_SIM_FAULTS`, in a live process. Calls count from now.
+/// Adds faults to a live process, in the syntax of `NPUD_SIM_FAULTS`. Calls count from now.
 pub fn inject(dir: &Path, tgid: u32, spec: &str) -> io::Result<()> {
     host::ask_process(dir, tgid, &Request::Inject(spec.to_owned())).map(drop)
 }
 
-/// Removes a live process's faults; a lost chip stays lost. Gives how often it has called each
-/// function since it was armed, which an empty [`inject`] does too.
+/// Removes a live process's faults. A lost chip stays lost. Returns how often the process has
+/// called each function since counting began. Any [`inject`], even an empty one, starts the count.
 pub fn disarm(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
     ask_for_counts(dir, tgid, &Request::Disarm)
 }

@@ -4,43 +4,34 @@
 //! libraries. `docs/simulator.md` describes what it models.
 //!
 //! `ffi` turns C arguments into safe values and calls a method of the process's one `Sim`. Those
-//! methods are grouped by subject: `device`, `context`, `stream`, `event`, `memory`, `kernel`,
-//! `group`, `profiler` and `ipc`. `engine` runs queued work, and `host` joins processes into one
-//! machine.
+//! methods are grouped by subject: `runtime`, `memory`, `kernel` and `ipc`. `engine` runs queued
+//! work, and `host` joins processes into one machine.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("the simulator needs 64-bit Linux");
 
 mod audit;
 mod config;
-mod context;
-mod device;
 mod engine;
 mod error;
-mod event;
 mod faults;
 #[allow(unsafe_code)]
 mod ffi;
-mod group;
-mod handles;
 mod host;
 pub mod inspect;
 mod ipc;
 mod kernel;
-#[allow(unsafe_code)]
-mod mapping;
 mod memory;
-mod profile;
-mod profiler;
+mod product;
+mod runtime;
 mod sim;
-mod stream;
 #[allow(unsafe_code)]
 mod sys;
 
 pub use config::{Config, ConfigError, Latency};
 pub use ffi::{functions, symbol};
 pub use kernel::{kernel_object, kernel_object_naming, probe_object};
-pub use profile::{Cann, Soc};
+pub use product::{Cann, Soc};
 pub use sim::install;
 
 /// The most chips that a simulated host can have.

@@ -7,19 +7,19 @@ use std::sync::OnceLock;
 use parking_lot::{Mutex, RwLock};
 
 use crate::config::Machine;
-use crate::context::Context;
-use crate::device::Devices;
 use crate::error::{Result, ensure};
-use crate::event::Event;
 use crate::faults::Faults;
-use crate::group::GroupInfo;
-use crate::handles::Handles;
 use crate::host::Host;
 use crate::ipc::{Exports, Imports};
 use crate::kernel::{Kernels, TwinLibrary};
 use crate::memory::PinnedMemory;
-use crate::profiler::Profiler;
-use crate::stream::Stream;
+use crate::runtime::context::Context;
+use crate::runtime::device::Devices;
+use crate::runtime::event::Event;
+use crate::runtime::group::GroupInfo;
+use crate::runtime::handles::Handles;
+use crate::runtime::profiler::Profiler;
+use crate::runtime::stream::Stream;
 use crate::{Cann, Config, ConfigError, Latency};
 
 static SIM: OnceLock<Sim> = OnceLock::new();
@@ -51,8 +51,8 @@ pub(crate) struct Sim {
     phase: Mutex<Phase>,
 }
 
-/// Sets the simulator up and joins its host. Call it before the first C call, which otherwise
-/// does the same from the environment. Later calls only check that they name the same directory.
+/// Sets up the simulator and joins its host. Call this before the first C call, which otherwise
+/// takes the settings from the environment. Later calls only check that the directory is the same.
 pub fn install(config: Config) -> std::result::Result<(), ConfigError> {
     let dir = config.dir.clone();
     let installed = start(|| Ok(config))?.host.dir();
@@ -107,7 +107,7 @@ impl Sim {
         SIM.get().map_or_else(|| start(Config::from_env), Ok)
     }
 
-    /// The CANN version. It leaves [`install`] possible, unless only a host can tell the answer.
+    /// The CANN version. This starts the simulator only if the version must be read from a host.
     pub fn cann() -> Cann {
         if SIM.get().is_none() {
             let config = Config::from_env().unwrap_or_default();

@@ -1,7 +1,7 @@
 //! One executor thread per open chip, which takes turns between that chip's streams.
 //!
 //! A task runs in short steps with no lock held. Sleeps, hangs and latencies are deadlines in the
-//! schedule, so they hold only their own stream.
+//! schedule, so they block only their own stream.
 
 mod schedule;
 mod task;
@@ -20,19 +20,19 @@ pub(crate) use schedule::Queue;
 use schedule::{Lane, Schedule, State};
 pub(crate) use task::{STEP_BYTES, Step, Task, Work};
 
-use crate::context::Health;
 use crate::error::{Result, ensure, failure};
 use crate::kernel::{Arguments, Launch};
+use crate::runtime::context::Health;
 use crate::sim::Sim;
 use crate::sys;
 
-/// How long a thread yields before it sleeps. Waking it costs more than most tasks do.
+/// How long a thread yields before it sleeps. A wake-up costs more than most tasks do.
 const SPIN: Duration = Duration::from_micros(50);
 
 pub(crate) struct Engine {
     schedule: Mutex<Schedule>,
     queue_depth: usize,
-    /// Tells a spinning executor of new work, as `work` tells a sleeping one.
+    /// Signals new work to a spinning executor. `work` does the same for a sleeping executor.
     doorbell: AtomicBool,
     work: Condvar,
     progress: Condvar,
@@ -78,7 +78,7 @@ impl Engine {
                 catch_unwind(AssertUnwindSafe(move || task.step(sim, chip)))
                     .unwrap_or_else(|_| Err(failure!(RT_INTERNAL_ERROR, "the simulator panicked")))
             });
-            if schedule.settle(id, outcome) {
+            if schedule.finish_step(id, outcome) {
                 self.progress.notify_all();
             }
         }
@@ -98,7 +98,7 @@ impl Engine {
         }
     }
 
-    /// Takes the lock's guard so that the executor cannot fall asleep in between.
+    /// Takes the guard, so that the executor cannot start to sleep before the doorbell is set.
     fn ring(&self, schedule: Guard<'_>) {
         self.doorbell.store(true, Ordering::Relaxed);
         drop(schedule);
@@ -130,7 +130,7 @@ impl Engine {
         self.clear(&mut self.schedule.lock(), queue.id);
     }
 
-    /// When this returns, the lane is empty and none of its work is in mid-step.
+    /// When this returns, the lane is empty and none of its tasks is in the middle of a step.
     fn clear(&self, schedule: &mut Guard<'_>, id: u64) {
         loop {
             schedule.clear(id);
@@ -173,7 +173,7 @@ impl Engine {
     /// Waits until the stream has no work that could still run.
     pub fn drain(&self, queue: &Queue) {
         let target = queue.submitted.load(Ordering::Acquire);
-        // Whatever cuts the wait short has also ended the work.
+        // Any error that ends the wait early has also ended the work.
         let _ = self.wait(&mut self.schedule.lock(), queue, target, || Ok(()));
     }
 
@@ -203,8 +203,8 @@ impl Engine {
         }
     }
 
-    /// Where the device-side arguments of the queued launches are now: at the source of the
-    /// upload that is still queued ahead, or else in place.
+    /// The current location of each queued launch's device-side arguments. If their upload is still
+    /// queued, this is the upload's source.
     pub fn device_arguments(&self) -> Vec<Range<usize>> {
         let mut blocks = Vec::new();
         for lane in self.schedule.lock().lanes.values() {

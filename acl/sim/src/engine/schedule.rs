@@ -1,4 +1,4 @@
-//! The state of a chip's queues, and whose turn it is.
+//! The state of a chip's queues, and the order in which they run.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use std::time::{Duration, Instant};
 
 use super::task::{Stage, Task};
 use crate::Latency;
-use crate::context::Health;
 use crate::error::{Failure, Result};
+use crate::runtime::context::Health;
 
 /// The part of a stream's queue that can be read without the engine's lock.
 pub(crate) struct Queue {
@@ -99,7 +99,7 @@ impl Schedule {
         queue
     }
 
-    /// Gives the lane's first task its turn, after the latency.
+    /// Schedules the lane's first task, after the latency.
     pub fn begin(&mut self, id: u64) {
         let latency = self.draw_latency();
         self.resume(id, latency);
@@ -124,7 +124,7 @@ impl Schedule {
         if min == max {
             return min;
         }
-        // A 64-bit linear congruential generator, of which only the top bits are good.
+        // A 64-bit linear congruential generator. Only its top bits are random enough.
         self.random = self.random.wrapping_mul(6_364_136_223_846_793_005);
         self.random = self.random.wrapping_add(1_442_695_040_888_963_407);
         min + (max - min).mul_f64((self.random >> 40) as f64 / f64::from(1 << 24))
@@ -148,8 +148,8 @@ impl Schedule {
         Some((id, lane.tasks.front()?.clone()))
     }
 
-    /// Takes in the outcome of a step, and tells whether sleeping callers should look again.
-    pub fn settle(&mut self, id: u64, outcome: Result<Option<(Stage, Duration)>>) -> bool {
+    /// Applies the outcome of a step. Returns whether sleeping callers must be woken.
+    pub fn finish_step(&mut self, id: u64, outcome: Result<Option<(Stage, Duration)>>) -> bool {
         let Some(lane) = self.lanes.get_mut(&id) else {
             return false;
         };
@@ -186,7 +186,7 @@ impl Schedule {
         awaited || faulted
     }
 
-    /// Drops the lane's tasks and its fault. A lane in mid-step is cleared when the step ends.
+    /// Drops the lane's tasks and its fault. A running lane is cleared when its step ends.
     pub fn clear(&mut self, id: u64) {
         let Some(lane) = self.lanes.get_mut(&id) else {
             return;

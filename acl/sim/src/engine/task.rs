@@ -5,8 +5,8 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::error::{Failure, Result, code, failure};
-use crate::event::Record;
 use crate::kernel::Launch;
+use crate::runtime::event::Record;
 use crate::sim::Sim;
 
 /// The most bytes that one step moves, so that other streams get their turn.
@@ -60,19 +60,19 @@ impl Work {
     }
 }
 
-/// What a step leaves to do.
+/// The work that remains after a step.
 pub(crate) enum Step {
     Done,
     /// Another step, which starts from this position.
     Resume(usize),
-    /// Nothing but to hold the stream for this long.
+    /// No more work, but the stream stays busy for this long.
     Occupy(Duration),
 }
 
 #[derive(Clone, Copy)]
 pub(super) enum Stage {
     At(usize),
-    Doomed,
+    Faulting,
     Ending,
     TimingOut,
 }
@@ -84,16 +84,16 @@ pub(crate) struct Task {
 }
 
 impl Task {
-    pub fn new(work: Work, doomed: bool) -> Self {
-        let stage = if doomed { Stage::Doomed } else { Stage::At(0) };
+    pub fn new(work: Work, must_fault: bool) -> Self {
+        let stage = if must_fault { Stage::Faulting } else { Stage::At(0) };
         Self { work, stage }
     }
 
-    /// Runs one step. Gives the next stage and the pause before it, or `None` at the end.
+    /// Runs one step. Returns the next stage and the pause before it, or `None` at the end.
     pub(super) fn step(&self, sim: &Sim, chip: u32) -> Result<Option<(Stage, Duration)>> {
         let position = match self.stage {
             Stage::At(position) => position,
-            Stage::Doomed => return Err(Failure::new(self.work.fault_code(), "injected fault")),
+            Stage::Faulting => return Err(Failure::new(self.work.fault_code(), "injected fault")),
             Stage::Ending => return Ok(None),
             Stage::TimingOut => return Err(failure!(RT_AICORE_TIMEOUT, "a kernel timed out")),
         };
@@ -147,7 +147,7 @@ impl Task {
         }
     }
 
-    /// Ends a task that will not run. An event behind it looks complete all the same.
+    /// Ends a task that will not run. Its event still looks complete.
     pub(super) fn discard(self) {
         if let Work::Record(record) = self.work {
             record.finish(None);

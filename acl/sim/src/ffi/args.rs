@@ -1,64 +1,54 @@
 //! Argument handles.
 
-use super::{ACL, Out, c_slice, call, nonzero, output, required};
-use crate::handles::Handle;
+use super::{ACL, Out, c_slice, nonzero, output, required};
 use crate::kernel::ArgsHandle;
+use crate::runtime::handles::Handle;
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtKernelArgsInit(function: Handle, args: Out<'_, Handle>) -> i32 {
-    call("aclrtKernelArgsInit", |sim| {
+exports!(
+    fn aclrtKernelArgsInit(sim: &Sim, function: Handle, args: Out<'_, Handle>) -> Result {
         output(args, ACL, || {
             let function = sim.kernels.function(nonzero(function, ACL)?)?;
             Ok(ArgsHandle::init(sim, &function))
         })
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtKernelArgsAppend(
-    args: Handle,
-    value: *const u8,
-    len: usize,
-    parameter: Out<'_, Handle>,
-) -> i32 {
-    // SAFETY: `value` is null or holds `len` bytes.
-    let value = unsafe { c_slice(value, len) }.filter(|value| !value.is_empty());
-    call("aclrtKernelArgsAppend", |_| {
+    fn aclrtKernelArgsAppend(
+        _: &Sim,
+        args: Handle,
+        value: *const u8,
+        len: usize,
+        parameter: Out<'_, Handle>,
+    ) -> Result {
+        // SAFETY: `value` is null or holds `len` bytes.
+        let value = unsafe { c_slice(value, len) }.filter(|value| !value.is_empty());
         let (args, value) = (nonzero(args, ACL)?, required(value, ACL)?);
         output(parameter, ACL, || ArgsHandle::with(args, |args| args.append(value)))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtKernelArgsAppendPlaceHolder(
-    args: Handle,
-    parameter: Out<'_, Handle>,
-) -> i32 {
-    call("aclrtKernelArgsAppendPlaceHolder", |_| {
+    fn aclrtKernelArgsAppendPlaceHolder(
+        _: &Sim,
+        args: Handle,
+        parameter: Out<'_, Handle>,
+    ) -> Result {
         let args = nonzero(args, ACL)?;
         output(parameter, ACL, || ArgsHandle::with(args, ArgsHandle::append_placeholder))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtKernelArgsGetPlaceHolderBuffer(
-    args: Handle,
-    parameter: Handle,
-    len: usize,
-    buffer: Out<'_, *mut u8>,
-) -> i32 {
-    call("aclrtKernelArgsGetPlaceHolderBuffer", |sim| {
+    fn aclrtKernelArgsGetPlaceHolderBuffer(
+        sim: &Sim,
+        args: Handle,
+        parameter: Handle,
+        len: usize,
+        buffer: Out<'_, *mut u8>,
+    ) -> Result {
         let (args, parameter, len) =
             (nonzero(args, ACL)?, nonzero(parameter, ACL)?, nonzero(len, ACL)?);
         output(buffer, ACL, || {
             ArgsHandle::with(args, |args| args.placeholder_buffer(sim, parameter, len))
         })
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtKernelArgsFinalize(args: Handle) -> i32 {
-    call("aclrtKernelArgsFinalize", |sim| {
+    fn aclrtKernelArgsFinalize(sim: &Sim, args: Handle) -> Result {
         ArgsHandle::with(nonzero(args, ACL)?, |args| args.finalize(sim))
-    })
-}
+    }
+);

@@ -7,20 +7,8 @@ use std::ptr;
 
 use super::{ACL, Out, RT, c_bytes, call, nonzero, output};
 use crate::error::{Result, ensure};
-use crate::handles::Handle;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclInit(config: *const c_char) -> i32 {
-    // SAFETY: `config` is null or a C string.
-    let config = unsafe { c_bytes(config) }.filter(|path| !path.is_empty());
-    call("aclInit", |sim| sim.init(config.map(|path| Path::new(OsStr::from_bytes(path)))))
-}
-
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclFinalize() -> i32 {
-    call("aclFinalize", Sim::finalize)
-}
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn aclrtGetSocName() -> *const c_char {
@@ -32,123 +20,103 @@ pub(super) extern "C" fn aclrtGetSocName() -> *const c_char {
     name
 }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetDeviceCount(count: Out<'_, u32>) -> i32 {
-    call("aclrtGetDeviceCount", |sim| output(count, ACL, || Ok(sim.devices.count())))
+/// Logic ids equal physical ids, as they do outside a container.
+fn chip_id(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
+    output(id, RT, || sim.devices.physical_id(visible_id).map(u32::cast_signed))
 }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtSetDevice(device: i32) -> i32 {
-    call("aclrtSetDevice", |sim| sim.set_device(device))
-}
+exports!(
+    fn aclInit(sim: &Sim, config: *const c_char) -> Result {
+        // SAFETY: `config` is null or a C string.
+        let config = unsafe { c_bytes(config) }.filter(|path| !path.is_empty());
+        sim.init(config.map(|path| Path::new(OsStr::from_bytes(path))))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtResetDevice(device: i32) -> i32 {
-    call("aclrtResetDevice", |sim| sim.reset_device(device))
-}
+    fn aclFinalize(sim: &Sim) -> Result {
+        sim.finalize()
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetDevice(device: Out<'_, i32>) -> i32 {
-    call("aclrtGetDevice", |sim| {
-        output(device, ACL, || Ok(sim.devices.user_id(sim.current_context()?.chip.id)))
-    })
-}
+    fn aclrtGetDeviceCount(sim: &Sim, count: Out<'_, u32>) -> Result {
+        output(count, ACL, || Ok(sim.devices.count()))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDeviceCanAccessPeer(
-    can: Out<'_, i32>,
-    device: i32,
-    peer: i32,
-) -> i32 {
-    call("aclrtDeviceCanAccessPeer", |sim| {
+    fn aclrtSetDevice(sim: &Sim, device: i32) -> Result {
+        sim.set_device(device)
+    }
+
+    fn aclrtResetDevice(sim: &Sim, device: i32) -> Result {
+        sim.reset_device(device)
+    }
+
+    fn aclrtGetDevice(sim: &Sim, device: Out<'_, i32>) -> Result {
+        output(device, ACL, || Ok(sim.devices.visible_id(sim.current_context()?.chip.id)))
+    }
+
+    fn aclrtDeviceCanAccessPeer(sim: &Sim, can: Out<'_, i32>, device: i32, peer: i32) -> Result {
         output(can, RT, || sim.can_access_peer(device, peer).map(i32::from))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDeviceEnablePeerAccess(peer: i32, flags: u32) -> i32 {
-    call("aclrtDeviceEnablePeerAccess", |sim| {
+    fn aclrtDeviceEnablePeerAccess(sim: &Sim, peer: i32, flags: u32) -> Result {
         ensure!(flags == 0, FEATURE_UNSUPPORTED, "the flags are reserved");
         sim.set_peer_access(peer, true)
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDeviceDisablePeerAccess(peer: i32) -> i32 {
-    call("aclrtDeviceDisablePeerAccess", |sim| sim.set_peer_access(peer, false))
-}
+    fn aclrtDeviceDisablePeerAccess(sim: &Sim, peer: i32) -> Result {
+        sim.set_peer_access(peer, false)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDeviceGetBareTgid(tgid: Out<'_, i32>) -> i32 {
-    call("aclrtDeviceGetBareTgid", |sim| {
+    fn aclrtDeviceGetBareTgid(sim: &Sim, tgid: Out<'_, i32>) -> Result {
         output(tgid, ACL, || Ok(sim.host.bare_tgid().cast_signed()))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtDeviceGetBareTgid(tgid: Out<'_, u32>) -> i32 {
-    call("rtDeviceGetBareTgid", |sim| output(tgid, RT, || Ok(sim.host.bare_tgid())))
-}
+    fn rtDeviceGetBareTgid(sim: &Sim, tgid: Out<'_, u32>) -> Result {
+        output(tgid, RT, || Ok(sim.host.bare_tgid()))
+    }
 
-/// Logic ids equal physical ids, as they do outside a container.
-fn chip_id(sim: &Sim, user_id: i32, id: Out<'_, i32>) -> Result {
-    output(id, RT, || sim.devices.physical_id(user_id).map(u32::cast_signed))
-}
+    fn aclrtGetPhyDevIdByUserDevId(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
+        chip_id(sim, visible_id, id)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetPhyDevIdByUserDevId(user_id: i32, id: Out<'_, i32>) -> i32 {
-    call("aclrtGetPhyDevIdByUserDevId", |sim| chip_id(sim, user_id, id))
-}
+    /// Despite its name, the real call also takes a visible device id.
+    fn aclrtGetPhyDevIdByLogicDevId(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
+        chip_id(sim, visible_id, id)
+    }
 
-/// Despite its name, the real call takes a user id too.
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetPhyDevIdByLogicDevId(user_id: i32, id: Out<'_, i32>) -> i32 {
-    call("aclrtGetPhyDevIdByLogicDevId", |sim| chip_id(sim, user_id, id))
-}
+    fn aclrtGetLogicDevIdByUserDevId(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
+        chip_id(sim, visible_id, id)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetLogicDevIdByUserDevId(user_id: i32, id: Out<'_, i32>) -> i32 {
-    call("aclrtGetLogicDevIdByUserDevId", |sim| chip_id(sim, user_id, id))
-}
+    fn rtGetLogicDevIdByUserDevId(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
+        chip_id(sim, visible_id, id)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtGetLogicDevIdByUserDevId(user_id: i32, id: Out<'_, i32>) -> i32 {
-    call("rtGetLogicDevIdByUserDevId", |sim| chip_id(sim, user_id, id))
-}
+    fn rtGetDevicePhyIdByIndex(sim: &Sim, visible_id: u32, id: Out<'_, u32>) -> Result {
+        output(id, RT, || sim.devices.physical_id(visible_id))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtGetDevicePhyIdByIndex(user_id: u32, id: Out<'_, u32>) -> i32 {
-    call("rtGetDevicePhyIdByIndex", |sim| output(id, RT, || sim.devices.physical_id(user_id)))
-}
-
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtGetDeviceInfo(
-    device: u32,
-    module: i32,
-    info: i32,
-    value: Out<'_, i64>,
-) -> i32 {
-    call("rtGetDeviceInfo", |sim| {
+    fn rtGetDeviceInfo(
+        sim: &Sim,
+        device: u32,
+        module: i32,
+        info: i32,
+        value: Out<'_, i64>,
+    ) -> Result {
         output(value, RT, || sim.device_info(device, module, info).map(i64::from))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtCreateContext(context: Out<'_, Handle>, device: i32) -> i32 {
-    call("aclrtCreateContext", |sim| output(context, ACL, || sim.create_context(device)))
-}
+    fn aclrtCreateContext(sim: &Sim, context: Out<'_, Handle>, device: i32) -> Result {
+        output(context, ACL, || sim.create_context(device))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDestroyContext(context: Handle) -> i32 {
-    call("aclrtDestroyContext", |sim| sim.destroy_context(nonzero(context, ACL)?))
-}
+    fn aclrtDestroyContext(sim: &Sim, context: Handle) -> Result {
+        sim.destroy_context(nonzero(context, ACL)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtSetCurrentContext(context: Handle) -> i32 {
-    call("aclrtSetCurrentContext", |sim| sim.set_current_context(nonzero(context, ACL)?))
-}
+    fn aclrtSetCurrentContext(sim: &Sim, context: Handle) -> Result {
+        sim.set_current_context(nonzero(context, ACL)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetCurrentContext(context: Out<'_, Handle>) -> i32 {
-    call("aclrtGetCurrentContext", |sim| output(context, ACL, || Ok(sim.current_context()?.handle)))
-}
+    fn aclrtGetCurrentContext(sim: &Sim, context: Out<'_, Handle>) -> Result {
+        output(context, ACL, || Ok(sim.current_context()?.handle))
+    }
+);

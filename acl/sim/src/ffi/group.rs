@@ -1,44 +1,40 @@
 //! Compute groups.
 
-use super::{ACL, Out, call, call_for_handle, nonzero, output, required};
+use super::{ACL, Out, call_for_handle, nonzero, output, required};
 use crate::error::ensure;
-use crate::handles::Handle;
-
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtSetGroup(id: i32) -> i32 {
-    call("aclrtSetGroup", |sim| sim.set_group(id))
-}
-
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetGroupCount(count: Out<'_, u32>) -> i32 {
-    call("aclrtGetGroupCount", |sim| output(count, ACL, || sim.group_count()))
-}
+use crate::runtime::handles::Handle;
 
 #[unsafe(no_mangle)]
 pub(super) extern "C" fn aclrtCreateGroupInfo() -> Handle {
     call_for_handle("aclrtCreateGroupInfo", |sim| sim.create_group_info())
 }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtDestroyGroupInfo(info: Handle) -> i32 {
-    call("aclrtDestroyGroupInfo", |sim| sim.group_infos.remove(nonzero(info, ACL)?).map(drop))
-}
+exports!(
+    fn aclrtSetGroup(sim: &Sim, id: i32) -> Result {
+        sim.set_group(id)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetAllGroupInfo(info: Handle) -> i32 {
-    call("aclrtGetAllGroupInfo", |sim| sim.fill_group_info(nonzero(info, ACL)?))
-}
+    fn aclrtGetGroupCount(sim: &Sim, count: Out<'_, u32>) -> Result {
+        output(count, ACL, || sim.group_count())
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtGetGroupInfoDetail(
-    info: Handle,
-    index: i32,
-    attribute: u32,
-    value: *mut u32,
-    room: usize,
-    written: Out<'_, usize>,
-) -> i32 {
-    call("aclrtGetGroupInfoDetail", |sim| {
+    fn aclrtDestroyGroupInfo(sim: &Sim, info: Handle) -> Result {
+        sim.group_infos.remove(nonzero(info, ACL)?).map(drop)
+    }
+
+    fn aclrtGetAllGroupInfo(sim: &Sim, info: Handle) -> Result {
+        sim.fill_group_info(nonzero(info, ACL)?)
+    }
+
+    fn aclrtGetGroupInfoDetail(
+        sim: &Sim,
+        info: Handle,
+        index: i32,
+        attribute: u32,
+        value: *mut u32,
+        room: usize,
+        written: Out<'_, usize>,
+    ) -> Result {
         let (info, written) = (nonzero(info, ACL)?, required(written, ACL)?);
         nonzero(value.addr(), ACL)?;
         let detail = sim.group_detail(info, index, attribute)?;
@@ -47,5 +43,5 @@ pub(super) unsafe extern "C" fn aclrtGetGroupInfoDetail(
         unsafe { value.write_unaligned(detail) };
         written.write(4);
         Ok(())
-    })
-}
+    }
+);

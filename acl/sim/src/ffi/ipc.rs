@@ -3,14 +3,14 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use super::{ACL, Out, RT, c_bytes, c_slice, call, nonzero, output, required};
+use super::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::Soc;
 use crate::error::{Result, ensure};
 use crate::ipc::NAME_BUFFER;
 
 /// `aclrtServerPid`
 #[repr(C)]
-pub(super) struct ServerPids {
+struct ServerPids {
     sdid: u32,
     pids: *const i32,
     count: usize,
@@ -34,130 +34,108 @@ unsafe fn output_name(
     Ok(())
 }
 
-/// The calls that take flags know only one.
+/// The calls that take flags support only one flag.
 fn flag(flags: u64) -> Result<bool> {
     ensure!(flags <= 1, RT_PARAM_INVALID, "{flags:#x} are not IPC flags");
     Ok(flags == 1)
 }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtIpcSetMemoryName(
-    address: usize,
-    len: usize,
-    name: *mut c_char,
-    room: u32,
-) -> i32 {
-    call("rtIpcSetMemoryName", |sim| {
+exports!(
+    fn rtIpcSetMemoryName(
+        sim: &Sim,
+        address: usize,
+        len: usize,
+        name: *mut c_char,
+        room: u32,
+    ) -> Result {
         let address = nonzero(address, RT)?;
         // SAFETY: `name` is null or has room for `room` bytes.
         unsafe { output_name(name, room as usize, RT, || sim.export(address, len, true)) }
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtIpcDestroyMemoryName(name: *const c_char) -> i32 {
-    // SAFETY: `name` is null or a C string.
-    let name = unsafe { c_bytes(name) };
-    call("rtIpcDestroyMemoryName", |sim| sim.destroy_name(required(name, RT)?))
-}
+    fn rtIpcDestroyMemoryName(sim: &Sim, name: *const c_char) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
+        sim.destroy_name(required(name, RT)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtIpcOpenMemory(
-    address: Out<'_, usize>,
-    name: *const c_char,
-) -> i32 {
-    // SAFETY: `name` is null or a C string.
-    let name = unsafe { c_bytes(name) };
-    call("rtIpcOpenMemory", |sim| output(address, RT, || sim.import(required(name, RT)?, false)))
-}
+    fn rtIpcOpenMemory(sim: &Sim, address: Out<'_, usize>, name: *const c_char) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
+        output(address, RT, || sim.import(required(name, RT)?, false))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtIpcCloseMemory(address: usize) -> i32 {
-    call("rtIpcCloseMemory", |sim| sim.close_import(nonzero(address, RT)?))
-}
+    fn rtIpcCloseMemory(sim: &Sim, address: usize) -> Result {
+        sim.close_import(nonzero(address, RT)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtSetIpcMemPid(
-    name: *const c_char,
-    pids: *const i32,
-    count: i32,
-) -> i32 {
-    // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
-    let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count.try_into().unwrap_or(0))) };
-    call("rtSetIpcMemPid", |sim| sim.whitelist(required(name, RT)?, None, required(pids, RT)?))
-}
+    fn rtSetIpcMemPid(sim: &Sim, name: *const c_char, pids: *const i32, count: i32) -> Result {
+        // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
+        let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count.try_into().unwrap_or(0))) };
+        sim.whitelist(required(name, RT)?, None, required(pids, RT)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtSetIpcMemorySuperPodPid(
-    name: *const c_char,
-    sdid: u32,
-    pids: *const i32,
-    count: i32,
-) -> i32 {
-    // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
-    let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count.try_into().unwrap_or(0))) };
-    call("rtSetIpcMemorySuperPodPid", |sim| {
+    fn rtSetIpcMemorySuperPodPid(
+        sim: &Sim,
+        name: *const c_char,
+        sdid: u32,
+        pids: *const i32,
+        count: i32,
+    ) -> Result {
+        // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
+        let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count.try_into().unwrap_or(0))) };
         sim.whitelist(required(name, RT)?, Some(sdid), required(pids, RT)?)
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtIpcMemGetExportKey(
-    address: usize,
-    len: usize,
-    name: *mut c_char,
-    room: usize,
-    flags: u64,
-) -> i32 {
-    call("aclrtIpcMemGetExportKey", |sim| {
+    fn aclrtIpcMemGetExportKey(
+        sim: &Sim,
+        address: usize,
+        len: usize,
+        name: *mut c_char,
+        room: usize,
+        flags: u64,
+    ) -> Result {
         let (address, whitelisted) = (nonzero(address, ACL)?, !flag(flags)?);
         // SAFETY: `name` is null or has room for `room` bytes.
         unsafe { output_name(name, room, ACL, || sim.export(address, len, whitelisted)) }
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtIpcMemSetImportPid(
-    name: *const c_char,
-    pids: *const i32,
-    count: usize,
-) -> i32 {
-    // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
-    let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count)) };
-    call("aclrtIpcMemSetImportPid", |sim| {
+    fn aclrtIpcMemSetImportPid(
+        sim: &Sim,
+        name: *const c_char,
+        pids: *const i32,
+        count: usize,
+    ) -> Result {
+        // SAFETY: `name` is null or a C string, and `pids` is null or holds `count` values.
+        let (name, pids) = unsafe { (c_bytes(name), c_slice(pids, count)) };
         sim.whitelist(required(name, ACL)?, None, required(pids, ACL)?)
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtIpcMemImportByKey(
-    address: Out<'_, usize>,
-    name: *const c_char,
-    flags: u64,
-) -> i32 {
-    // SAFETY: `name` is null or a C string.
-    let name = unsafe { c_bytes(name) };
-    call("aclrtIpcMemImportByKey", |sim| {
+    fn aclrtIpcMemImportByKey(
+        sim: &Sim,
+        address: Out<'_, usize>,
+        name: *const c_char,
+        flags: u64,
+    ) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
         output(address, ACL, || sim.import(required(name, ACL)?, flag(flags)?))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtIpcMemClose(name: *const c_char) -> i32 {
-    // SAFETY: `name` is null or a C string.
-    let name = unsafe { c_bytes(name) };
-    call("aclrtIpcMemClose", |sim| sim.close_name(required(name, ACL)?))
-}
+    fn aclrtIpcMemClose(sim: &Sim, name: *const c_char) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
+        sim.close_name(required(name, ACL)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtIpcMemImportPidInterServer(
-    name: *const c_char,
-    servers: *const ServerPids,
-    count: usize,
-) -> i32 {
-    // SAFETY: `name` is null or a C string, and `servers` is null or holds `count` entries.
-    let (name, servers) = unsafe { (c_bytes(name), c_slice(servers, count)) };
-    call("aclrtIpcMemImportPidInterServer", |sim| {
+    fn aclrtIpcMemImportPidInterServer(
+        sim: &Sim,
+        name: *const c_char,
+        servers: *const ServerPids,
+        count: usize,
+    ) -> Result {
+        // SAFETY: `name` is null or a C string, and `servers` is null or holds `count` entries.
+        let (name, servers) = unsafe { (c_bytes(name), c_slice(servers, count)) };
         let (name, servers) = (required(name, ACL)?, required(servers, ACL)?);
         let has_pods = sim.machine.soc == Soc::Ascend910_93;
         ensure!(has_pods, RT_FEATURE_NOT_SUPPORT, "only a 910_93 has super pods");
@@ -167,5 +145,5 @@ pub(super) unsafe extern "C" fn aclrtIpcMemImportPidInterServer(
             let pids = unsafe { c_slice(server.pids, server.count) };
             sim.whitelist(name, Some(server.sdid), required(pids, RT)?)
         })
-    })
-}
+    }
+);

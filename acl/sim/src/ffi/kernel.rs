@@ -2,9 +2,9 @@
 
 use std::ffi::c_char;
 
-use super::{ACL, Out, RT, c_bytes, c_slice, call, nonzero, output, required};
+use super::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::error::{Result, ensure};
-use crate::handles::Handle;
+use crate::runtime::handles::Handle;
 
 /// `aclrtBinaryLoadOption`
 #[repr(C)]
@@ -15,14 +15,14 @@ struct LoadOption {
 
 /// `aclrtBinaryLoadOptions`
 #[repr(C)]
-pub(super) struct LoadOptions {
+struct LoadOptions {
     first: *const LoadOption,
     count: usize,
 }
 
 /// `rtDevBinary_t`
 #[repr(C)]
-pub(super) struct DevBinary {
+struct DevBinary {
     magic: u32,
     version: u32,
     data: *const u8,
@@ -38,72 +38,64 @@ fn magic_among(options: &[LoadOption]) -> Result<Option<u32>> {
     Ok(magic.map(|option| option.value[0]))
 }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtBinaryLoadFromData(
-    data: *const u8,
-    len: usize,
-    options: Option<&LoadOptions>,
-    module: Out<'_, Handle>,
-) -> i32 {
-    // SAFETY: `data` is null or holds `len` bytes.
-    let data = unsafe { c_slice(data, len) };
-    // SAFETY: the list holds as many options as it says.
-    let options = options.and_then(|list| unsafe { c_slice(list.first, list.count) });
-    call("aclrtBinaryLoadFromData", |sim| {
+exports!(
+    fn aclrtBinaryLoadFromData(
+        sim: &Sim,
+        data: *const u8,
+        len: usize,
+        options: Option<&LoadOptions>,
+        module: Out<'_, Handle>,
+    ) -> Result {
+        // SAFETY: `data` is null or holds `len` bytes.
+        let data = unsafe { c_slice(data, len) };
+        // SAFETY: the list holds as many options as it says.
+        let options = options.and_then(|list| unsafe { c_slice(list.first, list.count) });
         let data = required(data, ACL)?;
         output(module, ACL, || sim.load_module(data, magic_among(options.unwrap_or_default())?))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclrtBinaryGetFunction(
-    module: Handle,
-    name: *const c_char,
-    function: Out<'_, Handle>,
-) -> i32 {
-    // SAFETY: `name` is null or a C string.
-    let name = unsafe { c_bytes(name) };
-    call("aclrtBinaryGetFunction", |sim| {
+    fn aclrtBinaryGetFunction(
+        sim: &Sim,
+        module: Handle,
+        name: *const c_char,
+        function: Out<'_, Handle>,
+    ) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
         let (module, name) = (nonzero(module, ACL)?, String::from_utf8_lossy(required(name, ACL)?));
         output(function, ACL, || sim.kernels.function_handle(module, &name))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtBinaryUnLoad(module: Handle) -> i32 {
-    call("aclrtBinaryUnLoad", |sim| sim.unload_module(nonzero(module, ACL)?))
-}
+    fn aclrtBinaryUnLoad(sim: &Sim, module: Handle) -> Result {
+        sim.unload_module(nonzero(module, ACL)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtDevBinaryRegister(
-    binary: Option<&DevBinary>,
-    module: Out<'_, Handle>,
-) -> i32 {
-    call("rtDevBinaryRegister", |sim| {
+    fn rtDevBinaryRegister(
+        sim: &Sim,
+        binary: Option<&DevBinary>,
+        module: Out<'_, Handle>,
+    ) -> Result {
         let binary = required(binary, RT)?;
         // SAFETY: the descriptor's data is null or as long as it says.
         let data = required(unsafe { c_slice(binary.data, binary.len) }, RT)?;
         output(module, RT, || sim.load_module(data, Some(binary.magic)))
-    })
-}
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn rtDevBinaryUnRegister(module: Handle) -> i32 {
-    call("rtDevBinaryUnRegister", |sim| sim.unload_module(nonzero(module, RT)?))
-}
+    fn rtDevBinaryUnRegister(sim: &Sim, module: Handle) -> Result {
+        sim.unload_module(nonzero(module, RT)?)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn rtFunctionRegister(
-    module: Handle,
-    stub: usize,
-    stub_name: *const c_char,
-    symbol: *const c_char,
-    _mode: u32,
-) -> i32 {
-    // SAFETY: each is null or a C string.
-    let symbol = unsafe { c_bytes(symbol).or_else(|| c_bytes(stub_name)) };
-    call("rtFunctionRegister", |sim| {
+    fn rtFunctionRegister(
+        sim: &Sim,
+        module: Handle,
+        stub: usize,
+        stub_name: *const c_char,
+        symbol: *const c_char,
+        _mode: u32,
+    ) -> Result {
+        // SAFETY: each is null or a C string.
+        let symbol = unsafe { c_bytes(symbol).or_else(|| c_bytes(stub_name)) };
         let symbol = String::from_utf8_lossy(required(symbol, RT)?);
         sim.kernels.register_stub(nonzero(module, RT)?, nonzero(stub, RT)?, &symbol)
-    })
-}
+    }
+);

@@ -1,9 +1,33 @@
-//! CANN's C ABI. Each function checks its pointers, makes safe values of them, and calls `Sim`.
+//! CANN's C ABI. Each function checks its pointers, converts them to safe values, and calls `Sim`.
 //!
 //! Handles and device addresses are pointers in C and `usize` here, since they are never
-//! dereferenced. The caller's side of every `unsafe fn` is what CANN's headers demand.
+//! dereferenced. The caller of each function must follow the rules in CANN's headers.
 
 #![allow(non_snake_case)]
+
+/// Exports functions that return a CANN code. Each runs through [`call`], and C does not see its
+/// first parameter. The macro also defines `find`, which looks the functions up by name.
+macro_rules! exports {
+    ($(
+        $(#[$doc:meta])*
+        fn $name:ident($sim:tt: &Sim $(, $argument:ident: $type:ty)* $(,)?) -> Result $body:block
+    )*) => {
+        $(
+            $(#[$doc])*
+            #[unsafe(no_mangle)]
+            unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
+                super::call(stringify!($name), |$sim| $body)
+            }
+        )*
+
+        pub(super) fn find(name: &str) -> Option<*const std::ffi::c_void> {
+            match name {
+                $(stringify!($name) => Some($name as _),)*
+                _ => None,
+            }
+        }
+    };
+}
 
 mod args;
 mod device;
@@ -86,7 +110,7 @@ fn output<T>(out: Out<'_, T>, layer: i32, value: impl FnOnce() -> Result<T>) -> 
 /// # Safety
 /// `text` is null, or a C string that lives for `'a`.
 unsafe fn c_bytes<'a>(text: *const c_char) -> Option<&'a [u8]> {
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `text` is a live C string.
     (!text.is_null()).then(|| unsafe { CStr::from_ptr(text) }.to_bytes())
 }
 
@@ -94,7 +118,7 @@ unsafe fn c_bytes<'a>(text: *const c_char) -> Option<&'a [u8]> {
 /// `first` is null, or points to `len` values that live for `'a`.
 unsafe fn c_slice<'a, T>(first: *const T, len: usize) -> Option<&'a [T]> {
     let possible = !first.is_null() && std::alloc::Layout::array::<T>(len).is_ok();
-    // SAFETY: the caller's promise.
+    // SAFETY: the caller guarantees that `first` points to `len` live values.
     possible.then(|| unsafe { slice::from_raw_parts(first, len) })
 }
 

@@ -4,28 +4,9 @@ use std::ffi::{OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
-use super::{ACL, c_bytes, c_slice, call, call_for_handle, nonzero, required};
+use super::{ACL, c_bytes, c_slice, call_for_handle, nonzero, required};
 use crate::error::ensure;
-use crate::handles::Handle;
-
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtProfTrace(data: usize, len: i32, stream: Handle) -> i32 {
-    call("aclrtProfTrace", |sim| {
-        nonzero(data, ACL)?;
-        sim.trace(len, stream)
-    })
-}
-
-#[unsafe(no_mangle)]
-pub(super) unsafe extern "C" fn aclprofInit(path: *const c_char, len: usize) -> i32 {
-    // SAFETY: `path` is null or a C string.
-    let path = unsafe { c_bytes(path) };
-    call("aclprofInit", |sim| {
-        let path = required(path, ACL)?;
-        ensure!(path.len() == len, INVALID_PARAM, "the path is not {len} bytes long");
-        sim.profiler.init(Path::new(OsStr::from_bytes(path)))
-    })
-}
+use crate::runtime::handles::Handle;
 
 #[unsafe(no_mangle)]
 pub(super) unsafe extern "C" fn aclprofCreateConfig(
@@ -44,22 +25,33 @@ pub(super) unsafe extern "C" fn aclprofCreateConfig(
     })
 }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclprofStart(config: Handle) -> i32 {
-    call("aclprofStart", |sim| sim.profiler.start(config))
-}
+exports!(
+    fn aclrtProfTrace(sim: &Sim, data: usize, len: i32, stream: Handle) -> Result {
+        nonzero(data, ACL)?;
+        sim.trace(len, stream)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclprofStop(config: Handle) -> i32 {
-    call("aclprofStop", |sim| sim.profiler.stop(config))
-}
+    fn aclprofInit(sim: &Sim, path: *const c_char, len: usize) -> Result {
+        // SAFETY: `path` is null or a C string.
+        let path = unsafe { c_bytes(path) };
+        let path = required(path, ACL)?;
+        ensure!(path.len() == len, INVALID_PARAM, "the path is not {len} bytes long");
+        sim.profiler.init(Path::new(OsStr::from_bytes(path)))
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclprofDestroyConfig(config: Handle) -> i32 {
-    call("aclprofDestroyConfig", |sim| sim.profiler.destroy_config(config))
-}
+    fn aclprofStart(sim: &Sim, config: Handle) -> Result {
+        sim.profiler.start(config)
+    }
 
-#[unsafe(no_mangle)]
-pub(super) extern "C" fn aclprofFinalize() -> i32 {
-    call("aclprofFinalize", |sim| sim.profiler.finalize())
-}
+    fn aclprofStop(sim: &Sim, config: Handle) -> Result {
+        sim.profiler.stop(config)
+    }
+
+    fn aclprofDestroyConfig(sim: &Sim, config: Handle) -> Result {
+        sim.profiler.destroy_config(config)
+    }
+
+    fn aclprofFinalize(sim: &Sim) -> Result {
+        sim.profiler.finalize()
+    }
+);

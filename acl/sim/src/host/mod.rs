@@ -1,7 +1,7 @@
 //! What the processes of one simulated machine share: settings, capacity, identity and the
-//! violations file. The servers of a super pod share a second roster, to find each other by.
+//! violations file. The servers of a super pod find each other through a second registry.
 
-mod roster;
+mod registry;
 mod service;
 mod wire;
 
@@ -11,29 +11,29 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
-use roster::{Door, Field, Header, Roster, Table, open_shared, socket_path};
-pub(crate) use roster::{Member, Resource};
+use registry::{Field, Header, Joining, Registry, Table, open_shared, socket_path};
+pub(crate) use registry::{Member, Resource};
 pub(crate) use service::Request;
 
 use crate::config::Machine;
-use crate::profile::NO_POD;
+use crate::product::NO_POD;
 use crate::{Config, ConfigError, sys};
 
 pub(crate) const VIOLATIONS_FILE: &str = "violations";
-const HOST_ROSTER: &str = "processes";
-const POD_ROSTER: &str = "pod-processes";
+const HOST_REGISTRY: &str = "processes";
+const POD_REGISTRY: &str = "pod-processes";
 const SETTINGS_FILE: &str = "settings";
 const UNKNOWN_TGID: u32 = u32::MAX;
 
 enum Membership {
     Private(Table),
-    Shared { dir: PathBuf, roster: Roster, violations: File },
+    Shared { dir: PathBuf, registry: Registry, violations: File },
 }
 
 pub(crate) struct Host {
     membership: Membership,
-    /// The pod's id and roster.
-    pod: Option<(u32, Roster)>,
+    /// The pod's id and registry.
+    pod: Option<(u32, Registry)>,
     tgid: AtomicU32,
 }
 
@@ -56,24 +56,25 @@ impl Host {
         };
         let failed = unusable(dir);
         let dir = std::path::absolute(dir).map_err(failed)?;
-        let door = Door::open(dir.join(HOST_ROSTER)).map_err(failed)?;
-        let machine = settle_machine(config, &dir.join(HOST_ROSTER), door.is_first)?;
+        let joining = Joining::open(dir.join(HOST_REGISTRY)).map_err(failed)?;
+        let machine = load_machine(config, &dir.join(HOST_REGISTRY), joining.is_first)?;
         let violations = open_shared(&dir.join(VIOLATIONS_FILE), File::options().append(true));
         let violations = violations.map_err(failed)?;
 
-        let (namespace, initial) = (sys::pid_namespace(), door.table.header(Header::PidNamespace));
-        if door.is_first {
+        let (namespace, initial) =
+            (sys::pid_namespace(), joining.table.header(Header::PidNamespace));
+        if joining.is_first {
             initial.store(namespace.unwrap_or_default(), SeqCst);
         }
-        let is_initial = door.is_first || namespace == Some(initial.load(SeqCst));
+        let is_initial = joining.is_first || namespace == Some(initial.load(SeqCst));
         let tgid = if is_initial { std::process::id() } else { UNKNOWN_TGID };
         let fields = [(Field::Tgid, tgid.into()), (Field::InHostNamespace, is_initial.into())];
-        let roster = door.enter(&fields).map_err(failed)?;
+        let registry = joining.enter(&fields).map_err(failed)?;
 
         let pod = machine.pod_dir.as_deref();
         let pod = pod.map(|dir| join_pod(dir, machine.server(), tgid).map_err(unusable(dir)));
         let host = Self {
-            membership: Membership::Shared { dir, roster, violations },
+            membership: Membership::Shared { dir, registry, violations },
             pod: pod.transpose()?,
             tgid: tgid.into(),
         };
@@ -88,30 +89,30 @@ impl Host {
         }
     }
 
-    fn roster(&self) -> Option<&Roster> {
+    fn registry(&self) -> Option<&Registry> {
         match &self.membership {
             Membership::Private(_) => None,
-            Membership::Shared { roster, .. } => Some(roster),
+            Membership::Shared { registry, .. } => Some(registry),
         }
     }
 
-    fn pod_roster(&self) -> Option<&Roster> {
-        self.pod.as_ref().map(|(_, roster)| roster)
+    fn pod_registry(&self) -> Option<&Registry> {
+        self.pod.as_ref().map(|(_, registry)| registry)
     }
 
-    fn rosters(&self) -> impl Iterator<Item = &Roster> {
-        self.roster().into_iter().chain(self.pod_roster())
+    fn registries(&self) -> impl Iterator<Item = &Registry> {
+        self.registry().into_iter().chain(self.pod_registry())
     }
 
     /// The host's table, and this process's slot in it.
     fn table(&self) -> (&Table, usize) {
         match &self.membership {
             Membership::Private(table) => (table, 0),
-            Membership::Shared { roster, .. } => (&roster.table, roster.slot),
+            Membership::Shared { registry, .. } => (&registry.table, registry.slot),
         }
     }
 
-    /// One append, so that lines never mix and a kill loses none.
+    /// Appends the line in one write, so that lines never mix and a kill loses no line.
     pub fn log_violation(&self, line: &str) {
         if let Membership::Shared { violations, .. } = &self.membership {
             let _ = { violations }.write_all(line.as_bytes());
@@ -122,13 +123,13 @@ impl Host {
         self.tgid.load(SeqCst)
     }
 
-    /// This process's pid in the host's initial namespace, which it asks for while it is unknown.
+    /// This process's pid in the host's initial namespace. If it is unknown, this asks a peer.
     pub fn bare_tgid(&self) -> u32 {
         if self.known_tgid() == UNKNOWN_TGID
-            && let Some(tgid) = self.roster().and_then(ask_own_tgid)
+            && let Some(tgid) = self.registry().and_then(ask_own_tgid)
         {
-            for roster in self.rosters() {
-                let field = roster.table.field(roster.slot, Field::Tgid);
+            for registry in self.registries() {
+                let field = registry.table.field(registry.slot, Field::Tgid);
                 field.store(tgid.into(), SeqCst);
             }
             self.tgid.store(tgid, SeqCst);
@@ -147,19 +148,19 @@ impl Host {
 
     pub fn pod_has_server(&self, server: u32) -> bool {
         let wanted = [(Field::Server, server.into())];
-        self.pod_roster().is_some_and(|pod| !pod.others(&wanted).is_empty())
+        self.pod_registry().is_some_and(|pod| !pod.others(&wanted).is_empty())
     }
 
     /// The other live processes with this bare TGID, here or on another server of the pod.
     pub fn others_with_tgid(&'static self, server: Option<u32>, tgid: u32) -> Vec<Member> {
         let mut wanted = vec![(Field::Tgid, tgid.into())];
         wanted.extend(server.map(|server| (Field::Server, server.into())));
-        let roster = server.map_or(self.roster(), |_| self.pod_roster());
-        let members = |roster: &'static Roster| {
-            let slots = roster.others(&wanted).into_iter();
-            slots.filter_map(|slot| roster.member(slot)).collect()
+        let registry = server.map_or(self.registry(), |_| self.pod_registry());
+        let members = |registry: &'static Registry| {
+            let slots = registry.others(&wanted).into_iter();
+            slots.filter_map(|slot| registry.member(slot)).collect()
         };
-        roster.map(members).unwrap_or_default()
+        registry.map(members).unwrap_or_default()
     }
 
     fn own_usage(&self, resource: Resource, chip: u32) -> &AtomicU64 {
@@ -174,15 +175,15 @@ impl Host {
         users.map(|(_, used)| used).sum()
     }
 
-    /// What the host's live processes hold.
+    /// The amount that the host's live processes hold.
     pub fn used(&self, resource: Resource, chip: u32) -> u64 {
-        self.sum(resource, chip, |slot| self.roster().is_none_or(|r| r.is_occupied(slot)))
+        self.sum(resource, chip, |slot| self.registry().is_none_or(|r| r.is_occupied(slot)))
     }
 
     /// Claims first and checks afterwards, so that racing processes cannot both get the last bytes.
     pub fn claim(&self, resource: Resource, chip: u32, amount: u64, limit: u64) -> bool {
         self.own_usage(resource, chip).fetch_add(amount, SeqCst);
-        // Telling the dead from the living takes system calls, so it waits until it matters.
+        // Checking which processes are alive takes system calls, so do that only near the limit.
         let fits =
             self.sum(resource, chip, |_| true) <= limit || self.used(resource, chip) <= limit;
         if !fits {
@@ -204,7 +205,7 @@ impl Host {
 }
 
 /// The host's first process writes its settings, and later ones inherit them.
-fn settle_machine(config: &Config, dir: &Path, is_first: bool) -> Result<Machine, ConfigError> {
+fn load_machine(config: &Config, dir: &Path, is_first: bool) -> Result<Machine, ConfigError> {
     let failed = unusable(dir);
     let mut options = File::options();
     options.read(true).write(true).truncate(is_first);
@@ -218,18 +219,18 @@ fn settle_machine(config: &Config, dir: &Path, is_first: bool) -> Result<Machine
     Ok(machine)
 }
 
-fn join_pod(dir: &Path, server: u32, tgid: u32) -> io::Result<(u32, Roster)> {
+fn join_pod(dir: &Path, server: u32, tgid: u32) -> io::Result<(u32, Registry)> {
     let fields = [(Field::Tgid, tgid.into()), (Field::Server, server.into())];
-    let roster = Door::open(dir.join(POD_ROSTER))?.enter(&fields)?;
+    let registry = Joining::open(dir.join(POD_REGISTRY))?.enter(&fields)?;
     // The inode is the same for every server, and differs between pods.
-    let id = fs::metadata(&roster.dir)?.ino() % u64::from(i32::MAX.cast_unsigned());
-    Ok((id.try_into().map_err(io::Error::other)?, roster))
+    let id = fs::metadata(&registry.dir)?.ino() % u64::from(i32::MAX.cast_unsigned());
+    Ok((id.try_into().map_err(io::Error::other)?, registry))
 }
 
-fn ask_own_tgid(roster: &Roster) -> Option<u32> {
-    let witnesses = roster.others(&[(Field::InHostNamespace, 1)]);
-    witnesses.into_iter().find_map(|slot| {
-        let reply = Request::Identify.ask(&socket_path(&roster.dir, slot));
+fn ask_own_tgid(registry: &Registry) -> Option<u32> {
+    let peers = registry.others(&[(Field::InHostNamespace, 1)]);
+    peers.into_iter().find_map(|slot| {
+        let reply = Request::Identify.ask(&socket_path(&registry.dir, slot));
         reply.ok()?.ok()?.0.parse().ok()
     })
 }
@@ -240,11 +241,11 @@ pub(crate) fn ask_process(dir: &Path, tgid: u32, request: &Request) -> io::Resul
         let message = format!("process {tgid} is not on the host in {}", dir.display());
         io::Error::new(io::ErrorKind::NotFound, message)
     };
-    let roster_dir = dir.join(HOST_ROSTER);
-    let table = Table::open(&roster_dir)?;
+    let registry_dir = dir.join(HOST_REGISTRY);
+    let table = Table::open(&registry_dir)?;
     let slots = table.slots().filter(|&slot| table.get(slot, Field::Tgid) == u64::from(tgid));
     let newest = slots.max_by_key(|&slot| table.get(slot, Field::Generation));
-    match request.ask(&socket_path(&roster_dir, newest.ok_or_else(absent)?)) {
+    match request.ask(&socket_path(&registry_dir, newest.ok_or_else(absent)?)) {
         Ok(Ok((text, _))) => Ok(text),
         Ok(Err(refusal)) => Err(io::Error::new(io::ErrorKind::InvalidInput, refusal.message)),
         Err(error) if error.kind() == io::ErrorKind::ConnectionRefused => Err(absent()),

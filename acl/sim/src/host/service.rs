@@ -1,4 +1,4 @@
-//! What processes ask each other, and the thread that answers.
+//! The requests between processes, and the thread that answers them.
 
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
@@ -6,16 +6,16 @@ use std::path::Path;
 use std::thread;
 use std::time::Duration;
 
-use super::roster::{Member, Roster, socket_path};
+use super::registry::{Member, Registry, socket_path};
 use super::wire::Connection;
 use crate::error::{Failure, Result, code, failure};
 use crate::faults::Plan;
-use crate::ipc::{Admission, Importer, Name, Ticket};
+use crate::ipc::{Approval, Importer, Name, Permit};
 use crate::sim::Sim;
 use crate::sys;
 
 pub(crate) enum Request {
-    /// The asker's pid in the answerer's namespace.
+    /// Asks for the sender's pid in the receiver's namespace.
     Identify,
     Objects,
     Inject(String),
@@ -71,13 +71,13 @@ impl Request {
 
 impl Sim {
     pub fn answer_other_processes(&'static self) -> io::Result<()> {
-        for roster in self.host.rosters() {
+        for registry in self.host.registries() {
             sys::spawn_helper("sim-host".to_owned(), move || {
                 loop {
-                    match Connection::accept(&roster.listener) {
-                        // An asker that has gone away needs no answer.
-                        Ok(connection) => drop(self.serve(roster, &connection)),
-                        // Out of descriptors, most likely.
+                    match Connection::accept(&registry.listener) {
+                        // A sender that has exited needs no answer.
+                        Ok(connection) => drop(self.serve(registry, &connection)),
+                        // The most likely cause is that descriptors have run out.
                         Err(_) => thread::sleep(Duration::from_millis(10)),
                     }
                 }
@@ -86,13 +86,13 @@ impl Sim {
         Ok(())
     }
 
-    fn serve(&self, roster: &'static Roster, connection: &Connection) -> io::Result<()> {
+    fn serve(&self, registry: &'static Registry, connection: &Connection) -> io::Result<()> {
         let request = Request::decode(&connection.receive()?.0);
-        match self.answer(request.ok_or(io::ErrorKind::InvalidData)?, roster, connection) {
+        match self.answer(request.ok_or(io::ErrorKind::InvalidData)?, registry, connection) {
             Ok((text, None)) => connection.send(&format!("0 {text}"), None),
-            Ok((text, Some(ticket))) => connection
-                .send(&format!("0 {text}"), Some(ticket.arena.fd()))
-                .inspect_err(|_| ticket.release()),
+            Ok((text, Some(permit))) => connection
+                .send(&format!("0 {text}"), Some(permit.arena.fd()))
+                .inspect_err(|_| permit.release()),
             Err(Failure { code, message }) => connection.send(&format!("{code} {message}"), None),
         }
     }
@@ -100,9 +100,9 @@ impl Sim {
     fn answer(
         &self,
         request: Request,
-        roster: &'static Roster,
+        registry: &'static Registry,
         connection: &Connection,
-    ) -> Result<(String, Option<Ticket>)> {
+    ) -> Result<(String, Option<Permit>)> {
         match request {
             Request::Identify => {
                 let pid = sys::peer_pid(connection.0.as_fd());
@@ -110,7 +110,7 @@ impl Sim {
                 Ok((pid.to_string(), None))
             }
             Request::Objects => {
-                let counts = self.census(None).into_iter().chain(self.gauges());
+                let counts = self.count_objects(None).into_iter().chain(self.gauges());
                 let items = counts.filter(|&(_, count)| count > 0);
                 let text = items.map(|(kind, count)| format!("{kind}={count} "));
                 Ok((text.collect(), None))
@@ -126,10 +126,10 @@ impl Sim {
                 Ok((calls.map(|(function, count)| format!("{function}={count} ")).collect(), None))
             }
             Request::Open(name, importer, slot) => {
-                let Admission { ticket, offset, len, page } =
-                    self.admit(name, importer, roster.member(slot))?;
-                let (size, number) = (ticket.arena.size(), ticket.number);
-                Ok((format!("{size} {number} {offset} {len} {page}"), Some(ticket)))
+                let Approval { permit, offset, len, page } =
+                    self.approve_import(name, importer, registry.member(slot))?;
+                let (size, number) = (permit.arena.size(), permit.number);
+                Ok((format!("{size} {number} {offset} {len} {page}"), Some(permit)))
             }
         }
     }
@@ -139,17 +139,17 @@ impl Sim {
         exporter: Member,
         name: Name,
         importer: Importer,
-    ) -> Result<Admission> {
+    ) -> Result<Approval> {
         let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
-        let request = Request::Open(name, importer, exporter.roster.slot);
-        let socket = socket_path(&exporter.roster.dir, exporter.slot);
+        let request = Request::Open(name, importer, exporter.registry.slot);
+        let socket = socket_path(&exporter.registry.dir, exporter.slot);
         let (text, fd) = request.ask(&socket).map_err(broken)??;
         let numbers: Vec<usize> = text.split(' ').map_while(|n| n.parse().ok()).collect();
         let (&[size, number, offset, len, page], Some(fd)) = (&numbers[..], fd) else {
             return Err(broken(io::ErrorKind::InvalidData.into()));
         };
         let arena = self.imports.write().map_arena(fd.into(), size).map_err(broken)?;
-        let ticket = Ticket { arena, number };
-        Ok(Admission { ticket, offset, len, page })
+        let permit = Permit { arena, number };
+        Ok(Approval { permit, offset, len, page })
     }
 }

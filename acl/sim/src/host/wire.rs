@@ -16,9 +16,9 @@ use rustix::net::{
 };
 
 const MAX_MESSAGE: usize = 16 << 10;
-/// How long a stopped process can hold up one that asks it something.
+/// How long a sender waits for the reply of a stopped process.
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
-/// How long a stopped process can hold up one that it has connected to.
+/// How long a receiver waits for the request of a stopped process.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
 fn socket() -> io::Result<OwnedFd> {

@@ -1,14 +1,14 @@
-//! The exporter's side: names, whitelists, and admitting importers.
+//! The exporter's side: names, whitelists, and the checks on importers.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 
-use super::{Name, Ticket, unknown_name};
+use super::{Name, Permit, unknown_name};
 use crate::Soc;
 use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::Member;
 use crate::memory::{Arena, arena_offset, chip_of};
-use crate::profile::server_of;
+use crate::product::server_of;
 use crate::sim::Sim;
 use crate::sys;
 
@@ -16,7 +16,7 @@ const PIDS_PER_CALL: usize = 31;
 /// The driver caches freed blocks up to this size without telling the kernel.
 const CACHED_BLOCK: usize = 32 << 20;
 
-/// Who asks to open a name.
+/// A process that asks to open a name.
 #[derive(Clone, Copy)]
 pub(crate) struct Importer {
     pub tgid: u32,
@@ -25,27 +25,27 @@ pub(crate) struct Importer {
     pub started: u64,
 }
 
-/// What an admitted importer may map.
-pub(crate) struct Admission {
-    pub ticket: Ticket,
+/// The range that a whitelisted importer may map.
+pub(crate) struct Approval {
+    pub permit: Permit,
     pub offset: usize,
     pub len: usize,
     pub page: usize,
 }
 
 struct Opening {
-    ticket: Ticket,
+    permit: Permit,
     /// `None` for this process.
     process: Option<Member>,
 }
 
-/// Keeps the openings whose importers live and have not closed, and tells if there are any.
+/// Keeps the openings that live importers have not closed. Returns whether any remain.
 fn prune(openings: &mut Vec<Opening>) -> bool {
-    openings.retain(|Opening { ticket, process }| {
-        if ticket.is_held() && process.is_some_and(|process| !process.is_alive()) {
-            ticket.release();
+    openings.retain(|Opening { permit, process }| {
+        if permit.is_held() && process.is_some_and(|process| !process.is_alive()) {
+            permit.release();
         }
-        ticket.is_held()
+        permit.is_held()
     });
     !openings.is_empty()
 }
@@ -56,12 +56,12 @@ struct Export {
     len: usize,
     page: usize,
     open_to_peers: bool,
-    /// The starts of the allocations that it covers.
+    /// The starts of the allocations that the export covers.
     blocks: Vec<usize>,
-    /// When each (SDID on another server, TGID) was listed. `None` admits anyone.
+    /// When each (SDID on another server, TGID) was whitelisted. `None` allows any process.
     whitelist: Option<HashMap<(Option<u32>, u32), u64>>,
     openings: Vec<Opening>,
-    /// Its memory has gone back to the kernel.
+    /// The export's memory has been returned to the kernel.
     unmapped: bool,
 }
 
@@ -70,8 +70,8 @@ pub(crate) struct Exports {
     live: BTreeMap<Name, Export>,
     by_block: BTreeMap<usize, BTreeSet<Name>>,
     /// Destroyed names that importers still held.
-    lingering: HashMap<Name, Vec<Opening>>,
-    last_ticket: usize,
+    still_open: HashMap<Name, Vec<Opening>>,
+    last_permit: usize,
 }
 
 impl Exports {
@@ -79,7 +79,7 @@ impl Exports {
         self.live.keys().filter(|name| on(name.chip)).count()
     }
 
-    /// Tells whether the block that is being freed still has a name.
+    /// Returns whether the block that is being freed still has a name.
     pub fn note_free(&mut self, block: usize, span: usize) -> bool {
         let Some(names) = self.by_block.remove(&block) else {
             return false;
@@ -87,7 +87,7 @@ impl Exports {
         for name in names.iter().filter(|_| span > CACHED_BLOCK) {
             if let Some(export) = self.live.get_mut(name) {
                 export.unmapped = true;
-                export.openings.iter().for_each(|o| o.ticket.revoke());
+                export.openings.iter().for_each(|o| o.permit.revoke());
             }
         }
         true
@@ -95,7 +95,7 @@ impl Exports {
 
     fn destroy(&mut self, name: Name) -> Result {
         let Some(mut export) = self.live.remove(&name) else {
-            let held = self.lingering.get_mut(&name).is_some_and(prune);
+            let held = self.still_open.get_mut(&name).is_some_and(prune);
             ensure!(!held, RT_INVALID_HANDLE, "the name is destroyed, but still open");
             return Err(unknown_name());
         };
@@ -107,11 +107,11 @@ impl Exports {
                 }
             }
         }
-        export.openings.iter().for_each(|o| o.ticket.revoke());
+        export.openings.iter().for_each(|o| o.permit.revoke());
         if prune(&mut export.openings) {
-            self.lingering.insert(name, export.openings);
-            if self.lingering.len().is_power_of_two() {
-                self.lingering.retain(|_, openings| prune(openings));
+            self.still_open.insert(name, export.openings);
+            if self.still_open.len().is_power_of_two() {
+                self.still_open.retain(|_, openings| prune(openings));
             }
         }
         Ok(())
@@ -122,8 +122,8 @@ impl Exports {
         for name in names.copied().collect::<Vec<_>>() {
             let _ = self.destroy(name);
         }
-        // Their tickets would keep the chip's memory committed.
-        self.lingering.retain(|name, _| name.chip != chip);
+        // Their permits would keep the chip's memory committed.
+        self.still_open.retain(|name, _| name.chip != chip);
     }
 }
 
@@ -228,25 +228,25 @@ impl Sim {
         Ok(())
     }
 
-    /// Decides on a request to open one of this process's names.
-    pub fn admit(
+    /// Accepts or refuses a request to open one of this process's names.
+    pub fn approve_import(
         &self,
         name: Name,
         importer: Importer,
         process: Option<Member>,
-    ) -> Result<Admission> {
+    ) -> Result<Approval> {
         let exports = &mut *self.exports.lock();
         let export = exports.live.get_mut(&name).filter(|e| !e.unmapped);
         let export = export.ok_or_else(unknown_name)?;
         let remote = self.remote(importer.sdid);
-        let admitted = match &export.whitelist {
-            // Another server learns of a name only by a grant.
+        let allowed = match &export.whitelist {
+            // Another server learns of a name only through a whitelist entry.
             None => remote.is_none(),
             Some(whitelist) => whitelist
                 .get(&(remote, importer.tgid))
                 .is_some_and(|&listed| importer.started <= listed),
         };
-        if !admitted {
+        if !allowed {
             let v3 = self.machine.soc.has_v3_memory();
             let code = if v3 { code::RT_NO_PERMISSION } else { code::RT_DRV_INTERNAL_ERROR };
             let tgid = importer.tgid;
@@ -255,15 +255,15 @@ impl Sim {
         }
         let reachable = export.open_to_peers || importer.sdid == name.sdid;
         ensure!(reachable, RT_DRV_INTERNAL_ERROR, "another device needs memory with a _P2P policy");
-        let ticket = Ticket::issue(&export.arena, &mut exports.last_ticket);
-        let ticket =
-            ticket.ok_or_else(|| failure!(RT_DRV_INTERNAL_ERROR, "too many open imports"))?;
+        let permit = Permit::issue(&export.arena, &mut exports.last_permit);
+        let permit =
+            permit.ok_or_else(|| failure!(RT_DRV_INTERNAL_ERROR, "too many open imports"))?;
         if export.openings.len().is_power_of_two() {
             prune(&mut export.openings);
         }
-        export.openings.push(Opening { ticket: ticket.clone(), process });
-        Ok(Admission {
-            ticket,
+        export.openings.push(Opening { permit: permit.clone(), process });
+        Ok(Approval {
+            permit,
             offset: arena_offset(export.address),
             len: export.len,
             page: export.page,

@@ -6,29 +6,29 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Weak};
 
-use super::{Admission, Importer, Name, Ticket, unknown_name};
-use crate::device::Chip;
+use super::{Approval, Importer, Name, Permit, unknown_name};
 use crate::error::{Result, ensure, failure};
 use crate::host::Member;
 use crate::memory::{Arena, Home};
-use crate::profile::server_of;
+use crate::product::server_of;
+use crate::runtime::device::Chip;
 use crate::sim::Sim;
 use crate::{Soc, sys};
 
 /// One mapping of another process's memory.
 pub(crate) struct Import {
     name: Name,
-    /// The chip that it was opened on.
+    /// The chip that the import was opened on.
     pub chip: u32,
     pub home: Home,
     pub address: usize,
-    /// As exported.
+    /// The length that was exported.
     pub len: usize,
-    /// Whole pages.
+    /// The length in whole pages.
     pub mapped_len: usize,
-    /// In the exporter's arena.
+    /// The offset in the exporter's arena.
     pub offset: usize,
-    pub ticket: Ticket,
+    pub permit: Permit,
     /// `None` for this process.
     exporter: Option<Member>,
 }
@@ -37,7 +37,7 @@ impl Import {
     pub fn check_mapped(&self, soc: Soc) -> Result {
         let address = self.address;
         ensure!(
-            self.ticket.is_valid() || soc.has_v3_memory(),
+            self.permit.is_valid() || soc.has_v3_memory(),
             RT_DRV_INTERNAL_ERROR,
             "the import at {address:#x} is unmapped: its name was destroyed"
         );
@@ -84,7 +84,7 @@ impl Imports {
         Ok(arena)
     }
 
-    /// Under v2 a process maps a name once, and counts further opens.
+    /// With the v2 driver, a process maps a name once and counts further opens.
     fn reopen(&mut self, name: Name, chip: u32, soc: Soc) -> Result<Option<usize>> {
         let Some(import) = self.latest(name).filter(|_| !soc.has_v3_memory()) else {
             return Ok(None);
@@ -96,7 +96,7 @@ impl Imports {
         Ok(Some(address))
     }
 
-    /// Takes back one open, and tells whether that was the mapping's last.
+    /// Removes one open, and returns whether it was the mapping's last open.
     fn count_close(&mut self, import: &Import) -> bool {
         let Some(opens) = self.opens.get_mut(&import.name) else {
             return false;
@@ -113,12 +113,8 @@ impl Imports {
     }
 
     pub fn close_chip(&mut self, chip: u32) {
-        self.by_address.retain(|_, import| {
-            if import.chip == chip {
-                import.ticket.release();
-            }
-            import.chip != chip
-        });
+        let closed = self.by_address.extract_if(.., |_, import| import.chip == chip);
+        closed.for_each(|(_, import)| import.permit.release());
         self.opens.retain(|_, opens| {
             opens.retain(|address| self.by_address.contains_key(address));
             !opens.is_empty()
@@ -133,13 +129,13 @@ impl Sim {
         if let Some(address) = self.imports.write().reopen(name, chip.id, self.machine.soc)? {
             return Ok(address);
         }
-        let (admission, exporter) = self.seek_admission(name, chip.id)?;
-        let ticket = admission.ticket.clone();
-        self.map_import(name, &chip, admission, exporter, enable_peer_access)
-            .inspect_err(|_| ticket.release())
+        let (approval, exporter) = self.request_import(name, chip.id)?;
+        let permit = approval.permit.clone();
+        self.map_import(name, &chip, approval, exporter, enable_peer_access)
+            .inspect_err(|_| permit.release())
     }
 
-    fn seek_admission(&'static self, name: Name, chip: u32) -> Result<(Admission, Option<Member>)> {
+    fn request_import(&'static self, name: Name, chip: u32) -> Result<(Approval, Option<Member>)> {
         let importer = Importer {
             tgid: self.host.bare_tgid(),
             sdid: self.machine.sdid(chip),
@@ -149,13 +145,13 @@ impl Sim {
         let is_local = server == self.machine.server();
         let mut outcome = Err(unknown_name());
         if is_local && name.tgid == importer.tgid {
-            outcome = self.admit(name, importer, None).map(|a| (a, None));
+            outcome = self.approve_import(name, importer, None).map(|a| (a, None));
         }
-        // Processes whose bare TGID is unknown all have the same one.
+        // All processes with an unknown bare TGID share one value, so try each match.
         for exporter in self.host.others_with_tgid((!is_local).then_some(server), name.tgid) {
             outcome = outcome.or_else(|_| {
-                let admission = self.ask_to_open(exporter, name, importer)?;
-                Ok((admission, Some(exporter)))
+                let approval = self.ask_to_open(exporter, name, importer)?;
+                Ok((approval, Some(exporter)))
             });
         }
         outcome
@@ -165,11 +161,11 @@ impl Sim {
         &self,
         name: Name,
         chip: &Chip,
-        admission: Admission,
+        approval: Approval,
         exporter: Option<Member>,
         enable_peer_access: bool,
     ) -> Result<usize> {
-        let Admission { ticket, offset, len, page } = admission;
+        let Approval { permit, offset, len, page } = approval;
         let is_local = server_of(name.sdid) == self.machine.server();
         if is_local {
             if enable_peer_access {
@@ -180,12 +176,12 @@ impl Sim {
         let mut imports = self.imports.write();
         // Another thread may have opened the name while this one was asking.
         if let Some(address) = imports.reopen(name, chip.id, self.machine.soc)? {
-            ticket.release();
+            permit.release();
             return Ok(address);
         }
         let mapped_len = len.next_multiple_of(page);
-        let address = chip.heap.import_addresses.lock().take(mapped_len, page);
-        let address = address.ok_or_else(|| failure!(RT_MEMORY_ALLOCATION, "no addresses left"))?;
+        let range = chip.heap.import_addresses.lock().allocate_range_aligned(mapped_len, page);
+        let address = range.map_err(|_| failure!(RT_MEMORY_ALLOCATION, "no addresses left"))?.start;
         let import = Import {
             name,
             chip: chip.id,
@@ -194,7 +190,7 @@ impl Sim {
             len,
             mapped_len,
             offset,
-            ticket,
+            permit,
             exporter,
         };
         imports.by_address.insert(address, Arc::new(import));
@@ -213,9 +209,9 @@ impl Sim {
         let range = address..address + import.mapped_len;
         self.audit_release("the import", range.clone());
         self.imports.write().by_address.remove(&address);
-        import.ticket.release();
+        import.permit.release();
         if let Some(chip) = self.devices.open_chip(import.chip) {
-            chip.heap.import_addresses.lock().give_back(range);
+            chip.heap.import_addresses.lock().free_range(range);
         }
         Ok(())
     }

@@ -1,17 +1,17 @@
 //! Device memory shared between processes by name.
 //!
-//! An importer asks the exporter's service thread once, and gets the exporter's arena and a
-//! ticket. From then on it needs nothing from that process but that it lives.
+//! An importer asks the exporter's service thread once, and gets the exporter's arena and a permit.
+//! After that, the importer needs only that the exporter stays alive.
 
 mod export;
 mod import;
 mod name;
-mod ticket;
+mod permit;
 
-pub(crate) use export::{Admission, Exports, Importer};
+pub(crate) use export::{Approval, Exports, Importer};
 pub(crate) use import::{Import, Imports};
 pub(crate) use name::{NAME_BUFFER, Name};
-pub(crate) use ticket::Ticket;
+pub(crate) use permit::Permit;
 
 use crate::error::{Failure, Result, failure};
 use crate::sim::Sim;

@@ -9,7 +9,7 @@ const V3_LEN: usize = 50;
 /// Set in every byte of a v3 name, which makes it invalid UTF-8.
 const V3_MARK: u8 = 0x80;
 
-/// What a name says.
+/// The fields that a name encodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub(crate) struct Name {
     pub tgid: u32,

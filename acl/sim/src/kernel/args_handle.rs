@@ -5,8 +5,8 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use super::{Arguments, Function, Placeholder};
 use crate::error::{Result, ensure, failure};
-use crate::handles::Handle;
 use crate::memory::{JUNK, Reserved};
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 const MAX_PARAMETERS: usize = 128;
@@ -53,7 +53,7 @@ impl ArgsHandle {
         }
     }
 
-    /// Starts the thread's object afresh, for this function.
+    /// Resets the thread's object for this function.
     pub fn init(sim: &Sim, function: &Function) -> Handle {
         OBJECT.with_borrow_mut(|object| {
             let object = object.get_or_insert_with(Self::new);
@@ -74,7 +74,7 @@ impl ArgsHandle {
         })
     }
 
-    /// Takes the next bytes from a multiple of 8 on, and gives their offset.
+    /// Reserves `len` bytes at the next multiple of 8, and returns their offset.
     fn take(&mut self, len: usize) -> Result<usize> {
         let at = self.len.next_multiple_of(8);
         ensure!(len <= MAX_BYTES - at, RT_PARAM_INVALID, "the arguments exceed {MAX_BYTES} bytes");
@@ -114,7 +114,7 @@ impl ArgsHandle {
         Ok(self.push(Some(Placeholder { address_at, data_at: 0 })))
     }
 
-    /// The runtime follows the parameters of every kernel with the overflow address.
+    /// The runtime appends the overflow address to the parameters of every kernel.
     fn end_parameters(&mut self, chip: u32) -> Result {
         if self.phase == Phase::Parameters {
             let at = self.take(8)?;

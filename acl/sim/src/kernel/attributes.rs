@@ -26,7 +26,7 @@ impl Sim {
         function: &Function,
         attributes: &[Attribute],
     ) -> Result<Option<Arc<[Attribute]>>> {
-        // Of an attribute that is given twice, the last counts.
+        // If an attribute is given twice, the last value counts.
         let value = |id| attributes.iter().rfind(|entry| entry[0] == id).map(|entry| entry[1]);
         let both = |a, b| value(a).is_some() && value(b).is_some();
         if self.machine.soc == Soc::Ascend310P && function.traits.is_mixed {

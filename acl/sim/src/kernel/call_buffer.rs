@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::mem::take;
 
 use crate::error::{Result, ensure};
-use crate::handles::Handle;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 const MAX_BYTES: usize = 2624;
@@ -47,7 +47,7 @@ impl CallBuffer {
         })
     }
 
-    /// Uses the call up, even if the launch fails.
+    /// Clears the configured call, even if the launch fails.
     pub fn launch(sim: &Sim, stub: usize) -> Result {
         CALL.with_borrow_mut(|call| {
             let (blocks, len) = (take(&mut call.blocks), take(&mut call.len));

@@ -1,4 +1,4 @@
-//! A launch, whichever path it came by.
+//! A launch, independent of its launch path.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,8 +7,8 @@ use super::running::Running;
 use super::{Attribute, Function, Twin};
 use crate::engine::{Step, Work};
 use crate::error::{Failure, Result, ensure};
-use crate::handles::Handle;
 use crate::memory::Reserved;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 const MAX_BLOCKS: u32 = 65_535;
@@ -28,7 +28,7 @@ pub(crate) enum Arguments {
     Device(Range<usize>),
 }
 
-/// A kernel is taken to use any address that is among its aligned argument words.
+/// Assumes that a kernel uses every address among its aligned argument words.
 fn names(args: &[u8], memory: &Range<usize>) -> bool {
     args.as_chunks().0.iter().any(|&word| memory.contains(&usize::from_le_bytes(word)))
 }
@@ -110,7 +110,7 @@ impl Sim {
         self.launch(Launch { function, blocks, args, attributes: None }, stream)
     }
 
-    /// Copies arguments, and gives each placeholder the device address of its data.
+    /// Copies arguments, and sets each placeholder to the device address of its data.
     pub fn copy_arguments(&self, args: &[u8], placeholders: &[Placeholder]) -> Result<Arguments> {
         if placeholders.is_empty() {
             return Ok(Arguments::Copied(args.into()));

@@ -51,7 +51,7 @@ unsafe extern "C" fn read(call: &Call<'_>, address: usize, to: *mut u8, len: usi
 
 unsafe extern "C" fn write(call: &Call<'_>, address: usize, from: *const u8, len: usize) -> c_int {
     call.access(len, || {
-        // First, so that an absurd length is a fault and not a wild read.
+        // Check the range first, so that an invalid length is a fault and not an invalid read.
         call.running.memory(address, len)?;
         // SAFETY: the header demands `len` bytes at `from`.
         call.running.write(address, unsafe { slice::from_raw_parts(from, len) }.to_vec())
@@ -86,7 +86,7 @@ impl UserTwin {
     }
 }
 
-/// A library that stays loaded for good.
+/// A library that is never unloaded.
 pub(crate) struct TwinLibrary(*mut c_void);
 
 // SAFETY: the handle only goes to dlsym, which any thread may call.
@@ -100,7 +100,7 @@ impl TwinLibrary {
         // A name with no slash would be looked for on the library path.
         let file = CString::new(Path::new(".").join(path).as_os_str().as_bytes());
         let file = file.map_err(|_| cannot("the path has a zero byte"))?;
-        // SAFETY: `file` is a C string, and whoever names a library vouches for its initialisers.
+        // SAFETY: `file` is a C string, and the user who names a library trusts its initializers.
         let handle = unsafe { libc::dlopen(file.as_ptr(), libc::RTLD_NOW | libc::RTLD_LOCAL) };
         if handle.is_null() {
             // SAFETY: after a failed dlopen, dlerror gives this thread a C string.

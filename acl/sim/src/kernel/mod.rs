@@ -24,7 +24,7 @@ pub(crate) use library::TwinLibrary;
 
 use crate::engine::Work;
 use crate::error::{Result, ensure, failure};
-use crate::handles::{Handle, Handles};
+use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 const ELF_MAGICS: [u32; 4] = [0x4355_4245, 0x4141_5246, 0x4149_4343, 0x4141_5243];
@@ -35,7 +35,7 @@ struct Module {
     context: Option<Handle>,
     chip: Option<u32>,
     traits: BTreeMap<String, elf::Traits>,
-    /// The function handles given out so far.
+    /// The function handles that have been issued.
     handles: Mutex<BTreeMap<String, Handle>>,
 }
 

@@ -1,10 +1,10 @@
-//! A twin's only way to its arguments and to memory.
+//! A twin's only access to its arguments and to memory.
 
 use super::Attribute;
 use crate::error::{Result, ensure, failure};
-use crate::mapping::Bytes;
 use crate::memory::{Home, Region, Reserved};
 use crate::sim::Sim;
+use crate::sys::mapping::Bytes;
 
 pub(super) struct Running<'a> {
     pub sim: &'a Sim,
@@ -35,7 +35,7 @@ impl Running<'_> {
         Ok(region)
     }
 
-    /// The part of the arguments that a placeholder's address leads to.
+    /// The part of the arguments that a placeholder's address points to.
     fn inline_data(&self, address: usize, len: usize) -> Option<&[u8]> {
         let offset = address.checked_sub(Reserved::Arguments.on(self.chip))?;
         self.args.get(offset..)?.get(..len)

@@ -36,8 +36,8 @@ fn add_f32(launch: &Running<'_>) -> Result<Step> {
     if len == 0 {
         return Ok(Step::Done);
     }
-    // Piece by piece, an overrun could walk from one allocation into the next unnoticed.
-    // Arguments in device memory may change between pieces, so each piece checks.
+    // Each piece checks the whole range. Otherwise an overrun could enter the next allocation
+    // unnoticed. Arguments in device memory may also change between pieces.
     launch.memory(out, total)?;
     launch.check_readable(a, total)?;
     launch.check_readable(b, total)?;

@@ -1,12 +1,12 @@
 //! The bytes of one chip in one process: a sparse memfd, which importers map too.
 //!
-//! Untouched memory has to read as junk without being committed, and zeroed memory as zeros
-//! without being committed either. So each page has a key, and stores its bytes XORed with that
-//! key: a hole reads as the key. The key starts as junk, and becomes zero when the whole page is
-//! overwritten. Partial writes never change it, so processes need no lock between them.
+//! Untouched memory must read as junk, and zeroed memory as zeros, without being committed. So each
+//! page has a key, and stores its bytes XORed with that key: a hole reads as the key. The key
+//! starts as junk, and becomes zero when the whole page is overwritten. Partial writes never change
+//! the key, so processes need no lock between them.
 //!
-//! The file holds the data, then a state byte for each page, then the tickets of open imports,
-//! and then the bounds of all that any process has had a host view of.
+//! The file holds the data, then a state byte for each page, then the permits of open imports, and
+//! then the bounds of all host views that any process has taken.
 
 use std::fs::File;
 use std::io;
@@ -16,14 +16,14 @@ use std::sync::atomic::{AtomicU64, Ordering, fence};
 use rustix::fs::{FallocateFlags, MemfdFlags, fallocate, memfd_create};
 
 use super::{JUNK, PAGE};
-use crate::mapping::{Bytes, Mapping};
+use crate::sys::mapping::{Bytes, Mapping};
 
 /// State bit: the page's key is zero.
 const PLAIN: u8 = 1;
-/// State bit: the page may be more than a hole.
+/// State bit: the page may hold data, and so is not only a hole.
 const WRITTEN: u8 = 2;
 
-pub(crate) const TICKETS: usize = 1 << 18;
+pub(crate) const PERMITS: usize = 1 << 18;
 
 pub(crate) struct Arena {
     file: File,
@@ -36,7 +36,7 @@ fn key(state: u8) -> u8 {
 }
 
 fn file_len(size: usize) -> usize {
-    size + size / PAGE + TICKETS * 8 + 16
+    size + size / PAGE + PERMITS * 8 + 16
 }
 
 /// Cuts a range into a partial page, whole pages and a partial page, as (offset, length).
@@ -77,18 +77,18 @@ impl Arena {
         self.file.as_fd()
     }
 
-    pub fn ticket(&self, number: usize) -> &AtomicU64 {
+    pub fn permit(&self, number: usize) -> &AtomicU64 {
         let first = (self.size + self.size / PAGE) / 8;
-        self.mapping.word(first + number % TICKETS)
+        self.mapping.word(first + number % PERMITS)
     }
 
     /// The lowest start of a view, counted back from the arena's end, and the highest end.
     fn viewed(&self) -> [&AtomicU64; 2] {
-        let first = (self.size + self.size / PAGE) / 8 + TICKETS;
+        let first = (self.size + self.size / PAGE) / 8 + PERMITS;
         [self.mapping.word(first), self.mapping.word(first + 1)]
     }
 
-    /// Stores the range's pages plainly from now on, so that the host can read and write them.
+    /// Stores the range's pages without a key from now on, so that the host can access them.
     pub fn view(&self, offset: usize, len: usize) -> Bytes<'_> {
         let (start, end) = (offset / PAGE * PAGE, (offset + len).next_multiple_of(PAGE));
         let [from_end, highest] = self.viewed();
@@ -101,7 +101,7 @@ impl Arena {
         self.data(offset, len)
     }
 
-    /// Marks released pages as holes, but for those that a view could write unnoticed.
+    /// Marks released pages as holes, except for pages that a host view could still write.
     fn set_released(&self, offset: usize, len: usize) {
         self.set_states(offset, len, PLAIN);
         let [from_end, highest] = self
@@ -128,7 +128,7 @@ impl Arena {
         self.mapping.bytes().slice(first, len / PAGE).fill(state);
     }
 
-    /// Marks a page as written, and gives its key.
+    /// Marks a page as written, and returns its key.
     fn touch(&self, offset: usize) -> u8 {
         let state = self.mapping.byte(self.size + offset / PAGE);
         key(state.fetch_or(WRITTEN, Ordering::AcqRel))
@@ -193,18 +193,15 @@ impl Arena {
         }
     }
 
-    /// Atomic against the same from any process.
+    /// Adds to a word, atomically against an add from any other process.
     pub fn add(&self, offset: usize, addend: u32) {
         let key = u32::from_ne_bytes([self.touch(offset); 4]);
         let sum = |stored: u32| Some((stored ^ key).wrapping_add(addend) ^ key);
-        let _ = self.mapping.half_word(offset / 4).fetch_update(
-            Ordering::AcqRel,
-            Ordering::Acquire,
-            sum,
-        );
+        let word = self.mapping.half_word(offset / 4);
+        let _ = word.fetch_update(Ordering::AcqRel, Ordering::Acquire, sum);
     }
 
-    /// Where host pages are larger than ours, the kernel zeroes what it cannot release.
+    /// If the host's pages are larger than the device's, the kernel zeroes what it cannot release.
     fn release(&self, offset: usize, len: usize) -> bool {
         let flags = FallocateFlags::PUNCH_HOLE | FallocateFlags::KEEP_SIZE;
         fallocate(&self.file, flags, offset as u64, len as u64).is_ok()

@@ -3,9 +3,9 @@
 use super::region::{Home, Region};
 use crate::engine::Work;
 use crate::error::{Result, ensure};
-use crate::handles::Handle;
-use crate::mapping::Bytes;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
+use crate::sys::mapping::Bytes;
 
 const ON_CHIP_ALIGNMENT: usize = 64;
 
@@ -15,7 +15,7 @@ pub(crate) enum Operand<'a> {
     Device { address: usize, len: usize },
 }
 
-/// Whether (destination, source) are on the host; `None` leaves it to the pointers.
+/// Whether (destination, source) are on the host. `None` means that the pointers decide.
 pub(crate) fn direction_of(kind: u32) -> Result<Option<(bool, bool)>> {
     ensure!(kind <= 7, INVALID_PARAM, "{kind} is not a kind of copy");
     Ok(match kind {

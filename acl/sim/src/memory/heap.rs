@@ -6,13 +6,13 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use parking_lot::{Mutex, RwLock};
+use range_alloc::RangeAllocator;
 
 use super::arena::Arena;
-use super::ranges::FreeRanges;
 use super::{GIANT_PAGE, HUGE_PAGE, PAGE};
 use crate::MAX_DEVICES;
 
-/// Beyond any address that Linux hands out, so the host faults on a device address.
+/// Above every address that Linux assigns, so the host faults on a device address.
 const FIRST_ADDRESS: usize = 0x12 << 48;
 /// Each chip's addresses: its own memory in the lower half, its imports in the upper.
 const WINDOW: usize = 1 << 42;
@@ -49,9 +49,9 @@ impl Reserved {
 
 #[derive(Clone, Copy)]
 pub(crate) struct Layout {
-    /// What was asked for, and all that copies and kernels may touch.
+    /// The requested size. Copies and kernels may access only this much.
     pub size: usize,
-    /// What it takes from the chip.
+    /// The size that the allocation takes from the chip's capacity.
     pub span: usize,
     pub page: usize,
     /// Allocated with a `_P2P` policy.
@@ -86,20 +86,20 @@ impl Layout {
 pub(crate) struct Heap {
     pub arena: Arc<Arena>,
     blocks: RwLock<BTreeMap<usize, Layout>>,
-    free: Mutex<FreeRanges>,
-    pub import_addresses: Mutex<FreeRanges>,
+    free: Mutex<RangeAllocator<usize>>,
+    pub import_addresses: Mutex<RangeAllocator<usize>>,
 }
 
 impl Heap {
     pub fn new(chip: u32, capacity: usize) -> io::Result<Self> {
-        // Hardware maps pages, so gaps between blocks cost it nothing. Leave room for them.
+        // Hardware maps pages, so gaps between blocks use no capacity. Leave room for the gaps.
         let size = (3 * capacity).next_multiple_of(GIANT_PAGE);
         let base = FIRST_ADDRESS + chip as usize * WINDOW;
         Ok(Self {
             arena: Arc::new(Arena::create(size)?),
             blocks: RwLock::default(),
-            free: Mutex::new(FreeRanges::new(base..base + size)),
-            import_addresses: Mutex::new(FreeRanges::new(base + WINDOW / 2..base + WINDOW)),
+            free: Mutex::new(RangeAllocator::new(base..base + size)),
+            import_addresses: Mutex::new(RangeAllocator::new(base + WINDOW / 2..base + WINDOW)),
         })
     }
 
@@ -108,7 +108,8 @@ impl Heap {
     }
 
     pub fn allocate(&self, layout: Layout) -> Option<usize> {
-        let address = self.free.lock().take(layout.span, layout.alignment())?;
+        let address =
+            self.free.lock().allocate_range_aligned(layout.span, layout.alignment()).ok()?.start;
         self.blocks.write().insert(address, layout);
         Some(address)
     }
@@ -119,7 +120,7 @@ impl Heap {
     }
 
     pub fn recycle(&self, span: Range<usize>) {
-        self.free.lock().give_back(span);
+        self.free.lock().free_range(span);
     }
 
     /// The allocation that spans the address, with its start.

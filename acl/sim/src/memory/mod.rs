@@ -4,12 +4,11 @@ mod arena;
 mod copy;
 mod heap;
 mod pinned;
-mod ranges;
 mod region;
 
 use std::ops::Range;
 
-pub(crate) use arena::{Arena, TICKETS};
+pub(crate) use arena::{Arena, PERMITS};
 pub(crate) use copy::{Operand, direction_of};
 use heap::Layout;
 pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of};
@@ -19,15 +18,15 @@ pub(crate) use region::{Home, Region};
 use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::host::Resource;
-use crate::mapping::Mapping;
 use crate::sim::Sim;
+use crate::sys::mapping::Mapping;
 
 /// The device's page sizes, whatever the host's is.
 const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 const GIANT_PAGE: usize = 1 << 30;
 
-/// What new memory is full of.
+/// The value of every byte of new memory.
 pub(crate) const JUNK: u8 = 0xA5;
 
 impl Sim {
@@ -61,7 +60,7 @@ impl Sim {
         let chip = chip.ok_or_else(unknown)?;
         let block = chip.heap.block_at(address);
         let (_, layout) = block.filter(|&(start, _)| start == address).ok_or_else(unknown)?;
-        // Before the removal, which could make that very work fault and leave the queue.
+        // Check before the removal, which could make the queued work fault and leave the queue.
         self.audit_release("device memory", address..address + layout.size);
         let layout = chip.heap.remove(address).ok_or_else(unknown)?;
         if self.exports.lock().note_free(address, layout.span) {
@@ -118,7 +117,8 @@ impl Sim {
         self.machine.memory.saturating_sub(used)
     }
 
-    /// Free and total bytes. A chip has one pool. A 310P's is DDR, and answers for HBM too.
+    /// Free and total bytes. A chip has one pool. A 310P's pool is DDR, and is also reported as
+    /// HBM.
     pub fn memory_info(&self, attribute: u32) -> Result<(usize, usize)> {
         let chip = self.working_context()?.chip.id;
         let known = attribute <= 17;

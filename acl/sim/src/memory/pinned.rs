@@ -7,7 +7,7 @@ use parking_lot::RwLock;
 
 use super::JUNK;
 use crate::error::{Result, ensure, failure};
-use crate::mapping::Mapping;
+use crate::sys::mapping::Mapping;
 
 /// Only this much of a new block is dirtied, so that a large one commits no memory.
 const DIRTIED: usize = 1 << 20;
@@ -57,13 +57,9 @@ impl PinnedMemory {
         self.blocks.read().values().filter(|b| on(b.chip)).count()
     }
 
-    /// Forgets a chip's blocks but leaves them mapped, so that a leak is a report and no crash.
+    /// Forgets a chip's blocks but leaves them mapped, so that a leak is reported without a crash.
     pub fn abandon_chip(&self, chip: u32) {
-        self.blocks.write().retain(|_, block| {
-            if block.chip == chip {
-                std::mem::forget(block.mapping.clone());
-            }
-            block.chip != chip
-        });
+        let mut blocks = self.blocks.write();
+        blocks.extract_if(.., |_, block| block.chip == chip).for_each(std::mem::forget);
     }
 }

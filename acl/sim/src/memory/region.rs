@@ -1,4 +1,4 @@
-//! From an address and a length to the bytes behind them, with every check on the way.
+//! Resolves an address and a length to the bytes there, with all access checks.
 
 use std::sync::Arc;
 
@@ -7,8 +7,8 @@ use super::heap::{arena_offset, chip_of, is_import};
 use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::ipc::Import;
-use crate::mapping::{Bytes, Mapping};
 use crate::sim::Sim;
+use crate::sys::mapping::{Bytes, Mapping};
 
 /// Where memory physically is.
 #[derive(Clone, Copy, PartialEq)]
@@ -88,7 +88,7 @@ impl<'a> Region<'a> {
         }
     }
 
-    /// A 310P shows other chips only what was allocated with a `_P2P` policy.
+    /// On a 310P, other chips can access only memory that was allocated with a `_P2P` policy.
     fn check_open_to_peers(&self, sim: &Sim) -> Result {
         if let (Soc::Ascend310P, Backing::Allocated(id, _)) = (sim.machine.soc, &self.backing) {
             let address = self.address;
@@ -114,7 +114,7 @@ impl<'a> Region<'a> {
             Backing::Pageable(bytes) => Storage::Host(*bytes),
             Backing::Pinned(block) => Storage::Host(block.bytes().slice(self.offset, self.len)),
             Backing::Allocated(_, arena) => Storage::Device(arena),
-            Backing::Imported(import) => Storage::Device(&import.ticket.arena),
+            Backing::Imported(import) => Storage::Device(&import.permit.arena),
         }
     }
 
@@ -167,7 +167,7 @@ impl Sim {
         Ok(Region { backing, offset, address, len })
     }
 
-    /// Gives the backing, the offset in its storage, and the bytes left in the block.
+    /// Returns the backing, the offset in its storage, and the bytes left in the block.
     fn backing_at(&self, address: usize) -> Option<(Backing<'static>, usize, usize)> {
         let Some(id) = chip_of(address) else {
             let (block, offset) = self.pinned.find(address)?;

@@ -6,10 +6,10 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use crate::context::Health;
 use crate::engine::Work;
 use crate::error::{Result, ensure, failure};
-use crate::handles::Handle;
+use crate::runtime::context::Health;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 const TIME_LINE: u32 = 0x8;
@@ -26,7 +26,7 @@ pub(crate) struct Event {
 /// One recording of an event.
 pub(crate) struct Record {
     recorder: Arc<Health>,
-    /// When the stream got there. A record that was dropped ends too, but with no time.
+    /// When the stream reached the record. A dropped record also ends, but without a time.
     end: OnceLock<Option<Instant>>,
 }
 
@@ -88,7 +88,7 @@ impl Sim {
     pub fn event_is_complete(&self, handle: Handle) -> Result<bool> {
         let event = self.events.get(handle)?;
         let latest = event.latest.lock();
-        // Read first: a fault is published before the progress that it causes.
+        // Read this first, because a fault is published before the progress that it causes.
         let complete = latest.as_ref().is_none_or(|r| r.end.get().is_some());
         self.devices.check_present(event.chip)?;
         event.creator.check()?;

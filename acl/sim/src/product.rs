@@ -1,4 +1,4 @@
-//! What differs between products and between CANN versions.
+//! The differences between products and between CANN versions.
 
 use std::ffi::CStr;
 

@@ -1,4 +1,4 @@
-//! CANN's profiler: the order of its calls, and no measurements.
+//! CANN's profiler. The simulator checks the order of its calls, but measures nothing.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use crate::engine::Work;
 use crate::error::{Failure, Result, code, ensure, failure};
-use crate::handles::{Handle, Handles};
+use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 const MAX_TRACE_BYTES: i32 = 18;
@@ -25,7 +25,7 @@ pub(crate) struct ProfilerConfig {
     data_types: u64,
 }
 
-/// What lasts from `aclprofInit` to `aclprofFinalize`.
+/// The state from `aclprofInit` to `aclprofFinalize`.
 struct Session {
     dir: PathBuf,
     running: Option<Arc<ProfilerConfig>>,

@@ -1,5 +1,5 @@
-//! Memory that other threads and processes may change at any time. It is only ever copied or
-//! used atomically, never lent out as a Rust slice.
+//! Memory that other threads and processes may change at any time. It is only copied or accessed
+//! atomically, and is never borrowed as a Rust slice.
 
 use std::io;
 use std::marker::PhantomData;
@@ -65,7 +65,7 @@ pub(crate) struct Mapping {
 
 // SAFETY: the mapping belongs to no thread.
 unsafe impl Send for Mapping {}
-// SAFETY: it is reached only through raw copies and atomics.
+// SAFETY: the mapping is accessed only through raw copies and atomics.
 unsafe impl Sync for Mapping {}
 
 const READ_WRITE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);

@@ -1,18 +1,18 @@
-//! Contexts, and each thread's current one.
+//! Contexts, and each thread's current context.
 
 use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use crate::device::Chip;
 use crate::error::{Failure, Result, ensure, failure};
-use crate::handles::Handle;
+use crate::runtime::device::Chip;
+use crate::runtime::handles::Handle;
+use crate::runtime::stream::Stream;
 use crate::sim::Sim;
-use crate::stream::Stream;
 
 thread_local! {
     static CURRENT: Cell<Handle> = const { Cell::new(0) };
-    /// The chip that this thread keeps open, by having a created context as its current one.
+    /// The chip of this thread's current context, if the program created it. The chip stays open.
     static HELD_CHIP: Cell<Option<u32>> = const { Cell::new(None) };
 }
 
@@ -58,7 +58,7 @@ impl Sim {
         context.ok_or_else(|| failure!(RT_CONTEXT_NULL, "this thread has no current context"))
     }
 
-    /// The current context, for a call that needs its device to answer.
+    /// The current context, for a call that fails if the device is lost.
     pub fn working_context(&self) -> Result<Arc<Context>> {
         let context = self.current_context()?;
         self.devices.check_present(context.chip.id)?;
@@ -80,7 +80,7 @@ impl Sim {
         }
     }
 
-    /// CANN would leave the chip open until those threads take another context.
+    /// CANN would keep the chip open until those threads switch to another context.
     pub fn report_held_contexts(&self, chip: u32) {
         let own = usize::from(HELD_CHIP.get() == Some(chip));
         let others = self.devices.holders(chip).load(SeqCst) - own;
@@ -115,8 +115,8 @@ impl Sim {
         Ok(handle)
     }
 
-    pub fn create_context(&'static self, user_id: i32) -> Result<Handle> {
-        let id = self.devices.physical_id(user_id)?;
+    pub fn create_context(&'static self, visible_id: i32) -> Result<Handle> {
+        let id = self.devices.physical_id(visible_id)?;
         let mut users = self.devices.users(id).lock();
         let context = self.new_context(&self.open(id)?, false);
         let handle = context.inspect_err(|_| self.close_if_unused(id, &users))?;
@@ -126,7 +126,7 @@ impl Sim {
         Ok(handle)
     }
 
-    /// Destroys the context's streams too, once their work is done. Its memory and events stay.
+    /// Also destroys the context's streams, once their work is done. Its memory and events stay.
     pub fn destroy_context(&self, handle: Handle) -> Result {
         let context = self.context(handle)?;
         let created = !context.is_primary;
@@ -136,7 +136,7 @@ impl Sim {
             stream.chip.engine.drain(&stream.queue);
         }
         let mut users = self.devices.users(context.chip.id).lock();
-        // A reset or another destroy may have taken it during the wait.
+        // A reset or another destroy may have removed the context during the wait.
         self.context(handle)?;
         self.contexts.remove(handle)?;
         for stream in streams.iter().chain([&context.default_stream]) {

@@ -10,7 +10,7 @@ use crate::error::{Failure, Result, failure};
 
 pub(crate) type Handle = usize;
 
-/// Handles look aligned, like the pointers that they stand in for.
+/// Handles are aligned, like the pointers that they replace.
 const STEP: usize = 16;
 
 pub(crate) struct Handles<T> {
@@ -21,7 +21,7 @@ pub(crate) struct Handles<T> {
 }
 
 impl<T> Handles<T> {
-    /// Each table gets a range of its own, so a handle of the wrong kind is never found.
+    /// Each table gets its own range, so a handle of the wrong kind is never found.
     pub fn new(kind: &'static str) -> Self {
         static TABLES: AtomicUsize = AtomicUsize::new(0);
         let first = (0x130 + TABLES.fetch_add(1, Ordering::Relaxed)) << 44;
@@ -56,15 +56,8 @@ impl<T> Handles<T> {
     }
 
     pub fn remove_where(&self, matches: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
-        let mut removed = Vec::new();
-        self.live.write().retain(|_, object| {
-            let goes = matches(object);
-            if goes {
-                removed.push(object.clone());
-            }
-            !goes
-        });
-        removed
+        let mut live = self.live.write();
+        live.extract_if(.., |_, object| matches(object)).map(|(_, object)| object).collect()
     }
 
     pub fn count(&self, matches: impl Fn(&T) -> bool) -> usize {

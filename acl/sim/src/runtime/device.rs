@@ -1,4 +1,4 @@
-//! Chips: their ids, opening and closing them, peer links, and losing one.
+//! Chips: their ids, opening and closing, peer links, and the loss of a chip.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use parking_lot::{Mutex, RwLock};
 use crate::MAX_DEVICES;
 use crate::engine::Engine;
 use crate::error::{Result, ensure, failure};
-use crate::handles::Handle;
 use crate::memory::Heap;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 /// A chip that this process has open.
@@ -25,7 +25,7 @@ pub(crate) struct Chip {
     pub group: Mutex<Option<u32>>,
 }
 
-/// What keeps a chip open.
+/// The references that keep a chip open.
 #[derive(Default)]
 pub(crate) struct Users {
     sets: usize,
@@ -34,59 +34,59 @@ pub(crate) struct Users {
 }
 
 #[derive(Default)]
-struct Socket {
+struct ChipSlot {
     /// Held throughout opening and closing.
     users: Mutex<Users>,
     chip: RwLock<Option<Arc<Chip>>>,
-    /// A bit for each chip that this one may reach.
+    /// A bit for each chip that this chip may access.
     links: AtomicU32,
     /// The threads, live or ended, whose current context was created on this chip.
     holders: AtomicUsize,
 }
 
 pub(crate) struct Devices {
-    /// Physical ids, by user id.
+    /// Physical ids, indexed by visible device id.
     visible: Vec<u32>,
-    sockets: [Socket; MAX_DEVICES as usize],
+    slots: [ChipSlot; MAX_DEVICES as usize],
     /// A bit for each lost chip.
     lost: AtomicU32,
 }
 
 impl Devices {
     pub fn new(visible: Vec<u32>) -> Self {
-        Self { visible, sockets: Default::default(), lost: AtomicU32::new(0) }
+        Self { visible, slots: Default::default(), lost: AtomicU32::new(0) }
     }
 
-    fn socket(&self, chip: u32) -> &Socket {
-        &self.sockets[chip as usize]
+    fn slot(&self, chip: u32) -> &ChipSlot {
+        &self.slots[chip as usize]
     }
 
     pub fn count(&self) -> u32 {
         self.visible.len().try_into().unwrap_or(MAX_DEVICES)
     }
 
-    pub fn physical_id(&self, user_id: impl Into<i64>) -> Result<u32> {
-        let (user_id, count) = (user_id.into(), self.count());
-        let index = usize::try_from(user_id).ok();
+    pub fn physical_id(&self, visible_id: impl Into<i64>) -> Result<u32> {
+        let (visible_id, count) = (visible_id.into(), self.count());
+        let index = usize::try_from(visible_id).ok();
         let chip = index.and_then(|index| self.visible.get(index).copied());
-        chip.ok_or_else(|| failure!(RT_INVALID_DEVICEID, "no device {user_id} among {count}"))
+        chip.ok_or_else(|| failure!(RT_INVALID_DEVICEID, "no device {visible_id} among {count}"))
     }
 
-    pub fn user_id(&self, chip: u32) -> i32 {
+    pub fn visible_id(&self, chip: u32) -> i32 {
         let mut ids = (0..).zip(&self.visible);
         ids.find(|(_, id)| **id == chip).map_or(-1, |(id, _)| id)
     }
 
     pub fn users(&self, chip: u32) -> &Mutex<Users> {
-        &self.socket(chip).users
+        &self.slot(chip).users
     }
 
     pub fn holders(&self, chip: u32) -> &AtomicUsize {
-        &self.socket(chip).holders
+        &self.slot(chip).holders
     }
 
     pub fn open_chip(&self, chip: u32) -> Option<Arc<Chip>> {
-        self.socket(chip).chip.read().clone()
+        self.slot(chip).chip.read().clone()
     }
 
     pub fn open_chips(&self) -> impl Iterator<Item = Arc<Chip>> {
@@ -101,7 +101,7 @@ impl Devices {
 
     pub fn check_link(&self, chip: u32, peer: u32) -> Result {
         ensure!(
-            chip == peer || self.socket(chip).links.load(SeqCst) & (1 << peer) != 0,
+            chip == peer || self.slot(chip).links.load(SeqCst) & (1 << peer) != 0,
             RT_DRV_INTERNAL_ERROR,
             "peer access from device {chip} to device {peer} is not enabled"
         );
@@ -110,8 +110,8 @@ impl Devices {
 }
 
 impl Sim {
-    pub fn set_device(&'static self, user_id: i32) -> Result {
-        let id = self.devices.physical_id(user_id)?;
+    pub fn set_device(&'static self, visible_id: i32) -> Result {
+        let id = self.devices.physical_id(visible_id)?;
         let mut users = self.devices.users(id).lock();
         let chip = self.open(id)?;
         if users.sets == 0 {
@@ -122,11 +122,11 @@ impl Sim {
         self.set_current_context(users.primary_context)
     }
 
-    pub fn reset_device(&self, user_id: i32) -> Result {
-        let id = self.devices.physical_id(user_id)?;
+    pub fn reset_device(&self, visible_id: i32) -> Result {
+        let id = self.devices.physical_id(visible_id)?;
         let mut users = self.devices.users(id).lock();
         let is_set = users.sets > 0;
-        ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {user_id} is not set");
+        ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {visible_id} is not set");
         users.sets -= 1;
         if users.sets == 0 {
             *users = Users::default();
@@ -135,7 +135,7 @@ impl Sim {
         Ok(())
     }
 
-    /// The caller holds the chip's [`Users`].
+    /// The caller must hold the lock on the chip's [`Users`].
     pub fn open(&'static self, id: u32) -> Result<Arc<Chip>> {
         self.devices.check_present(id)?;
         if let Some(chip) = self.devices.open_chip(id) {
@@ -150,11 +150,11 @@ impl Sim {
             stream_ids: Mutex::default(),
             group: Mutex::default(),
         });
-        *self.devices.socket(id).chip.write() = Some(chip.clone());
+        *self.devices.slot(id).chip.write() = Some(chip.clone());
         Ok(chip)
     }
 
-    /// Closes the chip if nothing keeps it open. Whatever is left on it has leaked, and goes too.
+    /// Closes the chip if nothing keeps it open. Objects left on it are reported and destroyed.
     pub fn close_if_unused(&self, id: u32, users: &Users) {
         let unused = users.sets == 0 && users.created_contexts == 0;
         let Some(chip) = self.devices.open_chip(id).filter(|_| unused) else {
@@ -170,11 +170,11 @@ impl Sim {
         self.pinned.abandon_chip(id);
         self.exports.lock().destroy_chip(id);
         self.imports.write().close_chip(id);
-        *self.devices.socket(id).chip.write() = None;
+        *self.devices.slot(id).chip.write() = None;
         self.host.release_chip(id);
-        self.devices.socket(id).links.store(0, SeqCst);
-        for socket in &self.devices.sockets {
-            socket.links.fetch_and(!(1 << id), SeqCst);
+        self.devices.slot(id).links.store(0, SeqCst);
+        for slot in &self.devices.slots {
+            slot.links.fetch_and(!(1 << id), SeqCst);
         }
     }
 
@@ -185,23 +185,23 @@ impl Sim {
         }
     }
 
-    pub fn can_access_peer(&self, user_id: i32, peer_user_id: i32) -> Result<bool> {
-        let distinct = user_id != peer_user_id;
+    pub fn can_access_peer(&self, visible_id: i32, peer_visible_id: i32) -> Result<bool> {
+        let distinct = visible_id != peer_visible_id;
         ensure!(distinct, INVALID_PARAM, "a device is not its own peer");
-        let chip = self.devices.physical_id(user_id)?;
-        let peer = self.devices.physical_id(peer_user_id)?;
+        let chip = self.devices.physical_id(visible_id)?;
+        let peer = self.devices.physical_id(peer_visible_id)?;
         Ok(self.machine.soc.connects(chip, peer))
     }
 
     /// Enables or disables access from the current device to the peer.
-    pub fn set_peer_access(&self, peer_user_id: i32, enabled: bool) -> Result {
+    pub fn set_peer_access(&self, peer_visible_id: i32, enabled: bool) -> Result {
         let chip = self.current_context()?.chip.id;
-        let peer = self.devices.physical_id(peer_user_id)?;
+        let peer = self.devices.physical_id(peer_visible_id)?;
         ensure!(chip != peer, INVALID_PARAM, "a device is not its own peer");
         if enabled {
             return self.link(chip, peer);
         }
-        let links = &self.devices.socket(chip).links;
+        let links = &self.devices.slot(chip).links;
         links.fetch_and(!(1 << peer), SeqCst);
         Ok(())
     }
@@ -214,11 +214,11 @@ impl Sim {
             RT_FEATURE_NOT_SUPPORT,
             "there is no path from device {chip} to device {peer}"
         );
-        self.devices.socket(chip).links.fetch_or(1 << peer, SeqCst);
+        self.devices.slot(chip).links.fetch_or(1 << peer, SeqCst);
         Ok(())
     }
 
-    pub fn device_info(&self, user_id: u32, module: i32, info: i32) -> Result<u32> {
+    pub fn device_info(&self, visible_id: u32, module: i32, info: i32) -> Result<u32> {
         const SYSTEM: i32 = 0;
         const AI_CORE: i32 = 4;
         const VECTOR_CORE: i32 = 7;
@@ -227,7 +227,7 @@ impl Sim {
         const SERVER_ID: i32 = 27;
         const SUPER_POD_ID: i32 = 29;
 
-        let chip = self.devices.physical_id(user_id)?;
+        let chip = self.devices.physical_id(visible_id)?;
         self.devices.check_present(chip)?;
         let machine = &self.machine;
         match (module, info) {

@@ -1,16 +1,16 @@
-//! Streams: who may use one, and what its queries report.
+//! Streams: which context may use a stream, and what its queries report.
 
 use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
-use crate::context::Health;
-use crate::device::Chip;
 use crate::engine::{Queue, Task, Work};
 use crate::error::{Result, ensure};
 use crate::faults;
-use crate::handles::Handle;
 use crate::host::Resource;
+use crate::runtime::context::Health;
+use crate::runtime::device::Chip;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{Cann, Soc};
 
@@ -51,7 +51,7 @@ impl Sim {
         }))
     }
 
-    /// Drops what is still queued, and gives the stream back to the chip.
+    /// Drops the queued tasks, and returns the stream's id to the chip.
     pub fn retire_stream(&self, stream: &Stream) {
         stream.chip.engine.remove_queue(&stream.queue);
         stream.chip.stream_ids.lock().remove(&stream.id);
@@ -123,14 +123,14 @@ impl Sim {
         Ok(())
     }
 
-    /// Gives a lost device precedence over whatever its loss made a call report.
+    /// Reports a lost device in place of any error that the loss caused.
     fn unless_lost<T>(&self, stream: &Stream, outcome: Result<T>) -> Result<T> {
         self.devices.check_present(stream.chip.id)?;
         outcome
     }
 
     pub fn submit(&self, stream: &Stream, work: Work) -> Result {
-        let task = Task::new(work, faults::current_call_is_doomed());
+        let task = Task::new(work, faults::current_call_must_fault());
         self.unless_lost(stream, stream.chip.engine.submit(&stream.queue, task))
     }
 
@@ -144,7 +144,7 @@ impl Sim {
 
     pub fn stream_is_idle(&self, handle: Handle) -> Result<bool> {
         let (stream, _) = self.any_stream(handle)?;
-        // Read first: a fault is published before the progress that it causes.
+        // Read this first, because a fault is published before the progress that it causes.
         let idle = stream.queue.is_idle();
         self.unless_lost(&stream, stream.queue.health.check().map(|()| idle))
     }
@@ -154,7 +154,7 @@ impl Sim {
         self.devices.check_present(stream.chip.id)?;
         let possible = self.machine.soc != Soc::Ascend310P;
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot abort a stream");
-        // Work goes on meanwhile: nothing is safe to free until the call returns.
+        // Work continues during the abort, so no memory is safe to free until the call returns.
         thread::sleep(ABORT_TIME);
         stream.chip.engine.abort(&stream.queue);
         Ok(())
@@ -175,7 +175,7 @@ impl Sim {
         Ok(())
     }
 
-    /// Whether any stream of any chip holds such work, running or waiting.
+    /// Whether any stream of any chip has matching work, running or waiting.
     pub fn is_queued(&self, matches: impl Fn(&Work) -> bool) -> bool {
         let mut chips = self.devices.open_chips();
         chips.any(|chip| chip.engine.holds(&matches))

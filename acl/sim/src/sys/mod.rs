@@ -1,5 +1,7 @@
 //! The system calls that have no safe wrapper in the form needed here.
 
+pub(crate) mod mapping;
+
 use std::fs::{self, File};
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::os::unix::fs::MetadataExt;
@@ -8,7 +10,7 @@ use std::{io, mem, ptr};
 
 use rustix::time::{ClockId, clock_gettime};
 
-/// Starts a thread that takes none of the process's signals.
+/// Starts a thread that receives none of the process's signals.
 pub(crate) fn spawn_helper(
     name: String,
     body: impl FnOnce() + Send + 'static,
@@ -26,7 +28,7 @@ pub(crate) fn spawn_helper(
     spawned
 }
 
-/// Applies a lock command to one byte, and gives the lock type that the kernel left.
+/// Applies a lock command to one byte, and returns the lock type that the kernel reports.
 fn lock_command(file: &File, command: i32, kind: i32, byte: usize) -> io::Result<i32> {
     // SAFETY: a zeroed flock is valid.
     let mut lock: libc::flock = unsafe { mem::zeroed() };
@@ -43,8 +45,8 @@ fn lock_command(file: &File, command: i32, kind: i32, byte: usize) -> io::Result
     Ok(lock.l_type.into())
 }
 
-/// Takes a record lock. It ends with the process and is not inherited by a fork, but it also
-/// ends when the process closes any descriptor of the file.
+/// Takes a record lock, which a fork does not inherit. The lock ends when the process exits, or
+/// when the process closes any descriptor of the file.
 pub(crate) fn lock_byte(file: &File, byte: usize) -> io::Result<()> {
     lock_command(file, libc::F_SETLKW, libc::F_WRLCK, byte).map(drop)
 }

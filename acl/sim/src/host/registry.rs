@@ -1,8 +1,8 @@
 //! The processes that share a directory.
 //!
-//! Each has a slot in a mapped table, a socket named after that slot, and a record lock on the
-//! slot's byte of a lock file. The lock is its sign of life: the kernel drops it at death, keeps
-//! it through SIGSTOP, and does not pass it to a forked child.
+//! Each process has a slot in a mapped table, a socket named after that slot, and a record lock on
+//! the slot's byte of a lock file. The lock shows that the process is alive: the kernel releases it
+//! at exit, keeps it during SIGSTOP, and does not pass it to a forked child.
 
 use std::fs::{self, File, OpenOptions, Permissions};
 use std::io;
@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 use super::wire;
-use crate::mapping::Mapping;
+use crate::sys::mapping::Mapping;
 use crate::{MAX_DEVICES, sys};
 
 const SLOTS: usize = 4096;
@@ -21,7 +21,7 @@ const SLOT_WORDS: usize = 8 + 2 * CHIPS;
 /// The header takes the room of one slot.
 const TABLE_BYTES: usize = (1 + SLOTS) * SLOT_WORDS * 8;
 /// The byte whose lock lets one process join at a time.
-const DOOR: usize = SLOTS;
+const JOIN_LOCK: usize = SLOTS;
 
 #[derive(Clone, Copy)]
 pub(super) enum Header {
@@ -34,7 +34,7 @@ pub(super) enum Header {
 
 #[derive(Clone, Copy)]
 pub(super) enum Field {
-    /// Tells a slot's successive occupants apart.
+    /// Distinguishes the processes that have used the same slot.
     Generation,
     Tgid,
     Server,
@@ -58,7 +58,7 @@ impl Table {
         Ok(table)
     }
 
-    /// Maps an existing table. It leaves the lock file alone, so members may do this too.
+    /// Maps an existing table. This does not open the lock file, so members may call it too.
     pub fn open(dir: &Path) -> io::Result<Self> {
         let file = File::options().read(true).write(true).open(dir.join("table"))?;
         Self::map(&file)
@@ -91,14 +91,14 @@ impl Table {
         self.slot_word(slot, 8 + resource as usize * CHIPS + chip as usize)
     }
 
-    /// The slots that have had an occupant, dead or alive.
+    /// The slots that a process has used, whether or not that process is still alive.
     pub fn slots(&self) -> std::ops::Range<usize> {
         let used = self.header(Header::SlotsUsed).load(SeqCst);
         0..usize::try_from(used).map_or(SLOTS, |used| used.min(SLOTS))
     }
 }
 
-/// Opens a file that processes of any user may write, creating it if need be.
+/// Opens a file that processes of any user may write, and creates the file if necessary.
 pub(super) fn open_shared(path: &Path, options: &mut OpenOptions) -> io::Result<File> {
     options.custom_flags(libc::O_NOFOLLOW);
     match options.clone().create_new(true).open(path) {
@@ -112,16 +112,16 @@ pub(super) fn socket_path(dir: &Path, slot: usize) -> PathBuf {
     dir.join(format!("{slot}.sock"))
 }
 
-/// A roster that this process is about to join. No other process can join meanwhile.
-pub(super) struct Door {
+/// A registry that this process is about to join. No other process can join meanwhile.
+pub(super) struct Joining {
     dir: PathBuf,
     locks: File,
     pub table: Table,
-    /// No member is alive, so whatever the directory holds is stale.
+    /// No member is alive, so the directory's contents are stale.
     pub is_first: bool,
 }
 
-impl Door {
+impl Joining {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
         dir.parent().map_or(Ok(()), fs::create_dir_all)?;
         match fs::create_dir(&dir) {
@@ -131,7 +131,7 @@ impl Door {
         }
         let open = |name| open_shared(&dir.join(name), File::options().read(true).write(true));
         let locks = open("locks")?;
-        sys::lock_byte(&locks, DOOR)?;
+        sys::lock_byte(&locks, JOIN_LOCK)?;
         let table = Table::map(&open("table")?)?;
         let is_first = !table.slots().any(|slot| sys::byte_is_locked(&locks, slot));
         if is_first {
@@ -140,11 +140,11 @@ impl Door {
         Ok(Self { dir, locks, table, is_first })
     }
 
-    pub fn enter(self, fields: &[(Field, u64)]) -> io::Result<Roster> {
+    pub fn enter(self, fields: &[(Field, u64)]) -> io::Result<Registry> {
         let Self { dir, locks, table, .. } = self;
         let slot = (0..SLOTS).find(|&slot| !sys::byte_is_locked(&locks, slot));
         let slot = slot.ok_or_else(|| io::Error::other(format!("it has {SLOTS} processes")))?;
-        // The last occupant is wiped before the lock would make it look alive.
+        // Clear the previous process's data before the lock makes the slot look alive.
         (0..SLOT_WORDS).for_each(|index| table.slot_word(slot, index).store(0, SeqCst));
         let generation = table.header(Header::LastGeneration).fetch_add(1, SeqCst) + 1;
         for &(field, value) in fields.iter().chain([&(Field::Generation, generation)]) {
@@ -153,21 +153,21 @@ impl Door {
         let listener = wire::listen(&socket_path(&dir, slot))?;
         table.header(Header::SlotsUsed).fetch_max(slot as u64 + 1, SeqCst);
         sys::lock_byte(&locks, slot)?;
-        sys::unlock_byte(&locks, DOOR)?;
-        Ok(Roster { dir, locks, table, slot, listener })
+        sys::unlock_byte(&locks, JOIN_LOCK)?;
+        Ok(Registry { dir, locks, table, slot, listener })
     }
 }
 
-pub(super) struct Roster {
+pub(super) struct Registry {
     pub dir: PathBuf,
     locks: File,
     pub table: Table,
-    /// This process's.
+    /// This process's slot.
     pub slot: usize,
     pub listener: OwnedFd,
 }
 
-impl Roster {
+impl Registry {
     pub fn is_occupied(&self, slot: usize) -> bool {
         sys::byte_is_locked(&self.locks, slot)
     }
@@ -181,24 +181,24 @@ impl Roster {
 
     pub fn member(&'static self, slot: usize) -> Option<Member> {
         (slot < SLOTS).then(|| Member {
-            roster: self,
+            registry: self,
             slot,
             generation: self.table.get(slot, Field::Generation),
         })
     }
 }
 
-/// One process on a roster.
+/// One process in a registry.
 #[derive(Clone, Copy)]
 pub(crate) struct Member {
-    pub(super) roster: &'static Roster,
+    pub(super) registry: &'static Registry,
     pub(super) slot: usize,
     generation: u64,
 }
 
 impl Member {
     pub fn is_alive(self) -> bool {
-        self.roster.is_occupied(self.slot)
-            && self.roster.table.get(self.slot, Field::Generation) == self.generation
+        self.registry.is_occupied(self.slot)
+            && self.registry.table.get(self.slot, Field::Generation) == self.generation
     }
 }

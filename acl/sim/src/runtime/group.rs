@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
 use crate::error::{Result, ensure, failure};
-use crate::handles::Handle;
+use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 pub(crate) const MAX_GROUPS: u32 = 4;

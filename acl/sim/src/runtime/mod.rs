@@ -1,0 +1,9 @@
+//! The objects of CANN's runtime, and the tables that hold their handles.
+
+pub(crate) mod context;
+pub(crate) mod device;
+pub(crate) mod event;
+pub(crate) mod group;
+pub(crate) mod handles;
+pub(crate) mod profiler;
+pub(crate) mod stream;
