@@ -1,7 +1,7 @@
 //! The shared-memory path between npud and its client library. It is not a public API. The two ends
 //! agree on the layout through [`VERSION`](handshake::VERSION).
 //!
-//! A ring is two byte pipes in one sealed memfd, for [`ClientMessage`]s and for `SubmitResponse`s. The
+//! A ring is two byte pipes in a sealed memfd, for [`ClientMessage`]s and `SubmitResponse`s. The
 //! socket that carried the memfd stays open as a doorbell. Its closing tells each end that the
 //! other end has exited.
 //!
