@@ -86,6 +86,10 @@ impl Error {
             .with("field", field)
     }
 
+    pub fn not_one_of(field: &str, value: impl Display, allowed: &str) -> Self {
+        Self::invalid(field, format_args!("is {value}, not {allowed}"))
+    }
+
     pub fn stopping() -> Self {
         Code::Unavailable.because("STOPPING", "the daemon is stopping")
     }
@@ -112,6 +116,14 @@ impl std::error::Error for Error {}
 impl From<npud_acl::Error> for Error {
     fn from(error: npud_acl::Error) -> Self {
         use acl_code::*;
+        if let npud_acl::Error::CannotCarry { function, sizes, .. } = &error {
+            let message = format!("this daemon launches with {error}");
+            let error =
+                Code::Unimplemented.because("LAUNCH_PATH", message).with("cann_function", function);
+            return sizes
+                .iter()
+                .fold(error, |error, (size, most)| error.with("value", size).with("limit", most));
+        }
         let (code, reason) = match error.code() {
             _ if error.is_unsupported() => (Code::Unimplemented, "UNSUPPORTED"),
             Some(RT_MEMORY_ALLOCATION | RT_DEVICE_OOM | BAD_ALLOC) => {
@@ -144,7 +156,23 @@ impl From<npud_acl::Error> for Error {
                 .with("cann_code_name", acl_code::name(code))
                 .with("cann_message", message),
             npud_acl::Error::Missing { function } => converted.with("cann_function", function),
-            npud_acl::Error::Unusable(_) => converted,
+            _ => converted,
+        }
+    }
+}
+
+impl From<npud_object::Error> for Error {
+    fn from(error: npud_object::Error) -> Self {
+        use npud_object::Error::*;
+        let message = error.to_string();
+        match error {
+            Empty => Self::missing("binary"),
+            BadObject(_) => Code::InvalidArgument.because("BAD_KERNEL_OBJECT", message),
+            BadSidecar(_) => Code::InvalidArgument.because("BAD_SIDECAR", message),
+            OverLimit { value, most, .. } => Code::ResourceExhausted
+                .because("OVER_LIMIT", message)
+                .with("value", value)
+                .with("limit", most),
         }
     }
 }

@@ -4,6 +4,12 @@
 //!
 //! This is a library only so that the fuzzer can link it. It has no public API.
 
+#![allow(
+    unsafe_code,
+    clippy::undocumented_unsafe_blocks,
+    reason = "until the callers are regrouped"
+)]
+
 mod broker;
 mod checkup;
 mod cli;

@@ -27,13 +27,10 @@ pub const TILING_BYTES: Limit = limit(32 << 10, "bytes of tiling data in one lau
 pub const TILING_ARGUMENTS: Limit = limit(32, "tiling arguments in one launch");
 pub const REPEATS: Limit = limit(1 << 20, "repeats of one launch");
 pub const TIMED_REPEATS: Limit = limit(1000, "timed repeats of one launch");
-pub const MODULE_BYTES: Limit = limit(256 << 20, "bytes in a kernel object");
-pub const MODULE_SECTIONS: Limit = limit(16_384, "sections in a kernel object");
+pub const MODULE_BYTES: Limit = limit(npud_object::MAX_OBJECT_BYTES, "bytes in a kernel object");
 pub const MARKER_BYTES: Limit = limit(254, "bytes in a marker's text");
 pub const SUBSCRIBERS: Limit = limit(64, "trace subscribers");
 pub const FILTER_ENTRIES: Limit = limit(64, "entries in one filter of a subscription");
-pub const MODULE_FUNCTIONS: Limit = limit(4096, "functions in one module");
-pub const SYMBOL_BYTES: Limit = limit(512, "bytes in a function's name");
 
 pub const CONNECTIONS: Limit = limit(4096, "connections");
 pub const HANDSHAKES: Limit = limit(256, "TLS handshakes under way");

@@ -10,6 +10,11 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 UNITS = {"": 1, "bytes": 1, "KiB": 1 << 10, "MiB": 1 << 20}
+OBJECT_LIMITS = {
+    "MODULE_SECTIONS": "MAX_SECTIONS",
+    "MODULE_FUNCTIONS": "MAX_FUNCTIONS",
+    "SYMBOL_BYTES": "MAX_SYMBOL_BYTES",
+}
 # It stops the daemon from starting, so no client sees it.
 UNSENT_REASONS = {"NO_THREAD"}
 
@@ -59,8 +64,9 @@ def tests() -> Iterator[str]:
 
 def evaluate(expression: str) -> int:
     """Of a limit: a number, a shift, or a constant of the API's crate."""
-    if name := re.fullmatch(r"npud_proto::(\w+)", expression):
-        return evaluate(re.findall(rf"const {name[1]}: usize = (.*);", read("proto/src/*.rs"))[0])
+    if name := re.fullmatch(r"npud_\w+::(\w+)", expression):
+        source = read("proto/src/*.rs", "acl/object/src/*.rs")
+        return evaluate(re.findall(rf"const {name[1]}: usize = (.*);", source)[0])
     number, *shifts = map(int, expression.split("<<"))
     return number * math.prod(1 << shift for shift in shifts)
 
@@ -71,6 +77,8 @@ def limits() -> Iterator[str]:
     stated = {name: int(number.replace(",", "")) * UNITS[unit] for number, unit, name in rows}
     constants = re.findall(r"const (\w+): Limit =\s*limit\(\s*([^,]+),", read("src/limits.rs"))
     actual = {name: evaluate(expression) for name, expression in constants}
+    for name, constant in OBJECT_LIMITS.items():
+        actual[name] = evaluate(f"npud_object::{constant}")
     for name in stated.keys() | actual.keys():
         if stated.get(name) != actual.get(name):
             yield f"limits.md: {name} is {actual.get(name)}, not {stated.get(name)}"

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::Raw;
-use crate::{Acl, MemoryInfo, Result, UserId};
+use crate::{Acl, DeviceMemory, MemoryInfo, Pages, Result, Stream, VisibleDeviceId};
 
 const HBM: u32 = 1;
 const DDR: u32 = 0;
@@ -17,46 +17,47 @@ const DDR: u32 = 0;
 const LEAVING_TIME: Duration = Duration::from_secs(2);
 
 thread_local! {
-    /// The serial of this thread's current context, or 0. Handles are no use here: CANN reuses them.
+    /// The serial of this thread's current context, or 0. CANN reuses handles, so they cannot serve.
     static CURRENT: Cell<u64> = const { Cell::new(0) };
-    /// That context's way out.
+    /// The default context that this thread enters in order to leave its current one.
     static EXIT: Cell<Option<Arc<DefaultContext>>> = const { Cell::new(None) };
 }
 
-/// The context that CANN makes with a device. It alone holds nothing open by being current.
+/// The context that CANN makes with a device. It is the only context that can be current on a
+/// thread without keeping the chip open.
 struct DefaultContext {
     acl: Arc<Acl>,
-    /// One of the vendor's guides says that CANN need not give it out.
+    /// One of the vendor's guides says that CANN does not have to return this handle.
     handle: Option<Raw>,
 }
 
-/// Lets go of the calling thread's context. Call it before a thread sleeps or ends.
+/// Leaves the calling thread's context. Call this before a thread sleeps or ends.
 ///
 /// CANN keeps even a destroyed context, and with it the chip, for as long as any thread has it as
-/// its current one. It takes no null context, and does nothing when a thread ends.
+/// its current one. CANN accepts no null context, and does not clean up when a thread ends.
 pub fn leave_context() {
     CURRENT.set(0);
     let Ok(Some(exit)) = EXIT.try_with(Cell::take) else { return };
     let Some(handle) = exit.handle.as_ref().map(|handle| handle.0) else { return };
     // SAFETY: the device waits for this before it closes, and CANN checks the handle after that.
     let leave = || unsafe { call!(exit.acl, aclrtSetCurrentContext(handle)) };
-    // Twice, since nothing may wake this thread for another try.
+    // Try twice, because nothing may wake this thread for another attempt.
     if let Err(error) = leave().or_else(|_| leave()) {
         tracing::debug!(%error, "could not leave a context");
         EXIT.set(Some(exit));
     }
 }
 
-/// An open chip. Opening the first takes seconds.
+/// An open chip. Opening the first chip of a process takes seconds.
 pub struct Device {
     acl: Arc<Acl>,
-    pub(crate) id: UserId,
-    /// Each thread that is in one of the chip's contexts holds it too.
+    pub(crate) id: VisibleDeviceId,
+    /// Each thread that is in one of the chip's contexts also holds a reference to this.
     default_context: Arc<DefaultContext>,
 }
 
 impl Device {
-    pub fn open(acl: &Arc<Acl>, id: UserId) -> Result<Arc<Self>> {
+    pub fn open(acl: &Arc<Acl>, id: VisibleDeviceId) -> Result<Arc<Self>> {
         leave_context();
         // SAFETY: no pointers.
         unsafe { call!(acl, aclrtSetDevice(id.0)) }?;
@@ -66,7 +67,7 @@ impl Device {
             unsafe { call!(acl, aclrtGetCurrentContext(&mut handle)) }?;
             Ok(Raw(handle))
         };
-        // Twice, since there is no later chance.
+        // Try twice, because the handle cannot be asked for later.
         let handle = current().or_else(|_| current()).inspect_err(|error| {
             tracing::info!(%error, "no default context, so the chip may stay open until exit");
         });
@@ -143,9 +144,17 @@ impl Context {
         report_release(call(self.acl()));
     }
 
+    /// Runs a little work in this context. The driver may still answer a query for memory after the
+    /// runtime has marked the chip as failed, so only real work shows that the chip is usable.
+    pub fn probe(self: &Arc<Self>) -> Result<()> {
+        const BYTES: u64 = 64;
+        Stream::new(self, Default::default())?.synchronize()?;
+        DeviceMemory::allocate(self, BYTES, Pages::Any)?.fill(0, BYTES, 0)
+    }
+
     /// The chip's main memory.
     pub fn memory_info(&self) -> Result<MemoryInfo> {
-        // Inference chips have DDR alone.
+        // Inference chips have only DDR memory.
         self.memory_info_of(HBM)
             .and_then(|hbm| if hbm.total_bytes == 0 { self.memory_info_of(DDR) } else { Ok(hbm) })
     }
@@ -170,7 +179,7 @@ impl Context {
         Ok(address)
     }
 
-    /// Lets this device reach `peer`'s memory. The other direction takes its own call.
+    /// Lets this device reach `peer`'s memory. The other direction needs a second call.
     pub fn enable_peer_access(&self, peer: &Context) -> Result<()> {
         let acl = self.enter()?;
         // SAFETY: no pointers.

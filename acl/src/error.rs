@@ -1,5 +1,7 @@
 //! What a CANN call can report.
 
+use code::*;
+
 /// The result of a CANN call.
 pub type Result<T> = std::result::Result<T, Error>;
 
@@ -12,12 +14,15 @@ pub enum Error {
     Call {
         function: &'static str,
         code: i32,
-        /// CANN's own account, which may be empty.
+        /// CANN's own message, which may be empty.
         message: String,
     },
     /// The loaded libraries lack the function.
     #[error("this CANN has no {function}")]
     Missing { function: &'static str },
+    /// The launch path cannot deliver this call. `sizes` are the call's size and the path's limit.
+    #[error("{function}, which cannot carry {what}")]
+    CannotCarry { function: &'static str, what: String, sizes: Option<(usize, usize)> },
     /// The wrapper refused its arguments, or what CANN returned.
     #[error("{0}")]
     Unusable(&'static str),
@@ -32,21 +37,42 @@ impl Error {
         }
     }
 
-    /// Whether this chip or this CANN cannot do it at all.
+    fn is_one_of(&self, codes: &[i32]) -> bool {
+        self.code().is_some_and(|code| codes.contains(&code))
+    }
+
+    /// Whether this chip or this CANN does not support the call at all.
     pub fn is_unsupported(&self) -> bool {
         matches!(self, Self::Missing { .. })
-            || matches!(
-                self.code(),
-                Some(
-                    code::RT_FEATURE_NOT_SUPPORT
-                        | code::API_NOT_SUPPORT
-                        | code::FEATURE_UNSUPPORTED
-                )
-            )
+            || self.is_one_of(&[RT_FEATURE_NOT_SUPPORT, API_NOT_SUPPORT, FEATURE_UNSUPPORTED])
+    }
+
+    pub fn is_out_of_memory(&self) -> bool {
+        self.is_one_of(&[RT_MEMORY_ALLOCATION, RT_DEVICE_OOM, BAD_ALLOC])
+    }
+
+    /// Whether memory, streams, events or a similar resource has run out.
+    pub fn is_out_of_resources(&self) -> bool {
+        self.is_out_of_memory()
+            || self.is_one_of(&[
+                RT_RESOURCE_ALLOC_FAIL,
+                RT_NO_EVENT_RESOURCE,
+                RT_NO_STREAM_RESOURCE,
+            ])
+    }
+
+    pub fn is_kernel_timeout(&self) -> bool {
+        self.is_one_of(&[RT_AICORE_TIMEOUT, RT_VECTOR_CORE_TIMEOUT])
+    }
+
+    /// Whether the code is one that a lost chip gives.
+    pub fn is_lost_device(&self) -> bool {
+        self.is_one_of(&[RT_LOST_HEARTBEAT, RT_DEV_SETUP_ERROR, RT_NO_DEVICE, RT_DEVICE_TASK_ABORT])
+            || self.is_one_of(&[RT_DEVICE_MEM_ERROR, RT_HBM_MULTI_BIT_ECC_ERROR])
     }
 }
 
-/// Falls back to an older function where today's is absent.
+/// Falls back to an older function if the current one is absent.
 pub(crate) trait OrIfMissing<T> {
     fn or_if_missing(self, older: impl FnOnce() -> Result<T>) -> Result<T>;
 }
@@ -60,7 +86,7 @@ impl<T> OrIfMissing<T> for Result<T> {
     }
 }
 
-/// A destructor has nobody to return an error to.
+/// Logs the error of a destructor, which cannot return it.
 pub(crate) fn report_release(outcome: Result<()>) {
     if let Err(error) = outcome {
         tracing::warn!(%error, "could not release a CANN object");

@@ -17,7 +17,7 @@ pub enum EventKind {
     Timestamp = 0x8,
 }
 
-/// An event, which can be recorded again and again.
+/// An event, which can be recorded many times.
 pub struct Event {
     context: Arc<Context>,
     pub(crate) handle: Raw,
@@ -32,7 +32,7 @@ impl Event {
         Ok(Self { context: context.clone(), handle: Raw(handle) })
     }
 
-    /// Whether its stream has passed it. Never waits.
+    /// Returns whether the stream has passed the event. It never blocks.
     pub fn poll(&self) -> Result<bool> {
         let acl = self.context.enter()?;
         let mut status = 0;

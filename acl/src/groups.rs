@@ -14,7 +14,7 @@ pub struct ComputeGroup {
 }
 
 impl Context {
-    /// It uses the accessors, because the structure behind them grew after CANN 8.1.
+    /// This uses CANN's accessor functions, because their structure grew after CANN 8.1.
     pub fn compute_groups(&self) -> Result<Vec<ComputeGroup>> {
         let (acl, mut count) = (self.enter()?, 0);
         // SAFETY: the output is a live local.
@@ -66,7 +66,7 @@ impl Context {
         }
     }
 
-    /// It applies to the whole chip, until this process closes it.
+    /// The selection applies to the whole chip, until this process closes the chip.
     pub fn select_compute_group(&self, id: u32) -> Result<()> {
         let acl = self.enter()?;
         // SAFETY: no pointers.

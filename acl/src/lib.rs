@@ -1,13 +1,14 @@
 //! Ascend CANN's runtime, loaded at run time, under safe wrappers.
 //!
-//! [`load`] fills a [`Functions`] table from CANN's libraries, and [`Acl::init`] starts it. Every
-//! object keeps alive what it was made from, so dropping them in any order releases them in the
-//! order that CANN demands. Each wrapper makes its own context current on the calling thread,
-//! and remembers that: do not mix them with raw CANN calls on one thread. A thread that
-//! has used them must call [`leave_context`] before it sleeps or ends, or its chip cannot close.
+//! [`load`] fills a [`Functions`] table from CANN's libraries, and [`Acl::init`] starts the runtime.
+//! Every object keeps alive the objects that it was made from, so they can be dropped in any order.
+//! Each wrapper makes its own context current on the calling thread, and caches that fact, so do
+//! not mix wrappers and raw CANN calls on one thread. A thread that has used a wrapper must call
+//! [`leave_context`] before it sleeps or ends. Otherwise its chip cannot close.
 //!
-//! The wrappers protect host memory. Keeping *device* memory, registrations and modules alive under
-//! queued work is the caller's job, because CANN frees without waiting for any stream.
+//! Whatever can corrupt this process's host memory is `unsafe`. The safe functions do not protect
+//! *device* memory: CANN frees it without waiting for any stream, so the caller must keep it
+//! allocated under queued work, or that work faults.
 
 #![allow(unsafe_code)]
 
@@ -18,27 +19,33 @@ mod context;
 mod error;
 mod event;
 mod groups;
-mod host_memory;
-mod ipc;
-mod kernel;
-mod launch;
 mod loader;
-mod memory;
 mod profiler;
 mod runtime;
 mod stream;
+mod kernel {
+    pub mod call;
+    pub mod launch;
+    pub mod module;
+}
+mod memory {
+    pub mod device;
+    pub mod host;
+    pub mod ipc;
+}
 
 pub use context::{Context, Device, leave_context};
 pub use error::{Error, Result, code};
 pub use event::{Event, EventKind};
 pub use functions::Functions;
 pub use groups::ComputeGroup;
-pub use host_memory::{PinnedMemory, SharedMemory};
-pub use ipc::{Export, IpcName};
-pub use kernel::{Kernel, Magic, Module};
-pub use launch::{Inline, KernelCall, LaunchPath};
+pub use kernel::call::{CallBuilder, Inline, KernelCall, LaunchAttributes};
+pub use kernel::launch::LaunchPath;
+pub use kernel::module::{Kernel, Magic, Module};
 pub use loader::{LoadError, load};
-pub use memory::{DeviceMemory, DeviceRange, Pages};
-pub use profiler::Profiler;
-pub use runtime::{Acl, DeviceAttribute, MemoryInfo, UserId};
-pub use stream::{Stream, StreamConfig};
+pub use memory::device::{DeviceMemory, DeviceRange, HUGE_PAGE, Pages};
+pub use memory::host::{HostBytes, KERNEL_CAN_REGISTER, SharedMemory};
+pub use memory::ipc::{Export, IpcName, unmaps_importers};
+pub use profiler::{Profiler, ProfilerConfig};
+pub use runtime::{Acl, DeviceAttribute, MemoryInfo, VisibleDeviceId};
+pub use stream::{Marker, Stream, StreamConfig};

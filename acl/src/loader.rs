@@ -7,9 +7,9 @@ use libloading::Library;
 
 use crate::Functions;
 
-/// Today's runtime, the library that it replaces, and the one with the `rt*` calls.
+/// The current runtime, the library that it replaces, and the library with the `rt*` calls.
 const LIBRARIES: [&str; 3] = ["libacl_rt.so", "libascendcl.so", "libruntime.so"];
-/// Today's home of the `aclprof*` calls. If it does not load, only they are missing.
+/// The library with the `aclprof*` calls. If it does not load, only those calls are missing.
 const PROFILER_LIBRARY: &str = "libmsprofiler.so";
 const USUAL_ROOTS: [&str; 2] =
     ["/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"];
@@ -84,9 +84,9 @@ fn candidates(folder: Option<&Path>) -> Vec<PathBuf> {
 }
 
 fn open(path: PathBuf) -> Result<Library, LoadError> {
-    // A relative path with no slash would send dlopen searching elsewhere.
+    // A relative path with no slash would make dlopen search other folders.
     let path = std::path::absolute(&path).unwrap_or(path);
-    // SAFETY: loading runs the library's initialisers, and the operator vouches for CANN's.
+    // SAFETY: loading runs the library's initialisers, and the operator trusts CANN's.
     unsafe { Library::new(&path) }.map_err(|error| {
         let reason =
             std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);

@@ -6,7 +6,23 @@ use std::sync::Arc;
 
 use crate::error::report_release;
 use crate::functions::Raw;
-use crate::{Context, Error, Result, UserId};
+use crate::{Context, Error, Result, VisibleDeviceId};
+
+/// What a capture collects.
+#[derive(Clone, Copy)]
+pub struct ProfilerConfig {
+    /// An `aclprofAicoreMetrics`.
+    pub metrics: u32,
+    /// A mask of `ACL_PROF_*` bits.
+    pub data: u64,
+}
+
+impl ProfilerConfig {
+    /// Pipe utilization, with ACL and runtime calls, task times and core metrics, as AKG uses.
+    pub const DEFAULT: Self = Self { metrics: 1, data: 0x107 };
+    pub const LAST_METRICS: u32 = 8;
+    pub const NO_METRICS: u32 = 255;
+}
 
 /// A running capture. Dropping it stops it, and writes its files.
 pub struct Profiler {
@@ -17,13 +33,11 @@ pub struct Profiler {
 }
 
 impl Profiler {
-    /// `metrics` is an `aclprofAicoreMetrics`, and `data` a mask of `ACL_PROF_*` bits.
     pub fn start(
         context: &Arc<Context>,
         folder: &CStr,
-        devices: &[UserId],
-        metrics: u32,
-        data: u64,
+        devices: &[VisibleDeviceId],
+        ProfilerConfig { metrics, data }: ProfilerConfig,
     ) -> Result<Self> {
         let acl = context.enter()?;
         let create = function!(acl, aclprofCreateConfig)?;
@@ -47,7 +61,7 @@ impl Profiler {
         Ok(profiler)
     }
 
-    /// Takes every step, and gives the first failure.
+    /// Runs every step even if one fails, and returns the first error.
     pub fn stop(&mut self) -> Result<()> {
         if std::mem::replace(&mut self.finalized, true) {
             return Ok(());

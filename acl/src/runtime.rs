@@ -1,4 +1,4 @@
-//! The started runtime, and what it tells without opening a device.
+//! The started runtime, and the queries that need no open device.
 
 use std::ffi::{CStr, c_char};
 use std::ptr;
@@ -9,9 +9,9 @@ use crate::{Error, Functions, Result, code};
 
 /// A device as this process numbers it, from 0. `ASCEND_RT_VISIBLE_DEVICES` changes the numbering.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct UserId(pub(crate) i32);
+pub struct VisibleDeviceId(pub(crate) i32);
 
-impl UserId {
+impl VisibleDeviceId {
     pub fn index(self) -> u32 {
         self.0.cast_unsigned()
     }
@@ -68,7 +68,7 @@ impl Acl {
 
     /// The chips' product name, such as `Ascend910B1`.
     pub fn soc_name(&self) -> Option<String> {
-        // It is kept once it is known, since what memory is asked for depends on it.
+        // The name is cached, because each allocation chooses its policy by it.
         self.soc_name.get().cloned().or_else(|| {
             // SAFETY: it returns null or a C string.
             let name = unsafe { text(self.functions.aclrtGetSocName) }?;
@@ -76,15 +76,15 @@ impl Acl {
         })
     }
 
-    pub fn devices(&self) -> Result<Vec<UserId>> {
+    pub fn devices(&self) -> Result<Vec<VisibleDeviceId>> {
         let mut count = 0;
         // SAFETY: the output is a live local.
         unsafe { call!(self, aclrtGetDeviceCount(&mut count)) }?;
-        Ok((0..count.cast_signed()).map(UserId).collect())
+        Ok((0..count.cast_signed()).map(VisibleDeviceId).collect())
     }
 
     /// The id that `ASCEND_RT_VISIBLE_DEVICES` lists.
-    pub fn logical_id(&self, device: UserId) -> Result<u32> {
+    pub fn logical_id(&self, device: VisibleDeviceId) -> Result<u32> {
         let mut id = 0;
         // SAFETY: the output is a live local.
         unsafe {
@@ -95,10 +95,10 @@ impl Acl {
     }
 
     /// The only id that means the same chip to every process of the host.
-    pub fn physical_id(&self, device: UserId) -> Result<u32> {
+    pub fn physical_id(&self, device: VisibleDeviceId) -> Result<u32> {
         let mut id = 0;
         let output = &raw mut id;
-        // SAFETY: the output is a live local. Despite their names, all three take a user id.
+        // SAFETY: the output is a live local. Despite their names, all three take a visible id.
         unsafe {
             call!(self, aclrtGetPhyDevIdByUserDevId(device.0, output))
                 .or_if_missing(|| call!(self, aclrtGetPhyDevIdByLogicDevId(device.0, output)))
@@ -109,7 +109,7 @@ impl Acl {
         Ok(id.cast_unsigned())
     }
 
-    pub fn attribute(&self, device: UserId, attribute: DeviceAttribute) -> Result<i64> {
+    pub fn attribute(&self, device: VisibleDeviceId, attribute: DeviceAttribute) -> Result<i64> {
         let (module, info) = match attribute {
             DeviceAttribute::AiCores => (4, 3),
             DeviceAttribute::VectorCores => (7, 3),
@@ -123,7 +123,7 @@ impl Acl {
         Ok(value)
     }
 
-    pub fn can_access_peer(&self, device: UserId, peer: UserId) -> Result<bool> {
+    pub fn can_access_peer(&self, device: VisibleDeviceId, peer: VisibleDeviceId) -> Result<bool> {
         let mut can = 0;
         // SAFETY: the output is a live local.
         match unsafe { call!(self, aclrtDeviceCanAccessPeer(&mut can, device.0, peer.0)) } {

@@ -5,10 +5,11 @@ use std::sync::Arc;
 
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::{Handle, Raw};
-use crate::launch::launch;
-use crate::memory::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, OUT_OF_BOUNDS};
+use crate::kernel::launch::launch;
+use crate::memory::device::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, OUT_OF_BOUNDS};
+use crate::memory::host::PinnedMemory;
 use crate::{
-    Context, DeviceMemory, DeviceRange, Error, Event, Kernel, KernelCall, Pages, PinnedMemory,
+    Context, DeviceMemory, DeviceRange, Error, Event, HostBytes, Inline, Kernel, KernelCall, Pages,
     Result, SharedMemory,
 };
 
@@ -27,18 +28,31 @@ pub struct StreamConfig {
     pub fast_sync: bool,
 }
 
-/// A device queue. Queuing blocks when about 2,000 tasks are unfinished, and dropping it waits
-/// for them: [`abort`](Self::abort) first.
+/// MSPTI's flags for a marker on a stream.
+#[derive(Clone, Copy)]
+pub enum Marker {
+    Instant = 8,
+    Start = 16,
+    End = 32,
+}
+
+/// A device queue. Queuing blocks when about 2,000 tasks are unfinished, and dropping the stream
+/// waits for them, so call [`abort`](Self::abort) first.
 pub struct Stream {
     context: Arc<Context>,
     handle: Raw,
-    /// Owned here so that it cannot be freed under a queued copy.
+    /// The stream owns this, so that it cannot be freed under a queued copy.
     staging: Option<PinnedMemory>,
-    /// The staging memory's twin on the device, for argument blocks.
+    /// Device memory for argument blocks, which have the same offsets here as in `staging`.
     arguments: Option<DeviceMemory>,
+    /// The argument block of the launch that is being queued.
+    block: Vec<u8>,
 }
 
 impl Stream {
+    /// Queuing this many tasks never blocks. The hardware has 2,013 entries, and a task may take several.
+    pub const MOST_TASKS: usize = 512;
+
     pub fn new(context: &Arc<Context>, config: StreamConfig) -> Result<Self> {
         let acl = context.enter()?;
         let mut handle = ptr::null_mut();
@@ -51,7 +65,8 @@ impl Stream {
                 call!(acl, aclrtCreateStreamWithConfig(&mut handle, config.priority.into(), flags))
             }
         }?;
-        Ok(Self { context: context.clone(), handle: Raw(handle), staging: None, arguments: None })
+        let (context, handle) = (context.clone(), Raw(handle));
+        Ok(Self { context, handle, staging: None, arguments: None, block: Vec::new() })
     }
 
     /// The id by which CANN's logs and profiles name it.
@@ -66,15 +81,15 @@ impl Stream {
         &self.context
     }
 
-    /// Halts the stream at its first fault, which then poisons its whole context. By default
-    /// later tasks run on.
+    /// Halts the stream at its first fault, which then poisons its whole context. By default,
+    /// later tasks continue to run.
     pub fn stop_on_failure(&mut self) -> Result<()> {
         let acl = self.context.enter()?;
         // SAFETY: the handle lives as long as `self`.
         unsafe { call!(acl, aclrtSetStreamFailureMode(self.handle.0, STOP_ON_FAILURE)) }
     }
 
-    /// Gives the stream the pinned memory that its host copies go through, unless it has it.
+    /// Gives the stream the pinned memory that its host copies go through, if it has none yet.
     pub fn allocate_staging(&mut self, size: usize) -> Result<()> {
         if self.staging.is_none() {
             self.staging = Some(PinnedMemory::allocate(&self.context, size)?);
@@ -82,7 +97,7 @@ impl Stream {
         Ok(())
     }
 
-    /// Gives the stream the device memory that some launch paths need, unless it has it.
+    /// Gives the stream the device memory that some launch paths need, if it has none yet.
     pub fn allocate_argument_memory(&mut self, size: usize) -> Result<()> {
         if self.arguments.is_none() {
             self.arguments = Some(DeviceMemory::allocate(&self.context, size as u64, Pages::Any)?);
@@ -98,38 +113,54 @@ impl Stream {
         self.staging.is_some()
     }
 
-    pub fn staging(&mut self) -> Result<&mut PinnedMemory> {
-        self.staging.as_mut().ok_or(Error::Unusable("the stream has no staging memory"))
+    /// # Safety
+    ///
+    /// Use the result on one thread, and only for bytes that no unfinished task of the stream uses.
+    pub unsafe fn staging(&mut self) -> Result<&HostBytes> {
+        self.staging_bytes()
+    }
+
+    fn staging_bytes(&self) -> Result<&HostBytes> {
+        let staging = self.staging.as_ref().map(|memory| &memory.bytes);
+        staging.ok_or(Error::Unusable("the stream has no staging memory"))
     }
 
     /// Queues a copy from the staging memory at `offset`.
     pub fn upload(&mut self, dst: DeviceRange<'_>, offset: usize) -> Result<()> {
-        let src = self.staging()?.bytes.at(offset, dst.size)?;
+        let src = self.staging_bytes()?.at(offset, dst.size)?;
         // SAFETY: both ranges were checked, and the staging memory outlives the stream's work.
         unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
     }
 
     /// Queues a copy into the staging memory at `offset`.
     pub fn download(&mut self, offset: usize, src: DeviceRange<'_>) -> Result<()> {
-        let dst = self.staging()?.bytes.at(offset, src.size)?;
+        let dst = self.staging_bytes()?.at(offset, src.size)?;
         // SAFETY: as in `upload`.
         unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
     }
 
     /// Queues a copy from `offset` in memory that is registered with this stream's device.
-    pub fn upload_shared(
+    ///
+    /// # Safety
+    ///
+    /// `src` must live until the copy has ended.
+    pub unsafe fn upload_shared(
         &mut self,
         dst: DeviceRange<'_>,
         src: &SharedMemory,
         offset: usize,
     ) -> Result<()> {
         let src = src.bytes.at(offset, dst.size)?;
-        // SAFETY: both ranges were checked. The device reaches the host's through its registration.
+        // SAFETY: both ranges were checked. The caller keeps the host's range mapped.
         unsafe { self.copy_raw(dst.address, src.cast(), dst.size, HOST_TO_DEVICE) }
     }
 
     /// Queues a copy to `offset` in memory that is registered with this stream's device.
-    pub fn download_shared(
+    ///
+    /// # Safety
+    ///
+    /// `dst` must live until the copy has ended.
+    pub unsafe fn download_shared(
         &mut self,
         dst: &SharedMemory,
         offset: usize,
@@ -159,7 +190,7 @@ impl Stream {
         unsafe { self.copy_raw(dst.address, src.address, src.size, DEVICE_TO_DEVICE) }
     }
 
-    /// Queues a fill. On a 910B the calling thread first fills as much host memory.
+    /// Queues a fill. On a 910B the calling thread first fills host memory of the same size.
     pub fn fill(&mut self, dst: DeviceRange<'_>, value: u8) -> Result<()> {
         let (acl, stream) = (self.context.enter()?, self.handle.0);
         // SAFETY: the range is device memory.
@@ -168,7 +199,7 @@ impl Stream {
         }
     }
 
-    /// Queues `dst += src` over int32s, both on this stream's chip. Not every chip can.
+    /// Queues `dst += src` over int32s, both on this stream's chip. Not every chip supports it.
     pub fn add_i32(&mut self, dst: DeviceRange<'_>, src: DeviceRange<'_>) -> Result<()> {
         let (acl, stream, size) =
             (self.context.enter()?, self.handle.0, dst.size.min(src.size) as u64);
@@ -185,36 +216,65 @@ impl Stream {
         }
     }
 
-    /// Queues a kernel. It can reach all of this process's memory on the chip.
-    pub fn launch(&mut self, kernel: &Kernel, call: &mut KernelCall) -> Result<()> {
-        launch(self.context.enter()?, self.handle.0, kernel, call, ptr::null_mut())
-    }
-
-    /// For a call that [needs a device copy](crate::LaunchPath::needs_device_copy). Its block takes
-    /// the staging and the argument memory at `offset`, until the kernel has ended.
-    pub fn launch_staged(
+    /// Queues a kernel. `workspace` is the device address of the call's workspace, if it has one.
+    /// A call that needs a device copy uses the staging and the argument memory at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// - A kernel can reach all that this process has mapped on the chip, including registered
+    ///   host memory. It must be trusted, and must get the arguments that it expects.
+    /// - `call` must come unchanged from a builder for the kernel's path.
+    /// - `kernel`, and the memory that its arguments point at, must live until it has ended.
+    /// - No unfinished task may use the bytes at `offset`.
+    pub unsafe fn launch(
         &mut self,
         kernel: &Kernel,
-        call: &mut KernelCall,
+        call: &KernelCall,
+        workspace: u64,
         offset: usize,
     ) -> Result<()> {
+        self.block.clone_from(&call.block);
+        for &at in &call.workspace_pointers {
+            self.relocate(at, workspace);
+        }
+        let on_device =
+            if call.needs_device_copy { self.upload_block(call, offset)? } else { ptr::null_mut() };
+        let (acl, stream) = (self.context.enter()?, self.handle.0);
+        // SAFETY: the handle lives as long as `self`, and the rest is the caller's promise.
+        let outcome = unsafe { launch(acl, stream, kernel, call, &mut self.block, on_device) };
+        // The selftest relies on this to detect a library that has not copied the block.
+        self.block.fill(0);
+        outcome
+    }
+
+    /// Adds `base` to the 64-bit word at position `at` of the block.
+    fn relocate(&mut self, at: usize, base: u64) {
+        if let Some(word) = self.block[at..].first_chunk_mut() {
+            *word = u64::from_le_bytes(*word).wrapping_add(base).to_le_bytes();
+        }
+    }
+
+    /// Queues a copy of the block to the argument memory, and returns its address there.
+    fn upload_block(&mut self, call: &KernelCall, offset: usize) -> Result<Handle> {
         let memory =
-            self.arguments.take().ok_or(Error::Unusable("the stream has no argument memory"))?;
-        let launched = memory.range(offset as u64, call.block.len() as u64).and_then(|copy| {
-            call.relocate(copy.address as u64)?;
-            self.staging()?.write(offset, &call.block)?;
-            self.upload(copy, offset)?;
-            launch(self.context.enter()?, self.handle.0, kernel, call, copy.address)
-        });
-        self.arguments = Some(memory);
-        launched
+            self.arguments.as_ref().ok_or(Error::Unusable("there is no argument memory"))?;
+        let DeviceRange { address, size, .. } =
+            memory.range(offset as u64, call.block.len() as u64)?;
+        for Inline { pointer_at, data } in &call.inline {
+            self.relocate(*pointer_at, address as u64 + data.start as u64);
+        }
+        self.staging_bytes()?.write(offset, &self.block)?;
+        let src = self.staging_bytes()?.at(offset, size)?;
+        // SAFETY: both ranges were checked, and the stream owns both.
+        unsafe { self.copy_raw(address, src.cast(), size, HOST_TO_DEVICE) }.map(|()| address)
     }
 
     /// Queues a marker for CANN's profiler, in MSPTI's format.
-    pub fn mark(&mut self, id: u64, flag: u64) -> Result<()> {
+    pub fn mark(&mut self, id: u64, marker: Marker) -> Result<()> {
         const MARKER_TAG: u16 = 11;
         let mut data =
-            [&id.to_le_bytes()[..], &flag.to_le_bytes(), &MARKER_TAG.to_le_bytes()].concat();
+            [&id.to_le_bytes()[..], &(marker as u64).to_le_bytes(), &MARKER_TAG.to_le_bytes()]
+                .concat();
         let acl = self.context.enter()?;
         // SAFETY: the data has the stated 18 bytes, and is copied during the call.
         unsafe { call!(acl, aclrtProfTrace(data.as_mut_ptr().cast(), 18, self.handle.0)) }
@@ -226,7 +286,7 @@ impl Stream {
         unsafe { call!(acl, aclrtRecordEvent(event.handle.0, self.handle.0)) }
     }
 
-    /// Whether all queued work has completed, or the fault that stopped it. Never waits.
+    /// Returns whether all queued work has completed, or the fault that stopped it. It never blocks.
     pub fn poll(&mut self) -> Result<bool> {
         let acl = self.context.enter()?;
         let mut status = STREAM_COMPLETE;
@@ -235,8 +295,8 @@ impl Stream {
         if status != STREAM_COMPLETE {
             return Ok(false);
         }
-        // The query only compares queue positions. The outcome takes a synchronize, which has
-        // nothing left to wait for.
+        // The query only compares queue positions. Only a synchronize reports a fault, and here it
+        // returns at once.
         self.synchronize().map(|()| true)
     }
 

@@ -3,9 +3,12 @@
 #[doc(hidden)]
 pub mod framing;
 mod functions;
+mod reason;
 mod words;
 
 pub use functions::{FunctionKey, find_function};
+pub use reason::Reason;
+pub use tonic::Code;
 
 /// The package `npud.v1`.
 pub mod v1 {

@@ -5,12 +5,12 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
+use npud_object::KernelObject;
 use npud_proto::v1 as pb;
 
 use super::Call;
 use super::fields::required;
 use super::handles::Object;
-use super::kernel_object::KernelObject;
 use crate::device::Function;
 use crate::error::{Code, Error, Result};
 use crate::limits;

@@ -19,7 +19,6 @@ mod holders;
 mod holds;
 mod host_buffers;
 mod identity;
-mod kernel_object;
 mod kernels;
 mod lease;
 mod lifecycle;
@@ -58,7 +57,6 @@ use tokio_util::sync::CancellationToken;
 pub use admission::Peer;
 pub use audit::refused_stranger;
 pub use identity::{Credentials, User};
-pub use kernel_object::KernelObject;
 pub use lease::Call;
 pub use policy::{Allowed, Chips, Policy, Right, Rule, Whom};
 

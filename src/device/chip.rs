@@ -5,7 +5,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
-use npud_acl::{Acl, Context, Device, DeviceMemory, MemoryInfo, UserId};
+use npud_acl::{Acl, Context, Device, DeviceMemory, MemoryInfo, VisibleDeviceId};
 use npud_proto::v1::{self as pb, DeviceState};
 use parking_lot::Mutex;
 use tokio::sync::Semaphore;
@@ -39,7 +39,7 @@ pub struct Chip {
     /// What never changes about it.
     pub facts: pb::Device,
     acl: Arc<Acl>,
-    pub(super) user_id: UserId,
+    pub(super) user_id: VisibleDeviceId,
     /// CANN forgets it when the chip closes.
     pub selected_group: Mutex<Option<u32>>,
     state: Mutex<State>,
@@ -86,8 +86,8 @@ impl Deref for OpenChip {
 impl Chip {
     pub(super) fn start(
         acl: &Arc<Acl>,
-        user_id: UserId,
-        all: &[UserId],
+        user_id: VisibleDeviceId,
+        all: &[VisibleDeviceId],
         surroundings: Arc<Surroundings>,
     ) -> Result<Arc<Self>> {
         let facts = read_facts(acl, user_id, all)?;

@@ -101,10 +101,8 @@ pub struct Launch {
 /// What few launches have.
 #[derive(Default)]
 pub struct LaunchExtras {
-    pub workspace_bytes: u64,
+    pub workspace_address: u64,
     pub workspace_payer: Option<Arc<dyn Payer>>,
-    /// Where each workspace argument is in the block. It holds its offset in the workspace.
-    pub workspace_pointers: Vec<usize>,
     pub timed: bool,
     /// A start and an end for each run so far.
     pub stamps: Vec<Arc<Stamp>>,

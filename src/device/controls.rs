@@ -78,8 +78,12 @@ impl Profiler {
         let first = chips.first().cloned().ok_or_else(|| Error::missing("devices"))?;
         let start = first.clone().side.run(move || {
             let devices: Vec<_> = chips.iter().map(|chip| chip.user_id).collect();
-            let profiler =
-                npud_acl::Profiler::start(&first.root, &folder, &devices, metrics, data)?;
+            let profiler = npud_acl::Profiler::start(
+                &first.root,
+                &folder,
+                &devices,
+                npud_acl::ProfilerConfig { metrics, data },
+            )?;
             let devices = chips.iter().map(|chip| chip.id).collect();
             let capture = Capture { profiler, _chips: chips, _exclusive: exclusive };
             Ok(Self { capture: Resident::new(first, Mutex::new(Some(capture))), devices })

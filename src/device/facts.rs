@@ -1,6 +1,6 @@
 //! What never changes about a chip. Asking for it does not open the chip.
 
-use npud_acl::{Acl, DeviceAttribute, UserId};
+use npud_acl::{Acl, DeviceAttribute, VisibleDeviceId};
 use npud_proto::v1 as pb;
 
 use crate::error::Result;
@@ -9,7 +9,11 @@ use crate::error::Result;
 const NO_SERVER: [u32; 2] = [0x3FF, 0xFFFF];
 const NO_SUPER_POD: u32 = u32::MAX;
 
-pub fn read_facts(acl: &Acl, device: UserId, all: &[UserId]) -> Result<pb::Device> {
+pub fn read_facts(
+    acl: &Acl,
+    device: VisibleDeviceId,
+    all: &[VisibleDeviceId],
+) -> Result<pb::Device> {
     let attribute = |attribute| {
         acl.attribute(device, attribute).ok().and_then(|value| u32::try_from(value).ok())
     };

@@ -32,7 +32,7 @@ mod waits;
 mod worker;
 
 pub use buffer::{Buffer, BufferKind, Importer};
-pub use chip::{Chip, OpenChip, unmaps_importers};
+pub use chip::{Chip, OpenChip};
 pub use command::{
     Command, Comparison, HostCopy, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum,
     Ticket, Transfer, Update, UpdateOp, Wait,
@@ -40,12 +40,9 @@ pub use command::{
 pub use controls::Profiler;
 pub use event::Event;
 pub use feeds::{Feed, Watcher};
-pub use health::means_a_lost_chip;
 pub use host::Host;
-pub use host_buffer::{HostBuffer, KERNEL_CAN_REGISTER};
-pub use module::{Function, Symbol};
-pub use monitor::probe;
-pub use queue::MOST_TASKS;
+pub use host_buffer::HostBuffer;
+pub use module::Function;
 pub use staging::STAGING_BYTES;
 pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};
 

@@ -10,15 +10,7 @@ use super::OpenChip;
 use super::side::Resident;
 use crate::error::{Code, Error, Result};
 use crate::quota::Charge;
-
-/// A function, as its object describes it.
-pub struct Symbol {
-    /// As CANN looks it up.
-    pub name: Arc<str>,
-    pub entry: u64,
-    /// It mixes cube and vector code, or synchronizes cores, and is not given the address at load.
-    pub takes_sync_address: bool,
-}
+use npud_object::Symbol;
 
 /// A kernel. Its module stays loaded while any of its functions is held.
 pub struct Function {
@@ -47,7 +39,8 @@ impl Function {
                     .or_explained(Code::InvalidArgument, "BAD_KERNEL_OBJECT")
                     .during("CANN refused the object")
             };
-            let module = Module::load(&open.root, &object, magic, path).map_err(refused)?;
+            let module =
+                unsafe { Module::load(&open.root, &object, magic, path) }.map_err(refused)?;
             let sync_address = open
                 .root
                 .sync_address()

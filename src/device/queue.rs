@@ -188,7 +188,7 @@ impl DeviceQueue {
     /// Returns whether it was queued: its block may have to wait for staging memory.
     pub fn launch(&mut self, launch: &mut Launch) -> Result<bool> {
         let (kernel, call) = (launch.function.kernel(), &mut launch.call);
-        let staged_bytes = if kernel.path().needs_device_copy(call) { call.block.len() } else { 0 };
+        let staged_bytes = if call.needs_device_copy { call.block.len() } else { 0 };
         let offset = (staged_bytes > 0).then(|| self.ring.reserve(staged_bytes));
         if offset == Some(None) {
             return Ok(false);
@@ -198,15 +198,13 @@ impl DeviceQueue {
         segment.staged_bytes += staged_bytes;
         segment.allowance =
             Some(segment.allowance.unwrap_or_default().saturating_add(launch.timeout));
-        match offset.flatten() {
-            Some(offset) => self.stream.launch_staged(kernel, call, offset),
-            None => self.stream.launch(kernel, call),
-        }?;
+        let workspace = launch.extras.as_ref().map_or(0, |it| it.workspace_address);
+        unsafe { self.stream.launch(kernel, call, workspace, offset.flatten().unwrap_or(0)) }?;
         Ok(true)
     }
 
     /// A CANN that takes no markers loses nothing that a subscriber would see.
-    pub fn mark(&mut self, id: u64, flag: u64) -> Result<()> {
+    pub fn mark(&mut self, id: u64, flag: npud_acl::Marker) -> Result<()> {
         self.segment_for_task(false)?;
         match self.stream.mark(id, flag) {
             Err(error) if error.is_unsupported() => Ok(()),
@@ -227,8 +225,8 @@ impl DeviceQueue {
         let device = device.range(0, range.len() as u64)?;
         self.segment_for_task(false)?;
         Ok(match to_host {
-            true => self.stream.download_shared(host, range.start, device),
-            false => self.stream.upload_shared(device, host, range.start),
+            true => unsafe { self.stream.download_shared(host, range.start, device) },
+            false => unsafe { self.stream.upload_shared(device, host, range.start) },
         }?)
     }
 
@@ -293,10 +291,10 @@ impl DeviceQueue {
         }
         let data = match &oldest.readback {
             Some((range, Readback::Output)) => {
-                Some(self.stream.staging()?.read(range.clone())?.into())
+                Some(unsafe { self.stream.staging() }?.read(range.clone())?.into())
             }
             Some((range, Readback::Into(host, offset))) => {
-                host.unstage(*offset, self.stream.staging()?, range.clone())?;
+                host.unstage(*offset, unsafe { self.stream.staging() }?, range.clone())?;
                 None
             }
             None => None,

@@ -196,9 +196,6 @@ fn check_launch(request: &pb::LaunchRequest, launch: &Launch) {
         assert_eq!(call.block[start..end], bytes, "{request:?}");
     }
     assert!(end <= 4096 && call.inline.iter().all(|it| it.data.start >= end));
-    if let Some(extras) = launch.extras.as_ref().filter(|_| workspace_end > 0) {
-        assert!(u128::from(extras.workspace_bytes) >= workspace_end.min(u64::MAX.into()));
-        assert_eq!(extras.workspace_pointers, std::mem::take(&mut workspaces));
-    }
-    assert!(workspaces.is_empty());
+    assert!(u128::from(call.workspace_bytes) >= workspace_end.min(u64::MAX.into()));
+    assert_eq!(call.workspace_pointers, workspaces);
 }

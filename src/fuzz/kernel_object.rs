@@ -10,12 +10,13 @@ use sha2::{Digest, Sha256};
 
 use super::check_refusal;
 use super::world::WORLD;
-use crate::broker::KernelObject;
+use npud_object::KernelObject;
 
 type Summary = (Magic, Vec<(Arc<str>, u64, bool)>);
 
 fn summary(object: &[u8], sidecar: &str) -> Option<Summary> {
-    let checked = KernelObject::check(object, sidecar).inspect_err(check_refusal).ok()?;
+    let checked =
+        KernelObject::check(object, sidecar).map_err(Into::into).inspect_err(check_refusal).ok()?;
     let symbols = checked.symbols.into_iter().map(|it| (it.name, it.entry, it.takes_sync_address));
     Some((checked.magic, symbols.collect()))
 }
@@ -41,7 +42,9 @@ pub fn check_loading(object: &[u8]) -> bool {
         Context::new(&Device::open(acl, acl.devices().unwrap()[0]).unwrap()).unwrap()
     });
     let path = LaunchPath::best(&npud_sim::functions());
-    let Ok(module) = Module::load(&CONTEXT, object, Magic::AiCore, path) else { return false };
+    let Ok(module) = (unsafe { Module::load(&CONTEXT, object, Magic::AiCore, path) }) else {
+        return false;
+    };
     for (name, ..) in summary(object, "").into_iter().flat_map(|(_, functions)| functions) {
         assert!(module.kernel(&CString::new(&*name).unwrap()).is_ok(), "{name:?}");
     }

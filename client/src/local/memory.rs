@@ -74,7 +74,7 @@ impl LocalMemory {
 
     /// Its chip as this process's CANN, and so torch_npu, numbers it.
     pub fn device_index(&self) -> u32 {
-        self.memory.user_id().index()
+        self.memory.visible_id().index()
     }
 
     /// On the simulator, a host address of the same bytes, valid while `self` lives. An NPU has none.

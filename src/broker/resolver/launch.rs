@@ -1,18 +1,17 @@
-//! A launch, and the packing of its arguments.
+//! Checks a launch, and resolves each of its arguments.
 
-use bytes::Bytes;
-use npud_acl::{Inline, KernelCall, LaunchPath};
+use std::sync::Arc;
+
+use npud_acl::{CallBuilder, LaunchAttributes};
 use npud_proto::v1::{self as pb, argument::Value};
 
 use super::check_same_chip;
 use crate::broker::Call;
 use crate::broker::fields::{duration, required};
 use crate::broker::handles::Object;
-use crate::device::{Launch, LaunchExtras, OpenChip, Place};
-use crate::error::{Code, Error, Result};
+use crate::device::{Buffer, Function, Launch, LaunchExtras, OpenChip, Place};
+use crate::error::{Error, Result};
 use crate::limits;
-
-const WORKSPACE_ALIGNMENT: u64 = 512;
 
 impl Call {
     pub(super) fn launch(
@@ -29,215 +28,137 @@ impl Call {
         if let Some(chip) = stream_chip {
             check_same_chip("the function", function.chip(), "the stream", chip)?;
         }
-        let blocks = u16::try_from(request.block_dim)
-            .ok()
-            .filter(|&blocks| blocks > 0)
-            .ok_or_else(|| {
-                Error::invalid(
-                    "block_dim",
-                    format_args!("is {}, not 1 to 65535", request.block_dim),
-                )
-                .with("value", request.block_dim)
-                .with("limit", u16::MAX)
+        let block_dim = request.block_dim;
+        let blocks =
+            u16::try_from(block_dim).ok().filter(|&blocks| blocks > 0).ok_or_else(|| {
+                let error =
+                    Error::invalid("block_dim", format_args!("is {block_dim}, not 1 to 65535"));
+                error.with("value", block_dim).with("limit", u16::MAX)
             })?;
         let timeout = duration(request.timeout, "timeout")?;
         if timeout.is_some_and(|timeout| timeout.is_zero()) {
-            return Err(Error::invalid(
-                "timeout",
-                "is zero, which no kernel can meet; leave it out for the default",
-            ));
+            let problem = "is zero, which no kernel can meet; leave it out for the default";
+            return Err(Error::invalid("timeout", problem));
         }
-        let limit = if request.timed { limits::TIMED_REPEATS } else { limits::REPEATS };
-        limit.check(request.repeat)?;
-        let block =
-            Vec::with_capacity(8 * request.arguments.len().min(limits::ARGUMENT_BYTES.most));
-        let attributes = request
-            .attributes
-            .map_or(Ok(Vec::new()), |attributes| list_attributes(*attributes, function.path()))?;
-        let mut packer = Packer {
-            launch: Launch {
-                function,
-                call: KernelCall { blocks, block, attributes, ..KernelCall::default() },
-                buffers: Vec::new(),
-                timeout: timeout.unwrap_or(self.broker.settings.launch_timeout),
-                timed_alone: timeout.is_some(),
-                repeat: request.repeat.max(1),
-                extras: request
-                    .timed
-                    .then(|| Box::new(LaunchExtras { timed: true, ..LaunchExtras::default() })),
-            },
-            tilings: Vec::new(),
-            starts_with_sync_address: false,
-        };
+        if request.timed { limits::TIMED_REPEATS } else { limits::REPEATS }
+            .check(request.repeat)?;
+        let count = request.arguments.len().min(limits::ARGUMENT_BYTES.most);
+        let mut builder = CallBuilder::new(function.path(), blocks, count);
+        if let Some(attributes) = request.attributes {
+            builder.set_attributes(&check_attributes(*attributes)?)?;
+        }
+        let mut arguments =
+            Arguments { function: &function, builder, buffers: Vec::new(), tilings: (0, 0) };
         for (index, argument) in request.arguments.into_iter().enumerate() {
-            packer
-                .append(self, argument)
-                .map_err(|error| error.during(format_args!("argument {index}")))?;
+            let appended = arguments.append(self, argument);
+            appended.map_err(|error| error.during(format_args!("argument {index}")))?;
         }
-        packer.finish()
+        let Arguments { builder, buffers, .. } = arguments;
+        let call = builder.finish(function.symbol.takes_sync_address)?;
+        let payer = (call.workspace_bytes > 0).then(|| self.peer.clone() as _);
+        Ok(Launch {
+            function,
+            buffers,
+            timeout: timeout.unwrap_or(self.broker.settings.launch_timeout),
+            timed_alone: timeout.is_some(),
+            repeat: request.repeat.max(1),
+            extras: (request.timed || payer.is_some()).then(|| {
+                Box::new(LaunchExtras {
+                    timed: request.timed,
+                    workspace_payer: payer,
+                    ..LaunchExtras::default()
+                })
+            }),
+            call,
+        })
     }
 }
 
-/// Lays the arguments out as the kernel reads them.
-struct Packer {
-    launch: Launch,
-    /// Each with the place of its pointer.
-    tilings: Vec<(usize, Bytes)>,
-    starts_with_sync_address: bool,
+struct Arguments<'a> {
+    function: &'a Function,
+    builder: CallBuilder,
+    /// The buffers that the arguments point into.
+    buffers: Vec<Arc<Buffer>>,
+    /// The number of tiling arguments so far, and their total size.
+    tilings: (usize, usize),
 }
 
-impl Packer {
+impl Arguments<'_> {
     fn append(&mut self, call: &Call, argument: pb::Argument) -> Result<()> {
+        let builder = &mut self.builder;
         match required(argument.value, "value")? {
-            Value::U64(value) => self.scalar(value.to_le_bytes()),
-            Value::I64(value) => self.scalar(value.to_le_bytes()),
-            Value::F64(value) => self.scalar(value.to_le_bytes()),
-            Value::U32(value) => self.scalar(value.to_le_bytes()),
-            Value::I32(value) => self.scalar(value.to_le_bytes()),
-            Value::F32(value) => self.scalar(value.to_le_bytes()),
-            Value::U16(value) => self.scalar(narrowed::<u16>("u16", value.into())?.to_le_bytes()),
-            Value::I16(value) => self.scalar(narrowed::<i16>("i16", value.into())?.to_le_bytes()),
-            Value::U8(value) => self.scalar(narrowed::<u8>("u8", value.into())?.to_le_bytes()),
-            Value::I8(value) => self.scalar(narrowed::<i8>("i8", value.into())?.to_le_bytes()),
-            Value::Raw(pb::RawBytes { data, alignment_bytes }) => match alignment_bytes {
-                0 => self.push(&data, 8),
-                ..=64 if alignment_bytes.is_power_of_two() => {
-                    self.push(&data, alignment_bytes as usize)
+            Value::U64(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::I64(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::F64(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::U32(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::I32(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::F32(value) => builder.push_scalar(value.to_le_bytes()),
+            Value::U16(value) => builder.push_scalar(narrow::<u16>("u16", value)?.to_le_bytes()),
+            Value::I16(value) => builder.push_scalar(narrow::<i16>("i16", value)?.to_le_bytes()),
+            Value::U8(value) => builder.push_scalar(narrow::<u8>("u8", value)?.to_le_bytes()),
+            Value::I8(value) => builder.push_scalar(narrow::<i8>("i8", value)?.to_le_bytes()),
+            Value::Raw(pb::RawBytes { data, alignment_bytes }) => {
+                let alignment = if alignment_bytes == 0 { 8 } else { alignment_bytes };
+                if alignment > 64 || !alignment.is_power_of_two() {
+                    let problem = format_args!("is {alignment}, not a power of two up to 64");
+                    return Err(Error::invalid("alignment_bytes", problem));
                 }
-                _ => Err(Error::invalid(
-                    "alignment_bytes",
-                    format_args!("is {alignment_bytes}, not a power of two up to 64"),
-                )),
-            },
+                builder.push(&data, alignment as usize);
+            }
             Value::Address(address) => {
                 let Place { buffer, offset } = call.place(Some(address), 0, "address")?;
-                check_same_chip(
-                    "the buffer",
-                    buffer.chip(),
-                    "the function",
-                    self.launch.function.chip(),
-                )?;
-                let address = buffer.address() + offset;
-                self.launch.buffers.push(buffer);
-                self.scalar(address.to_le_bytes())
+                check_same_chip("the buffer", buffer.chip(), "the function", self.function.chip())?;
+                builder.push_scalar((buffer.address() + offset).to_le_bytes());
+                self.buffers.push(buffer);
             }
             Value::Special(special) => match pb::SpecialAddress::try_from(special) {
-                Ok(pb::SpecialAddress::Null) => self.scalar([0; 8]),
+                Ok(pb::SpecialAddress::Null) => builder.push_scalar([0; 8]),
                 Ok(pb::SpecialAddress::Sync) => {
-                    self.starts_with_sync_address |= self.launch.call.block.is_empty();
-                    self.scalar(self.launch.function.sync_address.clone()?.to_le_bytes())
+                    builder.push_sync_address(self.function.sync_address.clone()?);
                 }
-                _ => Err(Error::invalid(
-                    "special",
-                    format_args!("is {special}, not SPECIAL_ADDRESS_NULL or SPECIAL_ADDRESS_SYNC"),
-                )),
+                _ => {
+                    let allowed = "SPECIAL_ADDRESS_NULL or SPECIAL_ADDRESS_SYNC";
+                    return Err(Error::not_one_of("special", special, allowed));
+                }
             },
             Value::Tiling(data) if data.is_empty() => {
-                Err(Error::invalid("tiling", "is empty; pass a null address instead"))
+                return Err(Error::invalid("tiling", "is empty; pass a null address instead"));
             }
             Value::Tiling(data) => {
-                self.scalar([0; 8])?;
-                self.tilings.push((self.launch.call.block.len() - 8, data));
-                limits::TILING_ARGUMENTS.check(self.tilings.len())?;
-                limits::TILING_BYTES
-                    .check(self.tilings.iter().map(|(_, data)| data.len()).sum::<usize>())
-                    .map(drop)
+                let (count, bytes) = &mut self.tilings;
+                *count = limits::TILING_ARGUMENTS.check(*count + 1)?;
+                *bytes = limits::TILING_BYTES.check(*bytes + data.len())?;
+                builder.push_inline(&data);
             }
-            Value::WorkspaceBytes(0) => self.scalar([0; 8]),
-            Value::WorkspaceBytes(size) => {
-                let extras = self.launch.extras.get_or_insert_default();
-                extras.workspace_payer = Some(call.peer.clone());
-                let offset = extras.workspace_bytes;
-                // Too much is refused when it is allocated.
-                extras.workspace_bytes = offset
-                    .saturating_add(size)
-                    .checked_next_multiple_of(WORKSPACE_ALIGNMENT)
-                    .unwrap_or(u64::MAX);
-                extras.workspace_pointers.push(self.launch.call.block.len().next_multiple_of(8));
-                self.scalar(offset.to_le_bytes())
-            }
+            Value::WorkspaceBytes(0) => builder.push_scalar([0; 8]),
+            Value::WorkspaceBytes(size) => builder.push_workspace(size),
         }
-    }
-
-    fn scalar<const SIZE: usize>(&mut self, value: [u8; SIZE]) -> Result<()> {
-        self.push(&value, SIZE)
-    }
-
-    fn push(&mut self, bytes: &[u8], alignment: usize) -> Result<()> {
-        let block = &mut self.launch.call.block;
-        let start = block.len().next_multiple_of(alignment);
-        limits::ARGUMENT_BYTES.check(start + bytes.len())?;
-        block.resize(start, 0);
-        block.extend_from_slice(bytes);
-        Ok(())
-    }
-
-    fn finish(self) -> Result<Launch> {
-        let Self { mut launch, tilings, starts_with_sync_address } = self;
-        let (path, call) = (launch.function.path(), &mut launch.call);
-        // The runtime refuses an empty block, even for a kernel that takes nothing.
-        call.block.resize(call.block.len().next_multiple_of(8).max(8), 0);
-        if let Some(most) = path.most_argument_bytes().filter(|&most| call.block.len() > most) {
-            let size = call.block.len();
-            let error = cannot_carry(path, format_args!("{size} bytes of arguments, only {most}"));
-            return Err(error.with("value", size).with("limit", most));
-        }
-        call.runtime_writes_first_word =
-            path == LaunchPath::Config && launch.function.symbol.takes_sync_address;
-        if call.runtime_writes_first_word && !starts_with_sync_address {
-            return Err(cannot_carry(
-                path,
-                "this kernel without SPECIAL_ADDRESS_SYNC as its first argument, which it would insert",
-            ));
-        }
-        for (pointer_at, data) in tilings {
-            let start = call.block.len();
-            call.block.extend_from_slice(&data);
-            call.inline.push(Inline { pointer_at, data: start..call.block.len() });
-            call.block.resize(call.block.len().next_multiple_of(8), 0);
-        }
-        Ok(launch)
+        limits::ARGUMENT_BYTES.check(builder.argument_bytes()).map(drop)
     }
 }
 
-fn narrowed<T: TryFrom<i64>>(field: &str, value: i64) -> Result<T> {
+fn narrow<T: TryFrom<i64>>(field: &str, value: impl Into<i64>) -> Result<T> {
+    let value = value.into();
     T::try_from(value)
         .map_err(|_| Error::invalid(field, format_args!("is {value}, which is out of its range")))
 }
 
-/// With CANN's ids, which are the fields' numbers.
-fn list_attributes(attributes: pb::LaunchAttributes, path: LaunchPath) -> Result<Vec<(u32, u64)>> {
+fn check_attributes(stated: pb::LaunchAttributes) -> Result<LaunchAttributes> {
     let at_most = |field, value: Option<u32>, most: u32| match value {
         Some(value) if value > most => {
-            Err(Error::invalid(field, format_args!("is {value}, not 0 to {most}")))
+            Err(Error::not_one_of(field, value, &format!("0 to {most}")))
         }
-        value => Ok(value.map(u64::from)),
+        value => Ok(value),
     };
-    let values = [
-        at_most("schedule_mode", attributes.schedule_mode, 1)?,
-        attributes.dynamic_ubuf_bytes.map(u64::from),
-        at_most("engine_type", attributes.engine_type, 1)?,
-        attributes.block_dim_offset.map(u64::from),
-        attributes.block_task_prefetch.map(u64::from),
-        attributes.data_dump.map(u64::from),
-        at_most("timeout_seconds", attributes.timeout_seconds, u16::MAX.into())?,
-        attributes.timeout_microseconds,
-        attributes.profiling.map(u64::from),
-    ];
-    let listed: Vec<_> = (1..).zip(values).filter_map(|(id, value)| Some((id, value?))).collect();
-    if listed.is_empty() || path.carries_attributes() {
-        Ok(listed)
-    } else {
-        Err(cannot_carry(path, "launch attributes"))
-    }
-}
-
-fn cannot_carry(path: LaunchPath, what: impl std::fmt::Display) -> Error {
-    let function = path.function();
-    Code::Unimplemented
-        .because(
-            "LAUNCH_PATH",
-            format!("this daemon launches with {function}, which cannot carry {what}"),
-        )
-        .with("cann_function", function)
+    Ok(LaunchAttributes {
+        schedule_mode: at_most("schedule_mode", stated.schedule_mode, 1)?,
+        dynamic_ubuf_bytes: stated.dynamic_ubuf_bytes,
+        engine_type: at_most("engine_type", stated.engine_type, 1)?,
+        block_dim_offset: stated.block_dim_offset,
+        block_task_prefetch: stated.block_task_prefetch,
+        data_dump: stated.data_dump,
+        timeout_seconds: at_most("timeout_seconds", stated.timeout_seconds, u16::MAX.into())?,
+        timeout_microseconds: stated.timeout_microseconds,
+        profiling: stated.profiling,
+    })
 }

@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result};
 use serde_json::json;
 
-use crate::broker::KernelObject;
 use crate::cli::table;
 use crate::limits::{self, Limit};
+use npud_object::KernelObject;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -72,7 +72,7 @@ pub fn run(args: &Args) -> Result<()> {
         npud_acl::Magic::Vector => "vector",
         npud_acl::Magic::Cube => "cube",
     };
-    let describe = |it: &crate::device::Symbol| json!({"name": *it.name, "entry": it.entry, "takes_sync_address": it.takes_sync_address});
+    let describe = |it: &npud_object::Symbol| json!({"name": *it.name, "entry": it.entry, "takes_sync_address": it.takes_sync_address});
     let report = json!({"cores": cores, "sidecar": sidecar.is_some(), "functions": symbols.iter().map(describe).collect::<Vec<_>>()});
     let rows = symbols.iter().map(|it| {
         [

@@ -9,9 +9,9 @@ use npud_acl::{Context, Kernel, LaunchPath, Module};
 
 use super::Args;
 use super::checks::{COPY, HANG, MIXED_COPY};
-use crate::broker::KernelObject;
 use crate::cli::kernels::ObjectFiles;
-use crate::device::Symbol;
+use npud_object::KernelObject;
+use npud_object::Symbol;
 
 pub struct Object {
     pub name: String,
@@ -32,7 +32,7 @@ impl Object {
     /// As in the daemon, the bytes are gone by the time that a kernel is looked up.
     pub fn load(&self, root: &Arc<Context>, path: LaunchPath) -> Result<Arc<Module>> {
         let mut bytes = self.bytes.clone();
-        let module = Module::load(root, &bytes, self.checked.magic, path);
+        let module = unsafe { Module::load(root, &bytes, self.checked.magic, path) };
         std::hint::black_box(&mut bytes).fill(0xFF);
         std::hint::black_box(bytes);
         module.with_context(|| format!("could not load {}", self.name))

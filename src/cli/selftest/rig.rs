@@ -6,7 +6,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, anyhow, bail, ensure};
-use npud_acl::{Acl, Context, Device, DeviceMemory, Pages, Stream, StreamConfig, UserId};
+use npud_acl::{Acl, Context, Device, DeviceMemory, Pages, Stream, StreamConfig, VisibleDeviceId};
 use parking_lot::Mutex;
 use tracing::field::Field;
 use tracing::{Event, Level, Subscriber};
@@ -94,7 +94,7 @@ impl<'a> Rig<'a> {
     }
 
     /// The chip with this physical id, or else the first.
-    pub fn find(&self, wanted: Option<u32>) -> Result<UserId> {
+    pub fn find(&self, wanted: Option<u32>) -> Result<VisibleDeviceId> {
         let (acl, mut known) = (self.acl()?, Vec::new());
         for device in acl.devices()? {
             let id = acl.physical_id(device)?;
@@ -109,7 +109,7 @@ impl<'a> Rig<'a> {
         }
     }
 
-    pub fn chip(&self) -> Result<UserId> {
+    pub fn chip(&self) -> Result<VisibleDeviceId> {
         self.find(self.args.device)
     }
 
@@ -118,7 +118,7 @@ impl<'a> Rig<'a> {
         self.open_chip(self.chip()?)
     }
 
-    pub fn open_chip(&self, chip: UserId) -> Result<Arc<Context>> {
+    pub fn open_chip(&self, chip: VisibleDeviceId) -> Result<Arc<Context>> {
         Ok(Context::new(&Device::open(self.acl()?, chip)?)?)
     }
 

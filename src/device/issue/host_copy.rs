@@ -36,7 +36,7 @@ impl Issuer<'_> {
                 let staged = offset..offset + range.len();
                 queue.read_back(staged, Readback::Into(host, range.start));
             } else {
-                host.stage(range, queue.stream.staging()?, offset)?;
+                host.stage(range, unsafe { queue.stream.staging() }?, offset)?;
                 queue.stream.upload(on_device, offset)?;
             }
             Ok(Step::Advanced)

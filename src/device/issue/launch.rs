@@ -14,7 +14,7 @@ use crate::quota::Payer;
 
 impl Issuer<'_> {
     pub(super) fn launch(&mut self, launch: &mut Launch) -> Result<Step> {
-        let needs_copy = launch.function.path().needs_device_copy(&launch.call);
+        let needs_copy = launch.call.needs_device_copy;
         let equipment = if needs_copy { Equipment::ArgumentMemory } else { Equipment::Bare };
         if let Some(step) = self.prepare(launch, equipment)? {
             return Ok(step);
@@ -38,20 +38,17 @@ impl Issuer<'_> {
     /// The step that must come before the next run, or after the last, if there is one.
     fn prepare(&mut self, launch: &mut Launch, equipment: Equipment) -> Result<Option<Step>> {
         let Some(extras) = &mut launch.extras else { return Ok(None) };
-        if !extras.workspace_pointers.is_empty()
+        if extras.workspace_address == 0
             && let Some(payer) = &extras.workspace_payer
         {
-            let size = extras.workspace_bytes;
+            let size = launch.call.workspace_bytes;
             let Some(workspace) = self.workspace.clone().filter(|workspace| workspace.size >= size)
             else {
                 return self
                     .when_idle(|this| Ok(this.grow_workspace(size, payer.clone())))
                     .map(Some);
             };
-            for at in extras.workspace_pointers.drain(..) {
-                let Some(pointer) = launch.call.block[at..].first_chunk_mut() else { continue };
-                *pointer = (workspace.address() + u64::from_le_bytes(*pointer)).to_le_bytes();
-            }
+            extras.workspace_address = workspace.address();
             launch.buffers.push(workspace);
         }
         if !extras.timed {

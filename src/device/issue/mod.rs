@@ -61,7 +61,8 @@ impl Issuer<'_> {
             Command::Launch(launch) => self.launch(launch),
             Command::Mark(marker) => {
                 // MSPTI's flags for a marker on a stream.
-                let flag = 4 << marker.kind as u64;
+                use npud_acl::Marker::*;
+                let flag = [Instant, Start, End][marker.kind as usize - 1];
                 self.on_queue(|queue| queue.mark(marker.id, flag).map(|()| Step::Issued))
             }
             Command::Write { dst, data } => self.write(dst, data),
@@ -199,7 +200,7 @@ impl Issuer<'_> {
         }
         let range = dst.range(0, data.len() as u64)?;
         self.staged(data.len(), |queue, offset| {
-            queue.stream.staging()?.write(offset, &std::mem::take(data))?;
+            unsafe { queue.stream.staging() }?.write(offset, &std::mem::take(data))?;
             queue.stream.upload(range, offset)?;
             Ok(Step::Issued)
         })

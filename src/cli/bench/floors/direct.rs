@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
 use npud_acl::{
-    Acl, Context, Device, DeviceMemory, Functions, Kernel, KernelCall, LaunchPath, Module, Pages,
-    Stream,
+    Acl, CallBuilder, Context, Device, DeviceMemory, Functions, Kernel, KernelCall, LaunchPath,
+    Module, Pages, Stream,
 };
 
-use crate::broker::KernelObject;
+use npud_object::KernelObject;
 
 const ARGUMENT_BYTES: usize = size_of::<u64>();
 
@@ -51,7 +51,7 @@ impl Direct {
                 format!("it has no function {function:?}; `npud kernels` lists those that it has")
             })?;
         ensure!(!symbol.takes_sync_address, "{function:?} takes the sync address, not just a u64");
-        let module = Module::load(&self.context, object, magic, self.launch_path())?;
+        let module = unsafe { Module::load(&self.context, object, magic, self.launch_path()) }?;
         self.nop = Some(module.kernel(&CString::new(function)?)?);
         Ok(())
     }
@@ -67,14 +67,13 @@ impl Direct {
     /// There is none until a kernel is loaded.
     pub fn launcher(&self) -> Option<Result<Launcher<'_>>> {
         self.nop.as_ref().map(|nop| {
-            let call =
-                KernelCall { blocks: 1, block: vec![0; ARGUMENT_BYTES], ..Default::default() };
-            let (mut stream, staged) = (self.stream()?, nop.path().needs_device_copy(&call));
-            if staged {
+            let call = CallBuilder::new(nop.path(), 1, 1).finish(false)?;
+            let mut stream = self.stream()?;
+            if call.needs_device_copy {
                 stream.allocate_staging(ARGUMENT_BYTES)?;
                 stream.allocate_argument_memory(ARGUMENT_BYTES)?;
             }
-            Ok(Launcher { stream, nop, call, staged })
+            Ok(Launcher { stream, nop, call })
         })
     }
 }
@@ -83,18 +82,13 @@ pub struct Launcher<'a> {
     stream: Stream,
     nop: &'a Kernel,
     call: KernelCall,
-    staged: bool,
 }
 
 impl Launcher<'_> {
     pub fn launch_and_wait(&mut self, launches: usize) -> Result<()> {
         for _ in 0..launches {
-            if self.staged {
-                // Every launch has the same arguments, so they can share one place.
-                self.stream.launch_staged(self.nop, &mut self.call, 0)?;
-            } else {
-                self.stream.launch(self.nop, &mut self.call)?;
-            }
+            // SAFETY: the kernel ignores its argument, and all launches stage the same bytes.
+            unsafe { self.stream.launch(self.nop, &self.call, 0, 0) }?;
         }
         Ok(self.stream.synchronize()?)
     }

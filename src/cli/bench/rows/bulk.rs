@@ -86,7 +86,7 @@ pub async fn local_upload(rig: &Rig) -> Result<Vec<Figures>> {
         host.copy_from_slice(&data);
         through.rate(payload.gigabytes, async { Ok(buffer.write_from(0, &host).await?) }).await?;
         pageable.rate(payload.gigabytes, async { Ok(memory.write(0, &data)?) }).await?;
-        stream.staging()?.write(0, &data)?;
+        unsafe { stream.staging() }?.write(0, &data)?;
         let upload = async {
             stream.upload(memory.range(0, buffer.size())?, 0)?;
             Ok(stream.synchronize()?)
@@ -121,7 +121,7 @@ pub async fn local_download(rig: &Rig) -> Result<Vec<Figures>> {
         };
         pinned.rate(payload.gigabytes, download).await?;
     }
-    check(&stream.staging()?.read(0..payload.size)?, &data)?;
+    check(&unsafe { stream.staging() }?.read(0..payload.size)?, &data)?;
     Ok(beside_the_faster(&through, &pageable, &pinned))
 }
 

@@ -174,8 +174,13 @@ fn profiler(rig: &Rig) -> Result<String> {
     let (root, folder) = (rig.open()?, rig.folder.join("profile"));
     fs::create_dir(&folder)?;
     let path = CString::new(folder.as_os_str().as_bytes())?;
-    let mut profiler =
-        Profiler::start(&root, &path, &[rig.chip()?], NO_METRICS, TASK_TIME).optional()?;
+    let mut profiler = Profiler::start(
+        &root,
+        &path,
+        &[rig.chip()?],
+        npud_acl::ProfilerConfig { metrics: NO_METRICS, data: TASK_TIME },
+    )
+    .optional()?;
     works(&root)?;
     profiler.stop()?;
     ensure!(fs::read_dir(&folder)?.next().is_some(), "it wrote no file");

@@ -9,8 +9,6 @@ use npud_acl::{Context, DeviceMemory, Event, EventKind, Pages, Stream, StreamCon
 use super::kernels::Loaded;
 use super::{COPY, Check, HANG, Need, check, chips};
 use crate::cli::selftest::rig::*;
-use crate::device::{MOST_TASKS, means_a_lost_chip, probe};
-use crate::error::Error;
 
 const TO_FAULT: &[Need] = &[Need::Consent, Need::Function(COPY)];
 
@@ -85,11 +83,11 @@ fn hung(rig: &Rig) -> Result<String> {
     let (hang, word) =
         (Loaded::by_best_path(rig, &root, HANG)?, holding(&root, &[0; 64], Pages::Any)?);
     let mut stream = stream(&root)?;
-    stream.staging()?.write(0, &[1; 64])?;
-    hang.launch(&mut stream, &mut hang.call(&[0]), 0)?;
+    unsafe { stream.staging() }?.write(0, &[1; 64])?;
+    hang.launch(&mut stream, &hang.call(&[0])?, 0)?;
     // A call that waits for the kernel never returns, which fails the check as hung.
     let mut meanwhile = || {
-        (0..MOST_TASKS).try_for_each(|_| stream.upload(word.range(0, 64)?, 0))?;
+        (0..npud_acl::Stream::MOST_TASKS).try_for_each(|_| stream.upload(word.range(0, 64)?, 0))?;
         chips::works(&root).context("while the kernel hung")?;
         std::thread::sleep(SETTLING_TIME);
         ensure!(!stream.poll()?, "{HANG} ended by itself");
@@ -126,8 +124,8 @@ impl Fault {
             Err(error) if error.is_unsupported() => None,
             marker => Some(marker?),
         };
-        stream.staging()?.write(4096, &[1; 64])?;
-        copy.launch(&mut stream, &mut copy.call(&[0, witness.address(), 64]), 0)?;
+        unsafe { stream.staging() }?.write(4096, &[1; 64])?;
+        copy.launch(&mut stream, &copy.call(&[0, witness.address(), 64])?, 0)?;
         // A stream that has stopped already takes no more.
         let mut refusals = Vec::from_iter(stream.upload(witness.range(0, 64)?, 4096).err());
         let marker = marker
@@ -139,8 +137,8 @@ impl Fault {
         let Err(fault) = drain(&mut self.stream) else {
             bail!("a kernel wrote to the null address, and its stream reports success");
         };
-        let error = Error::fault(fault.clone());
-        ensure!(error.reason() == "DEVICE_FAULT", "npud takes it for {}: {error}", error.reason());
+        ensure!(!fault.is_lost_device(), "npud takes it for DEVICE_UNAVAILABLE: {fault}");
+        ensure!(!fault.is_kernel_timeout(), "npud takes it for KERNEL_TIMEOUT: {fault}");
         match self.refusals.iter().find(|refusal| refusal.code() != fault.code()) {
             Some(other) => {
                 bail!("a call behind the fault has another code than the fault: {other}")
@@ -192,7 +190,7 @@ fn isolated(rig: &Rig) -> Result<String> {
     fault.wait()?;
     let mut others_work = || {
         dst.fill(0, 64, 0)?;
-        copy.launch(&mut older, &mut copy.call(&[dst.address(), src.address(), 64]), 0)?;
+        copy.launch(&mut older, &copy.call(&[dst.address(), src.address(), 64])?, 0)?;
         drain(&mut older)?;
         holds("a kernel's output on an older stream", &dst, &data)?;
         chips::works(&root)
@@ -220,12 +218,12 @@ fn siblings(rig: &Rig) -> Result<String> {
 
 fn lost(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
-    probe(&root)?;
+    root.probe()?;
     let (chip, time) = (rig.acl()?.physical_id(rig.chip()?)?, rig.args.timeout);
     let (start, shown) = (Instant::now(), humantime::format_duration(time));
     eprintln!("Take chip {chip} away now. You have {shown}.");
     let error = loop {
-        if let Err(error) = root.memory_info().map_err(Error::from).and_then(|_| probe(&root)) {
+        if let Err(error) = root.memory_info().and_then(|_| root.probe()) {
             break error;
         }
         ensure!(
@@ -235,6 +233,6 @@ fn lost(rig: &Rig) -> Result<String> {
         std::thread::sleep(SETTLING_TIME);
     };
     rig.tolerate_failed_releases();
-    ensure!(means_a_lost_chip(&error), "npud would not take the chip for lost: {error}");
+    ensure!(error.is_lost_device(), "npud would not take the chip for lost: {error}");
     Ok(error.to_string())
 }

@@ -3,12 +3,12 @@
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result, ensure};
-use npud_acl::{Context, Inline, Kernel, KernelCall, LaunchPath, Pages, Stream};
+use npud_acl::{CallBuilder, Context, Kernel, KernelCall, LaunchPath, Pages, Stream};
 
 use super::{COPY, Check, MIXED_COPY, Need, check};
-use crate::broker::KernelObject;
 use crate::cli::selftest::objects::{Objects, kernel_of};
 use crate::cli::selftest::rig::*;
+use npud_object::KernelObject;
 
 const fn launch_check(
     name: &'static str,
@@ -73,28 +73,26 @@ impl Loaded {
         Self::new(rig, root, name, LaunchPath::best(root.acl().functions()))
     }
 
-    pub fn call(&self, arguments: &[u64]) -> KernelCall {
-        let words = self.sync_address.iter().chain(arguments);
-        KernelCall {
-            blocks: 1,
-            block: words.flat_map(|word| word.to_le_bytes()).collect(),
-            runtime_writes_first_word: self.sync_address.is_some()
-                && self.kernel.path() == LaunchPath::Config,
-            ..KernelCall::default()
-        }
+    fn builder(&self) -> CallBuilder {
+        let mut builder = CallBuilder::new(self.kernel.path(), 1, 4);
+        self.sync_address.inspect(|&address| builder.push_sync_address(address));
+        builder
     }
 
-    /// Launches that are queued together each need a `slot` of their own. The call is wiped
-    /// afterwards, so a library that has not copied it runs the kernel on zeros.
-    pub fn launch(&self, stream: &mut Stream, call: &mut KernelCall, slot: usize) -> Result<()> {
-        if self.kernel.path().needs_device_copy(call) {
+    pub fn call(&self, arguments: &[u64]) -> Result<KernelCall> {
+        let mut builder = self.builder();
+        arguments.iter().for_each(|word| builder.push_scalar(word.to_le_bytes()));
+        Ok(builder.finish(self.sync_address.is_some())?)
+    }
+
+    /// Launches that are queued together each need their own `slot`. The stream clears the block
+    /// afterwards, so a library that has not copied the block runs the kernel on zeros.
+    pub fn launch(&self, stream: &mut Stream, call: &KernelCall, slot: usize) -> Result<()> {
+        if call.needs_device_copy {
             stream.allocate_argument_memory(STAGING_BYTES)?;
-            stream.launch_staged(&self.kernel, call, slot * 1024)
-        } else {
-            stream.launch(&self.kernel, call)
-        }?;
-        std::hint::black_box(&mut call.block).fill(0);
-        Ok(())
+        }
+        // SAFETY: the operator chose the kernel, and each check keeps it until its stream has ended.
+        Ok(unsafe { stream.launch(&self.kernel, call, 0, slot * 1024) }?)
     }
 }
 
@@ -141,17 +139,16 @@ fn copy_twice(root: &Arc<Context>, copy: &Loaded) -> Result<()> {
     let (src, dst) =
         (holding(root, &stored, Pages::Any)?, holding(root, &[0; 3 * SIZE], Pages::Any)?);
     let (backlog, size) = (Backlog::new(root)?, SIZE as u64);
-    let (mut calls, mut stream) = (Vec::new(), stream(root)?);
+    let mut stream = stream(root)?;
     backlog.outrun("the launches", &mut stream, |stream| {
-        let mut plain = copy.call(&[dst.address(), src.address(), size]);
-        let mut with_data = copy.call(&[dst.address() + size, 0, size]);
-        let end = with_data.block.len();
-        with_data.block.extend(&carried);
-        with_data.inline.push(Inline { pointer_at: end - 16, data: end..end + SIZE });
+        let plain = copy.call(&[dst.address(), src.address(), size])?;
+        let mut with_data = copy.builder();
+        with_data.push_scalar((dst.address() + size).to_le_bytes());
+        with_data.push_inline(&carried);
+        with_data.push_scalar(size.to_le_bytes());
         stream.fill(dst.range(0, 2 * size)?, 0)?;
-        copy.launch(stream, &mut plain, 0)?;
-        copy.launch(stream, &mut with_data, 1)?;
-        calls.extend([plain, with_data]);
+        copy.launch(stream, &plain, 0)?;
+        copy.launch(stream, &with_data.finish(copy.sync_address.is_some())?, 1)?;
         Ok(())
     })?;
     holds("the kernels' output", &dst, &[stored, carried, vec![0; SIZE]].concat())

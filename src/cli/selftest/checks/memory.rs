@@ -9,7 +9,6 @@ use npud_acl::{DeviceMemory, Pages};
 use super::{Check, Need, check, chips};
 use crate::cli::selftest::rig::*;
 use crate::cli::table;
-use crate::error::{Code, Error};
 
 pub const CHECKS: &[Check] = &[
     check("copies", "Synchronous copies and fills work at any offset, from any thread.", copies),
@@ -90,7 +89,7 @@ fn untorn_word(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     let word = holding(&root, &VALUES[0], Pages::Any)?;
     let mut stream = stream(&root)?;
-    stream.staging()?.write(0, VALUES.as_flattened())?;
+    unsafe { stream.staging() }?.write(0, VALUES.as_flattened())?;
     let is_over = AtomicBool::new(false);
     let watch = || {
         let (mut reads, mut changes, mut last) = (0_u64, 0_u64, VALUES[0].to_vec());
@@ -121,10 +120,10 @@ fn out_of_memory(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     let size = root.memory_info().optional()?.total_bytes + (1 << 30);
     for pages in [Pages::Any, Pages::Whole] {
-        let Err(error) = DeviceMemory::allocate(&root, size, pages).map_err(Error::from) else {
+        let Err(error) = DeviceMemory::allocate(&root, size, pages) else {
             bail!("it allocated {}, which is more than the chip has", table::size(size));
         };
-        ensure!(error.code() == Code::ResourceExhausted, "the refusal has another code: {error}");
+        ensure!(error.is_out_of_resources(), "the refusal has another code: {error}");
     }
     chips::works(&root).map(|()| String::new())
 }

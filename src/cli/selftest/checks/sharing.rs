@@ -128,7 +128,7 @@ fn streams(rig: &Rig) -> Result<String> {
     let borrowed = Borrowed::new(rig)?;
     let Borrowed { memory, root, .. } = &borrowed;
     let (own, mut stream) = (holding(root, &[0; SIZE], Pages::Any)?, stream(root)?);
-    stream.staging()?.write(0, &[0xC3; 64])?;
+    unsafe { stream.staging() }?.write(0, &[0xC3; 64])?;
     stream.upload(memory.range(0, 64)?, 0)?;
     stream.copy(own.range(0, SIZE as u64)?, memory.range(0, SIZE as u64)?)?;
     drain(&mut stream)?;
@@ -171,7 +171,7 @@ fn new_name(rig: &Rig) -> Result<String> {
 fn unmap(rig: &Rig) -> Result<String> {
     let mut offer = Offer::accepted(rig)?;
     offer.export.destroy()?;
-    let is_relied_on = crate::device::unmaps_importers(&rig.acl()?.soc_name().unwrap_or_default());
+    let is_relied_on = npud_acl::unmaps_importers(&rig.acl()?.soc_name().unwrap_or_default());
     match offer.second.try_ask::<Vec<u8>>(Request::Read { size: SIZE })? {
         Ok(_) if is_relied_on => bail!("the importer can still read the memory"),
         Ok(_) => unsupported("the importer keeps its mapping, as npud expects of this chip"),

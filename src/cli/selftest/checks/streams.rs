@@ -61,19 +61,19 @@ fn order(rig: &Rig) -> Result<String> {
     let [first, second] = [(); 2].map(|()| holding(&root, &[0; SIZE], Pages::Any));
     let (first, second, data) = (first?, second?, pattern(1, 1001));
     let mut stream = stream(&root)?;
-    stream.staging()?.write(0, &data)?;
+    unsafe { stream.staging() }?.write(0, &data)?;
     stream.upload(first.range(3, 1001)?, 0)?;
     stream.fill(first.range(501, 7)?, 0xC3)?;
     stream.copy(second.range(64, 1027)?, first.range(0, 1027)?)?;
     stream.fill(first.range(0, 2048)?, 0x3C)?;
-    match stream.mark(1, 0) {
+    match stream.mark(1, npud_acl::Marker::Instant) {
         Err(error) if error.is_unsupported() => {}
         marked => marked?,
     }
     stream.download(SIZE, second.range(67, 1001)?)?;
     drain(&mut stream)?;
     let expected = [&data[..498], &[0xC3; 7], &data[505..]].concat();
-    same("the download", &stream.staging()?.read(SIZE..SIZE + 1001)?, &expected)?;
+    same("the download", &unsafe { stream.staging() }?.read(SIZE..SIZE + 1001)?, &expected)?;
     holds("the last fill", &first, &[[0x3C; 2048], [0; 2048]].concat()).map(|()| String::new())
 }
 
@@ -94,16 +94,17 @@ fn pinned(rig: &Rig) -> Result<String> {
     let (root, data) = (rig.open()?, pattern(1, SIZE));
     let (memory, backlog) = (holding(&root, &[0; SIZE], Pages::Any)?, Backlog::new(&root)?);
     let (mut stream, whole) = (stream(&root)?, memory.range(0, SIZE as u64)?);
-    stream.staging()?.write(0, &data)?;
+    unsafe { stream.staging() }?.write(0, &data)?;
     backlog.outrun("the copies", &mut stream, |stream| {
         stream.upload(whole, 0)?;
         Ok(stream.download(SIZE, whole)?)
     })?;
-    same("up and down", &stream.staging()?.read(SIZE..2 * SIZE)?, &data).map(|()| String::new())
+    same("up and down", &unsafe { stream.staging() }?.read(SIZE..2 * SIZE)?, &data)
+        .map(|()| String::new())
 }
 
 fn registered(rig: &Rig) -> Result<String> {
-    if !*crate::device::KERNEL_CAN_REGISTER {
+    if !*npud_acl::KERNEL_CAN_REGISTER {
         return unsupported(
             "CANN's manual forbids it on Linux 5.10 and older, so copies are staged",
         );
@@ -111,15 +112,15 @@ fn registered(rig: &Rig) -> Result<String> {
     let (root, data) = (rig.open()?, pattern(1, SIZE));
     let file = rustix::fs::memfd_create("npud-selftest", rustix::fs::MemfdFlags::CLOEXEC)?;
     rustix::fs::ftruncate(&file, STAGING_BYTES as u64)?;
-    let mut host = SharedMemory::new(MmapRaw::map_raw(&file)?);
+    let mut host = unsafe { SharedMemory::new(MmapRaw::map_raw(&file)?) };
     // The daemon stages its copies after any refusal.
     host.register(&root).or_else(unsupported)?;
     let (memory, backlog) = (holding(&root, &[0; SIZE], Pages::Any)?, Backlog::new(&root)?);
     let (mut stream, whole) = (stream(&root)?, memory.range(0, SIZE as u64)?);
     host.write(1, &data)?;
     backlog.outrun("the copies", &mut stream, |stream| {
-        stream.upload_shared(whole, &host, 1)?;
-        Ok(stream.download_shared(&host, 2 * SIZE + 3, whole)?)
+        unsafe { stream.upload_shared(whole, &host, 1) }?;
+        Ok(unsafe { stream.download_shared(&host, 2 * SIZE + 3, whole) }?)
     })?;
     same("up and down", &host.read(2 * SIZE + 3..3 * SIZE + 3)?, &data).map(|()| String::new())
 }

@@ -1,6 +1,6 @@
 //! Naming device memory for other processes, and opening such names.
 //!
-//! Today's `aclrtIpcMem*` calls and CANN 8.1's `rtIpc*` calls work on the same driver objects.
+//! The current `aclrtIpcMem*` calls and CANN 8.1's `rtIpc*` calls work on the same driver objects.
 
 use std::ffi::{CStr, CString};
 use std::sync::Arc;
@@ -8,10 +8,10 @@ use std::{fmt, ptr};
 
 use crate::error::{OrIfMissing, report_release};
 use crate::functions::{Raw, ServerPid};
-use crate::memory::Origin;
+use crate::memory::device::Origin;
 use crate::{Acl, Context, DeviceMemory, Error, Result, code};
 
-/// The least that the driver accepts, the closing NUL included.
+/// The smallest name buffer that the driver accepts, including the closing NUL.
 const NAME_BUFFER: usize = 65;
 /// No flag: an export keeps its whitelist, and an import stays on its own device.
 const NO_FLAGS: u64 = 0;
@@ -68,7 +68,7 @@ impl fmt::Debug for IpcName {
 }
 
 /// A name for memory of this process. Dropping it destroys the name, and on most chips unmaps
-/// every importer. It keeps the memory, which must outlive its name.
+/// every importer. It keeps the memory allocated, because memory must outlive its name.
 pub struct Export {
     memory: Arc<DeviceMemory>,
     name: IpcName,
@@ -100,7 +100,7 @@ impl Export {
         &self.name
     }
 
-    /// Lets a process of this host open the name. That cannot be taken back.
+    /// Lets a process of this host open the name. Only destroying the name undoes this.
     pub fn allow(&self, bare_tgid: u32) -> Result<()> {
         let (acl, name) = (self.memory.context.enter()?, self.name.padded());
         let mut tgid = real_tgid(bare_tgid)?;
@@ -128,7 +128,7 @@ impl Export {
         .map_err(|error| self.name.redact(error))
     }
 
-    /// Destroys the name. After a failure it is still there, and this can be tried again.
+    /// Destroys the name. After a failure the name still exists, and the call can be repeated.
     pub fn destroy(&mut self) -> Result<()> {
         if self.destroyed {
             return Ok(());
@@ -157,6 +157,11 @@ impl Drop for Export {
     }
 }
 
+/// Whether destroying an IPC name is known to unmap its importers. A 950 keeps their mappings.
+pub fn unmaps_importers(soc_name: &str) -> bool {
+    soc_name.starts_with("Ascend910")
+}
+
 /// 0 is "not visible from here", and 0xFFFFFFFF is the driver's "unknown".
 fn real_tgid(bare_tgid: u32) -> Result<i32> {
     i32::try_from(bare_tgid)
@@ -166,8 +171,8 @@ fn real_tgid(bare_tgid: u32) -> Result<i32> {
 }
 
 impl DeviceMemory {
-    /// Opens another process's name on the context's device. The driver tells no size: `size`
-    /// is the exporter's word, which [`mapped_size`](Self::mapped_size) may be able to check.
+    /// Opens another process's name on the context's device. The driver reports no size, so `size`
+    /// is what the exporter states. [`mapped_size`](Self::mapped_size) may be able to check it.
     pub fn import(context: &Arc<Context>, name: &IpcName, size: u64) -> Result<Self> {
         let (acl, padded) = (context.enter()?, name.padded());
         let mut address = ptr::null_mut();

@@ -7,19 +7,20 @@ use std::sync::Arc;
 
 use crate::error::OrIfMissing;
 use crate::functions::{Handle, Raw};
-use crate::{Context, Error, IpcName, Result, UserId};
+use crate::{Context, Error, IpcName, Result, VisibleDeviceId};
 
 pub(crate) const HOST_TO_DEVICE: u32 = 1;
 pub(crate) const DEVICE_TO_HOST: u32 = 2;
 pub(crate) const DEVICE_TO_DEVICE: u32 = 3;
 
 const NORMAL_PAGE: u64 = 4 << 10;
-const HUGE_PAGE: u64 = 2 << 20;
+/// CANN uses whole pages of this size for an allocation of more than half a page.
+pub const HUGE_PAGE: u64 = 2 << 20;
 
 const HUGE_FIRST: u32 = 0;
 const HUGE_ONLY: u32 = 1;
 const NORMAL_ONLY: u32 = 2;
-/// Added to a policy, it gives the form that peers can reach on a 310P.
+/// On a 310P, adding this to a policy gives memory that peer chips can reach.
 const P2P: u32 = 3;
 
 pub(crate) const OUT_OF_BOUNDS: Error = Error::Unusable("the range lies outside its memory");
@@ -27,9 +28,9 @@ pub(crate) const OUT_OF_BOUNDS: Error = Error::Unusable("the range lies outside 
 /// How an allocation sits in the device's pages.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Pages {
-    /// It may share a page with others.
+    /// The allocation may share a page with others.
     Any,
-    /// It has whole pages to itself, as sharing needs: an importer maps whole pages.
+    /// The allocation has its own pages. Sharing needs this, because an importer maps whole pages.
     Whole,
 }
 
@@ -88,7 +89,7 @@ impl DeviceMemory {
         let output = &raw mut base;
         // SAFETY: the output is a live local.
         unsafe {
-            // Kernels may rely on aclrtMalloc's 32 spare bytes; whole pages cannot afford them.
+            // Kernels may rely on aclrtMalloc's 32 spare bytes; for whole pages, they would cost a page.
             if policy % P2P == HUGE_FIRST {
                 call!(acl, aclrtMalloc(output, bytes, policy))
             } else {
@@ -123,12 +124,11 @@ impl DeviceMemory {
         self.size
     }
 
-    /// Its chip, as this process numbers them.
-    pub fn user_id(&self) -> UserId {
+    pub fn visible_id(&self) -> VisibleDeviceId {
         self.context.device().id
     }
 
-    /// On the simulator, where the host can reach these bytes for as long as `self` lives.
+    /// On the simulator, returns a host address of these bytes, which is valid while `self` lives.
     pub fn host_view(&self) -> Result<Option<usize>> {
         let (acl, mut view) = (self.context.enter()?, ptr::null_mut());
         if !acl.is_simulated() {

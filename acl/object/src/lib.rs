@@ -11,13 +11,13 @@ use object::elf::{self, FileHeader64};
 use object::read::elf::{FileHeader, SectionHeader, SectionTable, Sym};
 use sha2::{Digest, Sha256};
 
-use super::fields::quoted;
-use crate::device::Symbol;
-use crate::error::{Code, Error, Result};
-use crate::limits;
+pub const MAX_OBJECT_BYTES: usize = 256 << 20;
+pub const MAX_SECTIONS: usize = 16_384;
+pub const MAX_FUNCTIONS: usize = 4096;
+pub const MAX_SYMBOL_BYTES: usize = 512;
 
 const ASCEND_MACHINE: u16 = 0x1029;
-/// The cube and vector halves of one function.
+/// These suffixes mark the cube half and the vector half of one function.
 const MIX_MARKS: [&str; 2] = ["_mix_aic", "_mix_aiv"];
 /// The `e_flags` seen on A2 and A3 objects that have no cube code.
 const VECTOR_FLAGS: u32 = 0x93_0000;
@@ -32,6 +32,30 @@ const SYNC_ADDRESS_AT_LOAD: (u16, u32) = (4, 2);
 
 type Sections<'a> = SectionTable<'a, FileHeader64<LE>>;
 
+pub type Result<T> = std::result::Result<T, Error>;
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the kernel object is empty")]
+    Empty,
+    #[error("not an Ascend kernel object: {0}")]
+    BadObject(String),
+    #[error("the sidecar {0}")]
+    BadSidecar(String),
+    #[error("{value} is over the limit of {most} {what}")]
+    OverLimit { value: usize, most: usize, what: &'static str },
+}
+
+/// A function, as its object describes it.
+pub struct Symbol {
+    /// The name by which CANN looks the function up.
+    pub name: Arc<str>,
+    pub entry: u64,
+    /// The function mixes cube and vector code or synchronizes cores, and the loader does not
+    /// write the sync address into the object.
+    pub takes_sync_address: bool,
+}
+
 pub struct KernelObject {
     pub magic: Magic,
     pub symbols: Vec<Symbol>,
@@ -44,14 +68,27 @@ struct Sidecar {
 }
 
 fn bad_object(problem: impl Display) -> Error {
-    Code::InvalidArgument
-        .because("BAD_KERNEL_OBJECT", format!("not an Ascend kernel object: {problem}"))
+    Error::BadObject(problem.to_string())
+}
+
+fn check_limit(most: usize, what: &'static str, value: usize) -> Result<()> {
+    if value <= most { Ok(()) } else { Err(Error::OverLimit { value, most, what }) }
+}
+
+fn check_name_length(length: usize) -> Result<()> {
+    check_limit(MAX_SYMBOL_BYTES, "bytes in a function's name", length)
+}
+
+/// Quotes untrusted text for a message, with escapes, and cuts it short.
+pub fn quoted(text: &str) -> String {
+    let start: String = text.chars().take(120).collect();
+    format!("{start:?}{}", if start.len() < text.len() { "..." } else { "" })
 }
 
 impl KernelObject {
     pub fn check(object: &[u8], sidecar: &str) -> Result<Self> {
         if object.is_empty() {
-            return Err(Error::missing("binary"));
+            return Err(Error::Empty);
         }
         let header =
             FileHeader64::<LE>::parse(object).ok().filter(|header| header.is_little_endian());
@@ -64,14 +101,14 @@ impl KernelObject {
             )));
         }
         let sections = header.sections(LE, object).map_err(bad_object)?;
-        limits::MODULE_SECTIONS.check(sections.len())?;
+        check_limit(MAX_SECTIONS, "sections in a kernel object", sections.len())?;
         let (mut metadata, mut is_synced_at_load) = (HashMap::new(), false);
         for section in sections.iter() {
             let (name, data) = (
                 sections.section_name(LE, section).map_err(bad_object)?,
                 section.data(LE, object).map_err(bad_object)?,
             );
-            limits::SYMBOL_BYTES.check(name.len().saturating_sub(META_PREFIX.len()))?;
+            check_name_length(name.len().saturating_sub(META_PREFIX.len()))?;
             metadata.extend(name.strip_prefix(META_PREFIX).map(|symbol| (symbol, Meta(data))));
             is_synced_at_load |= name == OBJECT_META && Meta(data).has(SYNC_ADDRESS_AT_LOAD);
         }
@@ -82,7 +119,7 @@ impl KernelObject {
 
         let (mut seen, mut symbols, mut any_mixed) = (HashMap::new(), Vec::new(), false);
         for &symbol in &names {
-            // CANN takes the mark out wherever in the name it stands.
+            // CANN removes the mark from any position in the name.
             let around_mark = MIX_MARKS.iter().find_map(|mark| symbol.rsplit_once(mark));
             let name: Arc<str> =
                 around_mark.map_or(symbol.into(), |(head, tail)| [head, tail].concat().into());
@@ -96,7 +133,7 @@ impl KernelObject {
             // Code for the cube or the vector cores alone is not mixed, whatever its name.
             let is_mixed =
                 around_mark.is_some() && !matches!(meta.kernel_type(), Some(2 | 3 | 6 | 7));
-            // Two halves differ in nothing but the mark.
+            // The two halves of a function differ only in the mark.
             if let Some((other, its_parts)) = seen.insert(name.clone(), (symbol, around_mark)) {
                 if its_parts != around_mark {
                     return Err(bad_object(format_args!(
@@ -131,14 +168,14 @@ impl KernelObject {
     }
 }
 
-/// At least one.
+/// Returns at least one name.
 fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<Vec<&'a str>> {
     let table = sections.symbols(LE, object, elf::SHT_SYMTAB).map_err(bad_object)?;
     let mut names = Vec::new();
     for symbol in table.iter() {
         let name = table.symbol_name(LE, symbol).map_err(bad_object)?;
-        // Checked for all symbols, which could otherwise each make a scan of one huge name.
-        limits::SYMBOL_BYTES.check(name.len())?;
+        // Check all symbols. Otherwise each of them could cause a scan of the same huge name.
+        check_name_length(name.len())?;
         let is_kernel = symbol.st_type() == elf::STT_FUNC
             && symbol.st_bind() == elf::STB_GLOBAL
             && symbol.st_visibility() != elf::STV_HIDDEN
@@ -148,21 +185,21 @@ fn function_symbols<'a>(sections: &Sections<'a>, object: &'a [u8]) -> Result<Vec
             names.push(
                 str::from_utf8(name).map_err(|_| bad_object("a function's name is not UTF-8"))?,
             );
-            limits::MODULE_FUNCTIONS.check(names.len())?;
+            check_limit(MAX_FUNCTIONS, "functions in one module", names.len())?;
         }
     }
     if names.is_empty() { Err(bad_object("it has no global function")) } else { Ok(names) }
 }
 
 fn bad_sidecar(problem: impl Display) -> Error {
-    Code::InvalidArgument.because("BAD_SIDECAR", format!("the sidecar {problem}"))
+    Error::BadSidecar(problem.to_string())
 }
 
 impl Sidecar {
     fn parse(text: &str) -> Result<Self> {
         match text.trim_start_matches('\u{feff}').trim() {
             "" => Ok(Self::default()),
-            // serde would take a list for the fields in their order.
+            // serde would accept a JSON array as the fields in their order.
             text if !text.starts_with('{') => Err(bad_sidecar("is not a kernel's JSON object")),
             text => serde_json::from_str(text).map_err(|error| {
                 bad_sidecar(format_args!("is not a kernel's JSON: {}", quoted(&error.to_string())))
@@ -219,7 +256,7 @@ impl Meta<'_> {
             records = rest;
             Some((u16::from_le_bytes([type_low, type_high]), value))
         };
-        // Real ones have a few. The bound keeps a huge section from being walked for each function.
+        // Real sections have a few records. The bound prevents a long scan for each function.
         std::iter::from_fn(next).take(256)
     }
 
@@ -239,7 +276,7 @@ impl Meta<'_> {
         self.record(CROSS_CORE_SYNC_RECORD).is_some_and(|value| value.first() == Some(&1))
     }
 
-    /// A flag and padding come before it.
+    /// In its record, the entry follows a flag and padding.
     fn entry(&self) -> Option<u64> {
         self.record(ENTRY_RECORD)?.get(4..)?.first_chunk().copied().map(u64::from_le_bytes)
     }
@@ -273,7 +310,7 @@ mod tests {
     #[test]
     fn half_of_a_function_with_no_name_is_refused() {
         let checked = KernelObject::check(&npud_sim::kernel_object_naming(&["_mix_aic"]), "");
-        assert_eq!(checked.err().unwrap().reason(), "BAD_KERNEL_OBJECT");
+        assert!(matches!(checked, Err(Error::BadObject(_))));
     }
 
     #[test]
@@ -289,7 +326,7 @@ mod tests {
     #[test]
     fn a_sidecar_that_is_a_list_is_refused() {
         let checked = KernelObject::check(&npud_sim::kernel_object(), "[null, null]");
-        assert_eq!(checked.err().unwrap().reason(), "BAD_SIDECAR");
+        assert!(matches!(checked, Err(Error::BadSidecar(_))));
     }
 
     #[test]

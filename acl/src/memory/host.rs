@@ -3,25 +3,35 @@
 
 use std::ops::Range;
 use std::ptr;
-use std::sync::Arc;
+use std::sync::{Arc, LazyLock, Mutex};
 
 use memmap2::MmapRaw;
 
 use crate::functions::Raw;
-use crate::memory::OUT_OF_BOUNDS;
+use crate::memory::device::OUT_OF_BOUNDS;
 use crate::{Context, Result};
 
 const MAPPED: u32 = 0;
 
-/// Initialised bytes, which their owner keeps mapped.
-pub(crate) struct HostBytes {
+/// CANN's manual forbids `aclrtHostRegister` on Linux 5.10 and older.
+pub static KERNEL_CAN_REGISTER: LazyLock<bool> =
+    LazyLock::new(|| is_after_5_10(&rustix::system::uname().release().to_string_lossy()));
+
+fn is_after_5_10(release: &str) -> bool {
+    let mut numbers = release.split(|c: char| !c.is_ascii_digit()).map(|part| part.parse().ok());
+    (numbers.next().flatten(), numbers.next().flatten()) > (Some(5_u32), Some(10))
+}
+
+/// Initialised bytes, which their owner keeps mapped. The owner also prevents concurrent access:
+/// see [`Stream::staging`](crate::Stream::staging) and [`SharedMemory`].
+pub struct HostBytes {
     start: Raw,
     size: usize,
 }
 
 impl HostBytes {
     /// The address of `size` bytes from `offset` on.
-    pub fn at(&self, offset: usize, size: usize) -> Result<*mut u8> {
+    pub(crate) fn at(&self, offset: usize, size: usize) -> Result<*mut u8> {
         if offset.checked_add(size).is_none_or(|end| end > self.size) {
             return Err(OUT_OF_BOUNDS);
         }
@@ -32,7 +42,7 @@ impl HostBytes {
         self.at(range.start, range.end.checked_sub(range.start).ok_or(OUT_OF_BOUNDS)?)
     }
 
-    fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
+    pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
         let (src, mut data) = (self.start_of(&range)?, Vec::with_capacity(range.len()));
         // SAFETY: the range was checked and is initialised, and `data` has room for it.
         unsafe {
@@ -42,7 +52,7 @@ impl HostBytes {
         Ok(data)
     }
 
-    fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
+    pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
         let dst = self.at(offset, data.len())?;
         // SAFETY: the range was checked, and no reference into it exists.
         unsafe { dst.copy_from_nonoverlapping(data.as_ptr(), data.len()) };
@@ -58,7 +68,7 @@ impl HostBytes {
 }
 
 /// Page-locked memory, the only kind that a stream copies without blocking.
-pub struct PinnedMemory {
+pub(crate) struct PinnedMemory {
     context: Arc<Context>,
     pub(crate) bytes: HostBytes,
 }
@@ -73,14 +83,6 @@ impl PinnedMemory {
         unsafe { address.cast::<u8>().write_bytes(0, size) };
         Ok(Self { context: context.clone(), bytes: HostBytes { start: Raw(address), size } })
     }
-
-    pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        self.bytes.read(range)
-    }
-
-    pub fn write(&mut self, offset: usize, data: &[u8]) -> Result<()> {
-        self.bytes.write(offset, data)
-    }
 }
 
 impl Drop for PinnedMemory {
@@ -90,22 +92,27 @@ impl Drop for PinnedMemory {
     }
 }
 
-/// A mapping that another process has too.
+/// A mapping that is shared with another process.
 pub struct SharedMemory {
     pub(crate) bytes: HostBytes,
-    /// Absent only during the drop.
+    /// Held for each copy, so that two threads of this process never race on the bytes.
+    copying: Mutex<()>,
+    /// This is `None` only during the drop.
     mapping: Option<MmapRaw>,
     registered_in: Option<Arc<Context>>,
 }
 
 impl SharedMemory {
-    pub fn new(mapping: MmapRaw) -> Self {
+    /// # Safety
+    ///
+    /// The mapping must be readable and writable, and nothing may shrink its file.
+    pub unsafe fn new(mapping: MmapRaw) -> Self {
         let bytes = HostBytes { start: Raw(mapping.as_mut_ptr().cast()), size: mapping.len() };
-        Self { bytes, mapping: Some(mapping), registered_in: None }
+        Self { bytes, copying: Mutex::new(()), mapping: Some(mapping), registered_in: None }
     }
 
-    /// Pins it, so that the context's device can copy it with no staging. Slow. On Linux 5.10 and
-    /// older, CANN's manual forbids this.
+    /// Pins the memory, so that the context's device can copy it with no staging. This is slow.
+    /// Check [`KERNEL_CAN_REGISTER`] first.
     pub fn register(&mut self, context: &Arc<Context>) -> Result<()> {
         let (acl, mut device_address) = (context.enter()?, ptr::null_mut());
         let (start, size) = (self.bytes.start.0, self.size() as u64);
@@ -123,32 +130,27 @@ impl SharedMemory {
         self.bytes.size
     }
 
+    fn exclusively<T>(&self, copy: impl FnOnce(&HostBytes) -> T) -> T {
+        let _guard = self.copying.lock();
+        copy(&self.bytes)
+    }
+
     pub fn read(&self, range: Range<usize>) -> Result<Vec<u8>> {
-        self.bytes.read(range)
+        self.exclusively(|bytes| bytes.read(range))
     }
 
     pub fn write(&self, offset: usize, data: &[u8]) -> Result<()> {
-        self.bytes.write(offset, data)
+        self.exclusively(|bytes| bytes.write(offset, data))
     }
 
     /// Copies `range` to `offset` in the staging memory.
-    pub fn stage(
-        &self,
-        range: Range<usize>,
-        staging: &mut PinnedMemory,
-        offset: usize,
-    ) -> Result<()> {
-        staging.bytes.copy_from(offset, &self.bytes, range)
+    pub fn stage(&self, range: Range<usize>, staging: &HostBytes, offset: usize) -> Result<()> {
+        self.exclusively(|bytes| staging.copy_from(offset, bytes, range))
     }
 
     /// Copies `range` of the staging memory to `offset`.
-    pub fn unstage(
-        &self,
-        offset: usize,
-        staging: &PinnedMemory,
-        range: Range<usize>,
-    ) -> Result<()> {
-        self.bytes.copy_from(offset, &staging.bytes, range)
+    pub fn unstage(&self, offset: usize, staging: &HostBytes, range: Range<usize>) -> Result<()> {
+        self.exclusively(|bytes| bytes.copy_from(offset, staging, range))
     }
 }
 
@@ -161,5 +163,15 @@ impl Drop for SharedMemory {
             // CANN would take whatever is mapped there next for pinned memory.
             outcome.inspect_err(|_| std::mem::forget(mapping))
         });
+    }
+}
+
+#[test]
+fn kernel_releases_compare_by_number() {
+    for release in ["5.11.0", "5.15.0-91-generic", "6.1", "10.0-rc1"] {
+        assert!(is_after_5_10(release), "{release}");
+    }
+    for release in ["5.10.0-136.oe2203.aarch64", "5.4.0", "4.19.90", ""] {
+        assert!(!is_after_5_10(release), "{release}");
     }
 }

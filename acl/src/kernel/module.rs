@@ -1,4 +1,4 @@
-//! Kernel objects, through today's calls or CANN 8.1's.
+//! Kernel objects, loaded through the current calls or CANN 8.1's.
 
 use std::ffi::{CStr, CString};
 use std::ptr;
@@ -23,7 +23,7 @@ pub struct Module {
     context: Arc<Context>,
     handle: Raw,
     path: LaunchPath,
-    /// Present on the `rt*` paths, where CANN may keep pointers to what it was given.
+    /// This is present on the `rt*` paths, where CANN may keep pointers to what it was given.
     registration: Option<Registration>,
 }
 
@@ -33,9 +33,12 @@ struct Registration {
 }
 
 impl Module {
-    /// Loads an ELF object, to be launched by `path`. CANN parses it in this process and checks
-    /// little: check it first.
-    pub fn load(
+    /// Loads an ELF object, to be launched by `path`.
+    ///
+    /// # Safety
+    ///
+    /// CANN parses the object in this process and checks little, so the object must be well formed.
+    pub unsafe fn load(
         context: &Arc<Context>,
         object: &[u8],
         magic: Magic,
@@ -74,8 +77,8 @@ impl Module {
             }?;
             return Ok(Kernel { module: self.clone(), handle: Raw(handle) });
         };
-        // The stub and its name must both be unique in the process. The address of a string
-        // that lives as long as the module is, and the name is made from it.
+        // The stub and its name must both be unique in the process. The stub is the address of
+        // a string that lives as long as the module, and the name is made from that address.
         let symbol = symbol.to_owned();
         let stub = symbol.as_ptr().cast();
         let stub_name = CString::new(format!("npud_{stub:p}")).unwrap_or_default();
@@ -94,7 +97,7 @@ impl Module {
 
 impl Drop for Module {
     fn drop(&mut self) {
-        // Unlike the other objects, it may be released only in its own context.
+        // Unlike the other objects, a module may be released only in its own context.
         // SAFETY: the handle is released once, by the counterpart of the call that made it.
         let outcome = self.context.enter().and_then(|acl| unsafe {
             match self.registration {
@@ -103,7 +106,7 @@ impl Drop for Module {
             }
         });
         if outcome.is_err() {
-            // CANN may still point into it.
+            // CANN may still have pointers into the registration.
             std::mem::forget(self.registration.take());
         }
         report_release(outcome);
