@@ -16,8 +16,6 @@ mod cli;
 mod config;
 mod device;
 mod error;
-#[cfg(any(test, feature = "fuzz"))]
-pub mod fuzz;
 mod limits;
 mod logging;
 mod metrics;
@@ -25,7 +23,21 @@ mod procfs;
 mod quota;
 mod rpc;
 mod systemd;
-mod text;
 mod trace;
 
 pub use cli::run;
+use npud_text as text;
+
+/// What `tools/fuzz` calls.
+#[doc(hidden)]
+pub mod for_fuzzing {
+    pub use crate::broker::manifest::Manifest;
+    pub use crate::broker::{
+        Allowed, Broker, Call, Chips, Credentials, Policy, Right, Rule, Settings, Whom,
+    };
+    pub use crate::cli::kernels::npy;
+    pub use crate::cli::sets::checkpoint::Checkpoint;
+    pub use crate::config::{Config, Flags};
+    pub use crate::device::{Command, Host, Launch, OpenChip, Place};
+    pub use crate::error::{Code, Error};
+}

@@ -9,7 +9,7 @@ use crate::error::{Code, Error, Result};
 #[derive(Clone, Copy)]
 pub struct Limit {
     pub most: usize,
-    what: &'static str,
+    pub what: &'static str,
 }
 
 const fn limit(most: usize, what: &'static str) -> Limit {

@@ -1,10 +1,10 @@
-//! What `/proc` tells anyone about a process. `pid` is a number, or `self`.
+//! Reads the files in `/proc` that any user may read. `pid` is a number, or `self`.
 
 use std::fmt::Display;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 
-/// Tells mount namespaces apart: a mount's id belongs to one, and anyone may read this file.
+/// The id of the process's first mount. Each mount id belongs to just one mount namespace.
 pub fn first_mount(pid: impl Display) -> Option<Vec<u8>> {
     let (mounts, mut id) = (File::open(format!("/proc/{pid}/mountinfo")).ok()?, Vec::new());
     BufReader::new(mounts).read_until(b' ', &mut id).ok().map(|_| id)

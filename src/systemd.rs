@@ -1,4 +1,4 @@
-//! What the daemon takes from a service manager and tells it. With none, all of this does nothing.
+//! Socket activation and notifications for systemd. Without systemd, these functions do nothing.
 
 use std::io;
 use std::os::fd::{FromRawFd, OwnedFd};
@@ -17,13 +17,14 @@ const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 
 static MANAGER: OnceLock<Manager> = OnceLock::new();
 
-/// The socket that the daemon was activated by, which must be the one at `path`. Call it once.
+/// The socket that systemd passed to the daemon, which must be bound to `path`. Call this once.
 #[allow(unsafe_code)]
 pub fn inherited_socket(path: &Path) -> anyhow::Result<Option<UnixListener>> {
     let mut descriptors = sd_notify::listen_fds().context("LISTEN_FDS")?;
     let count = descriptors.len();
     let Some(descriptor) = descriptors.next() else { return Ok(None) };
-    // SAFETY: it was passed to this very process, `listen_fds` found it open, and only this takes it.
+    // SAFETY: `listen_fds` checked that the descriptor is open and was passed to this process. No
+    // other code takes ownership of it.
     let socket = unsafe { OwnedFd::from_raw_fd(descriptor) };
     ensure!(
         count == 1
@@ -52,16 +53,16 @@ pub fn stderr_is_the_journal() -> bool {
         .is_ok_and(|stderr| stream == Some(format!("{}:{}", stderr.st_dev, stderr.st_ino)))
 }
 
-/// Reports readiness now. From then on it feeds the watchdog, and keeps `status` up to date.
+/// Reports that the daemon is ready. Then it keeps pinging the watchdog, and reporting `status`.
 ///
-/// The watchdog proves that the runtime turns. A stuck chip does not starve it: a restart would
-/// cost every other chip its resident data.
+/// The pings show only that the async runtime is running. A stuck chip does not stop them, because
+/// a restart would lose the resident data of all other chips.
 pub fn announce_ready(status: impl Fn() -> String + Send + 'static) -> anyhow::Result<()> {
     let Some(manager) = Manager::from_env().context("NOTIFY_SOCKET")? else { return Ok(()) };
     let manager = MANAGER.get_or_init(|| manager);
     let mut shown = status();
-    manager.tell(&[NotifyState::Ready, NotifyState::Status(&shown)]).context("NOTIFY_SOCKET")?;
-    // A manager that is busy must not hold up calls.
+    manager.notify(&[NotifyState::Ready, NotifyState::Status(&shown)]).context("NOTIFY_SOCKET")?;
+    // A busy service manager must not block calls.
     manager.socket.set_nonblocking(true)?;
     let watchdog = sd_notify::watchdog_enabled();
     let interval = watchdog.map_or(STATUS_INTERVAL, |limit| STATUS_INTERVAL.min(limit / 3));
@@ -70,11 +71,11 @@ pub fn announce_ready(status: impl Fn() -> String + Send + 'static) -> anyhow::R
             tokio::time::sleep(interval).await;
             let status = status();
             if watchdog.is_some()
-                && let Err(error) = manager.tell(&[NotifyState::Watchdog])
+                && let Err(error) = manager.notify(&[NotifyState::Watchdog])
             {
                 tracing::warn!(%error, "could not feed the watchdog");
             }
-            if status != shown && manager.tell(&[NotifyState::Status(&status)]).is_ok() {
+            if status != shown && manager.notify(&[NotifyState::Status(&status)]).is_ok() {
                 shown = status;
             }
         }
@@ -84,12 +85,12 @@ pub fn announce_ready(status: impl Fn() -> String + Send + 'static) -> anyhow::R
 
 pub fn announce_stopping() {
     if let Some(manager) = MANAGER.get() {
-        let _ = manager.tell(&[NotifyState::Stopping]);
+        let _ = manager.notify(&[NotifyState::Stopping]);
     }
 }
 
-/// `sd_notify::notify` opens a socket for each message, so running out of descriptors would starve
-/// the watchdog, and end the daemon. This keeps one.
+/// Keeps one socket open. `sd_notify::notify` opens a socket for each message, so a daemon with no
+/// free descriptors could not ping the watchdog, and would be killed.
 struct Manager {
     socket: UnixDatagram,
     address: SocketAddr,
@@ -109,7 +110,7 @@ impl Manager {
         Ok(Some(Self { socket, address }))
     }
 
-    fn tell(&self, states: &[NotifyState<'_>]) -> io::Result<()> {
+    fn notify(&self, states: &[NotifyState<'_>]) -> io::Result<()> {
         let message: String = states.iter().map(|state| format!("{state}\n")).collect();
         self.socket.send_to_addr(message.as_bytes(), &self.address).map(drop)
     }

@@ -60,7 +60,7 @@ impl Call {
             checkup::libraries(self.broker.settings.cann_dir.as_deref()),
             checkup::symbols(host.acl().functions()),
         ];
-        findings.extend(checkup::surroundings(runtime));
+        findings.extend(checkup::environment(runtime));
         Ok(findings)
     }
 }

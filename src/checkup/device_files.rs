@@ -1,4 +1,4 @@
-//! Whether this process may open the driver's files. It opens none: that would claim a chip.
+//! Checks access to the driver's files. It does not open them, because that would claim a chip.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -12,7 +12,7 @@ use super::Check;
 
 const CHECK: Check = Check("device files");
 const REQUIRED: [&str; 2] = ["davinci_manager", "hisi_hdc"];
-/// A 950's driver has none.
+/// The driver of the Ascend 950 does not have this file.
 const OPTIONAL: &str = "devmm_svm";
 
 pub fn check(folder: &Path) -> Finding {

@@ -1,5 +1,5 @@
-//! What `npud doctor` checks. Each check looks at the process that runs it: the daemon, if there is
-//! one, since a service's user, limits and libraries are not those of an operator's shell.
+//! The checks of `npud doctor`. Each check inspects the process that runs it. That is the daemon if
+//! possible, because a service has another user, other limits and other libraries than a shell.
 
 mod device_files;
 mod process;
@@ -8,17 +8,16 @@ mod symbols;
 use std::path::Path;
 
 use npud_proto::v1::{Finding, Verdict};
-
 pub use symbols::symbols;
 
-/// What CANN has told, if it could be started.
+/// What CANN reported, if it could be started.
 #[derive(Clone, Copy, Default)]
 pub struct Runtime {
     pub simulated: bool,
     pub bare_tgid: Option<u32>,
 }
 
-/// `folder` is where CANN was loaded from, unless the linked-in simulator stands for it.
+/// `folder` is where CANN was loaded from. It is `None` for the built-in simulator.
 pub fn libraries(folder: Option<&Path>) -> Finding {
     Check("libraries").ok(match folder {
         Some(folder) => format!("loaded from {}", folder.display()),
@@ -26,7 +25,7 @@ pub fn libraries(folder: Option<&Path>) -> Finding {
     })
 }
 
-pub fn surroundings(runtime: Runtime) -> Vec<Finding> {
+pub fn environment(runtime: Runtime) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !runtime.simulated {
         findings.extend([
@@ -44,7 +43,7 @@ pub fn surroundings(runtime: Runtime) -> Vec<Finding> {
     findings
 }
 
-/// What is being looked at.
+/// The name of a check.
 #[derive(Clone, Copy)]
 pub struct Check<'a>(pub &'a str);
 

@@ -20,7 +20,7 @@ fn in_initial_pid_namespace() -> bool {
     fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == INITIAL_PID_NAMESPACE)
 }
 
-/// The driver's own answer counts, where there is one.
+/// Uses the bare TGID from the driver if there is one, and otherwise `/proc`.
 pub fn pid_namespace(bare_tgid: Option<u32>) -> Finding {
     let check = Check("pid namespace");
     if bare_tgid.map_or_else(in_initial_pid_namespace, |bare| bare == std::process::id()) {
@@ -35,7 +35,7 @@ pub fn pid_namespace(bare_tgid: Option<u32>) -> Finding {
 
 pub fn mount_namespace() -> Finding {
     let check = Check("mount namespace");
-    let doubt = match first_mount(1).filter(|_| in_initial_pid_namespace()) {
+    let problem = match first_mount(1).filter(|_| in_initial_pid_namespace()) {
         None => "cannot be compared with the host's from here",
         hosts if hosts == first_mount("self") => {
             return check.ok("the host's, so containers can use the same chips");
@@ -43,10 +43,10 @@ pub fn mount_namespace() -> Finding {
         Some(_) => "not the host's",
     };
     if has_every_capability() == Some(true) {
-        return check.ok(format!("{doubt}, but the driver exempts a fully privileged process"));
+        return check.ok(format!("{problem}, but the driver exempts a fully privileged process"));
     }
     check.warning(
-        format!("{doubt}. The driver gives a chip to one such namespace, and locks others out"),
+        format!("{problem}. The driver gives a chip to one such namespace, and locks others out"),
         "Drop PrivateTmp=, ProtectSystem=, ProtectHome= and the like from the unit, or make the \
          container privileged.",
     )

@@ -1,4 +1,4 @@
-//! What the functions that a CANN lacks will cost.
+//! Finds the features that cannot work because this CANN lacks their functions.
 
 use npud_acl::{Functions, LaunchPath};
 use npud_proto::v1::Finding;
@@ -7,7 +7,7 @@ use super::Check;
 
 const CHECK: Check = Check("symbols");
 
-/// Each entry is needed. Where it names several functions, any of them will do.
+/// Each entry is required. If an entry names several functions, any one of them is enough.
 const ESSENTIAL: &[&str] = &[
     "aclInit",
     "aclrtGetDeviceCount",

@@ -1,33 +1,33 @@
-//! Ends a daemon that has been told to stop, whatever the driver is doing.
+//! Forces the daemon to exit after a stop signal, even if the driver is stuck.
 
 use std::time::Duration;
 use std::{io, thread};
 
-use super::stop::StopSignals;
+use npud_process::StopSignals;
 
-/// Longer than an orderly stop's own bounds together, and within the 5 s that are promised.
-const LAST_MOMENT: Duration = Duration::from_millis(4500);
+/// Longer than all the timeouts of a clean shutdown together, and within the promised 5 s.
+const EXIT_DEADLINE: Duration = Duration::from_millis(4500);
 
-/// An orderly stop cannot begin while CANN is starting, and cannot end while a destructor of its
-/// libraries waits for a stuck thread. So a thread of its own keeps the time, from the signal.
+/// A clean shutdown cannot begin while CANN is starting, and cannot finish while a destructor in
+/// CANN waits for a stuck thread. So a separate thread runs a timer, which starts at the signal.
 pub fn enforce_on_signal() -> io::Result<()> {
     let mut stop = StopSignals::catch()?;
-    let (signalled, told) = std::sync::mpsc::channel();
+    let (sender, receiver) = std::sync::mpsc::channel();
     tokio::spawn(async move {
         stop.received().await;
-        let _ = signalled.send(());
+        let _ = sender.send(());
     });
-    let keep_time = move || {
-        let _ = told.recv();
-        thread::sleep(LAST_MOMENT);
+    let timer = move || {
+        let _ = receiver.recv();
+        thread::sleep(EXIT_DEADLINE);
         exit_at_once();
     };
-    thread::Builder::new().name("deadline".to_owned()).spawn(keep_time).map(drop)
+    thread::Builder::new().name("deadline".to_owned()).spawn(timer).map(drop)
 }
 
-/// It logs nothing, since a blocked stderr may be what is wrong.
+/// This logs nothing, because a blocked stderr may be the cause of the delay.
 #[allow(unsafe_code)]
 fn exit_at_once() -> ! {
-    // SAFETY: it runs no code of this process, and the driver reclaims what that held.
+    // SAFETY: `_exit` runs no more code of this process, and the driver frees its resources.
     unsafe { libc::_exit(1) }
 }

@@ -6,22 +6,20 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use npud_client::{Client, Comparison, Grant, Launch, Signal, Transfer, Wait};
-use rustix::process::{Pid, kill_process};
+use npud_client::{Client, Comparison, Grant, Launch, Signal, Transfer, VISIBLE_DEVICES, Wait};
+use npud_process::{Daemon, StopSignals, child};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
-
-use super::stop::StopSignals;
 
 const ELEMENTS: u16 = 1024;
 const VECTOR_BYTES: u64 = ELEMENTS as u64 * 4;
 /// The signal word follows the sum, in the same buffer.
 const WORD: u64 = VECTOR_BYTES;
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Plays the second process, for this buffer
+    /// Acts as the second process, and attaches this buffer
     #[arg(long, hide = true, requires = "socket")]
     import: Option<u64>,
     #[arg(long, hide = true, requires = "import")]
@@ -36,50 +34,28 @@ pub async fn run(args: Args) -> Result<()> {
     if let (Some(buffer), Some(socket)) = (args.import, &args.socket) {
         return second_process(socket, buffer).await;
     }
-    // Or a signal would leave the daemon running, and its folder behind.
+    // Without this, a signal would end the demo before it has removed its folder.
     let mut stop = StopSignals::catch()?;
-    let folder = tempfile::Builder::new()
-        .prefix("npud-demo-")
-        .tempdir()
-        .context("could not make a temporary folder")?;
+    let folder = child::temporary_folder("npud-demo-")?;
     let (socket, simulator) = (folder.path().join("npud.sock"), folder.path().join("sim"));
-    let mut daemon = npud()?;
-    // The demo is the same on a host whose own daemon is configured by variables.
-    for variable in crate::config::variables() {
-        daemon.env_remove(variable);
-    }
-    let mut daemon = daemon
-        .args(["serve", "--sim", "--sim-devices", "2", "--socket"])
+    let mut daemon = Daemon::command(&crate::config::variables())?
+        .env_remove(VISIBLE_DEVICES)
+        .args(["--sim", "--sim-devices", "2", "--socket"])
         .arg(&socket)
         .env("NPUD_SIM_DIR", &simulator)
         .env("NPUD_LOG", "warn")
         .spawn()?;
     tokio::select! {
-        outcome = tokio::time::timeout(PATIENCE, main_job(&socket)) => outcome.context("the demo ran out of time")??,
+        outcome = tokio::time::timeout(TIMEOUT, main_job(&socket)) => outcome.context("the demo ran out of time")??,
         status = daemon.wait() => bail!("the daemon ended early, with {}", status?),
         () = stop.received() => bail!("interrupted"),
     }
-    let pid = daemon
-        .id()
-        .and_then(|pid| Pid::from_raw(pid.cast_signed()))
-        .context("the daemon has gone")?;
-    kill_process(pid, rustix::process::Signal::TERM)?;
-    ensure!(daemon.wait().await?.success(), "the daemon did not stop cleanly");
+    ensure!(child::terminate(&mut daemon).await?.success(), "the daemon did not stop cleanly");
     let violations = npud_sim::inspect::violations(&simulator)?;
     ensure!(violations.is_empty(), "the simulator saw: {}", violations.join("; "));
     say!("9. Stopped the daemon. The simulator saw no misuse of CANN, and no leak.");
     say!("ok");
     Ok(())
-}
-
-fn npud() -> Result<Command> {
-    let mut command = Command::new(std::env::current_exe()?);
-    command
-        .env_remove("ASCEND_RT_VISIBLE_DEVICES")
-        .env_remove("NPUD_CANN_DIR")
-        .env_remove("NPUD_SIM_DIR")
-        .kill_on_drop(true);
-    Ok(command)
 }
 
 async fn main_job(socket: &Path) -> Result<()> {
@@ -97,27 +73,22 @@ async fn main_job(socket: &Path) -> Result<()> {
     let a: Vec<f32> = (0..ELEMENTS).map(f32::from).collect();
     let b: Vec<f32> = a.iter().map(|a| 1000.0 - a / 4.0).collect();
     let expected: Vec<f32> = a.iter().zip(&b).map(|(a, b)| a + b).collect();
-    let (left, right, sum) = tokio::try_join!(
-        first.allocate(VECTOR_BYTES),
-        first.allocate(VECTOR_BYTES),
-        first.allocate(VECTOR_BYTES)
-    )?;
+    let allocate = || first.allocate(VECTOR_BYTES);
+    let (left, right, sum) = tokio::try_join!(allocate(), allocate(), allocate())?;
     left.write(0, to_bytes(&a)).await?;
     right.write(0, to_bytes(&b)).await?;
     say!("2. Uploaded two vectors to chip 0: a = {}, b = {}", preview(&a), preview(&b));
 
     let module = first.load_module(npud_sim::kernel_object(), None).await?;
     let add = module.function("add_f32")?;
-    client
-        .launch(Launch::new(&add, 1).arg(&sum).arg(&left).arg(&right).arg(u64::from(ELEMENTS)))
-        .await?;
+    let launch = Launch::new(&add, 1).args([&sum, &left, &right]).arg(u64::from(ELEMENTS));
+    client.launch(launch).await?;
     check("the sum on chip 0", &to_floats(&sum.read(0, VECTOR_BYTES).await?), &expected)?;
     say!("3. Launched add_f32: a + b = {}", preview(&expected));
 
     let shared = second.allocate_shareable(VECTOR_BYTES + 4).await?;
-    shared
-        .grant(Grant::attach_by_user(client.identity().uid.context("the daemon sees no uid")?))
-        .await?;
+    let uid = client.identity().uid.context("the daemon sees no uid")?;
+    shared.grant(Grant::attach_by_user(uid)).await?;
     let mut importer = Importer::start(socket, shared.handle())?;
     let bare_tgid: u32 = importer.report().await?.parse()?;
     ensure!(
@@ -128,9 +99,8 @@ async fn main_job(socket: &Path) -> Result<()> {
         "4. A second process attached a shareable buffer on chip 1, by its bare TGID {bare_tgid}."
     );
 
-    client
-        .put_signal(&[Transfer::new(&shared, &sum, VECTOR_BYTES)], Signal::set(shared.at(WORD), 1))
-        .await?;
+    let transfer = Transfer::new(&shared, &sum, VECTOR_BYTES);
+    client.put_signal(&[transfer], Signal::set(shared.at(WORD), 1)).await?;
     say!("5. Put the sum into that buffer, with a signal.");
     let seen: Vec<f32> = serde_json::from_str(&importer.report().await?)?;
     check("the sum in the second process", &seen, &expected)?;
@@ -171,7 +141,11 @@ struct Importer {
 
 impl Importer {
     fn start(socket: &Path, buffer: u64) -> Result<Self> {
-        let mut process = npud()?
+        let mut process = Command::from(child::command()?)
+            .env_remove(VISIBLE_DEVICES)
+            .env_remove("NPUD_CANN_DIR")
+            .env_remove("NPUD_SIM_DIR")
+            .kill_on_drop(true)
             .args(["demo", "--import", &buffer.to_string(), "--socket"])
             .arg(socket)
             .stdin(Stdio::piped())
@@ -191,26 +165,20 @@ async fn second_process(socket: &Path, buffer: u64) -> Result<()> {
     let shared = client.buffer(buffer).await?;
     let mapping = shared.attach().await?;
     say!("{}", mapping.bare_tgid());
-    client.wait(Wait::until(shared.at(WORD), Comparison::Eq, 1).timeout(PATIENCE)).await?;
+    client.wait(Wait::until(shared.at(WORD), Comparison::Eq, 1).timeout(TIMEOUT)).await?;
     say!("{}", serde_json::to_string(&to_floats(&mapping.read(0, VECTOR_BYTES).await?))?);
-    // Stays attached until it is killed, or until the demo has gone.
+    // Stay attached until this process is killed, or until the demo ends.
     tokio::io::stdin().read_to_end(&mut Vec::new()).await?;
     Ok(())
 }
 
 fn check(what: &str, seen: &[f32], expected: &[f32]) -> Result<()> {
-    ensure!(
-        seen.len() == expected.len(),
-        "{what} has {} values, not {}",
-        seen.len(),
-        expected.len()
-    );
-    match seen.iter().zip(expected).position(|(seen, expected)| seen != expected) {
-        Some(index) => {
-            bail!("{what} has {} at index {index}, not {}", seen[index], expected[index])
-        }
-        None => Ok(()),
+    let (count, expected_count) = (seen.len(), expected.len());
+    ensure!(count == expected_count, "{what} has {count} values, not {expected_count}");
+    for (index, (seen, expected)) in seen.iter().zip(expected).enumerate() {
+        ensure!(seen == expected, "{what} has {seen} at index {index}, not {expected}");
     }
+    Ok(())
 }
 
 fn to_bytes(values: &[f32]) -> Vec<u8> {

@@ -24,7 +24,7 @@ pub struct ManArgs {
 }
 
 pub fn completions(args: &CompletionsArgs, mut command: Command) -> Result<()> {
-    // The generator panics if it cannot write.
+    // The generator panics on a write error, so it writes to memory first.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut command, "npud", &mut script);
     Ok(io::stdout().write_all(&script)?)

@@ -1,17 +1,13 @@
-//! The command line: a file for each subcommand.
+//! The command line. Each subcommand has a file, and this module dispatches to them.
 
-mod bench;
 mod deadline;
 mod demo;
 pub mod kernels;
 mod manual;
 mod operator;
 mod options;
-mod selftest;
 mod serve;
 pub mod sets;
-mod stop;
-mod table;
 
 use std::io;
 use std::process::ExitCode;
@@ -19,8 +15,12 @@ use std::time::{Duration, Instant};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kernels::{list, run, sim};
+use npud_selftest::Program;
 use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami};
 use sets::{evict, inspect, load, ls};
+
+use crate::checkup::symbols as check_symbols;
+use crate::config;
 
 /// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
 #[derive(Parser)]
@@ -44,7 +44,7 @@ enum Command {
     Top(top::Args),
     /// End a lease: abort its work, and free its memory
     Kill(kill::Args),
-    /// Have a chip take nothing new, and close once it is empty
+    /// Stop a chip from accepting new work, and close it once it is empty
     Drain(lifecycle::DrainArgs),
     /// Put a drained chip back in service
     Undrain(lifecycle::Chip),
@@ -52,8 +52,8 @@ enum Command {
     Reset(lifecycle::ResetArgs),
     /// Check libraries, device files, namespaces and limits, and say how to fix them
     Doctor(doctor::Args),
-    /// Try each thing that the daemon assumes of CANN, on this host's library and chips
-    Selftest(selftest::Args),
+    /// Test each assumption that the daemon makes about CANN, on this host's library and chips
+    Selftest(npud_selftest::Args),
     /// Print the daemon's metrics, in Prometheus's text format
     Metrics(options::Target),
     /// Load a safetensors checkpoint into a resident set
@@ -70,8 +70,8 @@ enum Command {
     Run(run::Args),
     /// Write a timeline of what the daemon does, for Perfetto
     Trace(trace::Args),
-    /// Measure what the daemon adds, each row beside a floor from the same run
-    Bench(bench::Args),
+    /// Measure the daemon's overhead, each row beside a baseline (its floor) from the same run
+    Bench(npud_bench::Args),
     /// Show your rights on each chip, and your quotas
     Whoami(whoami::Args),
     /// Tools for the simulator
@@ -94,7 +94,17 @@ fn parse() -> Cli {
 }
 
 pub fn run() -> ExitCode {
-    let outcome = match parse().command {
+    let Err(error) = run_subcommand() else { return ExitCode::SUCCESS };
+    // A closed pipe needs no message, as in `npud inspect NAME | head`.
+    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
+        eprintln!("npud: {}", npud_text::printable(&format!("{error:#}")));
+    }
+    ExitCode::FAILURE
+}
+
+fn run_subcommand() -> anyhow::Result<()> {
+    npud_process::child::die_with_parent()?;
+    match parse().command {
         Command::Serve(args) => serve::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
         Command::Devices(args) => as_client(devices::run(args)),
@@ -105,7 +115,10 @@ pub fn run() -> ExitCode {
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),
         Command::Reset(args) => as_client(lifecycle::reset(args)),
         Command::Doctor(args) => as_client(doctor::run(args)),
-        Command::Selftest(args) => selftest::run(args),
+        Command::Selftest(args) => {
+            let program = Program { config_variables: config::variables(), check_symbols };
+            npud_selftest::run(args, &program)
+        }
         Command::Metrics(daemon) => as_client(metrics::run(daemon)),
         Command::Load(args) => as_client(load::run(args)),
         Command::Ls(args) => as_client(ls::run(args)),
@@ -114,31 +127,19 @@ pub fn run() -> ExitCode {
         Command::Kernels(args) => list::run(&args),
         Command::Run(args) => as_client(run::run(args)),
         Command::Trace(args) => as_client(trace::run(args)),
-        Command::Bench(args) => as_client(bench::run(args)),
+        Command::Bench(args) => as_client(npud_bench::run(args, config::variables())),
         Command::Whoami(args) => as_client(whoami::run(args)),
         Command::Sim(command) => sim::run(command),
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Man(args) => manual::man(&args, Cli::command()),
-    };
-    match outcome {
-        Ok(()) => ExitCode::SUCCESS,
-        Err(error) => {
-            // As in `npud inspect NAME | head`.
-            if error
-                .downcast_ref::<io::Error>()
-                .is_none_or(|error| error.kind() != io::ErrorKind::BrokenPipe)
-            {
-                eprintln!("npud: {}", table::printable(&format!("{error:#}")));
-            }
-            ExitCode::FAILURE
-        }
     }
 }
 
 fn as_client(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(command);
-    // A remote lease is released by a task, and would otherwise stay for its grace time.
+    // A background task releases a remote lease. If the process exited first, the lease would stay
+    // until its grace time ended.
     let deadline = Instant::now() + Duration::from_millis(500);
     while runtime.metrics().num_alive_tasks() > 0 && Instant::now() < deadline {
         runtime.block_on(async { tokio::time::sleep(Duration::from_millis(1)).await });

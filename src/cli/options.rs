@@ -9,16 +9,16 @@ use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use npud_client::{Client, Device, Tls};
 
-/// Under socket activation a connection succeeds whether or not the daemon ever starts. The doctor
-/// gives up sooner, with its own advice.
-const CONNECT_TIME: Duration = Duration::from_secs(15);
+/// With socket activation, connecting succeeds even if the daemon never starts. `npud doctor` has a
+/// shorter timeout, and its own advice.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Where a client finds the daemon.
-pub struct Target(Ways);
+pub struct Target(Endpoint);
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Finding the daemon")]
-struct Ways {
+struct Endpoint {
     /// The daemon's Unix socket
     #[arg(long, env = "NPUD_SOCKET", default_value = npud_proto::DEFAULT_SOCKET, value_name = "PATH")]
     socket: PathBuf,
@@ -31,7 +31,7 @@ struct Ways {
     /// Your certificate, in PEM
     #[arg(long, env = "NPUD_TLS_CERT", value_name = "FILE")]
     tls_cert: Option<PathBuf>,
-    /// Its private key, in PEM
+    /// The private key of your certificate, in PEM
     #[arg(long, env = "NPUD_TLS_KEY", value_name = "FILE")]
     tls_key: Option<PathBuf>,
     /// The name in the daemon's certificate [default: the address's host]
@@ -45,11 +45,11 @@ struct Ways {
 impl FromArgMatches for Target {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let is_flag = |id| matches.value_source(id) == Some(ValueSource::CommandLine);
-        let mut ways = Ways::from_arg_matches(matches)?;
+        let mut endpoint = Endpoint::from_arg_matches(matches)?;
         if is_flag("socket") && !is_flag("address") {
-            ways.address = None;
+            endpoint.address = None;
         }
-        Ok(Self(ways))
+        Ok(Self(endpoint))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -59,26 +59,26 @@ impl FromArgMatches for Target {
 
 impl Args for Target {
     fn augment_args(command: Command) -> Command {
-        Ways::augment_args(command)
+        Endpoint::augment_args(command)
     }
 
     fn augment_args_for_update(command: Command) -> Command {
-        Ways::augment_args_for_update(command)
+        Endpoint::augment_args_for_update(command)
     }
 }
 
 impl Target {
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        tokio::time::timeout(CONNECT_TIME, self.0.connect()).await.map_err(|_| {
+        tokio::time::timeout(CONNECT_TIMEOUT, self.0.connect()).await.map_err(|_| {
             anyhow!(
-                "the daemon did not answer within {CONNECT_TIME:?}; see `systemctl status npud` \
+                "the daemon did not answer within {CONNECT_TIMEOUT:?}; see `systemctl status npud` \
                  on its host"
             )
         })?
     }
 }
 
-impl Ways {
+impl Endpoint {
     async fn connect(&self) -> anyhow::Result<Client> {
         if let Some(address) = self.plain_tcp {
             return Ok(Client::connect_plain_tcp(address).await?);

@@ -11,19 +11,19 @@ use anyhow::{Context, anyhow, ensure};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use npud_acl::{Acl, Functions, LaunchPath};
-use rustix::process::{Resource, Rlimit, getrlimit, setrlimit};
+use npud_process::StopSignals;
+use npud_text::table;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::watch;
 
-use super::stop::StopSignals;
-use super::{deadline, table};
+use super::deadline;
 use crate::broker::{Broker, Policy, Settings};
 use crate::config::{Access, Config, Flags, Options, Stated};
 use crate::device::Host;
 use crate::rpc::{self, Listeners, Monitoring, Tls};
 use crate::{logging, systemd};
 
-/// After this the daemon exits anyway, and the driver reclaims what it held.
+/// After this time the daemon exits anyway, and the driver frees its resources.
 const CLOSE_TIME: Duration = Duration::from_millis(2500);
 
 #[derive(clap::Args)]
@@ -49,8 +49,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     logging::start(config.options.log.clone(), config.options.log_format);
     log_warnings(&access);
     // Each local client takes a socket and a pidfd.
-    let most_files = getrlimit(Resource::Nofile).maximum;
-    let _ = setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files });
+    npud_process::raise_open_file_limit();
 
     // The other cores are for the chips' workers and for the clients.
     let threads = thread::available_parallelism().map_or(1, |cores| cores.get() / 2).clamp(1, 8);
@@ -84,7 +83,7 @@ fn report(config: &Config, access: &Access) -> io::Result<()> {
     writeln!(output, "The configuration is valid.")
 }
 
-/// Puts in force what can change while the daemon runs, or else nothing.
+/// Applies the settings that can change while the daemon runs. After an error, nothing has changed.
 fn reload(
     args: &Args,
     running: &Config,
@@ -94,7 +93,7 @@ fn reload(
     // Looking up a user's name may ask a server.
     let load = || Config::load(args.config.as_deref(), &args.flags);
     let (config, access) = tokio::task::block_in_place(load)?;
-    // The old certificates would stay in force, and with them a caller who has been revoked.
+    // Otherwise the old certificates would stay in use, and a revoked caller would keep access.
     ensure!(
         tls.is_none() || access.tls.is_some(),
         "the daemon listens with TLS until it restarts, so `listen` must stay set"
@@ -114,7 +113,7 @@ fn reload(
 
 async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<()> {
     let options = &config.options;
-    // Before CANN loads: its own handlers hand the signal on to those they found.
+    // Do this before CANN loads: CANN's signal handlers call the handlers that were there before.
     let mut stop = StopSignals::catch()?;
     let mut hangup = signal(SignalKind::hangup())?;
     deadline::enforce_on_signal()?;
@@ -222,7 +221,7 @@ fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {
 /// The folder through which other processes share the simulated chips.
 struct SimulatedHost {
     dir: PathBuf,
-    /// Nobody named it, so it goes with the daemon.
+    /// The user did not name the folder, so the daemon removes it on exit.
     temporary: bool,
 }
 

@@ -1,4 +1,4 @@
-//! The TOML file, as values that know their line.
+//! Reads the TOML file. Each value keeps its line number, for error messages.
 
 use std::fmt::Display;
 use std::fs::File as OsFile;
@@ -83,12 +83,12 @@ impl File {
 
 pub fn near_match<'a>(word: &str, known: &[&'a str]) -> Option<&'a str> {
     let word: String = word.chars().take(64).flat_map(char::to_lowercase).collect();
-    let likeness = |other: &str| strsim::jaro_winkler(&word, &other.to_lowercase());
-    let nearest = known.iter().max_by(|one, other| likeness(one).total_cmp(&likeness(other)));
-    nearest.copied().filter(|nearest| likeness(nearest) > 0.8)
+    let similarity = |other: &str| strsim::jaro_winkler(&word, &other.to_lowercase());
+    let nearest = known.iter().max_by(|one, other| similarity(one).total_cmp(&similarity(other)));
+    nearest.copied().filter(|nearest| similarity(nearest) > 0.8)
 }
 
-/// The near match of a misspelt word, or else all the choices.
+/// Suggests the closest match for a misspelled word, or else lists all the choices.
 pub fn suggestion(word: &str, known: &[&str]) -> String {
     match near_match(word, known) {
         Some(nearest) => format!("did you mean `{nearest}`?"),
@@ -117,7 +117,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// A relative path starts at the file's folder.
+    /// A relative path is relative to the folder of the file.
     pub fn path(self) -> anyhow::Result<PathBuf> {
         match self.text()? {
             "" => Err(self.error("the path is empty")),

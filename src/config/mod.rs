@@ -1,6 +1,6 @@
 //! The daemon's configuration. A flag overrides a variable, which overrides the file.
 //!
-//! All three go through the one parser of [`Options`], so a new setting is one new field there.
+//! All three sources use the parser of [`Options`], so a new setting is just a new field there.
 
 mod file;
 mod options;
@@ -16,14 +16,13 @@ use anyhow::{Context, anyhow, bail, ensure};
 use clap::builder::{BoolishValueParser, ValueParser};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
-
 use file::{File, Node};
 pub use options::Options;
 
 use crate::broker::Policy;
 use crate::rpc::Tls;
 
-/// The settings that a reload puts in force, beside the rules.
+/// The settings that a reload applies, in addition to the rules.
 const TLS_FILES: [&str; 4] = ["server-cert", "server-key", "client-ca", "client-crl"];
 
 /// The settings that the command line gave.
@@ -53,7 +52,7 @@ impl Args for Flags {
 
 pub struct Config {
     pub options: Options,
-    /// By key. Those left at their defaults are absent.
+    /// The settings that were given, by key. A setting that has its default is absent.
     pub stated: BTreeMap<String, Stated>,
 }
 
@@ -61,7 +60,7 @@ pub struct Config {
 pub struct Access {
     pub policy: Policy,
     pub tls: Option<Tls>,
-    /// What looks like a mistake, but stops nothing.
+    /// Likely mistakes that do not stop the daemon.
     pub warnings: Vec<String>,
 }
 
@@ -86,9 +85,11 @@ impl Config {
         let table = file.as_ref().map(File::parse).transpose()?;
         let keys: Vec<_> = parser.get_arguments().map(key).collect();
         let entries = match (&file, &table) {
-            (Some(file), Some(table)) => {
-                file.entries(table, &[&keys[..], &rules::TABLES].concat(), rules::stray_key_hint)?
-            }
+            (Some(file), Some(table)) => file.entries(
+                table,
+                &[&keys[..], &rules::TABLES].concat(),
+                rules::misplaced_key_hint,
+            )?,
             _ => Vec::new(),
         };
 
@@ -103,10 +104,10 @@ impl Config {
             stated.extend(setting.map(|setting| (key(arg).to_owned(), setting)));
         }
         let policy = rules::policy(&entries, &keys)?;
-        settle_conflicts(&parser, &mut stated)?;
+        resolve_conflicts(&parser, &mut stated)?;
         let config = Self { options: parse(parser, &stated)?, stated };
         config.check()?;
-        let mut warnings = misspelt_variables();
+        let mut warnings = misspelled_variables();
         let tls = config.load_tls(&mut warnings)?;
         Ok((config, Access { policy, tls, warnings }))
     }
@@ -125,7 +126,7 @@ impl Config {
         Tls::load(cert, key, ca, client_crl.as_deref(), warnings).map(Some)
     }
 
-    /// What concerns several settings at once.
+    /// Checks the rules that involve more than one setting.
     fn check(&self) -> anyhow::Result<()> {
         for key in ["sim-devices", "sim-twins"] {
             // The simulator's library reads the same variables, when `cann-dir` loads it.
@@ -136,7 +137,7 @@ impl Config {
         Ok(())
     }
 
-    /// The keys whose values are not those of `earlier`, and which a reload cannot change.
+    /// The keys that have changed since `earlier`, and that a reload cannot apply.
     pub fn needing_restart<'a>(&'a self, earlier: &'a Self) -> Vec<&'a str> {
         let values = |config: &'a Self, key| config.stated.get(key).map(|it| &it.values);
         let mut keys: Vec<_> = self.stated.keys().chain(earlier.stated.keys()).collect();
@@ -155,14 +156,14 @@ pub fn variables() -> Vec<String> {
     parser().get_arguments().map(variable).chain(["NPUD_CONFIG".to_owned()]).collect()
 }
 
-fn misspelt_variables() -> Vec<String> {
+fn misspelled_variables() -> Vec<String> {
     const PREFIX: &str = "NPUD_";
-    // The clients' variables, and the simulator's, which it checks itself.
-    const OTHERS: [&str; 3] = ["ADDRESS", "TLS_", "SIM_"];
+    // These belong to clients, to child processes, or to the simulator, which checks its own.
+    const OTHERS: [&str; 4] = ["ADDRESS", "TLS_", "SIM_", "PARENT_PID"];
     let known = variables();
-    // The prefix would make any two of them alike.
+    // With the prefix, any two names would look similar.
     let known: Vec<_> = known.iter().filter_map(|name| name.strip_prefix(PREFIX)).collect();
-    let complaint = |(name, _): (OsString, _)| {
+    let warning = |(name, _): (OsString, _)| {
         let rest = name.to_str()?.strip_prefix(PREFIX)?;
         if known.contains(&rest) || OTHERS.iter().any(|start| rest.starts_with(start)) {
             return None;
@@ -170,7 +171,7 @@ fn misspelt_variables() -> Vec<String> {
         let meant = file::near_match(rest, &known)?;
         Some(format!("the variable {name:?} is ignored; did you mean `{PREFIX}{meant}`?"))
     };
-    std::env::vars_os().filter_map(complaint).collect()
+    std::env::vars_os().filter_map(warning).collect()
 }
 
 fn parser() -> Command {
@@ -221,8 +222,8 @@ fn from_file(arg: &Arg, entry: Node<'_>) -> anyhow::Result<Stated> {
     Ok(Stated { values, place: entry.place(), source: Source::File })
 }
 
-/// Parses one value by itself, so that a problem can be blamed on its place. A switch's value
-/// comes back as `true` or `false`.
+/// Parses a single value, so that an error can name its source. The value of a switch is returned
+/// as `true` or `false`.
 fn checked(arg: &Arg, value: &OsStr) -> anyhow::Result<Vec<OsString>> {
     let parser = match is_switch(arg) {
         true => ValueParser::new(BoolishValueParser::new()),
@@ -256,8 +257,11 @@ impl Stated {
     }
 }
 
-/// Of two settings that exclude each other, the one from the stronger source stays.
-fn settle_conflicts(parser: &Command, stated: &mut BTreeMap<String, Stated>) -> anyhow::Result<()> {
+/// When two settings conflict, keeps the setting whose source has the higher priority.
+fn resolve_conflicts(
+    parser: &Command,
+    stated: &mut BTreeMap<String, Stated>,
+) -> anyhow::Result<()> {
     for one in parser.get_arguments() {
         for other in parser.get_arg_conflicts_with(one) {
             let active = |arg| stated.get(key(arg)).filter(|setting| !setting.is_off(arg));

@@ -24,13 +24,13 @@ pub struct Options {
     /// The daemon's certificate, and any intermediates, in PEM
     #[arg(long, value_name = "FILE")]
     pub server_cert: Option<PathBuf>,
-    /// Its private key, in PEM
+    /// The private key of that certificate, in PEM
     #[arg(long, value_name = "FILE")]
     pub server_key: Option<PathBuf>,
-    /// The CAs whose certificates admit a remote caller, in PEM
+    /// The CAs that sign the certificates of remote callers, in PEM
     #[arg(long, value_name = "FILE")]
     pub client_ca: Option<PathBuf>,
-    /// Their revocation lists, in PEM
+    /// The revocation lists of those CAs, in PEM
     #[arg(long, value_name = "FILE")]
     pub client_crl: Option<PathBuf>,
     /// Also serve unauthenticated TCP on this loopback address, such as 127.0.0.1:7433
@@ -66,7 +66,7 @@ pub struct Options {
     /// How long a default lease lasts with no call
     #[arg(long, default_value = "10m", value_name = "TIME", value_parser = parse_period)]
     pub lease_idle_time: Duration,
-    /// How long a TCP peer may be silent before it is pinged, and then has to answer
+    /// How long a TCP peer may be silent before it is pinged, and how long it has to reply
     #[arg(long, default_value = "10s", value_name = "TIME", value_parser = parse_period)]
     pub keepalive_time: Duration,
     /// How long a remote client has to resume its lease, once its connection has broken
@@ -114,7 +114,7 @@ fn parse_loopback(text: &str) -> anyhow::Result<SocketAddr> {
 }
 
 fn parse_period(text: &str) -> anyhow::Result<Duration> {
-    /// Longer ones would overflow a deadline.
+    /// A longer period would overflow a deadline.
     const CENTURY: Duration = Duration::from_secs(100 * 366 * 24 * 3600);
     Some(humantime::parse_duration(text)?)
         .filter(|period| !period.is_zero() && *period <= CENTURY)
@@ -122,7 +122,7 @@ fn parse_period(text: &str) -> anyhow::Result<Duration> {
 }
 
 fn parse_log_filter(text: &str) -> anyhow::Result<EnvFilter> {
-    // The library would take a misspelt level for a target, and then log nothing.
+    // `EnvFilter` would read a misspelled level as a target, and then log nothing.
     for word in text.split(',').map(str::trim).filter(|word| !word.contains(['=', ':'])) {
         if word != "npud" && word != "audit" {
             word.parse::<LevelFilter>().ok().context(

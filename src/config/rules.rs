@@ -9,8 +9,8 @@ use crate::quota::{PerResource, Resource};
 pub const TABLES: [&str; 2] = ["rights", "quotas"];
 const WHOM_KEYS: [&str; 4] = ["users", "groups", "certificates", "others"];
 
-/// For a rule's key that stands outside any rule.
-pub fn stray_key_hint(key: &str) -> Option<String> {
+/// The hint for a key that belongs in a rule, but was written outside any rule.
+pub fn misplaced_key_hint(key: &str) -> Option<String> {
     let is_rules = WHOM_KEYS.contains(&key)
         || key == "allow"
         || Resource::ALL.map(Resource::name).contains(&key);
@@ -26,8 +26,8 @@ pub fn policy(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Policy>
     })
 }
 
-/// Whom a rule is for, and its entries with one of `own_keys`.
-fn open<'a>(
+/// Returns the users that a rule applies to, and the entries whose key is in `own_keys`.
+fn split_rule<'a>(
     rule: Node<'a>,
     own_keys: &[&str],
     settings: &[&str],
@@ -61,7 +61,7 @@ fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Res
 }
 
 fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
-    let (whom, entries) = open(rule, &["allow", "devices"], settings)?;
+    let (whom, entries) = split_rule(rule, &["allow", "devices"], settings)?;
     let find = |key| entries.iter().copied().find(|entry| entry.key == key);
     let allow = find("allow").ok_or_else(|| rule.error("`allow` is missing; [] allows nothing"))?;
     let rights = each(allow, right)?;
@@ -79,7 +79,7 @@ fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
 }
 
 fn quotas(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<PerResource<Option<u64>>>> {
-    let (whom, entries) = open(rule, &Resource::ALL.map(Resource::name), settings)?;
+    let (whom, entries) = split_rule(rule, &Resource::ALL.map(Resource::name), settings)?;
     let mut gives = PerResource::default();
     for resource in Resource::ALL {
         let Some(entry) = entries.iter().find(|it| it.key == resource.name()) else { continue };

@@ -1,10 +1,13 @@
 //! Checks a compiled kernel object before CANN sees it. The vendor's loader runs inside the
 //! daemon, and accepts a wrong machine or a missing ELF header.
 
+mod files;
+
 use std::collections::HashMap;
 use std::fmt::Display;
 use std::sync::Arc;
 
+pub use files::{MAX_SIDECAR_BYTES, read_files, read_within};
 use npud_acl::Magic;
 use object::LittleEndian as LE;
 use object::elf::{self, FileHeader64};

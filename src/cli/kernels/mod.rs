@@ -4,5 +4,3 @@ pub mod list;
 pub mod npy;
 pub mod run;
 pub mod sim;
-
-pub use list::ObjectFiles;

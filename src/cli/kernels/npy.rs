@@ -5,15 +5,15 @@ use std::io::{BufReader, Read, Write};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
-use npyz::{DType, Endianness, NpyHeader, Order};
+use npyz::{DType, Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
 use py_literal::Value;
 
 /// NumPy's own limit.
 const HEADER_BYTES: usize = 10_000;
-/// Enough for records of records of arrays. Each level doubles the time that parsing takes.
+/// Enough for nested records that hold arrays. Each level doubles the parsing time.
 const NESTING: usize = 6;
 
-/// How the command line spells each type, and how NumPy does.
+/// The name of each type on the command line, and in NumPy.
 const TYPES: [(&str, &str); 12] = [
     ("f16", "<f2"),
     ("f32", "<f4"),
@@ -37,7 +37,7 @@ pub struct Layout {
 }
 
 impl Layout {
-    /// As in `f32` and `32x64`.
+    /// Parses a type such as `f32`, and a shape such as `32x64`.
     pub fn parse(dtype: &str, shape: &str) -> Result<Self> {
         let known = || TYPES.map(|(name, _)| name).join(", ");
         let (_, numpy) = TYPES
@@ -60,29 +60,11 @@ impl Layout {
             .context("its shape is too large")
     }
 
-    /// Replaces `path` only once all of it is written.
+    /// Replaces `path` only after the whole file has been written.
     pub fn save(&self, path: &Path, data: &[u8]) -> Result<()> {
-        let shape: String = self.shape.iter().map(|length| format!("{length}, ")).collect();
-        let mut header = format!(
-            "{{'descr': {}, 'fortran_order': False, 'shape': ({shape}), }}",
-            self.dtype.descr()
-        );
-        // The data starts on a multiple of 64, after 12 bytes and the header's newline.
-        header.extend(std::iter::repeat_n(
-            ' ',
-            (header.len() + 13).next_multiple_of(64) - header.len() - 13,
-        ));
-        header.push('\n');
-        let mut file = scratch_beside(path)?;
-        file.write_all(
-            &[
-                if header.is_ascii() { b"\x93NUMPY\x02\x00" } else { b"\x93NUMPY\x03\x00" },
-                &u32::try_from(header.len())?.to_le_bytes()[..],
-                header.as_bytes(),
-            ]
-            .concat(),
-        )?;
-        file.write_all(data)?;
+        let mut file = temporary_file_beside(path)?;
+        let header = WriteOptions::new_header_only().dtype(self.dtype.clone()).shape(&self.shape);
+        header.writer(&mut file).write_header_only()?.write_all(data)?;
         if let Ok(old) = path.metadata() {
             file.as_file().set_permissions(old.permissions())?;
         }
@@ -91,7 +73,7 @@ impl Layout {
     }
 }
 
-/// The file that saving to `path` would replace or make, if that can be done.
+/// The real path of the file that a save to `path` would write. Fails if that is not possible.
 pub fn destination(path: &Path) -> Result<PathBuf> {
     let path = std::path::absolute(path)?;
     let path = match (path.canonicalize(), path.parent().zip(path.file_name())) {
@@ -99,11 +81,11 @@ pub fn destination(path: &Path) -> Result<PathBuf> {
         (existing, _) => existing?,
     };
     ensure!(!path.exists() || path.is_file(), "it is not a file");
-    scratch_beside(&path).context("its folder cannot be written")?;
+    temporary_file_beside(&path).context("its folder cannot be written")?;
     Ok(path)
 }
 
-fn scratch_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
+fn temporary_file_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
     use std::os::unix::fs::PermissionsExt;
     let folder =
         path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
@@ -129,17 +111,20 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     ensure!(size <= HEADER_BYTES, "its header's {size} bytes are over the limit of {HEADER_BYTES}");
     let mut text = vec![0; size];
     file.read_exact(&mut text).context("its header is cut short")?;
-    // It is the one escape that can hold a quote, and so hide brackets. NumPy never writes it.
+    // Only this escape can contain a quote, and so hide brackets. NumPy never writes it.
     ensure!(!text.windows(3).any(|it| it == br"\N{"), "its header has a named Unicode escape");
     let depth = nesting(&text);
     ensure!(depth <= NESTING, "its header nests {depth} deep, over the limit of {NESTING}");
     if let Ok(Value::Dict(entries)) = String::from_utf8_lossy(&text).trim_end().parse() {
-        ensure!(entries.iter().all(|(_, value)| can_be_counted(value)), "its shape is too large");
+        ensure!(
+            entries.iter().all(|(_, value)| element_count_fits(value)),
+            "its shape is too large"
+        );
     }
     Ok(NpyHeader::from_reader(&*[&start, &length[..length_bytes], &text].concat())?)
 }
 
-/// Of the brackets in a Python literal.
+/// The greatest depth of the brackets in a Python literal.
 fn nesting(text: &[u8]) -> usize {
     let (mut bytes, mut quote, mut depth, mut deepest) = (text.iter(), None, 0_usize, 0);
     while let Some(byte) = bytes.next() {
@@ -156,8 +141,8 @@ fn nesting(text: &[u8]) -> usize {
     deepest
 }
 
-/// Whether the product of a shape's lengths fits in 64 bits, whichever of them are left out.
-fn can_be_counted(shape: &Value) -> bool {
+/// Whether the product of a shape's nonzero lengths fits in 64 bits.
+fn element_count_fits(shape: &Value) -> bool {
     let (Value::Tuple(lengths) | Value::List(lengths)) = shape else { return true };
     let mut lengths = lengths.iter().filter_map(|length| u64::try_from(length.as_integer()?).ok());
     lengths.try_fold(1_u64, |count, length| count.checked_mul(length.max(1))).is_some()

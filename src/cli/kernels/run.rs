@@ -4,14 +4,16 @@ use std::io::{self, Write};
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Error, Result, bail, ensure};
+use bytesize::ByteSize;
 use npud_client::{Argument, Buffer, Device, Launch};
+use npud_object::read_within;
+use npud_text::table;
 
-use super::list::{ObjectFiles, read_within};
+use super::list::ObjectFiles;
 use super::npy::{self, Layout};
 use crate::cli::options::{self, DEVICE_HELP, Target};
-use crate::cli::table;
-use crate::limits;
+use crate::limits::TILING_BYTES as TILING;
 
 const ARGUMENTS_HELP: &str = "\
 Each of ARGS is one argument of the kernel, in order:
@@ -37,7 +39,7 @@ pub struct Args {
     /// The block count
     #[arg(long, default_value = "1")]
     blocks: u32,
-    /// Run it this many times, up to 1000; outputs are those after the last
+    /// Run the kernel this many times, up to 1000; the outputs are saved after the last run
     #[arg(long, default_value = "1", value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
     repeat: u32,
     /// How long one run may take [default: the daemon's]
@@ -69,11 +71,8 @@ pub async fn run(args: Args) -> Result<()> {
     let (mut launch, mut outputs) =
         (Launch::new(&function, args.blocks).repeat(args.repeat), Vec::new());
     for text in &args.args {
-        launch = launch.arg(
-            argument(text, &device, &mut outputs)
-                .await
-                .with_context(|| format!("the argument {text:?}"))?,
-        );
+        let parsed = argument(text, &device, &mut outputs).await;
+        launch = launch.arg(parsed.with_context(|| format!("the argument {text:?}"))?);
     }
     let mut times = client.time(args.timeout.into_iter().fold(launch, Launch::timeout)).await?;
 
@@ -95,12 +94,8 @@ pub async fn run(args: Args) -> Result<()> {
     } else {
         "on device"
     };
-    Ok(writeln!(
-        io::stdout(),
-        "{}: {summary} ({place} {})",
-        table::printable(&args.function),
-        device.id()
-    )?)
+    let function = table::printable(&args.function);
+    Ok(writeln!(io::stdout(), "{function}: {summary} ({place} {})", device.id())?)
 }
 
 async fn argument(text: &str, device: &Device, outputs: &mut Vec<Output>) -> Result<Argument> {
@@ -118,16 +113,14 @@ async fn argument(text: &str, device: &Device, outputs: &mut Vec<Output>) -> Res
         "u64" => value.parse::<u64>()?.into(),
         "f32" => value.parse::<f32>()?.into(),
         "f64" => value.parse::<f64>()?.into(),
-        "workspace" => Argument::workspace(
-            value.parse::<bytesize::ByteSize>().map_err(|error| anyhow!(error))?.0,
-        ),
+        "workspace" => Argument::workspace(value.parse::<ByteSize>().map_err(Error::msg)?.0),
         "raw" => Argument::raw(hex::decode(value)?, 8),
         "tiling" if value.ends_with(".npy") => Argument::tiling(npy::load(value.as_ref())?.1),
-        "tiling" => Argument::tiling(read_within(value.as_ref(), limits::TILING_BYTES)?),
+        "tiling" => Argument::tiling(read_within(value.as_ref(), TILING.most, TILING.what)?),
         "in" => (&upload(value, device).await?.1).into(),
         "inout" => {
             let (layout, buffer) = upload(value, device).await?;
-            keep(value, layout, buffer, outputs)?
+            add_output(value, layout, buffer, outputs)?
         }
         "out" => {
             let [shape, dtype, path] = value.rsplitn(3, ':').collect::<Vec<_>>()[..] else {
@@ -135,7 +128,7 @@ async fn argument(text: &str, device: &Device, outputs: &mut Vec<Output>) -> Res
             };
             let layout = Layout::parse(dtype, shape)?;
             let buffer = device.allocate(layout.size_bytes()?.max(1)).await?;
-            keep(path, layout, buffer, outputs)?
+            add_output(path, layout, buffer, outputs)?
         }
         _ if text.ends_with(".npy") => (&upload(text, device).await?.1).into(),
         _ => bail!(
@@ -151,8 +144,13 @@ async fn upload(path: &str, device: &Device) -> Result<(Layout, Buffer)> {
     Ok((layout, buffer))
 }
 
-fn keep(path: &str, layout: Layout, buffer: Buffer, outputs: &mut Vec<Output>) -> Result<Argument> {
-    // A bad path is found now, and not after a long run.
+fn add_output(
+    path: &str,
+    layout: Layout,
+    buffer: Buffer,
+    outputs: &mut Vec<Output>,
+) -> Result<Argument> {
+    // Report a bad path now, and not after a long run.
     let (path, argument) = (npy::destination(path.as_ref())?, Argument::from(&buffer));
     ensure!(outputs.iter().all(|output| output.path != path), "two outputs have that file");
     outputs.push(Output { path, layout, buffer });

@@ -12,7 +12,7 @@ pub enum Command {
         /// Where to write it
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
-        /// Name these instead, for twins of your own
+        /// Name these functions instead, for your own host twins
         names: Vec<String>,
     },
 }

@@ -3,15 +3,15 @@
 use std::io::{self, Write};
 
 use npud_client::DeviceInfo;
+use npud_text::table::{self, or_dash};
 use serde_json::{Value, json};
 
 use crate::cli::options::Target;
-use crate::cli::table::{self, or_dash};
 
 #[derive(clap::Args)]
 #[command(after_help = "\
 A chip is closed until its first use, and its memory is known only while it is open. \
-USED is over all processes, and NPUD is the daemon's buffers alone.")]
+USED counts all processes, and NPUD counts only the daemon's buffers.")]
 pub struct Args {
     /// Print a JSON array, which also has core counts, peers and super-pod ids
     #[arg(long)]

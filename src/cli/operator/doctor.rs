@@ -8,16 +8,16 @@ use anyhow::ensure;
 use console::{Term, style};
 use npud_acl::{Acl, LoadError};
 use npud_client::{Client, DeviceInfo, DeviceState, Finding, Verdict};
+use npud_text::table;
 use serde_json::json;
 
 use super::devices;
 use crate::checkup::{self, Check, Runtime};
 use crate::cli::options::Target;
-use crate::cli::table;
 
-const DAEMON_PATIENCE: Duration = Duration::from_secs(10);
-const CANN_PATIENCE: Duration = Duration::from_secs(60);
-/// Where a finding's text starts.
+const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
+const CANN_TIMEOUT: Duration = Duration::from_secs(60);
+/// The column where a finding's text starts.
 const INDENT: usize = 23;
 
 #[derive(clap::Args)]
@@ -71,7 +71,7 @@ async fn ask_daemon(daemon: &Target, findings: &mut Vec<Finding>) -> bool {
         };
         anyhow::Ok((client.devices().await?, diagnosis, client))
     };
-    let (devices, diagnosis, client) = match tokio::time::timeout(DAEMON_PATIENCE, ask).await {
+    let (devices, diagnosis, client) = match tokio::time::timeout(DAEMON_TIMEOUT, ask).await {
         Ok(Ok(answers)) => answers,
         Ok(Err(error)) => {
             findings.push(check.warning(
@@ -82,7 +82,7 @@ async fn ask_daemon(daemon: &Target, findings: &mut Vec<Finding>) -> bool {
             return false;
         }
         Err(_) => {
-            let detail = format!("no answer within {DAEMON_PATIENCE:?}");
+            let detail = format!("no answer within {DAEMON_TIMEOUT:?}");
             findings.push(check.failure(detail, "See `journalctl -u npud` for why."));
             return false;
         }
@@ -145,18 +145,18 @@ fn check_chips(devices: &[DeviceInfo]) -> Vec<Finding> {
 
 fn check_here(cann_dir: Option<PathBuf>) -> Vec<Finding> {
     let (report, outcome) = std::sync::mpsc::channel();
-    // A sick driver may never answer.
+    // A faulty driver may never return.
     std::thread::spawn(move || report.send(check_cann(cann_dir.as_deref())));
-    let (mut findings, runtime) = outcome.recv_timeout(CANN_PATIENCE).unwrap_or_else(|_| {
-        let detail = format!("CANN did not start within {CANN_PATIENCE:?}");
+    let (mut findings, runtime) = outcome.recv_timeout(CANN_TIMEOUT).unwrap_or_else(|_| {
+        let detail = format!("CANN did not start within {CANN_TIMEOUT:?}");
         let finding = Check("runtime").failure(detail, "See `npu-smi info` and dmesg.");
         (vec![finding], Runtime::default())
     });
-    findings.extend(checkup::surroundings(runtime));
+    findings.extend(checkup::environment(runtime));
     findings
 }
 
-/// It starts CANN, and opens no chip.
+/// Starts CANN, but opens no chip.
 fn check_cann(folder: Option<&Path>) -> (Vec<Finding>, Runtime) {
     let (functions, folder) = match npud_acl::load(folder) {
         Ok(loaded) => loaded,
@@ -214,12 +214,12 @@ fn write_finding(output: &mut impl Write, finding: &Finding) -> io::Result<()> {
     let check = table::printable(&finding.check);
     writeln!(output, "{verdict:4}  {check:15}  {}", wrapped(&finding.detail))?;
     if !finding.remedy.is_empty() {
-        writeln!(output, "{:>21}  {}", "to mend:", wrapped(&finding.remedy))?;
+        writeln!(output, "{:>21}  {}", "to fix:", wrapped(&finding.remedy))?;
     }
     Ok(())
 }
 
-/// To the terminal's width, if there is one.
+/// Wraps the text to the terminal's width, if the output is a terminal.
 fn wrapped(text: &str) -> String {
     let text = table::printable(text);
     let Some((_, columns)) = Term::stdout().size_checked() else { return text };

@@ -6,8 +6,8 @@ use crate::cli::options::Target;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-The lease's process gets no signal; its later calls fail. A buffer that a process has attached stays \
-until that detaches or ends, and resident sets stay too. Another user's lease takes an admin.")]
+The lease's process gets no signal, but its later calls fail. An attached buffer stays until the \
+attaching process detaches or ends. Resident sets stay too. Only an admin can end another user's lease.")]
 pub struct Args {
     /// The lease, as `npud ps` shows it
     lease: u64,

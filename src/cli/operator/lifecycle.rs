@@ -18,10 +18,10 @@ pub struct Chip {
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-What is on the chip goes on working, resident sets included. A drain lasts until `npud undrain`, or \
+Everything on the chip keeps working, including resident sets. A drain lasts until `npud undrain`, or \
 until the daemon restarts.")]
 pub struct DrainArgs {
-    /// Wait this long for the chip to close, and fail if it has not; the drain stays
+    /// Wait this long for the chip to close, and fail if it is still open; the chip stays drained
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     wait: Option<Duration>,
     #[command(flatten)]
@@ -30,8 +30,8 @@ pub struct DrainArgs {
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-This is no hardware reset, and other processes keep their contexts. For one, drain the chip, and use \
-npu-smi once it has closed.")]
+This is not a hardware reset, and other processes keep their contexts. For a hardware reset, drain the \
+chip, and use npu-smi once the chip has closed.")]
 pub struct ResetArgs {
     /// Abort the chip's work, destroy everything on it, and evict the resident sets that use it
     #[arg(long)]
@@ -47,10 +47,10 @@ impl Chip {
 }
 
 pub async fn drain(args: DrainArgs) -> Result<()> {
-    /// An empty chip closes at once, and is then reported so.
-    const MOMENT: Duration = Duration::from_millis(200);
+    /// Long enough for an empty chip to close, so that it is reported as closed.
+    const DEFAULT_WAIT: Duration = Duration::from_millis(200);
     let (device, id) = (args.chip.connect().await?, args.chip.device);
-    let outcome = match device.drain(Some(args.wait.unwrap_or(MOMENT))).await {
+    let outcome = match device.drain(Some(args.wait.unwrap_or(DEFAULT_WAIT))).await {
         Ok(()) => "is drained, and closed.".to_owned(),
         Err(error) if args.wait.is_none() && error.reason() == "STILL_IN_USE" => {
             format!("is draining. `npud ps --device {id}` shows what keeps it open.")

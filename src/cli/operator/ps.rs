@@ -4,24 +4,24 @@ use std::io::Write;
 
 use console::{Term, truncate_str};
 use npud_client::{Holder, HolderKind, Usage};
+use npud_text::table::{self, or_dash};
 use serde_json::{Value, json};
 
 use crate::cli::options::Target;
-use crate::cli::table::{self, or_dash};
 
-/// As Docker shortens them.
+/// Docker shortens container ids to this length.
 const CONTAINER_ID_DIGITS: usize = 12;
 const SHORTEST_COMMAND: usize = 20;
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-HELD is the memory that would come back if that row went. ATTACHED is what its process has mapped, \
-whoever holds it. PID is on the host. Only an admin sees other users.")]
+HELD is the memory that would be freed if that holder ended. ATTACHED is the memory that its process \
+has mapped, from any holder. PID is the pid on the host. Only an admin sees other users.")]
 pub struct Args {
-    /// Show this chip alone, by its physical id
+    /// Show only this chip, by its physical id
     #[arg(long, value_name = "N")]
     device: Option<u32>,
-    /// Print a JSON array, which has each chip's share and whole command lines
+    /// Print a JSON array, which also has the usage of each chip, and full command lines
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -61,7 +61,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     })
 }
 
-/// Cuts the commands to `width`. Where that would leave too little, each gets a line of its own.
+/// Truncates the commands to `width`. If too little would remain, each command gets its own line.
 fn fitted(table: &str, width: usize) -> String {
     let start = table.find("COMMAND").unwrap_or(0);
     let mut fitted = String::new();

@@ -1,13 +1,13 @@
-//! The terminal's second screen, for a display that is redrawn.
+//! The terminal's alternate screen, for a display that is redrawn.
 
 use std::io::{self, Read, Write};
 
 use console::{Term, truncate_str};
 use rustix::termios::{self, LocalModes, OptionalActions, Termios};
 
-/// Dropping it puts the terminal back.
+/// Dropping this restores the terminal.
 pub struct Screen {
-    /// Absent if the input is no terminal.
+    /// `None` if stdin is not a terminal.
     modes_before: Option<Termios>,
 }
 
@@ -18,12 +18,12 @@ impl Screen {
             modes.local_modes -= LocalModes::ICANON | LocalModes::ECHO;
             termios::tcsetattr(io::stdin(), OptionalActions::Now, &modes)?;
         }
-        // The second screen, with no cursor.
+        // Switch to the alternate screen, and hide the cursor.
         send("\x1b[?1049h\x1b[?25l")?;
         Ok(screen)
     }
 
-    /// Shows as much of `text` as fits. A line that follows an empty one is a table's header.
+    /// Shows as much of `text` as fits. A line after an empty line is a table's header.
     pub fn draw(&self, text: &str) -> io::Result<()> {
         let (rows, columns) = Term::stdout().size();
         let (rows, columns) = (usize::from(rows).saturating_sub(1), usize::from(columns));
@@ -41,7 +41,7 @@ impl Screen {
         send(&format!("{frame}\x1b[J\x1b[{};1H\x1b[2m{footer}\x1b[m", rows + 1))
     }
 
-    /// Ends when q is pressed.
+    /// Completes when q is pressed.
     pub async fn quit_key(&self) {
         let (pressed, key) = tokio::sync::oneshot::channel();
         if self.modes_before.is_some() {

@@ -5,28 +5,28 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use npud_client::{Client, DeviceInfo, Holder};
+use npud_process::StopSignals;
+use npud_text::printable_json;
+use npud_text::table::{self, or_dash};
 use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::screen::Screen;
 use super::{devices, ps};
 use crate::cli::options::Target;
-use crate::cli::stop::StopSignals;
-use crate::cli::table::{self, or_dash};
-use crate::text::printable_json;
 
 const BAR_CELLS: u64 = 16;
-const ANSWER_TIME: Duration = Duration::from_secs(5);
+const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-In a memory bar, # is the daemon's buffers and + is all else that is in use. The columns are those \
-of `npud devices` and `npud ps`, with commands completed in a second. Press q to leave.")]
+In a memory bar, # is the daemon's buffers and + is all other memory in use. The columns are those \
+of `npud devices` and `npud ps`, plus the commands completed per second. Press q to quit.")]
 pub struct Args {
     /// How long between updates
     #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_interval)]
     interval: Duration,
-    /// Print this many updates one below the other, as it does without end into a pipe
+    /// Print this many updates, one below the other [default for a pipe: no limit]
     #[arg(short = 'n', long, value_name = "N", value_parser = clap::value_parser!(u64).range(1..))]
     count: Option<u64>,
     /// Print a line of JSON for each update
@@ -66,7 +66,7 @@ pub async fn run(args: Args) -> Result<()> {
     Ok(())
 }
 
-/// It outlasts a restart of the daemon, and puts the terminal back however it ends.
+/// Keeps running when the daemon restarts, and always restores the terminal at the end.
 async fn show_live(args: &Args, client: Client) -> Result<()> {
     let mut stop = StopSignals::catch()?;
     let mut resize = signal(SignalKind::window_change())?;
@@ -77,7 +77,7 @@ async fn show_live(args: &Args, client: Client) -> Result<()> {
             let sample = async {
                 let connected = match client.take() {
                     Some(client) => client,
-                    None => tokio::time::timeout(ANSWER_TIME, args.daemon.connect()).await??,
+                    None => tokio::time::timeout(REPLY_TIMEOUT, args.daemon.connect()).await??,
                 };
                 let sample = Sample::take(&connected).await?;
                 client = Some(connected);
@@ -106,7 +106,7 @@ async fn show_live(args: &Args, client: Client) -> Result<()> {
 impl Sample {
     async fn take(client: &Client) -> Result<Self> {
         let both = async { tokio::try_join!(client.devices(), client.holders()) };
-        let (devices, holders) = tokio::time::timeout(ANSWER_TIME, both)
+        let (devices, holders) = tokio::time::timeout(REPLY_TIMEOUT, both)
             .await
             .context("the daemon does not answer")??;
         Ok(Self { time: Instant::now(), devices, holders })

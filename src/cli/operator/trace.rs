@@ -8,26 +8,26 @@ use std::time::{Duration, SystemTime};
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
 use npud_client::TraceFilter;
+use npud_process::StopSignals;
 
 use super::timeline::Timeline;
 use crate::cli::options::Target;
-use crate::cli::stop::StopSignals;
 
-/// Once it is told to stop, this much silence means that no record is still on its way.
+/// After a stop, this much time with no record means that all records have arrived.
 const QUIET: Duration = Duration::from_millis(200);
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// Where to write it, as Chrome's trace JSON; open it at ui.perfetto.dev
+    /// Where to write the timeline, as Chrome's trace JSON; open it at ui.perfetto.dev
     #[arg(short, long, value_name = "FILE")]
     output: PathBuf,
     /// Stop after this long [default: at Ctrl-C]
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
     duration: Option<Duration>,
-    /// Trace this chip alone, by its physical id; may be repeated
+    /// Trace only this chip, by its physical id; may be repeated
     #[arg(long)]
     device: Vec<u32>,
-    /// Cost the daemon less, and see the commands deep in a busy stream end in groups
+    /// Lower the daemon's overhead; commands queued on a busy stream then appear to end in groups
     #[arg(long)]
     coarse: bool,
     #[command(flatten)]
@@ -65,7 +65,7 @@ pub async fn run(args: Args) -> Result<()> {
                     break;
                 }
             }
-            // What has come so far is still worth having.
+            // Still write the records that have arrived.
             Some(Some(Err(error))) => ending = Err(error),
         }
     }

@@ -3,10 +3,10 @@
 use std::io::Write;
 
 use npud_client::{Identity, Quota};
+use npud_text::table;
 use serde_json::json;
 
 use crate::cli::options::Target;
-use crate::cli::table;
 use crate::quota::Resource;
 
 #[derive(clap::Args)]

@@ -4,16 +4,16 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use npud_client::{Eviction, Name};
+use npud_text::table;
 
 use super::set_name::SetName;
 use crate::cli::options::Target;
-use crate::cli::table;
 
 #[derive(clap::Args)]
 pub struct Args {
     #[command(flatten)]
     name: SetName,
-    /// Do not wait: take the memory from under the processes that have it attached, and tell them
+    /// Do not wait: revoke the memory from the processes that have attached it, and notify them
     #[arg(long)]
     force: bool,
     /// Give up after this long, and leave the set as it is
@@ -34,10 +34,6 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     }
     let eviction = if args.force { Eviction::Force } else { Eviction::Wait(args.timeout) };
     client.evict_set(name.clone(), eviction).await?;
-    Ok(writeln!(
-        io::stdout(),
-        "Evicted {} ({}).",
-        table::printable(&name.name),
-        table::size(set.size_bytes)
-    )?)
+    let (name, size) = (table::printable(&name.name), table::size(set.size_bytes));
+    Ok(writeln!(io::stdout(), "Evicted {name} ({size}).")?)
 }

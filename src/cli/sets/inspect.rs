@@ -4,12 +4,12 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use npud_client::Tensor;
+use npud_text::table;
 use serde::Serialize;
 
 use super::ls::{self, Row};
 use super::set_name::SetName;
 use crate::cli::options::Target;
-use crate::cli::table;
 
 const FORMAT_ND: i32 = 2;
 
@@ -55,19 +55,15 @@ struct TensorRow {
 
 impl From<Tensor> for TensorRow {
     fn from(tensor: Tensor) -> Self {
-        let stride = tensor.strides();
-        let Tensor {
-            name, dtype, shape, npu_format, buffer_index, offset_bytes, size_bytes, ..
-        } = tensor;
         Self {
-            name,
-            dtype,
-            shape,
-            stride,
-            npu_format: npu_format.unwrap_or(FORMAT_ND),
-            buffer_index,
-            offset_bytes,
-            size_bytes,
+            stride: tensor.strides(),
+            name: tensor.name,
+            dtype: tensor.dtype,
+            shape: tensor.shape,
+            npu_format: tensor.npu_format.unwrap_or(FORMAT_ND),
+            buffer_index: tensor.buffer_index,
+            offset_bytes: tensor.offset_bytes,
+            size_bytes: tensor.size_bytes,
         }
     }
 }
@@ -101,7 +97,7 @@ fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
         table::write(output, ["KEY", "VALUE"], report.metadata.into_iter().map(Into::into))?;
     }
     writeln!(output)?;
-    // Strides and formats are left to --json, to fit a terminal.
+    // Only --json shows strides and formats, so that the table fits a terminal.
     let tensors = report.tensors.into_iter().map(|row| {
         let place = format!("{}+{}", row.buffer_index, row.offset_bytes);
         [row.name, row.dtype, format!("{:?}", row.shape), table::size(row.size_bytes), place]

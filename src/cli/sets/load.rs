@@ -11,13 +11,13 @@ use anyhow::{Context, Result};
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
 use npud_client::{Buffer, Grant, Name, Tensor};
+use npud_text::counted;
+use npud_text::table;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
 use super::checkpoint::Checkpoint;
 use crate::cli::options::{self, DEVICE_HELP, Target};
-use crate::cli::table;
-use crate::text::counted;
 
 /// As PyTorch's allocator aligns tensors on an NPU.
 const TENSOR_ALIGNMENT: u64 = 512;

@@ -4,15 +4,15 @@ use std::io::{self, Write};
 use std::time::Duration;
 
 use npud_client::SetSummary;
+use npud_text::table;
 use serde::Serialize;
 
 use super::set_name::owner_of;
 use crate::cli::options::Target;
-use crate::cli::table;
 
 #[derive(clap::Args)]
 pub struct Args {
-    /// List this namespace alone
+    /// List only this namespace
     #[arg(long)]
     namespace: Option<String>,
     /// Print a JSON array
@@ -22,7 +22,7 @@ pub struct Args {
     daemon: Target,
 }
 
-/// A set, as both listings print it.
+/// A set, as `npud ls` and `npud inspect` print it.
 #[derive(Serialize)]
 pub struct Row {
     pub name: String,
@@ -40,27 +40,17 @@ pub struct Row {
 
 impl From<SetSummary> for Row {
     fn from(summary: SetSummary) -> Self {
-        let SetSummary {
-            name,
-            devices,
-            size_bytes,
-            tensor_count,
-            importers,
-            evicting,
-            commit_time,
-            ..
-        } = summary;
-        let name = name.unwrap_or_default();
-        let (commit_time, age) = table::time_and_age(commit_time).unwrap_or_default();
+        let name = summary.name.unwrap_or_default();
+        let (commit_time, age) = table::time_and_age(summary.commit_time).unwrap_or_default();
         Self {
             owner: owner_of(&name),
             name: name.name,
             namespace: name.namespace,
-            devices,
-            size_bytes,
-            tensor_count,
-            importers,
-            evicting,
+            devices: summary.devices,
+            size_bytes: summary.size_bytes,
+            tensor_count: summary.tensor_count,
+            importers: summary.importers,
+            evicting: summary.evicting,
             commit_time,
             age,
         }

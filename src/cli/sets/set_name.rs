@@ -1,4 +1,4 @@
-//! A resident set's name and owner, as the command line spells them.
+//! A resident set's name and owner, as they are written on the command line.
 
 use npud_client::{Name, SharedUser};
 
@@ -18,7 +18,7 @@ pub struct SetName {
 const SHARED_USERS: [(SharedUser, &str); 2] =
     [(SharedUser::ContainerRoot, "container-root"), (SharedUser::PlainTcp, "plain-tcp")];
 
-/// Gives a name that has only its owner set.
+/// Returns a name in which only the owner is set.
 fn parse_owner(text: &str) -> Result<Name, &'static str> {
     if let Some(name) = text.strip_prefix("cert:").filter(|name| !name.is_empty()) {
         return Ok(Name { owner_certificate: name.to_owned(), ..Name::default() });
