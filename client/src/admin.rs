@@ -1,4 +1,4 @@
-//! What an operator sees and does.
+//! The operator's calls: listings, diagnosis, drain and reset.
 
 use std::time::Duration;
 
@@ -7,37 +7,37 @@ use npud_proto::v1 as pb;
 use crate::command::encode_duration;
 use crate::{Client, Device, Finding, Holder, Result};
 
-/// With every lease in use, a listing is larger than a message may be by default.
+/// When all leases are in use, a listing exceeds the default limit on a message's size.
 const LISTING_BYTES: usize = 64 << 20;
 
 impl Client {
-    /// Who holds device memory, the largest first. Only an admin sees other users.
+    /// Lists the holders of device memory, the largest first. Only an admin sees other users.
     pub async fn holders(&self) -> Result<Vec<Holder>> {
         let mut service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
         Ok(service.list_holders(pb::ListHoldersRequest {}).await?.into_inner().holders)
     }
 
-    /// Aborts a lease's work and frees its memory. Another user's takes an admin.
+    /// Aborts a lease's work and frees its memory. Only an admin may end another user's lease.
     pub async fn end_lease(&self, lease: u64) -> Result<()> {
         Ok(self.admin_service().end_lease(pb::EndLeaseRequest { lease }).await.map(drop)?)
     }
 
-    /// Has the daemon check its libraries, device files, namespaces and limits. For an admin.
+    /// Makes the daemon check its libraries, device files, namespaces and limits. Admins only.
     pub async fn diagnose(&self) -> Result<Vec<Finding>> {
         Ok(self.admin_service().diagnose(pb::DiagnoseRequest {}).await?.into_inner().findings)
     }
 
-    /// In Prometheus's text format. For an admin.
+    /// The daemon's metrics, in Prometheus's text format. Admins only.
     pub async fn metrics(&self) -> Result<String> {
         let mut service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
         Ok(service.get_metrics(pb::GetMetricsRequest {}).await?.into_inner().text)
     }
 }
 
-/// These are for an admin of the chip.
+/// Only an admin of the chip may call these methods.
 impl Device {
-    /// Has the chip take nothing new, and close once it is empty. With `wait`, it fails unless
-    /// that happens in time; the drain stays either way.
+    /// Makes the chip refuse new objects, and close once it is empty. With `wait`, the call fails
+    /// unless the chip closes in time. The chip stays drained in both cases.
     pub async fn drain(&self, wait: Option<Duration>) -> Result<()> {
         let request = pb::DrainRequest { device: Some(self.id()), wait: encode_duration(wait) };
         Ok(self.client.admin_service().drain(request).await.map(drop)?)
@@ -48,8 +48,8 @@ impl Device {
         Ok(self.client.admin_service().undrain(request).await.map(drop)?)
     }
 
-    /// Closes the daemon's contexts on the chip, and opens it again. It is refused while anything
-    /// is on the chip; with `force`, that is destroyed.
+    /// Closes the daemon's contexts on the chip, and opens the chip again. The call is refused
+    /// while the chip has any objects, unless `force` is set to destroy them.
     pub async fn reset(&self, force: bool) -> Result<()> {
         let request = pb::ResetRequest { device: Some(self.id()), force };
         Ok(self.client.admin_service().reset(request).await.map(drop)?)

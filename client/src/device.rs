@@ -1,9 +1,9 @@
-//! A chip, and what can be made on it.
+//! A chip, and the objects that can be created on it.
 
 use npud_proto::v1 as pb;
 
 use crate::{
-    Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, ErrorKind, MemoryKind, Result,
+    Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, MemoryKind, Reason, Result,
 };
 
 /// The variable by which CANN renumbers a process's chips.
@@ -18,12 +18,8 @@ pub struct Device {
 impl Client {
     /// All the chips that the daemon serves.
     pub async fn devices(&self) -> Result<Vec<DeviceInfo>> {
-        Ok(self
-            .device_service()
-            .list_devices(pb::ListDevicesRequest {})
-            .await?
-            .into_inner()
-            .devices)
+        let request = pb::ListDevicesRequest {};
+        Ok(self.device_service().list_devices(request).await?.into_inner().devices)
     }
 
     /// A chip by its physical id, which means the same to every process.
@@ -31,10 +27,10 @@ impl Client {
         Device { client: self.clone(), id }
     }
 
-    /// A chip as this process numbers them: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, device 0 is chip 4.
+    /// A chip by its visible device id: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, device 0 is chip 4.
     ///
-    /// Only its own CANN knows how a container renumbers chips, so with the feature `attach` that
-    /// is asked, where there is one.
+    /// Only this process's CANN knows how a container renumbers chips. So with the feature
+    /// `attach`, this asks CANN if it is installed.
     pub async fn device(&self, index: u32) -> Result<Device> {
         let devices = self.devices().await?;
         #[cfg(feature = "attach")]
@@ -55,14 +51,17 @@ impl Client {
         };
         device.map(|device| self.physical_device(device.id)).ok_or_else(|| {
             let served: Vec<_> = devices.iter().map(|device| device.id).collect();
-            let listed = listed.map(|listed| format!(", and {VISIBLE_DEVICES} is {listed:?}")).unwrap_or_default();
-            let message = format!("this process has no device {index} that the daemon serves; it serves {served:?}{listed}");
-            Error::new(ErrorKind::NotFound, "UNKNOWN_DEVICE", message)
+            let listed = listed.map(|listed| format!(", and {VISIBLE_DEVICES} is {listed:?}"));
+            let message = format!(
+                "this process has no device {index} that the daemon serves; it serves {served:?}{}",
+                listed.unwrap_or_default()
+            );
+            Error::new(Reason::UnknownDevice, message)
         })
     }
 }
 
-/// As CANN reads the list: up to the first bad item, and only if it ascends.
+/// Parses the list as CANN does: up to the first bad item, and only if the ids ascend.
 fn visible_logical_ids(listed: &str) -> Vec<u32> {
     let before_space = listed.split(' ').next().unwrap_or_default();
     let ids: Vec<u32> = before_space.split(',').map_while(|item| item.parse().ok()).collect();
@@ -78,45 +77,27 @@ impl Device {
     pub async fn info(&self) -> Result<DeviceInfo> {
         let found = self.client.devices().await?.into_iter().find(|device| device.id == self.id);
         found.ok_or_else(|| {
-            Error::new(
-                ErrorKind::NotFound,
-                "UNKNOWN_DEVICE",
-                format!("there is no device {}", self.id),
-            )
+            Error::new(Reason::UnknownDevice, format!("there is no device {}", self.id))
         })
     }
 
     /// The chip's free and total memory of one kind, over all processes.
     pub async fn memory(&self, kind: MemoryKind) -> Result<DeviceMemory> {
         let request = pb::GetMemoryInfoRequest { device: Some(self.id), kind: kind.into() };
-        Ok(self
-            .client
-            .device_service()
-            .get_memory_info(request)
-            .await?
-            .into_inner()
-            .memory
-            .unwrap_or_default())
+        let response = self.client.device_service().get_memory_info(request).await?;
+        Ok(response.into_inner().memory.unwrap_or_default())
     }
 
-    /// Only a 310P can have any; other chips give [`ErrorKind::Unimplemented`].
+    /// Only a 310P has compute groups. Other chips return [`Unimplemented`](crate::ErrorKind).
     pub async fn compute_groups(&self) -> Result<Vec<ComputeGroup>> {
-        Ok(self
-            .client
-            .device_service()
-            .list_groups(pb::ListGroupsRequest { device: Some(self.id) })
-            .await?
-            .into_inner()
-            .groups)
+        let request = pb::ListGroupsRequest { device: Some(self.id) };
+        Ok(self.client.device_service().list_groups(request).await?.into_inner().groups)
     }
 
-    /// It applies to the whole chip, so it is an admin's call.
+    /// The selection applies to the whole chip, so only an admin may make it.
     pub async fn select_compute_group(&self, group: u32) -> Result<()> {
-        self.client
-            .device_service()
-            .select_group(pb::SelectGroupRequest { device: Some(self.id), group: Some(group) })
-            .await?;
-        Ok(())
+        let request = pb::SelectGroupRequest { device: Some(self.id), group: Some(group) };
+        Ok(self.client.device_service().select_group(request).await.map(drop)?)
     }
 
     /// Allocates a buffer of zeros.
@@ -124,7 +105,7 @@ impl Device {
         self.allocate_as(size, false).await
     }
 
-    /// The same, with whole pages to itself, so that other processes can attach it.
+    /// Allocates a buffer of zeros on its own pages, so that other processes can attach it.
     pub async fn allocate_shareable(&self, size: u64) -> Result<Buffer> {
         self.allocate_as(size, true).await
     }

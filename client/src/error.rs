@@ -1,9 +1,9 @@
-//! What can go wrong, by kind and by the daemon's stable reason.
+//! Errors, by kind and by stable reason.
 
 use std::collections::BTreeMap;
 use std::fmt;
 
-use npud_proto::v1 as pb;
+use npud_proto::{Reason, v1 as pb};
 use tonic::{Code, Status};
 use tonic_types::StatusExt;
 
@@ -12,29 +12,49 @@ pub type Result<T> = std::result::Result<T, Error>;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ErrorKind {
-    /// An unknown, freed or foreign handle, name or device.
+    /// A handle, name or device is unknown, was freed, or belongs to someone else.
     NotFound,
     AlreadyExists,
-    /// Past the end of a buffer.
+    /// A range passes the end of a buffer.
     OutOfRange,
     InvalidArgument,
     PermissionDenied,
     /// The object is in the wrong state.
     FailedPrecondition,
-    /// Device memory, or a stated limit.
+    /// Device memory has run out, or a limit was reached.
     ResourceExhausted,
     /// A wait or a kernel ran past its timeout.
     DeadlineExceeded,
-    /// A device fault, a command dropped behind one, or a dead peer.
+    /// The device faulted, a command was dropped after a fault, or a peer has died.
     Aborted,
     Cancelled,
     /// The daemon or the chip cannot be reached.
     Unavailable,
-    /// This chip or this CANN cannot do it.
+    /// This chip or this CANN version does not support the request.
     Unimplemented,
     /// This process's own CANN failed.
     LocalRuntime,
     Internal,
+}
+
+impl ErrorKind {
+    fn of(code: Code) -> Self {
+        match code {
+            Code::NotFound => Self::NotFound,
+            Code::AlreadyExists => Self::AlreadyExists,
+            Code::OutOfRange => Self::OutOfRange,
+            Code::InvalidArgument => Self::InvalidArgument,
+            Code::PermissionDenied | Code::Unauthenticated => Self::PermissionDenied,
+            Code::FailedPrecondition => Self::FailedPrecondition,
+            Code::ResourceExhausted => Self::ResourceExhausted,
+            Code::DeadlineExceeded => Self::DeadlineExceeded,
+            Code::Aborted => Self::Aborted,
+            Code::Cancelled => Self::Cancelled,
+            Code::Unavailable => Self::Unavailable,
+            Code::Unimplemented => Self::Unimplemented,
+            Code::Ok | Code::Unknown | Code::Internal | Code::DataLoss => Self::Internal,
+        }
+    }
 }
 
 /// Which of a stream's commands a failure concerns. They are numbered from 1.
@@ -42,9 +62,9 @@ pub enum ErrorKind {
 #[non_exhaustive]
 pub struct FailedCommands {
     pub completed_through: u64,
-    /// Later ones never started. Those in between may or may not have run.
+    /// Later commands never started. Commands between the two numbers may or may not have run.
     pub submitted_through: u64,
-    /// The one that failed, where that is known.
+    /// The command that failed, if that is known.
     pub command: Option<u64>,
 }
 
@@ -59,26 +79,29 @@ struct Details {
 }
 
 impl Error {
-    pub(crate) fn new(kind: ErrorKind, reason: &str, message: impl Into<String>) -> Self {
-        let error =
-            pb::Error { reason: reason.to_owned(), message: message.into(), ..Default::default() };
+    /// An error that the client itself detects.
+    pub(crate) fn new(reason: Reason, message: impl Into<String>) -> Self {
+        let kind = match reason {
+            Reason::LocalCann | Reason::Forked => ErrorKind::LocalRuntime,
+            // The daemon corrupted the ring, so the caller's arguments are not the cause.
+            Reason::RingCorrupt => ErrorKind::Internal,
+            _ => ErrorKind::of(reason.code()),
+        };
+        let (reason, message) = (reason.as_str().to_owned(), message.into());
+        let error = pb::Error { reason, message, ..Default::default() };
         Self(Box::new(Details { kind, error, commands: None }))
     }
 
     pub(crate) fn disconnected(detail: impl fmt::Display) -> Self {
-        Self::new(
-            ErrorKind::Unavailable,
-            "DISCONNECTED",
-            format!("the connection to the daemon was lost: {detail}"),
-        )
+        Self::new(Reason::Disconnected, format!("the connection to the daemon was lost: {detail}"))
     }
 
-    pub(crate) fn is_break(&self) -> bool {
-        self.reason() == "DISCONNECTED"
+    pub(crate) fn is(&self, reason: Reason) -> bool {
+        self.known_reason() == Some(reason)
     }
 
     pub(crate) fn unexpected(what: &str) -> Self {
-        Self::new(ErrorKind::Internal, "UNEXPECTED_RESPONSE", format!("the daemon sent {what}"))
+        Self::new(Reason::UnexpectedResponse, format!("the daemon sent {what}"))
     }
 
     pub(crate) fn check_bounds(offset: u64, size: u64, limit: u64) -> Result<()> {
@@ -87,10 +110,10 @@ impl Error {
         }
         let message =
             format!("{size} bytes at offset {offset} pass the end of {limit} bytes of memory");
-        Err(Self::new(ErrorKind::OutOfRange, "OUT_OF_BOUNDS", message))
+        Err(Self::new(Reason::OutOfBounds, message))
     }
 
-    /// For a stream that the caller knows nothing of.
+    /// Removes the command numbers of an internal stream, which mean nothing to the caller.
     pub(crate) fn without_commands(mut self) -> Self {
         self.0.commands = None;
         self
@@ -103,6 +126,12 @@ impl Error {
     /// A stable name for the cause, such as `OUT_OF_BOUNDS`.
     pub fn reason(&self) -> &str {
         &self.0.error.reason
+    }
+
+    /// The [`reason`](Self::reason) as an enum. It is `None` if the error has no reason, or if a
+    /// newer daemon sent a reason that this release does not know.
+    pub fn known_reason(&self) -> Option<Reason> {
+        Reason::from_name(self.reason())
     }
 
     /// The offending value, the limit, and CANN's function and code, where there are any.
@@ -129,28 +158,14 @@ impl std::error::Error for Error {}
 
 impl From<pb::Error> for Error {
     fn from(error: pb::Error) -> Self {
-        let kind = match Code::from(error.code) {
-            Code::NotFound => ErrorKind::NotFound,
-            Code::AlreadyExists => ErrorKind::AlreadyExists,
-            Code::OutOfRange => ErrorKind::OutOfRange,
-            Code::InvalidArgument => ErrorKind::InvalidArgument,
-            Code::PermissionDenied | Code::Unauthenticated => ErrorKind::PermissionDenied,
-            Code::FailedPrecondition => ErrorKind::FailedPrecondition,
-            Code::ResourceExhausted => ErrorKind::ResourceExhausted,
-            Code::DeadlineExceeded => ErrorKind::DeadlineExceeded,
-            Code::Aborted => ErrorKind::Aborted,
-            Code::Cancelled => ErrorKind::Cancelled,
-            Code::Unavailable => ErrorKind::Unavailable,
-            Code::Unimplemented => ErrorKind::Unimplemented,
-            Code::Ok | Code::Unknown | Code::Internal | Code::DataLoss => ErrorKind::Internal,
-        };
+        let kind = ErrorKind::of(error.code.into());
         Self(Box::new(Details { kind, error, commands: None }))
     }
 }
 
 impl From<npud_ring::Corrupt> for Error {
     fn from(problem: npud_ring::Corrupt) -> Self {
-        Self::new(ErrorKind::Internal, "RING_CORRUPT", format!("the ring is broken: {problem}"))
+        Self::new(Reason::RingCorrupt, format!("the ring is broken: {problem}"))
     }
 }
 
@@ -193,4 +208,30 @@ pub(crate) fn root_cause<'a>(
         error = source;
     }
     error
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_clients_own_errors_have_their_kinds() {
+        for (reason, name, kind) in [
+            (Reason::OutOfBounds, "OUT_OF_BOUNDS", ErrorKind::OutOfRange),
+            (Reason::Disconnected, "DISCONNECTED", ErrorKind::Unavailable),
+            (Reason::RingCorrupt, "RING_CORRUPT", ErrorKind::Internal),
+            (Reason::LocalCann, "LOCAL_CANN", ErrorKind::LocalRuntime),
+            (Reason::Forked, "FORKED", ErrorKind::LocalRuntime),
+        ] {
+            let error = Error::new(reason, "");
+            assert_eq!((error.known_reason(), error.reason()), (Some(reason), name));
+            assert_eq!(error.kind(), kind);
+        }
+    }
+
+    #[test]
+    fn a_newer_daemons_reason_is_kept_as_text() {
+        let error = Error::from(pb::Error { reason: "NEW".into(), ..Default::default() });
+        assert_eq!((error.known_reason(), error.reason()), (None, "NEW"));
+    }
 }

@@ -1,7 +1,8 @@
 //! A thin async client for npud.
 //!
-//! A [`Client`] holds a lease, and everything made through it goes when the lease does. Handles
-//! such as [`Buffer`] release their object when the last clone is dropped, on any thread.
+//! A [`Client`] holds a lease. Every object that the client creates is released when the lease
+//! ends. Handles such as [`Buffer`] release their object when the last clone is dropped, on any
+//! thread.
 //!
 //! ```no_run
 //! use npud_client::{Client, Launch};
@@ -21,52 +22,35 @@
 //! # Ok(()) }
 //! ```
 //!
-//! The feature `attach` maps shared memory into this process, and publishes its own, through its
-//! own CANN. The feature `sim` does the same through the simulator.
+//! With the feature `attach`, this process can map shared memory and publish its own memory,
+//! through its own CANN. The feature `sim` does the same through the simulator.
 
 mod admin;
-mod binding;
-mod buffer;
-mod bulk;
-mod client;
 mod command;
+mod connection;
 mod device;
 mod error;
-mod event;
-mod handle;
-mod hold;
-mod host_buffer;
-mod host_copy;
-mod launch;
-mod link;
 #[cfg(feature = "attach")]
 mod local;
-mod module;
-mod notice;
-mod remote;
-mod set;
+mod memory;
 mod share;
-mod staging;
 mod stream;
-mod submission;
-mod symmetric;
 mod team;
-mod tls;
 mod trace;
-mod unary;
 
-pub use buffer::{Address, Buffer};
-pub use client::Client;
+pub use command::launch::{Argument, Launch, TritonLayout};
+pub use command::module::{Function, Module};
 pub use command::{Signal, Transfer, Wait};
+pub use connection::Client;
+pub use connection::notice::Notice;
+pub use connection::tls::Tls;
 pub use device::{Device, VISIBLE_DEVICES};
 pub use error::{Error, ErrorKind, FailedCommands, Result};
-pub use event::Event;
-pub use host_buffer::HostBuffer;
-pub use launch::{Argument, Launch, TritonLayout};
 #[cfg(feature = "attach")]
 pub use local::{AttachedSet, LocalMemory, Mapping, Publication};
-pub use module::{Function, Module};
-pub use notice::Notice;
+pub use memory::buffer::{Address, Buffer};
+pub use memory::host_buffer::HostBuffer;
+pub use npud_proto::Reason;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
     Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights,
@@ -76,10 +60,11 @@ pub use npud_proto::v1::{
     SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
     WhoAmIResponse as Identity,
 };
-pub use set::{DraftSet, Eviction, ResidentSet};
+pub use share::layout::SetLayout;
+pub use share::set::{DraftSet, Eviction, ResidentSet};
 pub use share::{Attachment, Importer};
+pub use stream::event::Event;
 pub use stream::{Pending, Stream, StreamOptions};
-pub use symmetric::{Bits, Element, Source, Symmetric};
+pub use team::symmetric::{Bits, Element, Source, Symmetric};
 pub use team::{Team, TeamShape};
-pub use tls::Tls;
 pub use trace::Profiler;

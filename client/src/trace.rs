@@ -4,17 +4,17 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt};
 
-use crate::handle::{Handle, Kind};
+use crate::connection::handle::{Handle, Kind};
 use crate::{Client, ProfilerOptions, Result, TraceBatch, TraceFilter};
 
-/// A running capture of CANN's profiler. Dropping it stops it.
+/// A running capture of CANN's profiler. Dropping this stops the capture.
 pub struct Profiler {
     handle: Arc<Handle>,
     path: String,
 }
 
 impl Client {
-    /// The records of all that happens once this has returned.
+    /// Streams the records of everything that happens after this call returns.
     pub async fn subscribe(
         &self,
         filter: TraceFilter,
@@ -28,7 +28,7 @@ impl Client {
         }))
     }
 
-    /// It records every client's work, so it is an admin's call.
+    /// The profiler records every client's work, so only an admin may start it.
     pub async fn start_profiler(&self, options: ProfilerOptions) -> Result<Profiler> {
         let start = async move |client: Client| {
             let started = client.trace_service().start_profiler(options).await?.into_inner();
@@ -42,7 +42,7 @@ impl Client {
 }
 
 impl Profiler {
-    /// Returns when its files are written, and gives their folder on the daemon's host.
+    /// Waits until the profile is written, and returns its folder on the daemon's host.
     pub async fn stop(self) -> Result<String> {
         self.handle.release().await.map(|()| self.path)
     }

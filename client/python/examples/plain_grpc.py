@@ -20,7 +20,7 @@ def main() -> None:
     # Otherwise grpcio sends the socket's path as the authority, and the daemon resets each call.
     options = [("grpc.default_authority", "localhost")]
     with grpc.insecure_channel(f"unix://{socket}", options) as channel:
-        # What is made under a lease goes when this call ends, or this process does.
+        # The lease and its objects are released when this call ends, or this process exits.
         hold = lease_pb2_grpc.LeaseServiceStub(channel).Hold(lease_pb2.HoldRequest())
         lease = [("npud-lease", str(next(hold).lease))]
 

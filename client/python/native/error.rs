@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Display;
 
+use npud_client::{FailedCommands, Reason};
 use pyo3::prelude::*;
 
 pub type Result<T> = std::result::Result<T, Failure>;
@@ -27,34 +28,33 @@ impl From<npud_client::Error> for Failure {
     }
 }
 
-/// The exception as a value.
+/// Builds the exception object without raising it.
 impl<'py> IntoPyObject<'py> for Failure {
     type Target = PyAny;
     type Output = Bound<'py, PyAny>;
     type Error = PyErr;
 
     fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let (mut metadata, mut commands, mut kind_name) = (BTreeMap::new(), None, None);
+        let (mut metadata, mut commands) = (BTreeMap::new(), None);
         let (kind, reason, message) = match &self {
             Self::Client(error) => {
-                metadata.clone_from(error.metadata());
-                commands = error
-                    .commands()
-                    .map(|it| (it.completed_through, it.submitted_through, it.command));
-                (
-                    kind_name.insert(format!("{:?}", error.kind())).as_str(),
-                    error.reason(),
-                    error.to_string(),
-                )
+                let counts =
+                    |it: FailedCommands| (it.completed_through, it.submitted_through, it.command);
+                (metadata, commands) = (error.metadata().clone(), error.commands().map(counts));
+                (format!("{:?}", error.kind()), error.reason(), error.to_string())
             }
-            Self::Invalid(message) => ("InvalidArgument", "INVALID_FIELD", message.clone()),
-            Self::Closed(what) => ("Closed", "CLOSED", format!("the {what} has been closed")),
+            Self::Invalid(message) => {
+                ("InvalidArgument".into(), Reason::InvalidField.as_str(), message.clone())
+            }
+            Self::Closed(what) => {
+                ("Closed".into(), Reason::Closed.as_str(), format!("the {what} has been closed"))
+            }
             Self::Forked { parent } => {
                 let message = format!(
                     "this belongs to process {parent}, and cannot be used in a fork of it; \
                      call npud.connect() again in the child"
                 );
-                ("Forked", "FORKED", message)
+                ("Forked".into(), Reason::Forked.as_str(), message)
             }
         };
         let details = (kind, message, reason, metadata, commands);

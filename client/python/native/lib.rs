@@ -1,39 +1,29 @@
-//! `npud._native`: the client crate, as the package's Python half calls it.
+//! `npud._native`: the client crate's interface for the package's Python code.
 //!
-//! Whatever may wait gives a [`call::Call`], which the Python half finishes by blocking or on an
-//! event loop. No thread of this module ever takes the GIL.
+//! A method that may wait returns a [`runtime::call::Call`]. The Python code finishes the call by
+//! blocking, or on an event loop. No thread of this module ever takes the GIL.
 
-mod buffer;
-mod call;
-mod client;
-mod command;
-mod doorbell;
+mod convert;
 mod error;
-mod launch;
-mod local;
-mod names;
-mod output;
-mod process;
-mod session;
-mod set;
-#[allow(unsafe_code)]
-mod span;
-mod stream;
-mod team;
+mod objects;
+mod runtime;
 
 #[pyo3::pymodule]
 mod _native {
     #[pymodule_export]
+    const SET_BUFFER_BYTES: u64 = npud_client::SetLayout::BUFFER_BYTES;
+
+    #[pymodule_export]
     use crate::{
-        buffer::{Attachment, Buffer},
-        call::Call,
-        client::{Client, connect_plain_tcp, connect_tls, connect_unix},
-        doorbell::Doorbell,
-        launch::{Function, Module},
-        local::{Memory, Publication},
-        set::{Draft, ResidentSet},
-        span::Span,
-        stream::{Event, Pending, Stream},
-        team::{Block, Team},
+        convert::span::Span,
+        objects::buffer::{Attachment, Buffer},
+        objects::client::{Client, connect_plain_tcp, connect_tls, connect_unix},
+        objects::launch::{Function, Module},
+        objects::local::{Memory, Publication},
+        objects::set::{Draft, ResidentSet, lay_out_set},
+        objects::stream::{Event, Pending, Stream},
+        objects::team::{Block, Team},
+        runtime::call::Call,
+        runtime::doorbell::Doorbell,
     };
 }

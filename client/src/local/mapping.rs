@@ -7,7 +7,7 @@ use futures_util::future::{select_all, try_join_all};
 use npud_acl::{DeviceMemory, IpcName};
 
 use super::LocalMemory;
-use super::runtime::{self, Confined};
+use super::runtime::{self, OnCannThread};
 use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
 
 /// A buffer in this process's address space. The memory stays until this is dropped or the
@@ -15,14 +15,15 @@ use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
 pub struct Mapping {
     memory: LocalMemory,
     /// Dropped after the memory, through the same queue: the mapping closes before the detach.
-    attachment: Confined<Attachment>,
+    attachment: OnCannThread<Attachment>,
 }
 
 impl Buffer {
-    /// Has this process whitelisted, and opens the buffer's name with its own CANN: the one in
-    /// `NPUD_CANN_DIR`, or the simulator if the daemon runs `--sim`, or the one in the usual places.
+    /// Whitelists this process, and opens the buffer's name with this process's CANN. That is the
+    /// CANN in `NPUD_CANN_DIR`, or else the simulator if the daemon runs `--sim`, or else the CANN
+    /// in the usual places.
     ///
-    /// Attaching a buffer twice gives the same address, mapped until both are dropped.
+    /// Attaching a buffer twice returns the same address, which is mapped until both are dropped.
     pub async fn attach(&self) -> Result<Mapping> {
         let attachment = self.whitelist(Importer::ThisProcess).await?;
         runtime::run(move |runtime| {
@@ -38,7 +39,7 @@ impl Buffer {
             runtime.mappings.insert(name, Arc::downgrade(&memory));
             Ok(Mapping {
                 memory: LocalMemory::new(memory, device),
-                attachment: Confined::new(attachment),
+                attachment: OnCannThread::new(attachment),
             })
         })
         .await
@@ -56,7 +57,7 @@ impl Mapping {
         self.attachment.lost().await
     }
 
-    /// Like dropping it, but waits for the daemon.
+    /// Like dropping the mapping, but waits for the daemon.
     pub async fn detach(self) -> Result<()> {
         let Self { memory, attachment } = self;
         drop(memory);
@@ -76,23 +77,21 @@ impl Deref for Mapping {
 #[non_exhaustive]
 pub struct AttachedSet {
     pub tensors: Vec<Tensor>,
-    /// In the order that [`Tensor::buffer_index`] counts.
+    /// [`Tensor::buffer_index`] is an index into this list.
     pub mappings: Vec<Mapping>,
 }
 
 impl ResidentSet {
-    /// Maps all its buffers, and fetches its manifest. No tensor's bytes move.
+    /// Maps all of the set's buffers, and fetches its manifest. No tensor is copied.
     pub async fn attach(&self) -> Result<AttachedSet> {
-        let (mappings, tensors) = tokio::try_join!(
-            try_join_all(self.buffers.iter().map(Buffer::attach)),
-            self.manifest()
-        )?;
+        let mappings = try_join_all(self.buffers.iter().map(Buffer::attach));
+        let (mappings, tensors) = tokio::try_join!(mappings, self.manifest())?;
         Ok(AttachedSet { tensors, mappings })
     }
 }
 
 impl AttachedSet {
-    /// The mapping that holds `tensor`, which must be one of this set's.
+    /// The mapping that holds `tensor`, which must belong to this set.
     pub fn mapping_of(&self, tensor: &Tensor) -> &Mapping {
         &self.mappings[tensor.buffer_index as usize]
     }
@@ -106,12 +105,12 @@ impl AttachedSet {
         self.mapping_of(tensor).read(tensor.offset_bytes, tensor.size_bytes).await
     }
 
-    /// Ends when any of its mappings is [lost](Mapping::lost).
+    /// Waits until any of the set's mappings is [lost](Mapping::lost).
     pub async fn lost(&self) -> Error {
         select_all(self.mappings.iter().map(|mapping| Box::pin(mapping.lost()))).await.0
     }
 
-    /// Like dropping it, but waits for the daemon.
+    /// Like dropping the set, but waits for the daemon.
     pub async fn detach(self) -> Result<()> {
         try_join_all(self.mappings.into_iter().map(Mapping::detach)).await.map(drop)
     }

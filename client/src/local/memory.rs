@@ -7,34 +7,31 @@ use std::sync::Arc;
 
 use npud_acl::{DeviceMemory, Pages};
 
-use super::runtime::{self, Confined};
+use super::runtime::{self, OnCannThread};
 use crate::{Device, Error, Result};
 
 /// Device memory in this process's own CANN: allocated here, borrowed, or mapped.
 pub struct LocalMemory {
-    pub(super) memory: Confined<Arc<DeviceMemory>>,
+    pub(super) memory: OnCannThread<Arc<DeviceMemory>>,
     device: u32,
 }
 
 impl Device {
-    /// Allocates zeroed memory with this process's own CANN, in whole pages, fit to be
-    /// [published](Device::publish). Its size is rounded up to those.
+    /// Allocates zeroed memory with this process's own CANN. The size is rounded up to whole pages,
+    /// so that the memory can be [published](Device::publish).
     pub async fn allocate_local(&self, size: u64) -> Result<LocalMemory> {
         let device = self.clone();
         runtime::run(move |runtime| {
-            let memory = DeviceMemory::allocate(
-                &runtime.context(&device.client, device.id())?,
-                size,
-                Pages::Whole,
-            )?;
+            let context = runtime.context(&device.client, device.id())?;
+            let memory = DeviceMemory::allocate(&context, size, Pages::Whole)?;
             memory.fill(0, memory.size(), 0)?;
             Ok(LocalMemory::new(Arc::new(memory), device.id()))
         })
         .await
     }
 
-    /// Wraps memory that other code of this process allocated. To be published it must start on a
-    /// page; importers see all of its last page.
+    /// Wraps memory that other code of this process allocated. To be published, the memory must
+    /// start on a page. Importers see all of its last page.
     ///
     /// # Safety
     ///
@@ -44,7 +41,7 @@ impl Device {
         let device = self.clone();
         runtime::run(move |runtime| {
             let context = runtime.context(&device.client, device.id())?;
-            // SAFETY: the caller's promise.
+            // SAFETY: the caller guarantees that the range is device memory that stays allocated.
             let memory = unsafe { DeviceMemory::borrow(&context, address as *mut c_void, size) };
             Error::check_bounds(0, size, memory.mapped_size().unwrap_or(size))?;
             Ok(LocalMemory::new(Arc::new(memory), device.id()))
@@ -55,7 +52,7 @@ impl Device {
 
 impl LocalMemory {
     pub(super) fn new(memory: Arc<DeviceMemory>, device: u32) -> Self {
-        Self { memory: Confined::new(memory), device }
+        Self { memory: OnCannThread::new(memory), device }
     }
 
     /// The device address, for this process's own CANN calls.
@@ -67,12 +64,12 @@ impl LocalMemory {
         self.memory.size()
     }
 
-    /// Its chip's physical id.
+    /// The physical id of the memory's chip.
     pub fn device(&self) -> u32 {
         self.device
     }
 
-    /// Its chip as this process's CANN, and so torch_npu, numbers it.
+    /// The chip's visible device id, which this process's CANN and torch_npu use.
     pub fn device_index(&self) -> u32 {
         self.memory.visible_id().index()
     }

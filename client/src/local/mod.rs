@@ -8,5 +8,5 @@ mod runtime;
 pub use mapping::{AttachedSet, Mapping};
 pub use memory::LocalMemory;
 pub use publication::Publication;
-pub(crate) use publication::{Exports, carry_out};
+pub(crate) use publication::{Exports, whitelist_importer};
 pub(crate) use runtime::physical_ids;

@@ -10,23 +10,24 @@ use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 
 use super::LocalMemory;
-use super::runtime::{self, Confined};
+use super::runtime::{self, OnCannThread};
 use crate::command::encode_duration;
-use crate::{Buffer, Client, Device, Error, ErrorKind, Grant, Grantee, Name, Result};
+use crate::{Buffer, Client, Device, Error, ErrorKind, Grant, Grantee, Name, Reason, Result};
 
-type SharedExport = Arc<Confined<Mutex<Export>>>;
+type SharedExport = Arc<OnCannThread<Mutex<Export>>>;
 
-/// A client's published names. The daemon's orders can open no other.
+/// A client's published names. The client refuses to whitelist a process for any other name.
 #[derive(Default)]
-pub struct Exports(Mutex<HashMap<Bytes, Weak<Confined<Mutex<Export>>>>>);
+pub struct Exports(Mutex<HashMap<Bytes, Weak<OnCannThread<Mutex<Export>>>>>);
 
-/// Memory of this process that others can use and attach. The client whitelists each importer
-/// that the daemon admits, by itself.
+/// Memory of this process that others can use and attach. The client automatically whitelists each
+/// importer that the daemon approves.
 ///
-/// Dropping it withdraws it in the background: the name and the memory go when the last importer has.
+/// Dropping the publication withdraws it in the background. The name and the memory are released
+/// after the last importer detaches.
 pub struct Publication {
     buffer: Buffer,
-    /// Absent once it has been withdrawn.
+    /// `None` once the publication has been withdrawn.
     export: Option<SharedExport>,
     memory: Arc<LocalMemory>,
 }
@@ -44,12 +45,12 @@ impl Device {
         let (device, size_bytes) = (self.id(), memory.size());
         if memory.device() != device {
             let message = format!("the memory is on device {}, not {device}", memory.device());
-            return Err(Error::new(ErrorKind::InvalidArgument, "WRONG_DEVICE", message));
+            return Err(Error::new(Reason::WrongDevice, message));
         }
         let publish = async move |client: Client| {
             let exported = memory.memory.clone();
             let export = runtime::run(move |_| {
-                Ok(Arc::new(Confined::new(Mutex::new(Export::new(&exported)?))))
+                Ok(Arc::new(OnCannThread::new(Mutex::new(Export::new(&exported)?))))
             })
             .await?;
             let ipc_name = Bytes::copy_from_slice(export.lock().name().as_bytes());
@@ -61,18 +62,15 @@ impl Device {
             let request =
                 pb::PublishRequest { device: Some(device), ipc_name, size_bytes, name, grants };
             let buffer = client.share_service().publish(request).await?.into_inner().buffer;
-            let buffer = Buffer::borrowed(
-                client,
-                pb::BufferInfo { buffer, device, size_bytes, shareable: true },
-            );
-            Ok(Publication { buffer, export: Some(export), memory })
+            let info = pb::BufferInfo { buffer, device, size_bytes, shareable: true };
+            Ok(Publication { buffer: Buffer::borrowed(client, info), export: Some(export), memory })
         };
         self.client.uncancellable(publish).await
     }
 }
 
 /// Whitelists the process that the daemon names, and reports back.
-pub async fn carry_out(client: Client, order: pb::WhitelistOrder) {
+pub async fn whitelist_importer(client: Client, order: pb::WhitelistOrder) {
     let export = client.0.exports.0.lock().get(&order.ipc_name).and_then(Weak::upgrade);
     let outcome = runtime::run(move |_| {
         let export =
@@ -83,16 +81,14 @@ pub async fn carry_out(client: Client, order: pb::WhitelistOrder) {
         }?)
     });
     let error = outcome.await.err().map(|error| error.to_string()).unwrap_or_default();
-    // The daemon may have given up on the order by now.
-    let _ = client
-        .share_service()
-        .answer_whitelist(pb::AnswerWhitelistRequest { order: order.order, error })
-        .await;
+    // The daemon may have stopped waiting for this answer.
+    let answer = pb::AnswerWhitelistRequest { order: order.order, error };
+    let _ = client.share_service().answer_whitelist(answer).await;
 }
 
 impl Publication {
-    /// The memory as the daemon's buffer, for commands. Change its grants through this type, which
-    /// destroys the name when it has to.
+    /// The memory as a buffer of the daemon, for commands. Change its grants through the
+    /// `Publication`, which destroys the name when necessary.
     pub fn buffer(&self) -> &Buffer {
         &self.buffer
     }
@@ -105,13 +101,14 @@ impl Publication {
         self.change_grants(async move |buffer: Buffer| buffer.try_grant(grant).await).await
     }
 
-    /// If the grant ever admitted a process, this ends the publication for everyone: the name is
-    /// destroyed, the importers are told, and all that is left is to withdraw it.
+    /// If any process was whitelisted under the grant, this ends the publication for everyone. The
+    /// name is destroyed and the importers are notified. The publication can then only be
+    /// withdrawn.
     pub async fn revoke(&self, grantee: Grantee) -> Result<()> {
         self.change_grants(async move |buffer: Buffer| buffer.try_revoke(Some(grantee)).await).await
     }
 
-    /// Ends the publication for everyone in the same way, whatever its grants.
+    /// Ends the publication for everyone in the same way, regardless of its grants.
     pub async fn destroy_name(&self) -> Result<()> {
         self.change_grants(async move |buffer: Buffer| buffer.try_revoke(None).await).await
     }
@@ -128,8 +125,8 @@ impl Publication {
         self.buffer.client().uncancellable(destroy_if_ended).await
     }
 
-    /// Admits nobody else, waits until the last importer and queued command have left, and
-    /// destroys the name. After a timeout it can be called again.
+    /// Refuses new importers, waits for the last importer and the last queued command, and destroys
+    /// the name. After a timeout, this can be called again.
     pub async fn withdraw(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Some(export) = self.export.clone() else { return Ok(()) };
         wait_for_importers(&self.buffer, timeout).await?;
@@ -137,7 +134,7 @@ impl Publication {
         destroy(export).await
     }
 
-    /// Gives the memory back, if it has been withdrawn and nothing else holds it.
+    /// Returns the memory, if the publication has been withdrawn and nothing else holds the memory.
     pub fn into_memory(self) -> Option<LocalMemory> {
         let memory = self.export.is_none().then(|| self.memory.clone());
         drop(self);
@@ -153,7 +150,7 @@ async fn wait_for_importers(buffer: &Buffer, timeout: Option<Duration>) -> Resul
     let request =
         pb::WithdrawRequest { buffer: buffer.handle(), timeout: encode_duration(timeout) };
     match buffer.client().share_service().withdraw(request).await.map_err(Error::from) {
-        // An earlier, cancelled call finished the job; or the lease has ended, and they have been told.
+        // A cancelled call already withdrew it, or the lease ended and the importers were notified.
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         outcome => outcome.map(drop),
     }

@@ -1,5 +1,5 @@
-//! This process's CANN. All calls to it are made on one thread of this crate's own, so that the
-//! current context of the program's threads is never changed.
+//! This process's CANN. This crate makes all CANN calls on one dedicated thread, so that the
+//! current context of the program's threads never changes.
 
 use std::collections::HashMap;
 use std::ffi::OsStr;
@@ -11,7 +11,7 @@ use std::thread;
 use npud_acl::{Acl, Context, Device, DeviceMemory, Functions, IpcName};
 use tokio::sync::oneshot;
 
-use crate::{Client, Error, ErrorKind, Result, VISIBLE_DEVICES};
+use crate::{Client, Error, Reason, Result, VISIBLE_DEVICES};
 
 const CANN_DIR: &str = "NPUD_CANN_DIR";
 const SIM_DIR: &str = "NPUD_SIM_DIR";
@@ -21,9 +21,9 @@ type Task = Box<dyn FnOnce(&mut Runtime) + Send>;
 #[derive(Default)]
 pub struct Runtime {
     acl: Option<Arc<Acl>>,
-    /// The simulated host that this process took from its first daemon, and can never leave.
+    /// The simulated host of this process's first daemon. A process can never leave its host.
     simulated_host: Option<PathBuf>,
-    /// By physical id. A chip is open only while something of this crate lives on it.
+    /// Contexts by physical id. A chip is open only while this crate has an object on it.
     contexts: HashMap<u32, Weak<Context>>,
     /// The driver gives a process one mapping of a name.
     pub mappings: HashMap<IpcName, Weak<DeviceMemory>>,
@@ -38,12 +38,12 @@ fn was_started_before_a_fork() -> bool {
 /// Tasks run in the order they are posted.
 fn post(task: impl FnOnce(&mut Runtime) + Send + 'static) {
     if was_started_before_a_fork() {
-        // What it holds is the parent's.
+        // The task's objects belong to the parent, so they must not be dropped here.
         return std::mem::forget(task);
     }
     static TASKS: LazyLock<mpsc::Sender<Task>> = LazyLock::new(|| {
         let (sender, tasks) = mpsc::channel::<Task>();
-        // If it cannot start, each task is dropped, and `run` says so.
+        // If the thread cannot start, each task is dropped, and `run` reports an error.
         let _ = thread::Builder::new().name("npud-cann".to_owned()).spawn(move || {
             let mut runtime = Runtime::default();
             tasks.into_iter().for_each(|task| task(&mut runtime));
@@ -59,17 +59,17 @@ pub async fn run<T: Send + 'static>(
     if was_started_before_a_fork() {
         let message = "this process was forked after its parent had begun to use CANN, so it \
                        cannot map device memory; start it as a new program instead";
-        return Err(Error::new(ErrorKind::LocalRuntime, "FORKED", message));
+        return Err(Error::new(Reason::Forked, message));
     }
     let (reply, outcome) = oneshot::channel();
     post(move |runtime| drop(reply.send(task(runtime))));
     outcome.await.unwrap_or_else(|_| Err(failure("the thread for CANN's calls is not running")))
 }
 
-/// Holds CANN objects, and drops them on CANN's thread wherever it is dropped itself.
-pub struct Confined<T: Send + 'static>(Option<T>);
+/// Holds CANN objects. Whichever thread drops this, the objects are dropped on CANN's thread.
+pub struct OnCannThread<T: Send + 'static>(Option<T>);
 
-impl<T: Send> Confined<T> {
+impl<T: Send> OnCannThread<T> {
     pub fn new(value: T) -> Self {
         Self(Some(value))
     }
@@ -79,7 +79,7 @@ impl<T: Send> Confined<T> {
     }
 }
 
-impl<T: Send> std::ops::Deref for Confined<T> {
+impl<T: Send> std::ops::Deref for OnCannThread<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
@@ -87,7 +87,7 @@ impl<T: Send> std::ops::Deref for Confined<T> {
     }
 }
 
-impl<T: Send> Drop for Confined<T> {
+impl<T: Send> Drop for OnCannThread<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.take() {
             post(move |_| drop(value));
@@ -96,7 +96,7 @@ impl<T: Send> Drop for Confined<T> {
 }
 
 fn failure(message: impl ToString) -> Error {
-    Error::new(ErrorKind::LocalRuntime, "LOCAL_CANN", message.to_string())
+    Error::new(Reason::LocalCann, message.to_string())
 }
 
 impl From<npud_acl::Error> for Error {
@@ -140,14 +140,14 @@ impl Runtime {
             return Ok(context);
         }
         let acl = self.acl(client)?;
-        let user_id = acl
+        let visible_id = acl
             .devices()?
             .into_iter()
-            .find(|&user_id| acl.physical_id(user_id).is_ok_and(|id| id == device));
-        let user_id = user_id.ok_or_else(|| {
+            .find(|&visible_id| acl.physical_id(visible_id).is_ok_and(|id| id == device));
+        let visible_id = visible_id.ok_or_else(|| {
             failure(format_args!("this process cannot see chip {device}; check {VISIBLE_DEVICES} and its container's devices"))
         })?;
-        let context = Context::new(&Device::open(&acl, user_id)?)?;
+        let context = Context::new(&Device::open(&acl, visible_id)?)?;
         self.contexts.insert(device, Arc::downgrade(&context));
         Ok(context)
     }
@@ -189,7 +189,7 @@ pub async fn physical_ids(client: &Client) -> Option<Vec<u32>> {
     let client = client.clone();
     let ids = run(move |runtime| {
         let acl = runtime.acl(&client)?;
-        acl.devices()?.into_iter().map(|user_id| Ok(acl.physical_id(user_id)?)).collect()
+        acl.devices()?.into_iter().map(|visible_id| Ok(acl.physical_id(visible_id)?)).collect()
     });
     ids.await.ok()
 }

@@ -1,5 +1,6 @@
 //! A PE of a team: SHMEM's host API, with a status for every call.
 
+pub(crate) mod symmetric;
 mod transfers;
 
 use std::sync::Arc;
@@ -9,26 +10,26 @@ use futures_util::future::try_join;
 use npud_proto::v1::{self as pb, command::Kind};
 
 use crate::command::{Command, encode_duration};
-use crate::handle::{self, Handle};
+use crate::connection::handle::{self, Handle};
 use crate::{
-    Address, Buffer, Client, Comparison, Device, Element, Error, ErrorKind, Name, Result, Signal,
+    Address, Buffer, Client, Comparison, Device, Element, Error, Name, Reason, Result, Signal,
     Stream, Symmetric, Wait,
 };
 
-/// What all of a team's PEs must agree on.
+/// The settings that all PEs of a team must agree on.
 #[derive(Clone, Copy, Debug)]
 pub struct TeamShape {
     pub pe_count: u32,
     pub heap_bytes: u64,
 }
 
-/// One PE. Its operations run in order on its default stream, or on the one that
-/// [`on_stream`](Self::on_stream) names. Those ending in `_nbi` return once they are queued, and the
-/// others once they have completed. After a failure, [acknowledge](Stream::acknowledge) it on
+/// One PE. Its operations run in order on its default stream, or on the stream that
+/// [`on_stream`](Self::on_stream) names. Methods that end in `_nbi` return once they are queued,
+/// and the others once they have completed. [Acknowledge](Stream::acknowledge) a failure on
 /// [`stream`](Self::stream).
 ///
-/// Dropping the last clone leaves the team, which fails the others' waits. To end in order,
-/// [`finalize`](Self::finalize).
+/// Dropping the last clone leaves the team, which fails the other PEs' waits. For a clean exit,
+/// call [`finalize`](Self::finalize).
 #[derive(Clone)]
 pub struct Team {
     handle: Arc<Handle>,
@@ -36,7 +37,7 @@ pub struct Team {
     shape: TeamShape,
     heap: Buffer,
     stream: Stream,
-    /// Collectives wait for it, so it must live whichever stream this clone uses.
+    /// Collective calls wait for this stream, so every clone keeps it alive.
     default_stream: Stream,
     timeout: Option<Duration>,
 }
@@ -59,12 +60,12 @@ impl Device {
             device: Some(device),
             timeout: encode_duration(Some(timeout)),
         };
-        // Dropping this future gives the seat up.
+        // Dropping this future cancels the join.
         let joined = client.team_service().join_team(request).await?.into_inner();
         let handle = Handle::new(client.clone(), handle::Kind::Team, joined.team);
         let heap =
             pb::BufferInfo { buffer: joined.heap, device, size_bytes: heap_bytes, shareable: true };
-        // The heap and the stream go with the team.
+        // The daemon releases the heap and the stream together with the team.
         let stream = Handle::new(client.clone(), handle::Kind::Stream, joined.stream);
         stream.disown();
         let (stream, heap) =
@@ -88,7 +89,7 @@ impl Team {
         &self.heap
     }
 
-    /// For the rest: puts of many pieces, waits on the stream, kernels.
+    /// The PE's stream, for other commands: puts of many pieces, waits and kernels.
     pub fn stream(&self) -> &Stream {
         &self.stream
     }
@@ -103,7 +104,7 @@ impl Team {
         Self { timeout: Some(timeout), ..self.clone() }
     }
 
-    /// Where `array` is on `pe`, for a [`Signal`], a [`Transfer`](crate::Transfer) or a kernel's argument.
+    /// The address of `array` on `pe`, for a [`Signal`], a [`Transfer`](crate::Transfer) or a kernel.
     pub fn at<T: Element>(&self, pe: u32, array: Symmetric<T>) -> Address<'_> {
         self.address(pe, array.offset())
     }
@@ -151,13 +152,13 @@ impl Team {
         Ok(())
     }
 
-    /// Collective: returns when every PE has got here, with its earlier operations complete.
+    /// Collective: returns when every PE has reached the barrier and completed its earlier work.
     pub async fn barrier(&self) -> Result<()> {
         let timeout = self.begin_collective().await?;
         self.barrier_command(timeout).call(self.client()).await.map(drop)
     }
 
-    /// A barrier as a command of the stream, which it holds back.
+    /// Queues a barrier, which blocks the stream's later commands.
     pub async fn barrier_nbi(&self) -> Result<()> {
         self.stream.queue(self.barrier_command(encode_duration(self.timeout))).await
     }
@@ -167,7 +168,7 @@ impl Team {
         Command { kind: Kind::Barrier(request), uses: vec![self.handle.clone()] }
     }
 
-    /// A call could overtake the streams' batches, so they finish first. Gives the time that is left.
+    /// Waits for the streams, since a call could overtake their batches. Returns the time left.
     async fn begin_collective(&self) -> Result<Option<prost_types::Duration>> {
         let started = std::time::Instant::now();
         let quiet = async {
@@ -177,27 +178,19 @@ impl Team {
                 cause = self.broken() => Err(cause),
             }
         };
-        tokio::time::timeout(self.timeout.unwrap_or(Duration::MAX), quiet).await.map_err(
-            |_| {
-                Error::new(
-                    ErrorKind::DeadlineExceeded,
-                    "WAIT_TIMEOUT",
-                    "this PE's stream did not finish its commands in time",
-                )
-            },
-        )??;
+        let limit = self.timeout.unwrap_or(Duration::MAX);
+        let message = "this PE's stream did not finish its commands in time";
+        let late = |_| Error::new(Reason::WaitTimeout, message);
+        tokio::time::timeout(limit, quiet).await.map_err(late)??;
         Ok(encode_duration(self.timeout.map(|timeout| timeout.saturating_sub(started.elapsed()))))
     }
 
-    /// Ends when the team has lost a PE. It asks only if it is kept waiting.
+    /// Returns when the team has lost a PE. It asks the daemon only after a short delay.
     async fn broken(&self) -> Error {
         tokio::time::sleep(Duration::from_millis(50)).await;
-        match self
-            .client()
-            .wait(Wait::until(self.address(self.pe, 0), Comparison::Gt, i32::MAX))
-            .await
-        {
-            Err(cause) if cause.reason() == "PE_GONE" => cause,
+        let never = Wait::until(self.address(self.pe, 0), Comparison::Gt, i32::MAX);
+        match self.client().wait(never).await {
+            Err(cause) if cause.is(Reason::PeGone) => cause,
             _ => std::future::pending().await,
         }
     }
@@ -234,7 +227,7 @@ impl Team {
         wait
     }
 
-    /// Waits on the host, and holds back no stream. Gives the value that satisfied it.
+    /// Waits on the host, and blocks no stream. Returns the value that satisfied the wait.
     pub async fn wait_until(
         &self,
         word: Symmetric<i32>,
@@ -244,7 +237,7 @@ impl Team {
         self.client().wait(self.until(word, comparison, value)).await
     }
 
-    /// Queues a wait, which holds back the stream's later operations.
+    /// Queues a wait, which blocks the stream's later operations.
     pub async fn wait_until_nbi(
         &self,
         word: Symmetric<i32>,
@@ -264,7 +257,7 @@ impl Team {
         Ok(!self.client().test(&[self.until(word, comparison, value)]).await?.is_empty())
     }
 
-    /// Reads a word of any PE now, whatever is queued.
+    /// Reads a word of any PE now, without waiting for queued operations.
     pub async fn fetch(&self, pe: u32, word: Symmetric<i32>) -> Result<i32> {
         self.client().fetch(self.at(pe, word)).await
     }

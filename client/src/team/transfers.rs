@@ -6,7 +6,7 @@ use bytes::Bytes;
 use npud_proto::MAX_INLINE_BYTES;
 
 use super::Team;
-use crate::{Element, Error, ErrorKind, Result, Signal, Source, Symmetric, Transfer};
+use crate::{Element, Error, Reason, Result, Signal, Source, Symmetric, Transfer};
 
 impl Team {
     /// Copies `src` to the start of `dst` on `pe`.
@@ -20,7 +20,7 @@ impl Team {
         self.quiet().await
     }
 
-    /// A host source is copied before this returns; a device source must stay as it is until a quiet.
+    /// A host source is copied before this returns. A device source must not change until a quiet.
     pub async fn put_nbi<T: Element>(
         &self,
         pe: u32,
@@ -35,7 +35,7 @@ impl Team {
         }
     }
 
-    /// Puts, and then raises `signal`: whoever sees the signal sees the data.
+    /// Puts, and then raises `signal`. A PE that sees the signal also sees the data.
     pub async fn put_signal<T: Element>(
         &self,
         pe: u32,
@@ -58,14 +58,14 @@ impl Team {
         if transfer.data.len() <= MAX_INLINE_BYTES {
             return self.stream.put_signal(&[transfer], signal).await;
         }
-        // It goes as several commands, so the signal's faults must be found before the first.
-        self.check_apart(&transfer, signal)?;
+        // This put takes several commands, so check the signal before the first is queued.
+        self.check_signal(&transfer, signal)?;
         drop(self.stream.read(signal.word, 4).await?);
         self.stream.write(transfer.dst, transfer.data).await?;
         self.stream.signal(signal).await
     }
 
-    fn check_apart(
+    fn check_signal(
         &self,
         Transfer { dst, size, .. }: &Transfer<'_>,
         signal: Signal<'_>,
@@ -80,24 +80,18 @@ impl Team {
             && word.offset < dst.offset + size
             && dst.offset < word.offset.saturating_add(4)
         {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "OVERLAP",
-                "the signal word overlaps the put's destination",
-            ));
+            let message = "the signal word overlaps the put's destination";
+            return Err(Error::new(Reason::Overlap, message));
         }
         if !word.offset.is_multiple_of(4) {
-            return Err(Error::new(
-                ErrorKind::InvalidArgument,
-                "MISALIGNED_WORD",
-                "a signal word must be 4-byte aligned",
-            ));
+            let message = "a signal word must be 4-byte aligned";
+            return Err(Error::new(Reason::MisalignedWord, message));
         }
         if !signal.request_id.is_empty() {
             let message = format!(
                 "a request id covers one command, and so at most {MAX_INLINE_BYTES} bytes from the host"
             );
-            return Err(Error::new(ErrorKind::ResourceExhausted, "OVER_LIMIT", message));
+            return Err(Error::new(Reason::OverLimit, message));
         }
         Ok(())
     }

@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use npud_proto::MAX_METADATA_BYTES;
 use safetensors::tensor::Metadata;
 
-/// The format's own limit on a header. An index gets the same.
+/// The format's own limit on a header. The same limit applies to an index.
 const HEADER_BYTES: u64 = 100_000_000;
 const INDEX_ENDING: &str = ".safetensors.index.json";
 
@@ -69,7 +69,7 @@ impl Checkpoint {
                 matches!(part, std::path::Component::Normal(_) | std::path::Component::CurDir)
             });
             ensure!(stays_below, "its shard {shard:?} lies outside its folder");
-            // A tensor that the index gives to another shard is that one's. One that it omits is kept.
+            // Skip a tensor that the index assigns to another shard. Keep a tensor that it omits.
             self.add_file(&folder.join(shard), |name| {
                 weight_map.get(name).is_none_or(|home| home == shard)
             })?;
@@ -110,7 +110,7 @@ impl Checkpoint {
     }
 }
 
-/// Also gives the position of the tensors' bytes.
+/// Also returns the position of the tensors' bytes.
 fn read_header(file: &File) -> Result<(Metadata, u64)> {
     let file_size = file.metadata()?.len();
     let mut length = [0; 8];
@@ -167,7 +167,7 @@ fn find_in(folder: &Path) -> Result<PathBuf> {
     bail!("{} has no .safetensors file", folder.display())
 }
 
-/// As in `model-00001-of-00004.safetensors`.
+/// A shard has a name like `model-00001-of-00004.safetensors`.
 fn is_one_of_several_shards(path: &Path) -> bool {
     let stem = path.file_stem().unwrap_or_default().to_string_lossy();
     stem.rsplit_once("-of-")

@@ -10,19 +10,15 @@ use std::time::Instant;
 use anyhow::{Context, Result};
 use bytes::Bytes;
 use indicatif::{ProgressBar, ProgressStyle};
-use npud_client::{Buffer, Grant, Name, Tensor};
+use npud_client::{Buffer, Grant, Name, SetLayout, Tensor};
 use npud_text::counted;
 use npud_text::table;
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::ReceiverStream;
 
-use super::checkpoint::Checkpoint;
+use super::checkpoint::{Checkpoint, StoredTensor};
 use crate::cli::options::{self, DEVICE_HELP, Target};
 
-/// As PyTorch's allocator aligns tensors on an NPU.
-const TENSOR_ALIGNMENT: u64 = 512;
-/// Few buffers make attaching quick. A larger tensor gets one to itself.
-const BUFFER_BYTES: u64 = 8 << 30;
 const CHUNK_BYTES: u64 = 1 << 20;
 
 #[derive(clap::Args)]
@@ -57,10 +53,10 @@ struct Plan {
 
 pub async fn run(args: Args) -> Result<()> {
     let started = Instant::now();
-    let plan = Arc::new(Plan::new(Checkpoint::open(&args.file)?)?);
+    let plan = Arc::new(Plan::new(Checkpoint::open(&args.file)?));
     let client = args.daemon.connect().await?;
     let device = options::device(&client, args.device).await?;
-    // Until the commit, all of this dies with the lease, whatever goes wrong.
+    // Until the commit, the lease owns the draft and its buffers, so any failure releases them.
     let mut draft = client.create_set(Name::new(&args.namespace, &args.name), None).await?;
     let mut buffers = Vec::new();
     for &size in &plan.buffer_sizes {
@@ -108,36 +104,29 @@ async fn upload(
         })
     });
     let uploaded = buffer.upload(0, buffer.size(), ReceiverStream::new(receiver)).await;
-    // If the file failed, that is why the upload fell short.
+    // A read error also cuts the upload short, so report the read error first.
     reader.await??;
     Ok(uploaded?)
 }
 
 impl Plan {
-    fn new(checkpoint: Checkpoint) -> Result<Self> {
-        let (mut manifest, mut buffer_sizes, mut end) = (Vec::new(), Vec::new(), 0_u64);
-        for stored in &checkpoint.tensors {
-            let mut offset_bytes = end.next_multiple_of(TENSOR_ALIGNMENT);
-            if offset_bytes > 0 && stored.size > 0 && offset_bytes + stored.size > BUFFER_BYTES {
-                buffer_sizes.push(end);
-                offset_bytes = 0;
-            }
-            end = offset_bytes + stored.size;
-            manifest.push(Tensor {
-                name: stored.name.clone(),
-                dtype: stored.dtype.clone(),
-                shape: stored.shape.clone(),
-                buffer_index: buffer_sizes.len().try_into()?,
-                offset_bytes,
-                size_bytes: stored.size,
-                ..Default::default()
-            });
-        }
-        buffer_sizes.push(end.max(1));
-        Ok(Self { checkpoint, manifest, buffer_sizes })
+    fn new(checkpoint: Checkpoint) -> Self {
+        let sizes = checkpoint.tensors.iter().map(|stored| stored.size);
+        let layout = SetLayout::pack(sizes, SetLayout::BUFFER_BYTES);
+        let entry = |(stored, (buffer_index, offset_bytes)): (&StoredTensor, _)| Tensor {
+            name: stored.name.clone(),
+            dtype: stored.dtype.clone(),
+            shape: stored.shape.clone(),
+            buffer_index,
+            offset_bytes,
+            size_bytes: stored.size,
+            ..Default::default()
+        };
+        let manifest = checkpoint.tensors.iter().zip(layout.places).map(entry).collect();
+        Self { checkpoint, manifest, buffer_sizes: layout.buffer_sizes }
     }
 
-    /// Gives a buffer's bytes to `send` chunk by chunk, for as long as it returns true.
+    /// Passes a buffer's bytes to `send` chunk by chunk, until `send` returns false.
     fn read_buffer(&self, index: u32, mut send: impl FnMut(Bytes) -> bool) -> Result<()> {
         let pairs = self.manifest.iter().zip(&self.checkpoint.tensors);
         let mut pairs = pairs.filter(|(placed, _)| placed.buffer_index == index).peekable();

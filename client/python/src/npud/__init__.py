@@ -11,21 +11,21 @@
 
 import pkgutil as _pkgutil
 
-from ._buffer import Address, Attachment, Buffer
 from ._calls import Asyncio, Blocking
 from ._client import Client, Identity
-from ._commands import Comparison, Condition, Signal, Transfer
 from ._connect import Tls, connect, connect_async
 from ._device import Device, DeviceInfo, MemoryInfo
-from ._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
-from ._local import LocalMemory, Mapping
+from ._memory._buffer import Address, Attachment, Buffer
+from ._memory._local import LocalMemory, Mapping
+from ._memory._publication import Publication
 from ._names import Grant, Name
 from ._packing import RawTensor, TensorInfo
-from ._publication import Publication
 from ._sets import AttachedSet, ResidentSet, SetInfo
-from ._stream import Event, Pending, Stream
-from ._team import Symmetric, Team
-from ._tensor import Tensor
+from ._tensors._tensor import Tensor
+from ._work._commands import Comparison, Condition, Signal, Transfer
+from ._work._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
+from ._work._stream import Event, Pending, Stream
+from ._work._team import Symmetric, Team
 from .errors import (
     AbortedError,
     AlreadyExistsError,

@@ -70,7 +70,7 @@ class Session(Generic[Mode]):
 
 
 class Connected(Generic[Mode]):
-    """Anything that is reached through a client."""
+    """The base of every object that belongs to a client."""
 
     _session: Session[Mode]
 
@@ -85,7 +85,7 @@ class Connected(Generic[Mode]):
 
 
 class Operation(Protocol[P, R_co]):
-    """To a type checker, a method whose form follows its object's mode."""
+    """Tells a type checker that a method blocks or is a coroutine, by its object's mode."""
 
     @overload
     def __get__(self, instance: Connected[Blocking], owner: object) -> Callable[P, R_co]: ...
@@ -113,25 +113,25 @@ def _run(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 def unless_interrupted(releases: Releases, cause: BaseException | None) -> Releases:
-    """What to wait for. Ctrl-C or a cancellation must get past a daemon that does not answer."""
+    """Return the calls to wait for. Ctrl-C and cancellation must work even if the daemon hangs."""
     if cause is None or isinstance(cause, Exception):
         return releases
     return [_native.Call.in_background(releases)]
 
 
 class Resource(Connected[Mode]):
-    """What is released by `close`, by the end of a `with` block, or when it is collected."""
+    """An object that is released by `close`, by the end of a `with` block, or by collection."""
 
     _closed = False
 
     @property
     def closed(self) -> bool:
-        """Whether it or its client has been closed. In a forked child it always has."""
+        """Whether this object or its client is closed. Always true in a forked child."""
         return self._closed or not self._session.native.is_open()
 
     @operation
     async def close(self) -> None:
-        """Release it. A second call does nothing, and so does one in a forked child."""
+        """Release the object. A second call, or a call in a forked child, does nothing."""
         await self._close()
 
     async def _close(self, cause: BaseException | None = None) -> None:
@@ -145,13 +145,13 @@ class Resource(Connected[Mode]):
     def _release(self) -> Releases:
         raise NotImplementedError
 
-    async def _conclude(self) -> None:
-        """What a `with` block does before it closes this, if it ends without an exception."""
+    async def _before_close(self) -> None:
+        """Runs before the close, when a `with` block ends without an exception."""
 
     async def _exit(self, cause: BaseException | None) -> None:
         try:
             if cause is None and not self.closed:
-                await self._conclude()
+                await self._before_close()
         except BaseException as error:
             await self._close(error)
             raise

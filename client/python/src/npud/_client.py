@@ -7,17 +7,17 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from . import _native, _sets
-from ._arrays import HostData
-from ._buffer import Buffer, Place
 from ._calls import Mode, Session, operation
-from ._commands import Commands, Comparison, Condition
 from ._device import Device, DeviceInfo
-from ._kernels import Launch
-from ._local import LocalMemory
+from ._memory._buffer import Buffer, Place
+from ._memory._local import LocalMemory
+from ._memory._publication import Publication
 from ._names import Grant, Name
 from ._packing import Plan, RawTensor
-from ._publication import Publication
 from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._tensors._arrays import HostData
+from ._work._commands import Commands, Comparison, Condition
+from ._work._kernels import Launch
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,10 +38,11 @@ class Identity:
 
 
 class Client(Commands[Mode]):
-    """A connection and its lease. Any thread may use it, but no forked child.
+    """A connection and its lease. Any thread may use the client, but a forked child may not.
 
-    Closing it closes all that was made through it, and ends the calls that are waiting. Tensors
-    that view mapped memory stay valid. Times are in seconds, and sizes and offsets in bytes.
+    Closing the client closes every object that it created, and ends the calls that are waiting.
+    Tensors that view mapped memory stay valid. Times are in seconds. Sizes and offsets are in
+    bytes.
     """
 
     identity: Identity
@@ -61,7 +62,7 @@ class Client(Commands[Mode]):
 
     @operation
     async def device(self, index: int) -> Device[Mode]:
-        """A chip as this process numbers them: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, 0 is 4."""
+        """A chip by its visible device id: with `ASCEND_RT_VISIBLE_DEVICES=4,5`, 0 is chip 4."""
         return Device(self._session, await self._finish(self._native.physical_id(index)))
 
     def physical_device(self, physical_id: int) -> Device[Mode]:
@@ -70,7 +71,7 @@ class Client(Commands[Mode]):
 
     @operation
     async def buffer(self, handle: int) -> Buffer[Mode]:
-        """A buffer that someone granted to this client, by the handle they gave it."""
+        """Open a buffer that was granted to this client, by the handle from its owner."""
         return Buffer(self._session, await self._finish(self._native.buffer(handle)))
 
     @operation
@@ -99,9 +100,9 @@ class Client(Commands[Mode]):
     ) -> None:
         """Copy NumPy arrays or PyTorch tensors into a new resident set, all or nothing.
 
-        The set stays until it is evicted or the daemon exits. A `device` that is a number counts
-        as `Client.device` does. If another process is making a set of this name, this waits up to
-        `wait` to take over should it die; `AlreadyExistsError` means that the other one won.
+        The set stays until it is evicted or the daemon exits. A number in `device` is a visible
+        device id. If another process is creating a set of this name, this waits up to `wait` to
+        take over if that process dies. `AlreadyExistsError` means that the other process won.
         """
         plan, metadata = Plan(tensors), dict(metadata or {})
         for key, value in metadata.items():
@@ -125,48 +126,48 @@ class Client(Commands[Mode]):
 
     @operation
     async def sets(self, namespace: str | None = None) -> list[SetInfo]:
-        """The sets that this client may reach, in one namespace or in all."""
+        """The sets that this client may access, in one namespace or in all."""
         return list(map(_sets.set_info, await self._finish(self._native.sets(namespace))))
 
     @operation
     async def evict_set(
         self, name: str | Name, *, timeout: float | None = None, force: bool = False
     ) -> None:
-        """Remove a set once no process, this one included, has a view of it.
+        """Remove a set once no process, including this one, has a view of it.
 
-        After a timeout the set stays. `force` takes the memory from under the importers instead.
+        After a timeout the set stays. `force` unmaps the memory while importers still use it.
         """
         await self._finish(self._native.evict_set(name, force, timeout))
 
     @operation
     async def time(self, launch: Launch) -> list[float]:
-        """Run a kernel, and give the device's seconds for each of its repeats."""
+        """Run a kernel, and return the device's time in seconds for each repeat."""
         return await self._finish(self._native.time(launch._encode()))
 
     @operation
     async def wait(
         self, word: Place, comparison: Comparison, value: int, timeout: float | None = None
     ) -> int:
-        """Wait until a signal word satisfies the comparison, and give its value."""
+        """Wait until a signal word satisfies the comparison, and return its value."""
         return await self._finish(self._native.wait((word, comparison, value), timeout))
 
     @operation
     async def wait_any(
         self, conditions: Sequence[Condition], timeout: float | None = None
     ) -> dict[int, int]:
-        """Wait until a condition holds. Give the words' values, by the index of those that do."""
+        """Wait until a condition is true. Map each true condition's index to its word's value."""
         return await self._finish(self._native.wait_many(conditions, False, timeout))
 
     @operation
     async def wait_all(
         self, conditions: Sequence[Condition], timeout: float | None = None
     ) -> dict[int, int]:
-        """The same, until each has held at some moment."""
+        """Like `wait_any`, but wait until each condition has been true at some moment."""
         return await self._finish(self._native.wait_many(conditions, True, timeout))
 
     @operation
     async def test(self, conditions: Sequence[Condition]) -> dict[int, int]:
-        """Give the words' values, by the index of the conditions that hold now."""
+        """Map the index of each condition that is true now to its word's value."""
         return await self._finish(self._native.test(conditions))
 
     @operation

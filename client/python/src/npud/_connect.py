@@ -1,4 +1,4 @@
-"""From an address to a client."""
+"""Connects to the daemon at an address."""
 
 import os
 import re
@@ -24,11 +24,11 @@ class Tls(NamedTuple):
 
 
 def connect(address: StrPath | None = None, *, tls: Tls | None = None) -> Client[Blocking]:
-    """Connect to the daemon, and give a client whose methods block.
+    """Connect to the daemon, and return a client whose methods block.
 
-    `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. By
-    default it is `NPUD_SOCKET`, or else the service's socket. `tls` defaults to `NPUD_TLS_CA`,
-    `NPUD_TLS_CERT`, `NPUD_TLS_KEY` and `NPUD_TLS_NAME`; with it, `tls://` may be left out.
+    `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. The
+    default is `NPUD_SOCKET`, or else the service's socket. `tls` defaults to `NPUD_TLS_CA`,
+    `NPUD_TLS_CERT`, `NPUD_TLS_KEY` and `NPUD_TLS_NAME`. With `tls`, `tls://` may be left out.
     """
     return Client(Session(_dial(address, tls).wait(), blocking=True))
 
@@ -36,7 +36,7 @@ def connect(address: StrPath | None = None, *, tls: Tls | None = None) -> Client
 async def connect_async(
     address: StrPath | None = None, *, tls: Tls | None = None
 ) -> Client[Asyncio]:
-    """Connect as `connect` does, and give a client whose methods are coroutines."""
+    """Connect as `connect` does, and return a client whose methods are coroutines."""
     return Client(Session(await finish_on_loop(_dial(address, tls)), blocking=False))
 
 

@@ -1,4 +1,4 @@
-"""A chip, and what can be made on it."""
+"""A chip, and the objects that can be created on it."""
 
 from __future__ import annotations
 
@@ -7,14 +7,14 @@ import os
 from pathlib import Path
 from typing import NamedTuple
 
-from ._arrays import HostData, as_bytes
-from ._buffer import Buffer
 from ._calls import Connected, Mode, Session, operation
-from ._kernels import Module
-from ._local import LocalMemory
+from ._memory._buffer import Buffer
+from ._memory._local import LocalMemory
 from ._names import Name
-from ._stream import Event, Stream
-from ._team import Seat, Team
+from ._tensors._arrays import HostData, as_bytes
+from ._work._kernels import Module
+from ._work._stream import Event, Stream
+from ._work._team import Membership, Team
 from .errors import InvalidArgumentError
 
 
@@ -27,10 +27,10 @@ class DeviceInfo:
     soc_name: str
     simulated: bool
     allocated_bytes: int
-    """The daemon's buffers on it. One above 1 MiB counts as whole 2 MiB pages."""
+    """The size of the daemon's buffers. A buffer above 1 MiB counts as whole 2 MiB pages."""
     open: bool
     state: str
-    """`closed` or `open` when it is healthy, and else `failed`, `lost` or `stuck`."""
+    """`closed` or `open` for a healthy chip. Otherwise `failed`, `lost` or `stuck`."""
     drained: bool
     ai_cores: int | None
     vector_cores: int | None
@@ -39,7 +39,7 @@ class DeviceInfo:
     server_id: int | None
     super_pod_id: int | None
     peers: list[int]
-    """The chips whose memory it reaches directly."""
+    """The chips whose memory this chip can access directly."""
 
 
 class MemoryInfo(NamedTuple):
@@ -63,12 +63,12 @@ class Device(Connected[Mode]):
 
     @operation
     async def info(self) -> DeviceInfo:
-        """Describe it, without opening it."""
+        """Describe the chip, without opening it."""
         return DeviceInfo(**await self._finish(self._client.device_info(self.id)))
 
     @operation
     async def memory(self, kind: str = "hbm") -> MemoryInfo:
-        """Its memory of one of CANN's kinds: `hbm`, `ddr`, `hbm-huge`..."""
+        """The free and total memory of one of CANN's kinds: `hbm`, `ddr`, `hbm-huge`..."""
         return MemoryInfo(*await self._finish(self._client.memory(self.id, kind)))
 
     @operation
@@ -124,7 +124,7 @@ class Device(Connected[Mode]):
     ) -> Team[Mode]:
         """Join a team with a heap on this chip, and wait up to `timeout` seconds for the others."""
         call = self._client.join_team(self.id, name, pe, pe_count, heap_bytes, timeout)
-        return Team(Seat(self._session, await self._finish(call), pe, pe_count))
+        return Team(Membership(self._session, await self._finish(call), pe, pe_count))
 
     @operation
     async def allocate_local(self, size: int) -> LocalMemory[Mode]:
@@ -136,16 +136,16 @@ class Device(Connected[Mode]):
     async def borrow_local(self, address: int, size: int, owner: object) -> LocalMemory[Mode]:
         """Wrap device memory that other code of this process allocated, such as a torch_npu tensor.
 
-        The range must be on this chip, and stay allocated while `owner` lives. That is kept until
-        the result, its views and its publication have gone. To be published the range must start
-        on a page, and importers see all of its last page.
+        The range must be on this chip, and stay allocated while `owner` lives. `owner` is kept
+        alive until the result, its views and its publication are released. To be published, the
+        range must start on a page. Importers see all of its last page.
         """
         call = self._client.borrow_local(self.id, address, size, owner)
         return LocalMemory(self._session, await self._finish(call))
 
     @operation
     async def import_buffer(self, ipc_name: bytes, size: int) -> Buffer[Mode]:
-        """Have the daemon open a name that another server of the super pod has whitelisted."""
+        """Make the daemon open a name that another server of the super pod has whitelisted."""
         call = self._client.import_buffer(self.id, ipc_name, size)
         return Buffer(self._session, await self._finish(call))
 

@@ -5,7 +5,7 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 
-# NumPy's type, whose name is PyTorch's too, and DLPack's type code.
+# Each entry has NumPy's type and DLPack's type code. PyTorch uses the same type names as NumPy.
 _TYPES: dict[str, tuple[Any, int]] = {
     "BOOL": (np.bool_, 6),
     "U8": (np.uint8, 1),

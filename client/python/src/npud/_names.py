@@ -13,7 +13,7 @@ class Name(NamedTuple):
     name: str
     namespace: str = "default"
     owner: int | str | None = None
-    """Whose namespace: a uid, `cert:NAME`, `container-root` or `plain-tcp`. None is your own."""
+    """The namespace's owner: a uid, `cert:NAME`, `container-root`, `plain-tcp`, or None for you."""
 
 
 class Grant(NamedTuple):
@@ -25,15 +25,15 @@ class Grant(NamedTuple):
 
     @staticmethod
     def user(uid: int, access: Access = "attach") -> Grant:
-        """For a user as the host numbers them. Root in a container is not uid 0."""
+        """A grant to a user, by the uid on the host. Root in a container is not uid 0."""
         return Grant("user", uid, access)
 
     @staticmethod
     def group(gid: int, access: Access = "attach") -> Grant:
-        """For a group as the host numbers them. In a container, gid 0 does not count."""
+        """A grant to a group, by the gid on the host. In a container, gid 0 does not count."""
         return Grant("group", gid, access)
 
     @staticmethod
     def lease(lease: int, access: Access = "attach") -> Grant:
-        """For one client, by its `identity.lease`."""
+        """A grant to one client, by its `identity.lease`."""
         return Grant("lease", lease, access)

@@ -6,13 +6,14 @@ from typing import Any, Generic, TypeAlias, TypeVar, final
 import numpy as np
 from numpy.typing import NDArray
 
-from ._buffer import Place
-from ._commands import Condition, Signal
+from ._memory._buffer import Place
 from ._names import Grant, Name
 from ._packing import TensorInfo
+from ._work._commands import Condition, Signal
 from .errors import Error
 
 __all__ = [
+    "SET_BUFFER_BYTES",
     "Attachment",
     "Block",
     "Buffer",
@@ -33,7 +34,10 @@ __all__ = [
     "connect_plain_tcp",
     "connect_tls",
     "connect_unix",
+    "lay_out_set",
 ]
+
+SET_BUFFER_BYTES: int
 
 _T = TypeVar("_T")
 _Bytes: TypeAlias = NDArray[np.uint8]
@@ -49,6 +53,7 @@ def connect_plain_tcp(address: str) -> Call[Client]: ...
 def connect_tls(
     address: str, ca: _Path, cert: _Path, key: _Path, server_name: str | None
 ) -> Call[Client]: ...
+def lay_out_set(sizes: list[int], buffer_bytes: int) -> tuple[list[tuple[int, int]], list[int]]: ...
 
 @final
 class Call(Generic[_T]):

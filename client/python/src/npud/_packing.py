@@ -9,15 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from . import _dtypes, _torch
-from ._arrays import HostData, as_array, as_bytes
-from ._tensor import Tensor
+from . import _dtypes, _native
+from ._tensors import _torch
+from ._tensors._arrays import HostData, as_array, as_bytes
+from ._tensors._tensor import Tensor
 from .errors import InvalidArgumentError, UnimplementedError
 
-# As `npud load` packs: PyTorch's alignment on an NPU, and few buffers, so that attaching is quick.
-ALIGNMENT = 512
-BUFFER_BYTES = 8 << 30
-# Neighbours are gathered into writes of up to this size, since each write costs a round trip.
+BUFFER_BYTES = _native.SET_BUFFER_BYTES
+# Adjacent tensors are joined into writes of up to this size, because each write is a round trip.
 GATHER_BYTES = 1 << 20
 
 
@@ -52,17 +51,15 @@ class RawTensor:
 
 
 class Plan:
-    """Where each tensor goes. Tensors that are the same memory, as tied weights are, stay so."""
+    """The place of each tensor. Tensors that share memory, such as tied weights, share a place."""
 
     def __init__(self, tensors: Mapping[str, HostData | RawTensor]) -> None:
         if not isinstance(tensors, Mapping):
             raise TypeError(f"expected a mapping of names to tensors, not {type(tensors).__name__}")
         if not tensors:
             raise InvalidArgumentError("a set needs at least one tensor", "MISSING_FIELD")
-        self.manifest: list[TensorInfo] = []
-        self.buffer_sizes = [0]
-        self._contents: list[tuple[int, int, int, object]] = []
-        places: dict[Hashable, tuple[int, int]] = {}
+        entries: list[tuple[TensorInfo, Hashable]] = []
+        unique: dict[Hashable, tuple[int, object]] = {}
         for name, value in tensors.items():
             if not isinstance(name, str):
                 raise TypeError(f"a tensor's name must be a str, not {name!r}")
@@ -71,23 +68,19 @@ class Plan:
             except (TypeError, BufferError, UnimplementedError) as error:
                 error.args = (f"tensor {name!r}: {error}",)
                 raise
-            if identity not in places:
-                places[identity] = self._place(info.nbytes)
-                self._contents.append((*places[identity], info.nbytes, data))
-            index, offset = places[identity]
-            self.manifest.append(info._replace(buffer_index=index, offset=offset))
-        self.buffer_sizes[-1] = max(self.buffer_sizes[-1], 1)
-
-    def _place(self, size: int) -> tuple[int, int]:
-        offset = -(-self.buffer_sizes[-1] // ALIGNMENT) * ALIGNMENT
-        if offset > 0 and size > 0 and offset + size > BUFFER_BYTES:
-            self.buffer_sizes.append(0)
-            offset = 0
-        self.buffer_sizes[-1] = offset + size
-        return len(self.buffer_sizes) - 1, offset
+            entries.append((info, identity))
+            unique.setdefault(identity, (info.nbytes, data))
+        sizes = [size for size, _ in unique.values()]
+        layout, self.buffer_sizes = _native.lay_out_set(sizes, BUFFER_BYTES)
+        places = dict(zip(unique, layout, strict=True))
+        self._contents = [(*places[key], size, data) for key, (size, data) in unique.items()]
+        self.manifest = [
+            info._replace(buffer_index=places[key][0], offset=places[key][1])
+            for info, key in entries
+        ]
 
     def writes(self) -> Iterator[tuple[int, int, NDArray[np.uint8]]]:
-        """Each buffer index, offset and bytes. Only one tensor at a time is copied to make them."""
+        """Yield each write's buffer index, offset and bytes. Copy only one tensor at a time."""
         index, start, gathered = 0, 0, bytearray()
         for its_index, offset, size, data in self._contents:
             if its_index != index or offset + size - start > GATHER_BYTES:
@@ -104,7 +97,7 @@ class Plan:
 
 
 def _describe(name: str, value: Any) -> tuple[TensorInfo, object, Hashable]:
-    """Its entry, what gives its bytes, and a key that is equal for the same memory."""
+    """Return the manifest entry, the source of the bytes, and a key that identifies the memory."""
     if isinstance(value, Tensor):
         data = value.storage().numpy()
         value = RawTensor(data, value.dtype, value.shape, value.strides, value.npu_format)

@@ -1,4 +1,4 @@
-"""Resident sets: named tensors that stay on the device when their creator has gone."""
+"""Resident sets: named tensors that stay on the device after their creator exits."""
 
 from __future__ import annotations
 
@@ -9,11 +9,11 @@ from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._buffer import Buffer
 from ._calls import Connected, Mode, Releases, Resource, Session, operation, unless_interrupted
+from ._memory._buffer import Buffer
 from ._names import Grant, Name
 from ._packing import Plan, TensorInfo
-from ._tensor import Tensor
+from ._tensors._tensor import Tensor
 from .errors import ClosedError, Error
 
 if TYPE_CHECKING:
@@ -52,13 +52,13 @@ async def fill(
     metadata: dict[str, str],
     grants: Sequence[Grant],
 ) -> None:
-    """Commit the draft with the plan's tensors, or else leave nothing behind."""
+    """Commit the draft with the plan's tensors. On failure, release the draft and its buffers."""
     buffers: list[_native.Buffer] = []
 
     async def release(cause: BaseException | None) -> None:
         releases = [draft.close(), *(buffer.close() for buffer in buffers)]
         for call in unless_interrupted(releases, cause):
-            # An interrupted commit may have gone through, and then the buffers are the set's.
+            # An interrupted commit may have succeeded, and then the set owns the buffers.
             with contextlib.suppress(Error):
                 await client._finish(call)
 
@@ -83,7 +83,7 @@ class ResidentSet(Resource[Mode]):
     info: SetInfo
     metadata: dict[str, str]
     buffers: list[Buffer[Mode]]
-    """In the order that `TensorInfo.buffer_index` counts."""
+    """`TensorInfo.buffer_index` is an index into this list."""
 
     def __init__(self, session: Session[Mode], native: _native.ResidentSet) -> None:
         self._session, self._native = session, native
@@ -100,7 +100,7 @@ class ResidentSet(Resource[Mode]):
 
     @operation
     async def attach(self) -> AttachedSet[Mode]:
-        """Map it into this process. No tensor's bytes move."""
+        """Map the set into this process. No tensor is copied."""
         return await self._attach()
 
     async def _attach(self) -> AttachedSet[Mode]:
@@ -115,19 +115,19 @@ class ResidentSet(Resource[Mode]):
 
     @operation
     async def grant(self, grant: Grant) -> None:
-        """Let someone else reach it, in place of any earlier grant to them."""
+        """Give a grantee access. This replaces any earlier grant to that grantee."""
         await self._finish(self._native.grant(grant))
 
     @operation
     async def revoke(self, grant: Grant) -> None:
-        """Take a grant back. If it ever admitted a process, all importers lose their mappings."""
+        """Revoke a grant. If it ever whitelisted a process, all importers lose their mappings."""
         await self._finish(self._native.revoke(grant))
 
 
 class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
     """A resident set in this process's address space, as a dict of its tensors.
 
-    Closing lets go of the tensors. Their memory stays mapped until the last view of it has gone.
+    Closing releases the tensors. Their memory stays mapped until its last view is released.
     """
 
     info: SetInfo
@@ -162,14 +162,14 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
         return len(self._open_tensors)
 
     def torch(self) -> dict[str, TorchTensor]:
-        """`Tensor.torch` of each, as for `load_state_dict(..., assign=True)`."""
+        """`Tensor.torch` of each tensor, as needed for `load_state_dict(..., assign=True)`."""
         return {name: tensor.torch() for name, tensor in self.items()}
 
     @operation
     async def lost(self, timeout: float | None = None) -> Error | None:
-        """Wait until its memory can no longer be relied on, and give the cause.
+        """Wait until the set's memory is no longer valid, and return the cause.
 
-        It was evicted or revoked, its chip was lost or reset, or the daemon has gone. After
-        `timeout` seconds this gives None. Closing the set ends the wait with `ClosedError`.
+        The set was evicted or revoked, its chip was lost or reset, or the daemon exited. After
+        `timeout` seconds this returns None. Closing the set ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))

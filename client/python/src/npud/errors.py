@@ -9,9 +9,9 @@ class FailedCommands(NamedTuple):
 
     completed_through: int
     submitted_through: int
-    """Later ones never started. Those in between may or may not have run."""
+    """Later commands never started. Commands between the two numbers may or may not have run."""
     command: int | None
-    """The one that failed, where that is known."""
+    """The command that failed, if that is known."""
 
 
 class Error(Exception):
@@ -36,7 +36,7 @@ class Error(Exception):
 
 
 class NotFoundError(Error, LookupError):
-    """An unknown, freed or foreign handle, name, function or device."""
+    """A handle, name, function or device is unknown, was freed, or belongs to someone else."""
 
 
 class AlreadyExistsError(Error):
@@ -44,7 +44,7 @@ class AlreadyExistsError(Error):
 
 
 class OutOfRangeError(Error, ValueError):
-    """Past the end of a buffer."""
+    """A range passes the end of a buffer."""
 
 
 class InvalidArgumentError(Error, ValueError):
@@ -60,7 +60,7 @@ class FailedPreconditionError(Error):
 
 
 class ResourceExhaustedError(Error):
-    """Device memory, a quota or a stated limit."""
+    """Device memory has run out, or a quota or a limit was reached."""
 
 
 class DeadlineExceededError(Error, TimeoutError):
@@ -68,7 +68,7 @@ class DeadlineExceededError(Error, TimeoutError):
 
 
 class AbortedError(Error):
-    """A device fault, a command dropped behind one, or a dead peer."""
+    """The device faulted, a command was dropped after a fault, or a peer has died."""
 
 
 class CancelledError(Error):
@@ -80,7 +80,7 @@ class UnavailableError(Error, ConnectionError):
 
 
 class UnimplementedError(Error):
-    """This chip or this CANN cannot do it."""
+    """This chip or this CANN version does not support the request."""
 
 
 class LocalRuntimeError(Error):

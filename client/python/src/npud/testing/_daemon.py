@@ -18,11 +18,11 @@ from typing_extensions import Self
 
 import npud
 
-_PATIENCE_SECONDS = 30
+_TIMEOUT_SECONDS = 30
 
 
 class DaemonError(Exception):
-    """The simulated daemon did not start, ended badly, or saw what is undefined on an NPU."""
+    """The simulated daemon did not start, failed, or saw behaviour that is undefined on an NPU."""
 
 
 @functools.cache
@@ -105,7 +105,7 @@ class SimulatedDaemon:
         atexit.register(self.stop)
 
     def _wait_until_it_serves(self) -> None:
-        deadline = time.monotonic() + _PATIENCE_SECONDS
+        deadline = time.monotonic() + _TIMEOUT_SECONDS
         while self.process.poll() is None and time.monotonic() < deadline:
             try:
                 return self.connect().close()
@@ -129,19 +129,19 @@ class SimulatedDaemon:
         return (self._folder / "log").read_text(errors="replace")
 
     def violations(self) -> list[str]:
-        """What any process has done since its start that is undefined on an NPU."""
+        """The actions of any process since the daemon's start that are undefined on an NPU."""
         if not self._violations_file.exists():
             return []
         return self._violations_file.read_text().splitlines()[self._earlier_violations :]
 
     def stop(self) -> None:
-        """Stop it, and raise `DaemonError` if it had failed or there are violations."""
+        """Stop the daemon, and raise `DaemonError` if it failed or there are violations."""
         if os.getpid() != self._owner or not self._folder.exists():
             return
         atexit.unregister(self.stop)
         self.process.terminate()
         try:
-            self.process.wait(_PATIENCE_SECONDS)
+            self.process.wait(_TIMEOUT_SECONDS)
         finally:
             self.process.kill()
             log = self.log()

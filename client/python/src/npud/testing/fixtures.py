@@ -1,4 +1,4 @@
-"""pytest's plugin, which it loads by itself."""
+"""The pytest plugin. pytest loads it automatically."""
 
 from collections.abc import Iterator
 

@@ -1,0 +1,1 @@
+"""Device memory: buffers, mappings and publications."""

@@ -1,0 +1,73 @@
+"""Device memory that this process can address, through its own CANN or the simulator."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike, NDArray
+
+from .. import _dtypes, _native
+from .._calls import Mode, Releases, Resource, Session, operation
+from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after, row_major_strides
+from .._tensors._tensor import Tensor
+from ..errors import Error
+
+
+class LocalMemory(Resource[Mode]):
+    """Device memory in this process. After a close, it stays until its last view is released."""
+
+    address: int
+    """Its device address, for this process's own CANN calls."""
+    device: int
+    """The physical id of the memory's chip."""
+    size: int
+    """In bytes."""
+
+    def __init__(self, session: Session[Mode], native: _native.Memory) -> None:
+        self._session, self._native = session, native
+        self.address, self.device, self.size = native.address, native.device, native.size
+
+    def __repr__(self) -> str:
+        return f"<npud.{type(self).__name__}: {self.size} bytes on device {self.device}>"
+
+    def _release(self) -> Releases:
+        return [self._native.close()]
+
+    @operation
+    async def tensor(
+        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+    ) -> Tensor:
+        """A view with no copy. With no shape, it is flat and reaches the memory's end."""
+        form = Form.within(room_after(offset, self.size), dtype, shape)
+        name, strides = _dtypes.name_of(form.dtype.name), row_major_strides(form.shape)
+        span = (await self._finish(self._native.span())).slice(offset, form.size)
+        return Tensor(name, form.shape, strides, None, self.device, self.address + offset, span)
+
+    @operation
+    async def read(
+        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+    ) -> NDArray[Any]:
+        """Copy into a new array, without the daemon."""
+        form = Form.within(room_after(offset, self.size), dtype, shape)
+        return form.view(await self._finish(self._native.read(offset, form.size)))
+
+    @operation
+    async def write(self, data: HostData, *, offset: int = 0) -> None:
+        """Copy an array in, without the daemon."""
+        room_after(offset, self.size)
+        await self._finish(self._native.write(offset, as_bytes(data)))
+
+
+class Mapping(LocalMemory[Mode]):
+    """A buffer in this process's address space. The memory stays even if its owner frees it."""
+
+    @operation
+    async def lost(self, timeout: float | None = None) -> Error | None:
+        """Wait until the memory is no longer valid, and return the cause.
+
+        The causes are: the owner exited or revoked access, the set was evicted, the chip was lost
+        or reset, or the daemon exited. After `timeout` seconds this returns None. Closing the
+        mapping ends the wait with `ClosedError`.
+        """
+        return await self._finish(_native.Memory.lost([self._native], timeout))

@@ -1,0 +1,1 @@
+"""Conversions between memory and NumPy, PyTorch and DLPack."""

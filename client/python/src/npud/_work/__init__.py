@@ -1,0 +1,1 @@
+"""Work for a chip: commands, kernels, streams and teams."""

@@ -1,0 +1,90 @@
+"""Commands that can be sent both ways: as a call of a client, or on a stream."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
+
+from .. import _native
+from .._calls import Mode, Releases, Resource, operation
+from .._memory._buffer import Address, Buffer, Place
+from .._tensors._arrays import Form, HostData, as_bytes
+
+if TYPE_CHECKING:
+    from ._kernels import Launch
+
+Comparison: TypeAlias = Literal["==", "!=", ">", ">=", "<", "<="]
+Condition: TypeAlias = tuple[Place, Comparison, int]
+"""A signal word, and what it is compared with: `(buffer.at(4), ">=", 1)`."""
+
+
+class Signal(NamedTuple):
+    """An update of a signal word: a 4-byte-aligned int32 in device memory."""
+
+    word: Place
+    op: Literal["set", "add"]
+    value: int
+    request_id: str = ""
+    """Makes a retry safe: only one of a client's requests with the same id is applied."""
+
+    @staticmethod
+    def set(word: Place, value: int, *, request_id: str = "") -> Signal:
+        """Store `value` in the word."""
+        return Signal(word, "set", value, request_id)
+
+    @staticmethod
+    def add(word: Place, value: int, *, request_id: str = "") -> Signal:
+        """Add `value` to the word, wrapping on overflow."""
+        return Signal(word, "add", value, request_id)
+
+
+class Transfer(NamedTuple):
+    """One piece of a copy. Its source is device memory, or up to 2 MiB of host memory."""
+
+    dst: Place
+    src: Place | HostData
+    size: int | None = None
+    """In bytes. None means the whole source."""
+
+
+def _encode(dst: Place, src: Place | HostData, size: int | None = None) -> tuple[Place, Any]:
+    if isinstance(src, Buffer | Address):
+        return dst, (src, src._room if size is None else size)
+    data = as_bytes(src)
+    return dst, data[: Form.within(data.size, data.dtype, size).size]
+
+
+class Commands(Resource[Mode]):
+    """These methods return on completion for a client, and once queued for a stream."""
+
+    _native: _native.Client | _native.Stream
+
+    def _release(self) -> Releases:
+        return [self._native.close()]
+
+    @operation
+    async def copy(self, dst: Place, src: Place | HostData, size: int | None = None) -> None:
+        """Copy `size` bytes, or else all of `src`, within or between chips."""
+        await self._finish(self._native.copy([_encode(dst, src, size)], None))
+
+    @operation
+    async def put_signal(
+        self, dst: Place, src: Place | HostData, signal: Signal, size: int | None = None
+    ) -> None:
+        """Copy, and then raise `signal`. A reader that sees the signal also sees the data."""
+        await self._finish(self._native.copy([_encode(dst, src, size)], signal))
+
+    @operation
+    async def copy_many(self, transfers: Iterable[Transfer], signal: Signal | None = None) -> None:
+        """Copy many pieces in any order, and then raise `signal` if there is one."""
+        await self._finish(self._native.copy([_encode(*piece) for piece in transfers], signal))
+
+    @operation
+    async def signal(self, signal: Signal) -> None:
+        """Raise a signal. A stream raises it once all earlier commands have completed."""
+        await self._finish(self._native.signal(signal))
+
+    @operation
+    async def launch(self, launch: Launch) -> None:
+        """Run a kernel."""
+        await self._finish(self._native.launch(launch._encode()))

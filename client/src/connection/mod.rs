@@ -1,0 +1,229 @@
+//! A connection to the daemon, and the lease that it holds.
+
+mod bulk;
+pub(crate) mod handle;
+mod keepalive;
+pub(crate) mod notice;
+mod remote;
+pub(crate) mod tls;
+
+use std::net::SocketAddr;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Duration;
+
+use npud_proto::http2;
+use npud_proto::v1::{self as pb, lease_service_client::LeaseServiceClient};
+use tokio::runtime::Handle as Runtime;
+use tokio::task::AbortHandle;
+use tonic::metadata::{Ascii, MetadataValue};
+use tonic::service::Interceptor;
+use tonic::service::interceptor::InterceptedService;
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Request, Status};
+
+use crate::connection::bulk::BulkConnection;
+use crate::connection::keepalive::{keep_alive, read_lease};
+use crate::connection::notice::Notices;
+use crate::connection::remote::Remote;
+use crate::error::root_cause;
+use crate::{Error, Identity, Reason, Result, Tls};
+
+pub(crate) type Transport = InterceptedService<Channel, LeaseMetadata>;
+
+#[derive(Clone)]
+pub(crate) struct LeaseMetadata {
+    lease: MetadataValue<Ascii>,
+    /// The channel reconnects by itself. With this id, a restarted daemon can report its restart.
+    run: Option<MetadataValue<Ascii>>,
+}
+
+impl Interceptor for LeaseMetadata {
+    fn call(&mut self, mut request: Request<()>) -> std::result::Result<Request<()>, Status> {
+        request.metadata_mut().insert(npud_proto::LEASE_KEY, self.lease.clone());
+        if let Some(run) = &self.run {
+            request.metadata_mut().insert(npud_proto::RUN_KEY, run.clone());
+        }
+        Ok(request)
+    }
+}
+
+/// A connection and its lease. The lease ends when all clones, and all handles made from them, are
+/// dropped. The tokio runtime that made the connection must keep running.
+#[derive(Clone)]
+pub struct Client(pub(crate) Arc<Connection>);
+
+pub(crate) struct Connection {
+    pub transport: Transport,
+    identity: Identity,
+    /// Absent for a remote daemon.
+    pub socket_path: Option<PathBuf>,
+    pub runtime: Runtime,
+    pub notices: Notices,
+    #[cfg(feature = "attach")]
+    pub exports: crate::local::Exports,
+    keepalive: AbortHandle,
+    /// Present over TCP.
+    pub remote: Option<Arc<Remote>>,
+    pub bulk: Option<BulkConnection>,
+}
+
+impl Drop for Connection {
+    fn drop(&mut self) {
+        self.keepalive.abort();
+        // Without a release, the daemon would keep the lease until the grace time ends.
+        if let Some(remote) = self.remote.as_ref().filter(|remote| !remote.grace().is_zero()) {
+            remote.set_grace(Duration::ZERO);
+            let mut leases = LeaseServiceClient::new(self.transport.clone());
+            self.runtime.spawn(async move { leases.release(pb::ReleaseRequest {}).await });
+        }
+    }
+}
+
+macro_rules! services {
+    ($($accessor:ident: $module:ident::$client:ident,)*) => {
+        impl Client {
+            $(pub(crate) fn $accessor(&self) -> pb::$module::$client<Transport> {
+                pb::$module::$client::new(self.0.transport.clone())
+            })*
+        }
+    };
+}
+
+services! {
+    admin_service: admin_service_client::AdminServiceClient,
+    device_service: device_service_client::DeviceServiceClient,
+    event_service: event_service_client::EventServiceClient,
+    kernel_service: kernel_service_client::KernelServiceClient,
+    memory_service: memory_service_client::MemoryServiceClient,
+    set_service: set_service_client::SetServiceClient,
+    share_service: share_service_client::ShareServiceClient,
+    signal_service: signal_service_client::SignalServiceClient,
+    stream_service: stream_service_client::StreamServiceClient,
+    team_service: team_service_client::TeamServiceClient,
+    trace_service: trace_service_client::TraceServiceClient,
+}
+
+impl Client {
+    /// Connects to the socket that `NPUD_SOCKET` names, or else to the default socket.
+    pub async fn connect() -> Result<Self> {
+        let named = std::env::var_os("NPUD_SOCKET").filter(|path| !path.is_empty());
+        Self::connect_unix(named.map_or(PathBuf::from(npud_proto::DEFAULT_SOCKET), PathBuf::from))
+            .await
+    }
+
+    pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self> {
+        let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
+        let target = format!("unix://{}", path.display());
+        let failed = |error| unreachable(&target, &error);
+        let endpoint =
+            tuned(Endpoint::from_shared(target.clone()).map_err(failed)?, http2::STREAM_WINDOW);
+        Self::begin(endpoint.connect().await.map_err(failed)?, Some(path), None).await
+    }
+
+    /// Connects to a daemon's `--listen` address, given as `HOST:PORT`.
+    ///
+    /// The lease survives a short network failure, with its buffers and modules. Calls in progress
+    /// and all open [`Stream`](crate::Stream)s fail with `DISCONNECTED`, and are not retried. Later
+    /// calls wait for the new connection.
+    pub async fn connect_tls(address: impl ToString, tls: &Tls) -> Result<Self> {
+        let remote = Remote::new(address.to_string(), Some(tls))?;
+        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
+    }
+
+    /// Connects to a daemon's `--plain-tcp` address. Network failures are handled as over TLS.
+    pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
+        let remote = Remote::new(address.to_string(), None)?;
+        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
+    }
+
+    async fn begin(
+        channel: Channel,
+        socket_path: Option<PathBuf>,
+        remote: Option<Arc<Remote>>,
+    ) -> Result<Self> {
+        let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
+        let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
+        let (lease, grace) = read_lease(&mut events).await?;
+        remote.iter().for_each(|remote| remote.set_grace(grace));
+        let mut lease = LeaseMetadata { lease: lease.into(), run: None };
+        let identity = LeaseServiceClient::with_interceptor(channel.clone(), lease.clone())
+            .who_am_i(pb::WhoAmIRequest {})
+            .await?
+            .into_inner();
+        lease.run = Some(identity.daemon_run.into());
+
+        let (made, connection) = tokio::sync::oneshot::channel();
+        let keepalive = tokio::spawn(async move {
+            if let Ok(connection) = connection.await {
+                keep_alive(connection, events).await;
+            }
+        });
+        let client = Self(Arc::new(Connection {
+            bulk: remote.as_ref().map(|remote| BulkConnection::beside(remote, lease.clone())),
+            transport: InterceptedService::new(channel, lease),
+            identity,
+            socket_path,
+            runtime: Runtime::current(),
+            notices: Notices::default(),
+            #[cfg(feature = "attach")]
+            exports: Default::default(),
+            keepalive: keepalive.abort_handle(),
+            remote,
+        }));
+        let _ = made.send(Arc::downgrade(&client.0));
+        Ok(client)
+    }
+
+    /// How the daemon saw this client when it connected: its lease, uid, bare TGID and rights.
+    pub fn identity(&self) -> &Identity {
+        &self.0.identity
+    }
+
+    /// The current [`identity`](Self::identity), with the current use of each quota.
+    pub async fn who_am_i(&self) -> Result<Identity> {
+        let mut leases = LeaseServiceClient::new(self.0.transport.clone());
+        Ok(leases.who_am_i(pb::WhoAmIRequest {}).await?.into_inner())
+    }
+
+    /// Ends a remote lease for all clones, and waits for the daemon. Dropping does the same in the
+    /// background, but the process may exit first. A local lease is not affected.
+    pub async fn release_remote(&self) -> Result<()> {
+        let Some(remote) = &self.0.remote else { return Ok(()) };
+        remote.set_grace(Duration::ZERO);
+        LeaseServiceClient::new(self.0.transport.clone()).release(pb::ReleaseRequest {}).await?;
+        Ok(())
+    }
+
+    /// Whether `error` is a network failure that the lease may survive.
+    pub(crate) fn may_survive(&self, error: &Error) -> bool {
+        error.is(Reason::Disconnected)
+            && self.0.remote.as_ref().is_some_and(|remote| !remote.grace().is_zero())
+    }
+
+    /// Runs `work` to its end even if the caller stops waiting. The object that `work` creates then
+    /// still gets a handle, which releases the object.
+    pub(crate) async fn uncancellable<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T>
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<T>> + Send + 'static,
+    {
+        self.0
+            .runtime
+            .spawn(work(self.clone()))
+            .await
+            .map_err(|_| Error::disconnected("its tokio runtime has stopped"))?
+    }
+}
+
+pub(crate) fn tuned(endpoint: Endpoint, stream_window: u32) -> Endpoint {
+    endpoint
+        .initial_stream_window_size(stream_window)
+        .initial_connection_window_size(stream_window * http2::WINDOWS_PER_CONNECTION)
+        .max_frame_size(http2::FRAME_BYTES)
+}
+
+pub(crate) fn unreachable(target: &str, error: &(dyn std::error::Error + 'static)) -> Error {
+    let message = format!("could not reach npud at {target}: {}", root_cause(error));
+    Error::new(Reason::Unreachable, message)
+}

@@ -1,0 +1,121 @@
+//! Connections over TCP, which reconnect after a network failure.
+
+use std::io;
+use std::sync::Arc;
+use std::time::Duration;
+
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
+use tokio::net::TcpStream;
+use tokio::time::{Instant, sleep, timeout};
+use tokio_rustls::TlsConnector;
+use tokio_rustls::rustls::pki_types::ServerName;
+use tonic::transport::{Channel, Endpoint, Uri};
+
+use crate::connection::{tuned, unreachable};
+use crate::{Error, Reason, Result, Tls};
+
+const CONNECT_TIME: Duration = Duration::from_secs(10);
+/// These two detect a silent failure long before the daemon's default settings end the lease.
+const PING_INTERVAL: Duration = Duration::from_secs(5);
+const PING_TIME: Duration = Duration::from_secs(10);
+pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
+const LONGEST_PAUSE: Duration = Duration::from_secs(1);
+
+trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+pub(crate) struct Remote {
+    address: String,
+    tls: Option<(TlsConnector, ServerName<'static>)>,
+    /// How long the daemon keeps the lease after a failure. Zero while there is no lease to keep.
+    grace: Mutex<Duration>,
+}
+
+impl Remote {
+    pub fn new(address: String, tls: Option<&Tls>) -> Result<Arc<Self>> {
+        let invalid = |message| Error::new(Reason::BadAddress, message);
+        let (host, _) = address
+            .rsplit_once(':')
+            .filter(|(host, port)| !host.contains('/') && port.parse::<u16>().is_ok())
+            .ok_or_else(|| invalid(format!("{address:?} is not HOST:PORT")))?;
+        let secure = |tls: &Tls| {
+            let name = tls.server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
+            let checked = ServerName::try_from(name.to_owned())
+                .map_err(|_| invalid(format!("{name:?} is no host name or IP address")))?;
+            Result::Ok((tls.config.clone().into(), checked))
+        };
+        Ok(Arc::new(Self { tls: tls.map(secure).transpose()?, address, grace: Mutex::default() }))
+    }
+
+    /// The same daemon, for a connection that holds no lease and so fails without retrying.
+    pub fn without_grace(&self) -> Arc<Self> {
+        let (address, tls) = (self.address.clone(), self.tls.clone());
+        Arc::new(Self { address, tls, grace: Mutex::default() })
+    }
+
+    pub fn grace(&self) -> Duration {
+        *self.grace.lock()
+    }
+
+    pub fn set_grace(&self, grace: Duration) {
+        *self.grace.lock() = grace;
+    }
+
+    pub async fn channel(self: &Arc<Self>, stream_window: u32) -> Result<Channel> {
+        let failed = |error| unreachable(&self.address, &error);
+        let scheme = if self.tls.is_some() { "https" } else { "http" };
+        let origin = Uri::try_from(format!("{scheme}://{}", self.address));
+        let origin = origin.map_err(|error| unreachable(&self.address, &error))?;
+        let remote = self.clone();
+        // The connector handles TLS, so tonic gets a plain HTTP endpoint.
+        tuned(Endpoint::from_static("http://npud"), stream_window)
+            .origin(origin)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .keep_alive_timeout(PING_TIME)
+            .connect_with_connector(tower::service_fn(move |_| remote.clone().redial()))
+            .await
+            .map_err(failed)
+    }
+
+    /// Calls that have not been sent wait for this, so they survive a network failure.
+    async fn redial(self: Arc<Self>) -> io::Result<TokioIo<Box<dyn Socket>>> {
+        let (start, mut pause) = (Instant::now(), RETRY_PAUSE);
+        loop {
+            let dialled = timeout(CONNECT_TIME, self.dial()).await.unwrap_or_else(|_| {
+                Err(io::Error::new(io::ErrorKind::TimedOut, "it did not answer in time"))
+            });
+            match dialled {
+                Ok(socket) => return Ok(TokioIo::new(socket)),
+                // With `InvalidData`, one end has refused the other's certificate.
+                Err(error)
+                    if error.kind() == io::ErrorKind::InvalidData
+                        || start.elapsed() >= self.grace() =>
+                {
+                    self.set_grace(Duration::ZERO);
+                    return Err(error);
+                }
+                Err(_) => sleep(pause).await,
+            }
+            pause = LONGEST_PAUSE.min(2 * pause);
+        }
+    }
+
+    async fn dial(&self) -> io::Result<Box<dyn Socket>> {
+        let socket = TcpStream::connect(&self.address).await?;
+        socket.set_nodelay(true)?;
+        let Some((connector, name)) = &self.tls else { return Ok(Box::new(socket)) };
+        let mut stream = connector.connect(name.clone(), socket).await?;
+        // TLS 1.3 accepts or refuses a client after the handshake, so wait for the daemon's data.
+        match stream.fill_buf().await {
+            Ok([_, ..]) => Ok(Box::new(stream)),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(io::Error::new(
+                error.kind(),
+                format!("it refused this client's certificate ({error})"),
+            )),
+            _ => Err(io::Error::other("it hung up after the handshake; its audit log says why")),
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! Binds a stream to the fastest transport that works: a ring, or else `Submit`.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::time::Duration;
+
+use npud_ring::handshake::{self, Request, Resource, Response};
+use npud_ring::{Channel, Doorbell, Wakeup};
+use tokio::net::UnixStream;
+
+use crate::connection::handle::Handle;
+use crate::stream::link::Link;
+use crate::stream::submission::Submission;
+use crate::{Client, Error, Result};
+
+/// A proxy in front of the socket may never answer.
+const RING_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// Closes the submission when the stream's last clone is dropped.
+pub(crate) struct Binding(pub Arc<Submission>);
+
+impl Drop for Binding {
+    fn drop(&mut self) {
+        self.0.close();
+    }
+}
+
+impl Binding {
+    /// A background task holds `stream` until the daemon has received every command. The daemon
+    /// must see all recordings of events, so that its count matches the client's.
+    pub async fn open(stream: Arc<Handle>) -> Result<Self> {
+        let ring = tokio::time::timeout(RING_TIMEOUT, open_ring(&stream)).await;
+        match ring.ok().flatten() {
+            Some((channel, doorbell)) => Ok(Self::to_ring(stream, channel, doorbell)),
+            None => Self::to_submit(stream).await,
+        }
+    }
+
+    fn to_ring(stream: Arc<Handle>, channel: Channel, doorbell: Doorbell) -> Self {
+        let submission = Submission::new(Link::Ring(channel));
+        let binding = Self(submission.clone());
+        submission.on_doorbell();
+        doorbell.ring();
+        tokio::spawn(async move {
+            let _stream = stream;
+            loop {
+                let wakeup = doorbell.wait().await;
+                submission.on_doorbell();
+                if let Wakeup::Closed(cause) = wakeup {
+                    let closed = || Error::disconnected("its ring was closed");
+                    return submission.end(cause.map_or_else(closed, Error::from));
+                }
+                if !submission.uses_ring() {
+                    return;
+                }
+            }
+        });
+        binding
+    }
+
+    async fn to_submit(stream: Arc<Handle>) -> Result<Self> {
+        let submission = Submission::new(Link::batches(stream.id));
+        let (binding, sending) = (Self(submission.clone()), submission.clone());
+        let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
+        let mut responses = stream.client.stream_service().submit(batches).await?.into_inner();
+        tokio::spawn(async move {
+            let _stream = stream;
+            loop {
+                match responses.message().await {
+                    Ok(Some(response)) => submission.receive(response),
+                    Ok(None) => {
+                        return submission.end(Error::disconnected("the Submit call ended"));
+                    }
+                    Err(status) => return submission.end(status.into()),
+                }
+            }
+        });
+        Ok(binding)
+    }
+}
+
+/// Errors are ignored here, because the fallback to `Submit` either works or reports the cause.
+async fn open_ring(stream: &Handle) -> Option<(Channel, Doorbell)> {
+    let (socket, _, file) = stream.client.request_memory(Resource::Ring(stream.id)).await?;
+    let doorbell = Doorbell::new(socket);
+    Some((Channel::for_client(&file?, doorbell.clone()).ok()?, doorbell))
+}
+
+impl Client {
+    /// Returns `None` if the daemon is remote, or does not understand the request.
+    pub(crate) async fn request_memory(
+        &self,
+        resource: Resource,
+    ) -> Option<(UnixStream, Response, Option<OwnedFd>)> {
+        let (version, lease) = (handshake::VERSION, self.identity().lease);
+        let request = Request { version, lease, resource: Some(resource) };
+        handshake::send_request(self.0.socket_path.as_ref()?, &request).await.ok()
+    }
+}

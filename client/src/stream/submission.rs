@@ -1,0 +1,275 @@
+//! The client's half of one `Submit` call or ring: credits, and matching results to commands.
+
+use std::collections::VecDeque;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+
+use npud_proto::MAX_MESSAGE_BYTES;
+use npud_proto::v1 as pb;
+use npud_ring::{ClientMessage, Corrupt, Spinner};
+use parking_lot::{Mutex, MutexGuard};
+use tokio::sync::{Notify, oneshot};
+
+use crate::command::{Command, Output};
+use crate::connection::handle::Handle;
+use crate::stream::link::Link;
+use crate::{Error, Reason, Result};
+
+/// How long a caller polls a ring for its result, before it sleeps.
+const SPIN: Duration = Duration::from_micros(50);
+/// The bytes that a batch adds to the encoding of its commands.
+const FRAMING_BYTES: u64 = 64;
+
+pub(crate) type Reply = oneshot::Sender<Result<Output>>;
+
+pub(crate) struct Submission {
+    state: Mutex<State>,
+    /// Notified when credit returns or the stream fails.
+    changed: Notify,
+    pub external_id: AtomicU64,
+}
+
+struct State {
+    link: Link,
+    credits: pb::Credits,
+    /// The commands that have not ended. The last of them has the number `numbered`.
+    unfinished: VecDeque<Unfinished>,
+    unfinished_bytes: u64,
+    numbered: u64,
+    failure: Option<Error>,
+    /// The call has ended, so the failure is permanent.
+    ended: bool,
+    /// Set when a command with a result is queued, and cleared when a spin times out.
+    may_spin: bool,
+    spinner: Spinner,
+}
+
+struct Unfinished {
+    bytes: u64,
+    _uses: Vec<Arc<Handle>>,
+    reply: Option<Reply>,
+}
+
+impl Submission {
+    pub fn new(link: Link) -> Arc<Self> {
+        let state = State {
+            link,
+            credits: pb::Credits::default(),
+            unfinished: VecDeque::new(),
+            unfinished_bytes: 0,
+            numbered: 0,
+            failure: None,
+            ended: false,
+            may_spin: false,
+            spinner: Spinner::default(),
+        };
+        Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), external_id: 0.into() })
+    }
+
+    pub fn uses_ring(&self) -> bool {
+        matches!(self.state.lock().link, Link::Ring(_))
+    }
+
+    /// Queues a command once there is credit for it, and calls `on_queued` in the same step.
+    pub async fn push(
+        &self,
+        Command { kind, uses }: Command,
+        reply: Option<Reply>,
+        on_queued: impl FnOnce(),
+    ) -> Result<()> {
+        let command =
+            pb::Command { kind: Some(kind), external_id: self.external_id.load(Ordering::Relaxed) };
+        let bytes = command.credit_bytes();
+        if bytes + FRAMING_BYTES > MAX_MESSAGE_BYTES as u64 {
+            let message =
+                format!("the command's {bytes} bytes are over the limit of {MAX_MESSAGE_BYTES}");
+            return Err(Error::new(Reason::OverLimit, message));
+        }
+        // A caller that never has to wait would otherwise starve the connection's task.
+        tokio::task::coop::consume_budget().await;
+        let mut changed = pin!(None);
+        loop {
+            {
+                let mut state = self.state.lock();
+                if let Some(failure) = &state.failure {
+                    return Err(failure.clone());
+                }
+                if (state.unfinished.len() as u64) < state.credits.commands
+                    && state.unfinished_bytes + bytes <= state.credits.bytes
+                {
+                    state.may_spin |= reply.is_some();
+                    state.unfinished_bytes += bytes;
+                    state.unfinished.push_back(Unfinished { bytes, _uses: uses, reply });
+                    self.send(&mut state, ClientMessage::Command(command), bytes);
+                    on_queued();
+                    return Ok(());
+                }
+                changed.set(Some(self.changed.notified()));
+            }
+            if let Some(changed) = changed.as_mut().as_pin_mut() {
+                changed.await;
+            }
+        }
+    }
+
+    fn send(&self, state: &mut State, message: ClientMessage, bytes: u64) {
+        let next_number = state.numbered + 1;
+        state.numbered += u64::from(matches!(message, ClientMessage::Command(_)));
+        match state.link.send(message, bytes, next_number) {
+            Ok(true) => {}
+            Ok(false) => self.drain_ring(state),
+            Err(problem) => self.end_locked(state, problem.into()),
+        }
+    }
+
+    pub fn poll_batch(&self, context: &Context<'_>) -> Poll<Option<pb::SubmitRequest>> {
+        self.state.lock().link.poll_batch(context)
+    }
+
+    pub fn receive(&self, response: pb::SubmitResponse) {
+        self.state.lock().receive(response);
+        self.changed.notify_waiters();
+    }
+
+    /// Call this when the ring's doorbell has rung.
+    pub fn on_doorbell(&self) {
+        self.drain_ring(&mut self.state.lock());
+    }
+
+    /// Sends and receives as much as possible through the ring, and then requests the doorbell.
+    fn drain_ring(&self, state: &mut State) {
+        loop {
+            self.exchange(state);
+            if state.link.ring().is_none_or(|ring| ring.may_sleep()) {
+                return;
+            }
+        }
+    }
+
+    fn exchange(&self, state: &mut State) {
+        match state.exchange() {
+            Ok(true) => self.changed.notify_waiters(),
+            Ok(false) => {}
+            Err(problem) => self.end_locked(state, problem.into()),
+        }
+    }
+
+    /// Polls the ring briefly, because a sleep and a wake-up cost more than a short command does.
+    pub fn spin_until(&self, is_done: impl Fn() -> bool) {
+        let mut state = self.state.lock();
+        let start = Instant::now();
+        let may_spin = state.may_spin && !state.spinner.is_contended(start);
+        let Some(ring) = state.link.ring().filter(|_| may_spin) else { return };
+        ring.stay_awake();
+        let mut spinner = std::mem::take(&mut state.spinner);
+        loop {
+            self.exchange(&mut state);
+            if is_done() {
+                break;
+            }
+            let now = Instant::now();
+            if now - start > SPIN {
+                state.may_spin = false;
+                break;
+            }
+            MutexGuard::unlocked(&mut state, || spinner.pause(now));
+        }
+        spinner.end_wait();
+        state.spinner = spinner;
+        self.drain_ring(&mut state);
+    }
+
+    pub fn end(&self, cause: Error) {
+        self.end_locked(&mut self.state.lock(), cause);
+    }
+
+    fn end_locked(&self, state: &mut State, cause: Error) {
+        if !std::mem::replace(&mut state.ended, true) {
+            state.link.end();
+            state.fail(cause);
+        }
+        self.changed.notify_waiters();
+    }
+
+    pub fn close(&self) {
+        self.cancel();
+        self.send(&mut self.state.lock(), ClientMessage::Close, 0);
+    }
+
+    /// The cancel is sent in order with the commands, so it cannot overtake an acknowledgement.
+    pub fn cancel(&self) {
+        let mut state = self.state.lock();
+        if state.failure.is_none() {
+            self.send(&mut state, ClientMessage::Cancel, 0);
+        }
+    }
+
+    pub async fn failure(&self) -> Error {
+        loop {
+            let changed = self.changed.notified();
+            if let Some(failure) = &self.state.lock().failure {
+                return failure.clone();
+            }
+            changed.await;
+        }
+    }
+
+    pub fn acknowledge(&self) -> Option<Error> {
+        let mut state = self.state.lock();
+        if state.ended {
+            return state.failure.clone();
+        }
+        let failure = state.failure.take()?;
+        self.send(&mut state, ClientMessage::Acknowledge, 0);
+        Some(failure)
+    }
+}
+
+impl State {
+    /// Returns whether a response arrived.
+    fn exchange(&mut self) -> std::result::Result<bool, Corrupt> {
+        let mut received = false;
+        while let Some(ring) = self.link.ring() {
+            if !ring.is_flushed() {
+                ring.flush()?;
+            }
+            let Some(response) = ring.receive()? else { break };
+            self.receive(response);
+            received = true;
+        }
+        Ok(received)
+    }
+
+    fn receive(&mut self, response: pb::SubmitResponse) {
+        self.credits = response.credits.unwrap_or(self.credits);
+        let mut results = response.results.into_iter().peekable();
+        let oldest = self.numbered + 1 - self.unfinished.len() as u64;
+        for number in oldest..=response.completed_through {
+            let Some(Unfinished { bytes, reply, _uses }) = self.unfinished.pop_front() else {
+                break;
+            };
+            self.unfinished_bytes -= bytes;
+            drop(_uses);
+            let output =
+                results.next_if(|result| result.number == number).and_then(|result| result.value);
+            if let Some(reply) = reply {
+                let _ = reply.send(Ok(output));
+            }
+        }
+        if let Some(failure) = response.failure {
+            self.fail(failure.into());
+        }
+    }
+
+    /// Unsent commands are still sent. The daemon drops them, but both ends must count them.
+    fn fail(&mut self, error: Error) {
+        for reply in self.unfinished.drain(..).filter_map(|unfinished| unfinished.reply) {
+            let _ = reply.send(Err(error.clone()));
+        }
+        self.unfinished_bytes = 0;
+        self.failure = Some(error);
+    }
+}
