@@ -20,7 +20,7 @@ pub struct Args {
 pub struct ObjectFiles {
     /// A compiled kernel object (.o)
     object: PathBuf,
-    /// Its JSON [default: the .json beside it, if there is one]
+    /// The object's sidecar [default: the .json beside the object, if there is one]
     #[arg(long, value_name = "FILE")]
     sidecar: Option<PathBuf>,
 }

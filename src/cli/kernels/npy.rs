@@ -44,6 +44,8 @@ impl Layout {
             .iter()
             .find(|(name, _)| *name == dtype)
             .with_context(|| format!("{dtype:?} is not one of {}", known()))?;
+        // npyz panics when it writes a header of 64 KiB.
+        ensure!(shape.len() <= HEADER_BYTES, "its shape is too large");
         let lengths =
             shape.split(['x', ',']).map(|length| length.trim().parse()).collect::<Result<_, _>>();
         Ok(Self {
@@ -100,7 +102,7 @@ fn is_big_endian(dtype: &DType) -> bool {
     }
 }
 
-/// npyz trusts the header's length, nesting and shape, so they are checked first.
+/// npyz trusts the header's length, nesting and shape, so this checks them first.
 fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     let (mut start, mut length) = ([0; 8], [0; 4]);
     file.read_exact(&mut start).context("it is too short")?;
@@ -121,7 +123,9 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
             "its shape is too large"
         );
     }
-    Ok(NpyHeader::from_reader(&*[&start, &length[..length_bytes], &text].concat())?)
+    let header = NpyHeader::from_reader(&*[&start, &length[..length_bytes], &text].concat())?;
+    ensure!(!header.dtype().uses_pickled_array(), "invalid type string: it holds Python objects");
+    Ok(header)
 }
 
 /// The greatest depth of the brackets in a Python literal.
@@ -201,6 +205,14 @@ mod tests {
         assert!(read(at_the_limit, "()", 200).is_ok());
         let over = read(&format!("[{at_the_limit}]"), "()", 200);
         assert!(over.err().unwrap().contains("nests 7 deep"));
+    }
+
+    #[test]
+    fn what_npyz_cannot_copy_or_write_is_refused() {
+        for dtype in ["'|O'", "[('a', '|O')]"] {
+            assert!(read(dtype, "(1,)", 200).err().unwrap().starts_with("invalid type string"));
+        }
+        assert!(Layout::parse("f32", &["1"; 30_000].join("x")).is_err());
     }
 
     #[test]

@@ -9,7 +9,7 @@ use anyhow::Context;
 pub enum Command {
     /// Write a kernel object that names the simulator's built-in kernels
     Kernels {
-        /// Where to write it
+        /// Where to write the object
         #[arg(short, long, value_name = "FILE")]
         output: PathBuf,
         /// Name these functions instead, for your own host twins

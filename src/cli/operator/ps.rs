@@ -126,7 +126,7 @@ pub fn to_json(holder: &Holder) -> Value {
     let process = holder.process.as_ref();
     json!({
         "kind": holder.kind().word(),
-        // As text, like protobuf's JSON: many readers keep only 53 bits of a number.
+        // A string, as in protobuf's JSON, because many readers keep only 53 bits of a number.
         "lease": (holder.lease != 0).then(|| holder.lease.to_string()),
         "name": stated(&holder.name),
         "user": stated(&holder.user),

@@ -35,7 +35,7 @@ struct Report {
 
 #[derive(Serialize)]
 struct BufferRow {
-    /// As text, like protobuf's JSON: many readers keep only 53 bits of a number.
+    /// This is a string, as in protobuf's JSON, because many readers keep only 53 bits of a number.
     buffer: String,
     device: u32,
     size_bytes: u64,

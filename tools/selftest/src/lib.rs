@@ -61,7 +61,7 @@ pub struct Args {
     /// How long a check may take before it counts as hung
     #[arg(long, default_value = "2m", value_name = "TIME", value_parser = humantime::parse_duration)]
     timeout: Duration,
-    /// Write the versions, the chip and the results to this file too, to attach to a bug
+    /// Also write the versions, the chip and the results to this file, for a bug report
     #[arg(long, value_name = "FILE")]
     report: Option<PathBuf>,
     /// Print a JSON object at the end, in place of a line for each check

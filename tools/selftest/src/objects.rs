@@ -6,8 +6,7 @@ use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
 use npud_acl::{CallBuilder, Context, Kernel, KernelCall, LaunchPath, Module, Stream};
-use npud_object::KernelObject;
-use npud_object::Symbol;
+use npud_object::{KernelObject, Symbol};
 
 use crate::Args;
 use crate::checks::{COPY, HANG, MIXED_COPY};
@@ -115,7 +114,8 @@ impl Loaded {
         if call.needs_device_copy {
             stream.allocate_argument_memory(STAGING_BYTES)?;
         }
-        // SAFETY: the operator chose the kernel, and each check keeps it until its stream has ended.
+        // SAFETY: the operator chose to trust the kernel, and the call comes from `builder`. Each
+        // check keeps the kernel and its memory until the stream has drained or is aborted.
         Ok(unsafe { stream.launch(&self.kernel, call, 0, slot * 1024) }?)
     }
 }

@@ -1,4 +1,4 @@
-//! The results: for a terminal, as JSON, and as a file for a bug.
+//! The results: for a terminal, as JSON, and as a file for a bug report.
 
 use std::fmt::{self, Display};
 use std::io::{self, Write};

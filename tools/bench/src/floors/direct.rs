@@ -94,7 +94,8 @@ pub struct Launcher<'a> {
 impl Launcher<'_> {
     pub fn launch_and_wait(&mut self, launches: usize) -> Result<()> {
         for _ in 0..launches {
-            // SAFETY: the kernel ignores its argument, and all launches stage the same bytes.
+            // SAFETY: the operator states that the kernel does nothing, and `Direct` keeps it
+            // loaded. The call was built for its path, and all launches stage the same bytes.
             unsafe { self.stream.launch(self.nop, &self.call, 0, 0) }?;
         }
         Ok(self.stream.synchronize()?)

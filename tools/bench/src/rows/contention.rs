@@ -59,10 +59,10 @@ pub async fn reads(rig: &Rig) -> Result<Vec<Figures>> {
     let (other, _thread) = (runtime.handle().clone(), OtherThread(Some(runtime)));
     let socket = rig.daemon(Transport::Unix).await?.socket();
     let client = other.spawn(Client::connect_unix(socket)).await??;
-    let (size, its_device) = (rig.size(COPY_BYTES), rig.device(&client));
+    let (size, copier_chip) = (rig.size(COPY_BYTES), rig.device(&client));
     let buffers =
-        [its_device.allocate(size as u64).await?, its_device.allocate(size as u64).await?];
-    let (data, mut host) = (pattern(size), its_device.allocate_host(size as u64).await?);
+        [copier_chip.allocate(size as u64).await?, copier_chip.allocate(size as u64).await?];
+    let (data, mut host) = (pattern(size), copier_chip.allocate_host(size as u64).await?);
     host.copy_from_slice(&data);
     let copier = Copier { client, buffers, data, host: Arc::new(host) };
 
