@@ -5,31 +5,21 @@ use std::sync::Arc;
 
 use npud_acl::code as acl_code;
 use npud_proto::v1 as pb;
+pub use npud_proto::{Code, Reason};
+use tokio::sync::oneshot::error::RecvError;
+use tokio::task::JoinError;
 
 pub type Result<T> = std::result::Result<T, Error>;
 
-/// The gRPC status codes that npud gives.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Code {
-    Cancelled = 1,
-    InvalidArgument = 3,
-    DeadlineExceeded = 4,
-    NotFound = 5,
-    AlreadyExists = 6,
-    PermissionDenied = 7,
-    ResourceExhausted = 8,
-    FailedPrecondition = 9,
-    Aborted = 10,
-    OutOfRange = 11,
-    Unimplemented = 12,
-    Internal = 13,
-    Unavailable = 14,
+pub trait Because {
+    /// Makes an error with this reason, and with the reason's usual code.
+    fn because(self, message: impl Into<String>) -> Error;
 }
 
-impl Code {
-    /// An error with this code. `reason` is part of the API, and never changes.
-    pub fn because(self, reason: &'static str, message: impl Into<String>) -> Error {
-        Error(Arc::new(Details { code: self, reason, message: message.into(), metadata: vec![] }))
+impl Because for Reason {
+    fn because(self, message: impl Into<String>) -> Error {
+        let (code, message) = (self.code(), message.into());
+        Error(Arc::new(Details { code, reason: self, message, metadata: vec![] }))
     }
 }
 
@@ -39,7 +29,7 @@ pub struct Error(Arc<Details>);
 #[derive(Clone, Debug)]
 struct Details {
     code: Code,
-    reason: &'static str,
+    reason: Reason,
     message: String,
     metadata: Vec<(&'static str, String)>,
 }
@@ -49,8 +39,14 @@ impl Error {
         self.0.code
     }
 
-    pub fn reason(&self) -> &'static str {
+    pub fn reason(&self) -> Reason {
         self.0.reason
+    }
+
+    /// This is for the few reasons that occur with a second code.
+    pub fn with_code(mut self, code: Code) -> Self {
+        Arc::make_mut(&mut self.0).code = code;
+        self
     }
 
     pub fn with(mut self, key: &'static str, value: impl Display) -> Self {
@@ -65,25 +61,22 @@ impl Error {
         self
     }
 
-    /// Gives a more exact cause to an error that CANN's code alone could not explain.
-    pub fn or_explained(mut self, code: Code, reason: &'static str) -> Self {
-        if self.0.code == Code::Internal {
-            let details = Arc::make_mut(&mut self.0);
-            (details.code, details.reason) = (code, reason);
-        }
-        self
+    /// Gives a more exact reason to an error that CANN's code alone does not explain.
+    pub fn or_explained(self, reason: Reason) -> Self {
+        if self.reason() == Reason::CannError { self.explained(reason) } else { self }
+    }
+
+    fn explained(mut self, reason: Reason) -> Self {
+        Arc::make_mut(&mut self.0).reason = reason;
+        self.with_code(reason.code())
     }
 
     pub fn missing(field: &str) -> Self {
-        Code::InvalidArgument
-            .because("MISSING_FIELD", format!("`{field}` is missing"))
-            .with("field", field)
+        Reason::MissingField.because(format!("`{field}` is missing")).with("field", field)
     }
 
     pub fn invalid(field: &str, problem: impl Display) -> Self {
-        Code::InvalidArgument
-            .because("INVALID_FIELD", format!("`{field}` {problem}"))
-            .with("field", field)
+        Reason::InvalidField.because(format!("`{field}` {problem}")).with("field", field)
     }
 
     pub fn not_one_of(field: &str, value: impl Display, allowed: &str) -> Self {
@@ -91,17 +84,31 @@ impl Error {
     }
 
     pub fn stopping() -> Self {
-        Code::Unavailable.because("STOPPING", "the daemon is stopping")
+        Reason::Stopping.because("the daemon is stopping")
     }
 
-    /// An error that the device reported for work that was already queued.
+    pub fn caller_left() -> Self {
+        Reason::Cancelled.because("the caller has left")
+    }
+
+    pub fn no_shared_memory(error: std::io::Error) -> Self {
+        let message = format!("could not make shared memory: {error}");
+        Reason::NoSharedMemory.because(message).with_code(Code::ResourceExhausted)
+    }
+
+    /// Reports, and logs, something that only a bug in the daemon can cause.
+    pub fn internal(problem: impl Display) -> Self {
+        tracing::error!(%problem, "internal error");
+        Reason::InternalError.because(format!("internal error in the daemon: {problem}"))
+    }
+
+    /// Converts an error that the device reported for work that was already queued.
     pub fn fault(error: npud_acl::Error) -> Self {
-        let mut error = Self::from(error);
-        // Callers take these to mean that nothing was done, and do it again.
-        if matches!(error.code(), Code::ResourceExhausted | Code::Unimplemented) {
-            Arc::make_mut(&mut error.0).code = Code::Internal;
+        // Callers take the usual codes of these to mean that nothing was done, and would repeat it.
+        match error.is_out_of_resources() || error.is_unsupported() {
+            true => Self::from(error).explained(Reason::DeviceFault),
+            false => Self::from(error).or_explained(Reason::DeviceFault),
         }
-        error.or_explained(Code::Aborted, "DEVICE_FAULT")
     }
 }
 
@@ -113,50 +120,50 @@ impl Display for Error {
 
 impl std::error::Error for Error {}
 
+impl From<JoinError> for Error {
+    fn from(error: JoinError) -> Self {
+        // Only the runtime's shutdown cancels a task that is still awaited.
+        if error.is_cancelled() { Self::stopping() } else { Self::internal(error) }
+    }
+}
+
+impl From<RecvError> for Error {
+    fn from(_: RecvError) -> Self {
+        Self::internal("a task ended without a reply")
+    }
+}
+
 impl From<npud_acl::Error> for Error {
     fn from(error: npud_acl::Error) -> Self {
-        use acl_code::*;
-        if let npud_acl::Error::CannotCarry { function, sizes, .. } = &error {
-            let message = format!("this daemon launches with {error}");
-            let error =
-                Code::Unimplemented.because("LAUNCH_PATH", message).with("cann_function", function);
-            return sizes
-                .iter()
-                .fold(error, |error, (size, most)| error.with("value", size).with("limit", most));
-        }
-        let (code, reason) = match error.code() {
-            _ if error.is_unsupported() => (Code::Unimplemented, "UNSUPPORTED"),
-            Some(RT_MEMORY_ALLOCATION | RT_DEVICE_OOM | BAD_ALLOC) => {
-                (Code::ResourceExhausted, "OUT_OF_MEMORY")
-            }
-            Some(RT_RESOURCE_ALLOC_FAIL | RT_NO_EVENT_RESOURCE | RT_NO_STREAM_RESOURCE) => {
-                (Code::ResourceExhausted, "OUT_OF_DEVICE_RESOURCES")
-            }
-            Some(
-                RT_LOST_HEARTBEAT
-                | RT_DEV_SETUP_ERROR
-                | RT_NO_DEVICE
-                | RT_DEVICE_MEM_ERROR
-                | RT_HBM_MULTI_BIT_ECC_ERROR
-                | RT_DEVICE_TASK_ABORT,
-            ) => (Code::Unavailable, "DEVICE_UNAVAILABLE"),
-            Some(RT_AICORE_TIMEOUT | RT_VECTOR_CORE_TIMEOUT) => {
-                (Code::DeadlineExceeded, "KERNEL_TIMEOUT")
-            }
+        use acl_code::{RT_AICORE_EXCEPTION, RT_SYS_DMA, RT_VECTOR_CORE_EXCEPTION};
+        let reason = match error.code() {
+            _ if error.is_unsupported() => Reason::Unsupported,
+            _ if error.is_out_of_memory() => Reason::OutOfMemory,
+            _ if error.is_out_of_resources() => Reason::OutOfDeviceResources,
+            _ if error.is_lost_device() => Reason::DeviceUnavailable,
+            _ if error.is_kernel_timeout() => Reason::KernelTimeout,
             Some(RT_SYS_DMA | RT_AICORE_EXCEPTION | RT_VECTOR_CORE_EXCEPTION) => {
-                (Code::Aborted, "DEVICE_FAULT")
+                Reason::DeviceFault
             }
-            _ => (Code::Internal, "CANN_ERROR"),
+            _ => Reason::CannError,
         };
-        let converted = code.because(reason, error.to_string());
-        match error {
+        let converted = reason.because(error.to_string());
+        match &error {
             npud_acl::Error::Call { function, code, message } => converted
                 .with("cann_function", function)
                 .with("cann_code", code)
-                .with("cann_code_name", acl_code::name(code))
+                .with("cann_code_name", acl_code::name(*code))
                 .with("cann_message", message),
             npud_acl::Error::Missing { function } => converted.with("cann_function", function),
-            _ => converted,
+            npud_acl::Error::CannotCarry { function, sizes, .. } => {
+                let error =
+                    Reason::LaunchPath.because(format!("this daemon launches with {error}"));
+                let error = error.with("cann_function", function);
+                sizes
+                    .iter()
+                    .fold(error, |it, (size, most)| it.with("value", size).with("limit", most))
+            }
+            npud_acl::Error::Unusable(_) => converted,
         }
     }
 }
@@ -167,27 +174,43 @@ impl From<npud_object::Error> for Error {
         let message = error.to_string();
         match error {
             Empty => Self::missing("binary"),
-            BadObject(_) => Code::InvalidArgument.because("BAD_KERNEL_OBJECT", message),
-            BadSidecar(_) => Code::InvalidArgument.because("BAD_SIDECAR", message),
-            OverLimit { value, most, .. } => Code::ResourceExhausted
-                .because("OVER_LIMIT", message)
-                .with("value", value)
-                .with("limit", most),
+            BadObject(_) => Reason::BadKernelObject.because(message),
+            BadSidecar(_) => Reason::BadSidecar.because(message),
+            OverLimit { value, most, .. } => {
+                Reason::OverLimit.because(message).with("value", value).with("limit", most)
+            }
         }
     }
 }
 
 impl From<&Error> for pb::Error {
     fn from(Error(details): &Error) -> Self {
+        let metadata =
+            details.metadata.iter().map(|(key, value)| ((*key).to_owned(), value.clone()));
         Self {
             code: details.code as i32,
-            reason: details.reason.to_owned(),
+            reason: details.reason.as_str().to_owned(),
             message: details.message.clone(),
-            metadata: details
-                .metadata
-                .iter()
-                .map(|(key, value)| ((*key).to_owned(), value.clone()))
-                .collect(),
+            metadata: metadata.collect(),
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[tokio::test]
+    async fn a_task_that_panics_is_an_internal_error_and_not_a_stop() {
+        let error = Error::from(tokio::task::spawn_blocking(|| panic!("a bug")).await.unwrap_err());
+        assert_eq!((error.code(), error.reason().as_str()), (Code::Internal, "INTERNAL_ERROR"));
+        assert!(error.to_string().starts_with("internal error in the daemon"), "{error}");
+        assert!(error.to_string().contains("a bug"), "{error}");
+    }
+
+    #[tokio::test]
+    async fn a_reply_that_is_dropped_is_an_internal_error() {
+        let (_, reply) = tokio::sync::oneshot::channel::<()>();
+        assert_eq!(Error::from(reply.await.unwrap_err()).reason(), Reason::InternalError);
     }
 }

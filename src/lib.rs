@@ -4,12 +4,6 @@
 //!
 //! This is a library only so that the fuzzer can link it. It has no public API.
 
-#![allow(
-    unsafe_code,
-    clippy::undocumented_unsafe_blocks,
-    reason = "until the callers are regrouped"
-)]
-
 mod broker;
 mod checkup;
 mod cli;
@@ -23,6 +17,8 @@ mod procfs;
 mod quota;
 mod rpc;
 mod systemd;
+#[cfg(test)]
+mod test_support;
 mod trace;
 
 pub use cli::run;
@@ -31,9 +27,10 @@ use npud_text as text;
 /// What `tools/fuzz` calls.
 #[doc(hidden)]
 pub mod for_fuzzing {
-    pub use crate::broker::manifest::Manifest;
+    pub use crate::broker::command::{acknowledge, cancel_stream, execute, resolve};
     pub use crate::broker::{
-        Allowed, Broker, Call, Chips, Credentials, Policy, Right, Rule, Settings, Whom,
+        Allowed, Broker, Call, Chips, Credentials, Manifest, Policy, Right, Rule, Selector,
+        Settings,
     };
     pub use crate::cli::kernels::npy;
     pub use crate::cli::sets::checkpoint::Checkpoint;

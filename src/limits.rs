@@ -4,7 +4,7 @@ use std::sync::LazyLock;
 
 use rustix::process::{Resource, getrlimit};
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Because, Error, Reason, Result};
 
 #[derive(Clone, Copy)]
 pub struct Limit {
@@ -45,7 +45,7 @@ pub const SUBMIT_COMMANDS: Limit = limit(8192, "unfinished commands in one Submi
 pub const BATCH_COMMANDS: Limit = limit(8192, "commands in one batch");
 pub const SUBMIT_BYTES: Limit = limit(16 << 20, "bytes of unfinished commands in one Submit call");
 
-// Each is a mapping, and Linux allows a process 65,530 of those.
+// Each buffer is a mapping, and Linux allows a process 65,530 of those.
 pub const HOST_BUFFERS: Limit = limit(16_384, "shared host buffers");
 
 pub fn host_buffer_bytes() -> Limit {
@@ -78,16 +78,16 @@ pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
 pub const METADATA_BYTES: Limit =
     limit(npud_proto::MAX_METADATA_BYTES, "bytes of a set's metadata");
 
-/// For the socket, and as many for TCP.
+/// The Unix socket has this many connections, and TCP has the same number again.
 pub static CONNECTION_SLOTS: LazyLock<usize> =
     LazyLock::new(|| connections_within(getrlimit(Resource::Nofile).current));
 
-/// How many connections fit in a limit on open files. Each local one takes a socket and a pidfd,
-/// and some files are kept back for CANN and for reading `/proc`.
+/// Returns how many connections fit in a limit on open files. Each local connection takes a socket
+/// and a pidfd, and some files are reserved for CANN and for reading `/proc`.
 pub fn connections_within(open_files: Option<u64>) -> usize {
     let files = open_files.and_then(|files| usize::try_from(files).ok()).unwrap_or(usize::MAX);
-    let kept_back = (files / 2).min(1024);
-    ((files - kept_back) / 2).clamp(1, CONNECTIONS.most)
+    let reserved = (files / 2).min(1024);
+    ((files - reserved) / 2).clamp(1, CONNECTIONS.most)
 }
 
 impl Limit {
@@ -106,8 +106,8 @@ impl Limit {
 
     pub fn passed_by(self, value: impl std::fmt::Display) -> Error {
         let Self { most, what } = self;
-        Code::ResourceExhausted
-            .because("OVER_LIMIT", format!("{value} is over the limit of {most} {what}"))
+        Reason::OverLimit
+            .because(format!("{value} is over the limit of {most} {what}"))
             .with("value", value)
             .with("limit", most)
     }

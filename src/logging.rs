@@ -89,7 +89,7 @@ where
     }
 }
 
-/// Whether it can stand with no quotes, and not be read as further fields.
+/// Whether the text can be written without quotes, and cannot be mistaken for more fields.
 fn is_one_word(text: &str) -> bool {
     !text.is_empty() && text.chars().all(|it| it.is_ascii_graphic() && !"\"=\\".contains(it))
 }
@@ -113,7 +113,7 @@ impl Visit for Fields {
     }
 
     fn record_u64(&mut self, field: &Field, value: u64) {
-        // Many readers of JSON keep only 53 bits of a number, and would spoil a lease or a handle.
+        // Many readers of JSON keep only 53 bits of a number, and would corrupt a lease id or a handle.
         let value = if value >> 53 == 0 { value.into() } else { value.to_string().into() };
         self.others.push((field.name(), value));
     }

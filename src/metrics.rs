@@ -1,7 +1,8 @@
 //! The counters and histograms that grow as the daemon works. Gauges are read when they are asked
-//! for, in `broker/gauges.rs`. No label here holds a name that a client chose.
+//! for, in `broker/admin/gauges.rs`. No label here holds a name that a client chose.
 
 use std::sync::LazyLock;
+use std::sync::atomic::AtomicU64;
 use std::time::Instant;
 
 use prometheus::core::Collector;
@@ -12,7 +13,7 @@ use prometheus::{
 
 use crate::error::Error;
 
-/// In seconds.
+/// These bounds are in seconds.
 const BUCKETS: [f64; 12] =
     [1e-4, 2.5e-4, 5e-4, 1e-3, 2.5e-3, 0.01, 0.025, 0.1, 0.25, 1.0, 10.0, 60.0];
 /// Launches come too fast to read the clock for each.
@@ -70,7 +71,27 @@ pub fn gather() -> Vec<MetricFamily> {
     REGISTRY.gather()
 }
 
-/// One RPC's series, looked up once.
+/// One chip's series, which are looked up only once.
+pub struct ChipMeter {
+    pub queued: AtomicU64,
+    pub completed: IntCounter,
+    pub dropped: IntCounter,
+    pub duration: Histogram,
+}
+
+impl ChipMeter {
+    pub fn new(device: u32) -> Self {
+        let labels = [device.to_string()];
+        Self {
+            queued: AtomicU64::new(0),
+            completed: COMMANDS_COMPLETED.with_label_values(&labels),
+            dropped: COMMANDS_DROPPED.with_label_values(&labels),
+            duration: COMMAND_DURATION.with_label_values(&labels),
+        }
+    }
+}
+
+/// One RPC's series, which are looked up only once.
 pub struct Method {
     pub name: &'static str,
     calls: IntCounter,
@@ -88,7 +109,7 @@ impl Method {
         }
     }
 
-    /// Gives the time, if this call is to be timed.
+    /// Returns the start time, if this call is one of those that are timed.
     pub fn begin(&self) -> Option<Instant> {
         let is_timed = self.calls.get().is_multiple_of(self.calls_per_timing);
         self.calls.inc();
@@ -100,7 +121,7 @@ impl Method {
             self.duration.observe(began.elapsed().as_secs_f64());
         }
         if let Some(error) = error {
-            CALL_ERRORS.with_label_values(&[self.name, error.reason()]).inc();
+            CALL_ERRORS.with_label_values(&[self.name, error.reason().as_str()]).inc();
         }
     }
 }

@@ -34,7 +34,7 @@ impl Resource {
         Self::Subscriptions,
     ];
 
-    /// As the configuration and errors spell it.
+    /// The name in the configuration and in errors.
     pub fn name(self) -> &'static str {
         match self {
             Self::DeviceMemory => "device-memory",
@@ -49,7 +49,7 @@ impl Resource {
         }
     }
 
-    /// Where no rule states one. One user's leak must leave an admin a way in.
+    /// The limit if no rule states one. An admin must be able to connect even if one user leaks.
     pub fn default_limit(self) -> u64 {
         match self {
             Self::Connections => limits::CONNECTION_SLOTS.div_ceil(2) as u64,
@@ -58,7 +58,7 @@ impl Resource {
         }
     }
 
-    /// An amount of it, for a person.
+    /// Formats an amount of the resource for a person to read.
     pub fn spell(self, amount: u64) -> String {
         if self.is_bytes() { bytesize::ByteSize(amount).to_string() } else { amount.to_string() }
     }
@@ -68,7 +68,7 @@ impl Resource {
     }
 }
 
-/// Whoever is charged for what a command needs.
+/// The user who is charged for what a command needs.
 pub trait Payer: Send + Sync {
     fn charge(&self, resource: Resource, amount: u64) -> Result<Charge>;
 }
@@ -88,7 +88,7 @@ impl Account {
         self.0[resource as usize].load(Ordering::Relaxed)
     }
 
-    /// If that would pass `limit`, gives what is in use instead.
+    /// Fails with the amount in use, if the charge would pass `limit`.
     pub fn charge(
         self: &Arc<Self>,
         resource: Resource,

@@ -10,6 +10,7 @@ import re
 import subprocess
 import sys
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -179,6 +180,21 @@ class Reference:
                 yield "\n".join(f"- `{it['name']}`: {prose(it)}".rstrip(": ") for it in values)
 
 
+def reasons() -> Iterator[str]:
+    """Yield the tables of error reasons, from the enum that the daemon and the client share."""
+    source = (ROOT / "proto/src/reason.rs").read_text().partition("\nreasons! {")[2]
+    for title, part in zip(
+        ["Error reasons", "Client error reasons"], source.split("\n\n"), strict=True
+    ):
+        entries = re.findall(r'"([A-Z_]+)" ([\w| ]+?)\s+"(.*)";', part)
+        spell = partial(re.sub, r"(?<=[a-z])(?=[A-Z])", "_")
+        rows = [
+            [f"`{name}`", spell(codes).upper().replace("|", "or"), meaning]
+            for name, codes, meaning in entries
+        ]
+        yield from (f"## {title}", table(["Reason", "Code", "Meaning"], rows))
+
+
 def link(part: Descriptor) -> str:
     """To its heading."""
     return f"[{part['name']}](#{part['name'].lower()})"
@@ -194,7 +210,7 @@ def main() -> None:
     if sys.argv[1:] not in ([], ["--check"]):
         sys.exit(__doc__)
     reference = Reference(load_files())
-    page = "\n\n".join(filter(None, reference.blocks())) + "\n"
+    page = "\n\n".join(filter(None, [*reference.blocks(), *reasons()])) + "\n"
     if reference.uncommented:
         sys.exit(f"These need a comment in proto/: {', '.join(reference.uncommented)}")
     if not sys.argv[1:]:

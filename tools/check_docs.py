@@ -15,8 +15,6 @@ OBJECT_LIMITS = {
     "MODULE_FUNCTIONS": "MAX_FUNCTIONS",
     "SYMBOL_BYTES": "MAX_SYMBOL_BYTES",
 }
-# It stops the daemon from starting, so no client sees it.
-UNSENT_REASONS = {"NO_THREAD"}
 
 
 def read(*patterns: str) -> str:
@@ -85,13 +83,10 @@ def limits() -> Iterator[str]:
 
 
 def names() -> Iterator[str]:
-    """Each error reason, subcommand and setting is on its page."""
-    source = read("src/**/*.rs", "client/src/**/*.rs")
-    reasons = re.findall(r'(?:because\(|(?:Code|ErrorKind)::\w+,)\s*"([A-Z_]+)"', source)
+    """Each subcommand and setting is on its page."""
     commands = re.findall(r"^    ([A-Z]\w+)\(\w+::", read("src/cli/mod.rs"), flags=re.MULTILINE)
     settings = re.findall(r"^    pub (\w+):", read("src/config/options.rs"), flags=re.MULTILINE)
     for page, words in [
-        ("api.md", set(reasons) - UNSENT_REASONS),
         ("running.md", {command.lower() for command in commands} - {"serve"}),
         ("running.md", {f"--{setting.replace('_', '-')}" for setting in settings}),
     ]:

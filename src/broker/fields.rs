@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use crate::error::{Code, Error, Result};
+pub use npud_object::quoted;
+
+use crate::error::{Because, Error, Reason, Result};
 
 pub fn required<T>(value: Option<T>, field: &str) -> Result<T> {
     value.ok_or_else(|| Error::missing(field))
@@ -25,20 +27,14 @@ pub fn check_bounds(field: &str, offset: u64, size: u64, limit: u64) -> Result<(
     }
     let message =
         format!("`{field}`: {size} bytes at offset {offset} pass the end of a {limit}-byte buffer");
-    let error = Code::OutOfRange.because("OUT_OF_BOUNDS", message);
+    let error = Reason::OutOfBounds.because(message);
     Err(error.with("offset", offset).with("size", size).with("limit", limit))
 }
 
-/// Runs `future` to its end, or gives `None` once `timeout` has passed.
+/// Runs `future` to its end, or returns `None` once `timeout` has passed.
 pub async fn within<T>(timeout: Option<Duration>, future: impl Future<Output = T>) -> Option<T> {
     match timeout {
         Some(timeout) => tokio::time::timeout(timeout, future).await.ok(),
         None => Some(future.await),
     }
-}
-
-/// A client's text for a message: quoted, escaped and kept short.
-pub fn quoted(text: &str) -> String {
-    let start: String = text.chars().take(120).collect();
-    format!("{start:?}{}", if start.len() < text.len() { "..." } else { "" })
 }

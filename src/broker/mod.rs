@@ -1,73 +1,41 @@
-//! The rules: who owns what, who may reach it, and when it goes.
+//! The rules: who owns what, who may use it, and when it is released.
 //!
-//! Each transport identifies its [`Peer`], starts a [`Call`] under a lease, and hands over the
-//! decoded request.
+//! A transport identifies its [`Peer`], starts a [`Call`] under a lease, and gives the decoded
+//! request to a group. Each group owns its state, and imports only the groups listed after it:
+//! `admin`, `command`, `sets` and `teams`, `share` and `kernels`, `memory`, `lease`, `access`.
 
-mod admission;
-mod attachments;
-mod audit;
-mod bulk;
-mod claims;
-mod controls;
-mod directory;
-mod events;
+mod access;
+mod admin;
+pub mod command;
 mod fields;
-mod gauges;
-mod grants;
-mod handles;
-mod holders;
-mod holds;
-mod host_buffers;
-mod identity;
 mod kernels;
 mod lease;
-mod lifecycle;
-pub mod manifest;
 mod memory;
-mod notices;
-mod policy;
-mod process;
-mod publications;
-mod request_ids;
-mod resolver;
-mod rights;
-mod ring;
 mod sets;
 mod share;
-mod status;
-mod streams;
-mod submission;
-mod submit;
-mod subscriptions;
 mod teams;
-mod unary;
-mod whereabouts;
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, SystemTime};
+use std::time::Duration;
 
 use bytes::Bytes;
-use futures_util::future::join_all;
 use npud_acl::LaunchPath;
-use npud_proto::v1 as pb;
-use tokio::sync::Semaphore;
-use tokio_util::sync::CancellationToken;
+use npud_proto::v1::{self as pb, grant_request, revoke_request};
 
-pub use admission::Peer;
-pub use audit::refused_stranger;
-pub use identity::{Credentials, User};
+pub use access::{Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit};
 pub use lease::Call;
-pub use policy::{Allowed, Chips, Policy, Right, Rule, Whom};
+pub use sets::Manifest;
 
+use self::fields::required;
 use crate::device::Host;
-use crate::error::{Code, Error, Result};
+use crate::error::{Error, Result};
 
 pub struct Settings {
-    /// For a launch that states none.
+    /// The timeout of a launch that states none.
     pub launch_timeout: Duration,
     pub launch_path: LaunchPath,
-    /// CANN's profiler writes below this, and is off without it.
+    /// CANN's profiler writes below this folder, and is disabled without it.
     pub profile_dir: Option<PathBuf>,
     /// Whether local clients get rings and shared host buffers.
     pub shared_memory: bool,
@@ -75,119 +43,93 @@ pub struct Settings {
     pub lease_grace_time: Duration,
     pub chip_idle_time: Duration,
     pub chip_stuck_time: Duration,
-    /// Where CANN was loaded from, if it was.
+    /// The folder that CANN was loaded from. The simulator has none.
     pub cann_dir: Option<PathBuf>,
-    /// Passed on to clients as it is.
+    /// This is passed to clients unchanged.
     pub simulator_dir: Bytes,
 }
 
 pub struct Broker {
-    host: Host,
-    settings: Settings,
-    admissions: admission::Admissions,
-    leases: lease::Leases,
-    handles: handles::Handles,
-    attachments: attachments::Attachments,
-    notices: notices::NoticeBoard,
-    relay: publications::Relay,
-    claims: Arc<claims::Claims>,
-    publication_names: Arc<directory::Directory>,
-    set_names: Arc<directory::Directory>,
-    forming_teams: teams::Lobby,
-    profiling: Arc<Semaphore>,
-    host_usage: Arc<parking_lot::Mutex<host_buffers::HostUsage>>,
-    /// A ring's commands are resolved on a worker, outside the runtime.
-    runtime: tokio::runtime::Handle,
-    started: SystemTime,
-    stopping: CancellationToken,
+    pub host: Arc<Host>,
+    pub accounts: access::Accounts,
+    pub leases: Arc<lease::Leases>,
+    pub memory: Arc<memory::Memory>,
+    pub kernels: kernels::Kernels,
+    pub shares: Arc<share::Shares>,
+    pub sets: sets::Sets,
+    pub commands: command::Commands,
+    pub admin: Arc<admin::Admin>,
 }
 
 impl Broker {
     pub fn start(host: Host, settings: Settings, policy: Policy) -> Arc<Self> {
-        let broker = Arc::new(Self {
-            host,
-            settings,
-            admissions: admission::Admissions::new(policy),
-            leases: Default::default(),
-            handles: handles::Handles::new(),
-            attachments: Default::default(),
-            notices: Default::default(),
-            relay: Default::default(),
-            claims: Default::default(),
-            publication_names: Default::default(),
-            set_names: Default::default(),
-            forming_teams: Default::default(),
-            profiling: Arc::new(Semaphore::new(1)),
-            host_usage: Default::default(),
-            runtime: tokio::runtime::Handle::current(),
-            started: SystemTime::now(),
-            stopping: CancellationToken::new(),
-        });
-        let for_leases = broker.clone();
-        tokio::spawn(async move {
-            while for_leases.pause_within(for_leases.settings.lease_idle_time).await {
-                for_leases.end_idle_leases();
-            }
-        });
-        tokio::spawn(broker.stopping.clone().run_until_cancelled_owned(audit::count_by_seconds()));
-        broker.monitor_chips();
-        broker
-    }
-
-    /// Sleeps for a small part of `period`. Returns whether the daemon is still running.
-    async fn pause_within(&self, period: Duration) -> bool {
-        let pause = (period / 8).clamp(Duration::from_millis(10), Duration::from_secs(5));
-        self.stopping.run_until_cancelled(tokio::time::sleep(pause)).await.is_some()
-    }
-
-    pub async fn list_devices(&self, peer: &Peer) -> Vec<pb::Device> {
-        join_all(self.chips_of(peer).map(|chip| chip.describe())).await
-    }
-
-    /// Socket credentials give a bare TGID only to a process in the host's initial pid namespace.
-    pub fn check_pid_namespace(&self) -> Result<u32> {
-        let own = std::process::id();
-        let found = match &self.host.bare_tgid {
-            Ok(bare) if *bare == own => return Ok(own),
-            Ok(bare) => format!("its pid is {own}, but its bare TGID is {bare}"),
-            Err(error) => error.to_string(),
-        };
-        Err(Code::FailedPrecondition.because(
-            "NOT_IN_HOST_PID_NAMESPACE",
-            format!(
-                "the daemon cannot tell other processes' bare TGIDs from outside the host's initial pid \
-                 namespace ({found}); run it on the host, or in a container with the host's pids"
-            ),
-        ))
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.stopping.is_cancelled()
-    }
-
-    /// Refuses a call that was meant for another run of the daemon.
-    pub fn check_run(&self, run: u64) -> Result<()> {
-        if run == self.handles.first {
-            return Ok(());
-        }
-        let started = humantime::format_rfc3339_seconds(self.started);
-        let message = format!(
-            "the daemon restarted at {started}, and every earlier lease, handle and resident set \
-             has gone; connect again"
+        let host = Arc::new(host);
+        let leases = lease::Leases::start(
+            &host.workers,
+            settings.lease_idle_time,
+            settings.lease_grace_time,
         );
-        Err(Code::NotFound.because("DAEMON_RESTARTED", message).with("daemon_start_time", started))
+        let memory = Arc::new(memory::Memory::new(host.clone(), settings.shared_memory));
+        let shares = Arc::new(share::Shares::new(host.clone(), leases.clone()));
+        let Settings { profile_dir, cann_dir, simulator_dir, .. } = settings;
+        let folders = admin::Folders { profile_dir, cann_dir, simulator_dir };
+        let admin = admin::Admin::new(host.clone(), leases.clone(), shares.clone(), folders);
+        admin.monitor_chips(settings.chip_idle_time, settings.chip_stuck_time);
+        tokio::spawn(
+            leases.stopping.clone().run_until_cancelled_owned(audit::report_each_second()),
+        );
+        let Settings { launch_path, launch_timeout, .. } = settings;
+        Arc::new(Self {
+            accounts: access::Accounts::new(policy),
+            kernels: kernels::Kernels { host: host.clone(), launch_path, launch_timeout },
+            sets: sets::Sets::new(shares.clone()),
+            commands: command::Commands {
+                host: host.clone(),
+                memory: memory.clone(),
+                lobby: Default::default(),
+            },
+            host,
+            leases,
+            memory,
+            shares,
+            admin,
+        })
     }
 
-    /// Ends every lease, wait, attachment and resident set, and refuses new calls.
-    pub fn stop(&self) {
-        self.stopping.cancel();
-        self.end_all_leases(&Error::stopping());
-        self.handles.clear();
+    /// The new policy also applies to open connections, from their next command on.
+    pub fn set_policy(&self, policy: Policy) {
+        self.accounts.set_policy(policy, |has_no_rights| {
+            self.leases
+                .end_where(has_no_rights, &lease::lease_ended("its user has no rights any more"));
+        });
+    }
+
+    pub async fn grant(&self, call: &Call, request: pb::GrantRequest) -> Result<pb::GrantResponse> {
+        let target = match required(request.target, "buffer")? {
+            grant_request::Target::Buffer(buffer) => self.shares.grant_target(call, buffer),
+            grant_request::Target::Set(set) => self.sets.grant_target(call, set),
+        };
+        target?.grant(call, required(request.grant, "grant")?).await
+    }
+
+    pub async fn revoke(
+        &self,
+        call: &Call,
+        request: pb::RevokeRequest,
+    ) -> Result<pb::RevokeResponse> {
+        let target = match required(request.target, "buffer")? {
+            revoke_request::Target::Buffer(buffer) => self.shares.grant_target(call, buffer),
+            revoke_request::Target::Set(set) => self.sets.grant_target(call, set),
+        };
+        target?.revoke(call, request.grantee, request.destroy_name).await
+    }
+
+    /// Tells the importers, ends every lease, wait, attachment and set, and refuses new calls.
+    pub async fn stop(&self) {
+        self.shares.dismiss_importers().await;
+        self.leases.stopping.cancel();
+        self.leases.end_where(&|_| true, &Error::stopping());
+        self.leases.handles.clear();
         audit::report_omitted();
-    }
-
-    /// After [`stop`](Self::stop): ends when every chip is closed.
-    pub async fn closed(&self) {
-        self.host.close().await;
     }
 }

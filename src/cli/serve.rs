@@ -150,9 +150,9 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         );
     }
     let host = Host::start(acl).context("could not list the NPUs")?;
-    ensure!(!host.chips().is_empty(), "CANN sees no NPU; {}", advice_on_no_chips());
-    let first = host.chips()[0].facts.clone();
-    let devices: Vec<_> = host.chips().iter().map(|chip| chip.id).collect();
+    ensure!(!host.chips.is_empty(), "CANN sees no NPU; {}", advice_on_no_chips());
+    let first = host.chips[0].facts.clone();
+    let devices: Vec<_> = host.chips.iter().map(|chip| chip.id).collect();
 
     let settings = Settings {
         launch_timeout: options.launch_timeout,
@@ -170,7 +170,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
             .unwrap_or_default(),
     };
     let broker = Broker::start(host, settings, access.policy);
-    if let Err(error) = broker.check_pid_namespace() {
+    if let Err(error) = broker.host.check_pid_namespace() {
         tracing::warn!("sharing is off: {error}");
     }
     let metrics = monitoring.as_ref().and_then(Monitoring::address);
@@ -179,7 +179,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     let socket = options.socket.display();
     monitoring.map(|monitoring| tokio::spawn(monitoring.serve(broker.clone())));
     let for_status = broker.clone();
-    systemd::announce_ready(move || for_status.status())?;
+    systemd::announce_ready(move || for_status.admin.status())?;
     tracing::info!(%socket, tcp, listen, metrics, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
 
     let stopped = async {
@@ -196,7 +196,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         tracing::info!("stopping");
     };
     rpc::serve(broker.clone(), listeners, options.keepalive_time, stopped).await?;
-    if tokio::time::timeout(CLOSE_TIME, broker.closed()).await.is_err() {
+    if tokio::time::timeout(CLOSE_TIME, broker.host.close()).await.is_err() {
         tracing::warn!("a chip is still busy; leaving it to the driver");
     }
     Ok(())

@@ -3,7 +3,7 @@
 use bytesize::ByteSize;
 
 use super::file::{Node, suggestion};
-use crate::broker::{Allowed, Chips, Policy, Right, Rule, User, Whom};
+use crate::broker::{Allowed, Chips, Policy, Right, Rule, Selector, User};
 use crate::quota::{PerResource, Resource};
 
 pub const TABLES: [&str; 2] = ["rights", "quotas"];
@@ -31,28 +31,28 @@ fn split_rule<'a>(
     rule: Node<'a>,
     own_keys: &[&str],
     settings: &[&str],
-) -> anyhow::Result<(Whom, Vec<Node<'a>>)> {
+) -> anyhow::Result<(Selector, Vec<Node<'a>>)> {
     let hint = |key: &str| {
         settings.contains(&key).then(|| "it belongs above the first [[table]] line".to_owned())
     };
-    let (mut whom, mut rest) = (Whom::default(), Vec::new());
+    let (mut selector, mut rest) = (Selector::default(), Vec::new());
     let entries = rule.entries(&[&WHOM_KEYS, own_keys].concat(), hint)?;
     if !entries.iter().any(|entry| WHOM_KEYS.contains(&entry.key)) {
         return Err(rule.error("say whom it is for: users, groups, certificates or others = true"));
     }
     for entry in entries {
         match entry.key {
-            "users" => whom.users.extend(each(entry, user)?),
-            "certificates" => whom.users.extend(each(entry, User::certificate)?),
-            "groups" => whom.gids = each(entry, group)?,
+            "users" => selector.users.extend(each(entry, user)?),
+            "certificates" => selector.users.extend(each(entry, User::certificate)?),
+            "groups" => selector.gids = each(entry, group)?,
             "others" => {
-                whom.others =
+                selector.others =
                     entry.text()?.parse().map_err(|_| entry.error("expected true or false"))?
             }
             _ => rest.push(entry),
         }
     }
-    Ok((whom, rest))
+    Ok((selector, rest))
 }
 
 fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<Vec<T>> {
@@ -61,13 +61,13 @@ fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Res
 }
 
 fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
-    let (whom, entries) = split_rule(rule, &["allow", "devices"], settings)?;
+    let (selector, entries) = split_rule(rule, &["allow", "devices"], settings)?;
     let find = |key| entries.iter().copied().find(|entry| entry.key == key);
     let allow = find("allow").ok_or_else(|| rule.error("`allow` is missing; [] allows nothing"))?;
     let rights = each(allow, right)?;
     let never_admin = [User::PlainTcp, User::ContainerRoot];
     if rights.contains(&Right::Admin)
-        && let Some(user) = whom.users.iter().find(|user| never_admin.contains(user))
+        && let Some(user) = selector.users.iter().find(|user| never_admin.contains(user))
     {
         return Err(allow.error(format_args!("{user} could be anyone, so it cannot be an admin")));
     }
@@ -75,18 +75,18 @@ fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
         Some(devices) => Chips(each(devices, chip)?.iter().fold(0, |all, one| all | one.0)),
         None => Chips::ALL,
     };
-    Ok(Rule { whom, gives: Allowed { rights, chips } })
+    Ok(Rule { selector, gives: Allowed { rights, chips } })
 }
 
 fn quotas(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<PerResource<Option<u64>>>> {
-    let (whom, entries) = split_rule(rule, &Resource::ALL.map(Resource::name), settings)?;
+    let (selector, entries) = split_rule(rule, &Resource::ALL.map(Resource::name), settings)?;
     let mut gives = PerResource::default();
     for resource in Resource::ALL {
         let Some(entry) = entries.iter().find(|it| it.key == resource.name()) else { continue };
         let limit = limit(resource, entry.text()?).map_err(|problem| entry.error(problem))?;
         gives[resource as usize] = Some(limit);
     }
-    Ok(Rule { whom, gives })
+    Ok(Rule { selector, gives })
 }
 
 fn limit(resource: Resource, text: &str) -> Result<u64, String> {

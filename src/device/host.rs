@@ -1,39 +1,34 @@
-//! All the chips that this daemon serves.
+//! All the chips that this daemon serves, with their workers.
 
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Context;
 use futures_util::future::join_all;
 use npud_acl::Acl;
 
-use super::chip::{Chip, Surroundings};
-use crate::error::{Code, Error, Result};
+use super::chip::{Chip, SharedChipState};
+use super::exec::Workers;
+use crate::error::{Because, Error, Reason, Result};
 
 pub struct Host {
-    acl: Arc<Acl>,
-    chips: Vec<Arc<Chip>>,
+    pub acl: Arc<Acl>,
+    pub chips: Vec<Arc<Chip>>,
+    pub workers: Workers,
     /// The daemon's id in the host's initial pid namespace.
     pub bare_tgid: Result<u32>,
 }
 
 impl Host {
-    /// Starts each chip's threads, and opens none.
-    pub fn start(acl: Arc<Acl>) -> Result<Self> {
-        let devices = acl.devices()?;
-        let surroundings = Arc::new(Surroundings::default());
-        let chips = devices
-            .iter()
-            .map(|&device| Chip::start(&acl, device, &devices, surroundings.clone()))
-            .collect::<Result<_>>()?;
-        Ok(Self { bare_tgid: acl.bare_tgid().map_err(Error::from), acl, chips })
-    }
-
-    pub fn acl(&self) -> &Acl {
-        &self.acl
-    }
-
-    pub fn chips(&self) -> &[Arc<Chip>] {
-        &self.chips
+    /// Starts each chip's threads, but opens no chip.
+    pub fn start(acl: Arc<Acl>) -> anyhow::Result<Self> {
+        let (devices, shared) = (acl.devices()?, Arc::new(SharedChipState::default()));
+        let ids: Vec<_> =
+            devices.iter().map(|&id| acl.physical_id(id)).collect::<npud_acl::Result<_>>()?;
+        let workers = Workers::start(&ids).context("could not start a thread")?;
+        let start = |&id| Chip::start(&acl, id, &devices, shared.clone(), workers.on_close());
+        let chips = devices.iter().map(start).collect::<anyhow::Result<_>>()?;
+        Ok(Self { bare_tgid: acl.bare_tgid().map_err(Error::from), acl, chips, workers })
     }
 
     /// Finds the chip that a request names.
@@ -41,20 +36,30 @@ impl Host {
         let id = id.ok_or_else(|| Error::missing("device"))?;
         self.chips.iter().find(|chip| chip.id == id).ok_or_else(|| {
             let known: Vec<_> = self.chips.iter().map(|chip| chip.id).collect();
-            Code::NotFound
-                .because(
-                    "UNKNOWN_DEVICE",
-                    format!("there is no device {id}; this daemon serves {known:?}"),
-                )
-                .with("device", id)
+            let message = format!("there is no device {id}; this daemon serves {known:?}");
+            Reason::UnknownDevice.because(message).with("device", id)
         })
+    }
+
+    /// Returns the daemon's bare TGID. The pid in a socket's credentials is a bare TGID only if
+    /// the daemon runs in the host's initial pid namespace, so this fails anywhere else.
+    pub fn check_pid_namespace(&self) -> Result<u32> {
+        let own = std::process::id();
+        let found = match &self.bare_tgid {
+            Ok(bare) if *bare == own => return Ok(own),
+            Ok(bare) => format!("its pid is {own}, but its bare TGID is {bare}"),
+            Err(error) => error.to_string(),
+        };
+        Err(Reason::NotInHostPidNamespace.because(format!(
+            "the daemon cannot tell other processes' bare TGIDs from outside the host's initial pid \
+             namespace ({found}); run it on the host, or in a container with the host's pids"
+        )))
     }
 
     /// Closes each chip as soon as nothing uses it, and then stops CANN.
     pub async fn close(&self) {
-        let outcomes =
-            join_all(self.chips.iter().map(|chip| chip.close_when_unused(Duration::MAX))).await;
-        if let Some(error) = outcomes.into_iter().find_map(Result::err) {
+        let closing = self.chips.iter().map(|chip| chip.close_when_unused(Duration::MAX));
+        if let Some(error) = join_all(closing).await.into_iter().find_map(Result::err) {
             return tracing::warn!(%error, "could not close a chip; leaving it to the driver");
         }
         let acl = self.acl.clone();

@@ -1,50 +1,18 @@
-//! The NPUs: one worker thread each, which runs commands and never waits on the device.
+//! The NPUs. Each has one worker thread, which runs commands and never waits on the device.
 //!
-//! Commands arrive here resolved: they hold their buffers, and their ranges are in bounds.
+//! Commands arrive here resolved: they hold their buffers, and their ranges are in bounds. Each
+//! group imports only those listed after it: `host`, `exec`, `command`, `memory`, `chip`.
 
-mod activity;
-mod buffer;
 mod chip;
 mod command;
-mod controls;
-mod detour;
-mod event;
-mod facts;
-mod feeds;
-mod health;
+mod exec;
 mod host;
-mod host_buffer;
-mod import_guard;
-mod issue;
-mod lane;
-mod meter;
-mod module;
-mod monitor;
-mod peers;
-mod pool;
-mod queue;
-mod side;
-mod staging;
-mod stream;
-mod undestroyed;
-mod updates;
-mod waits;
-mod worker;
+mod memory;
+#[cfg(test)]
+mod tests;
 
-pub use buffer::{Buffer, BufferKind, Importer};
-pub use chip::{Chip, OpenChip};
-pub use command::{
-    Command, Comparison, HostCopy, Launch, LaunchExtras, Marker, Once, Output, Place, Put, Quorum,
-    Ticket, Transfer, Update, UpdateOp, Wait,
-};
-pub use controls::Profiler;
-pub use event::Event;
-pub use feeds::{Feed, Watcher};
+pub use chip::{Chip, OpenChip, Profiler};
+pub use command::*;
+pub use exec::*;
 pub use host::Host;
-pub use host_buffer::HostBuffer;
-pub use module::Function;
-pub use staging::STAGING_BYTES;
-pub use stream::{Admission, Failure, Job, Progress, Reply, Stream, Tenant};
-
-/// No lane has this id. A message for it wakes the worker and is dropped, which answers any call in it.
-const NO_LANE: u64 = 0;
+pub use memory::{Buffer, BufferKind, Event, Function, HostBuffer, Importer, Writer};

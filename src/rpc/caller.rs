@@ -6,9 +6,9 @@ use npud_proto::v1::command::Kind as Command;
 use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
 use tonic::{Request, Response, Status};
 
-use crate::broker::{Broker, Call, Peer};
+use crate::broker::{Broker, Call, Peer, command};
 use crate::device::Output;
-use crate::error::{Code, Error, Result};
+use crate::error::{Because, Error, Reason, Result};
 use crate::metrics::Method;
 use crate::trace::{self, Activity, Kind, Name, Origin};
 
@@ -16,13 +16,13 @@ pub struct Api(pub Arc<Broker>);
 
 /// A request's caller, who may or may not need a lease.
 pub struct Caller<'a> {
-    pub broker: &'a Arc<Broker>,
+    broker: &'a Arc<Broker>,
     pub peer: Arc<Peer>,
     lease: Option<u64>,
     origin: Origin,
 }
 
-/// A call that has been entered.
+/// The end of a call whose start has been traced.
 pub struct Exit {
     correlation_id: u64,
     activity: Option<Activity>,
@@ -38,7 +38,7 @@ impl Api {
         let began = method.begin();
         let caller = self.identify(&request).inspect_err(|error| method.end(began, Some(error)))?;
         let exit = caller.enter(method.name);
-        let outcome = match caller.peer.check_admitted(method.name) {
+        let outcome = match caller.peer.check_accepted(method.name) {
             Ok(()) => work(caller, request.into_inner()).await,
             Err(error) => Err(error),
         };
@@ -48,8 +48,7 @@ impl Api {
 
     fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
         let peer = request.extensions().get::<Arc<Peer>>().cloned();
-        let peer = peer
-            .ok_or_else(|| Code::Internal.because("NO_PEER", "the connection has no identity"))?;
+        let peer = peer.ok_or_else(|| Reason::NoPeer.because("the connection has no identity"))?;
         let number = |key| {
             let parse =
                 |value: &tonic::metadata::AsciiMetadataValue| value.to_str().ok()?.parse().ok();
@@ -60,14 +59,14 @@ impl Api {
                 })
                 .transpose()
         };
-        number(RUN_KEY)?.map_or(Ok(()), |run| self.0.check_run(run))?;
+        number(RUN_KEY)?.map_or(Ok(()), |run| self.0.leases.handles.check_run(run))?;
         Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
     }
 
     pub fn caller(&self, peer: Arc<Peer>, lease: Option<u64>, external_id: u64) -> Caller<'_> {
         let mut origin = peer.origin(lease, external_id);
         if lease.is_none() && trace::is_watched() {
-            origin.lease = self.0.default_lease_of(&peer).unwrap_or(0);
+            origin.lease = self.0.leases.default_lease_of(&peer).unwrap_or(0);
         }
         Caller { broker: &self.0, peer, lease, origin }
     }
@@ -81,16 +80,16 @@ impl Caller<'_> {
     }
 
     pub fn call(self) -> Result<Call> {
-        self.broker.call(self.peer, self.lease, self.origin)
+        self.broker.leases.call(self.peer, self.lease, self.origin)
     }
 
     pub async fn execute(self, command: Command) -> Result<Output> {
-        self.call()?.execute(command).await
+        command::execute(&self.call()?, command).await
     }
 }
 
 impl Exit {
-    /// Gives its correlation id.
+    /// Returns the call's correlation id.
     pub fn end(self, error: Option<&Error>) -> u64 {
         if let Some(activity) = self.activity {
             activity.end(error);

@@ -12,7 +12,7 @@ const INTERVAL: Duration = Duration::from_secs(1);
 
 pub struct ChipHealth {
     reporter: HealthReporter,
-    /// Whether each was last reported as serving.
+    /// Whether each chip was last reported as serving.
     reported: HashMap<u32, bool>,
 }
 
@@ -22,12 +22,12 @@ impl ChipHealth {
     }
 
     pub async fn update(&mut self, broker: &Broker) {
-        for device in broker.devices_as_last_seen() {
+        for device in broker.admin.devices_as_last_seen() {
             self.report(device.id, device.is_in_service()).await;
         }
     }
 
-    /// Never ends.
+    /// This never returns.
     pub async fn follow(&mut self, broker: &Broker) {
         loop {
             tokio::time::sleep(INTERVAL).await;
@@ -41,7 +41,7 @@ impl ChipHealth {
         }
     }
 
-    /// Watchers hear of every report, so only changes are made.
+    /// Watchers receive every report, so only changes are reported.
     async fn report(&mut self, device: u32, serving: bool) {
         if self.reported.insert(device, serving) != Some(serving) {
             let status = if serving { ServingStatus::Serving } else { ServingStatus::NotServing };

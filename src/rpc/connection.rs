@@ -18,23 +18,23 @@ use crate::limits;
 use crate::logging::Throttle;
 use crate::quota::Charge;
 
-/// A connection that is over its user's quota stays this long, so that its first call can say so.
+/// A connection that is over its user's quota stays open this long, so that its first call gets the error.
 const REFUSAL_TIME: Duration = Duration::from_secs(1);
-/// More than this many are closed at once, or they would take others' slots.
+/// Above this number, such connections are closed at once, or they would take other users' slots.
 const REFUSALS_AT_ONCE: usize = 64;
 
 pub trait Socket: AsyncRead + AsyncWrite + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
 
-/// The socket has one, and TCP another, so that remote callers cannot crowd out local ones.
-pub struct Entrance {
+/// The Unix socket and TCP have separate limits, so that remote callers cannot block local ones.
+pub struct Acceptor {
     broker: Arc<Broker>,
     slots: Arc<Semaphore>,
     refusals: Arc<Semaphore>,
 }
 
-impl Entrance {
+impl Acceptor {
     pub fn new(broker: Arc<Broker>) -> Arc<Self> {
         let slots = Semaphore::new(*limits::CONNECTION_SLOTS).into();
         Arc::new(Self { broker, slots, refusals: Semaphore::new(REFUSALS_AT_ONCE).into() })
@@ -49,31 +49,35 @@ impl Entrance {
         self.slots.clone().acquire_owned().await.expect("nothing closes the semaphore")
     }
 
-    pub fn admit(&self, credentials: Credentials, slot: OwnedSemaphorePermit) -> Option<Ticket> {
-        let (peer, charge) = self.broker.admit(credentials);
+    pub fn accept(
+        &self,
+        credentials: Credentials,
+        slot: OwnedSemaphorePermit,
+    ) -> Option<ConnectionPermit> {
+        let (peer, charge) = self.broker.accounts.accept(credentials);
         let turn = match charge {
             Some(_) => None,
             None => Some(self.refusals.clone().try_acquire_owned().ok()?),
         };
         let deadline = turn.is_some().then(|| Instant::now() + REFUSAL_TIME);
-        Some(Ticket { peer, deadline, _held: (slot, charge, turn) })
+        Some(ConnectionPermit { peer, deadline, _held: (slot, charge, turn) })
     }
 }
 
 /// A connection's identity, and its share of the daemon's and its user's limits.
-pub struct Ticket {
+pub struct ConnectionPermit {
     pub peer: Arc<Peer>,
-    /// Present if it is over its user's quota.
+    /// This is present if the connection is over its user's quota.
     deadline: Option<Instant>,
     _held: (OwnedSemaphorePermit, Option<Charge>, Option<OwnedSemaphorePermit>),
 }
 
-impl Ticket {
+impl ConnectionPermit {
     pub fn deadline(&self) -> Option<Instant> {
         self.deadline
     }
 
-    /// For what the peer could drag out.
+    /// Applies the deadline to work that the peer could delay.
     pub async fn in_time<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         match self.deadline {
             Some(deadline) => timeout_at(deadline, work).await?,
@@ -82,27 +86,27 @@ impl Ticket {
     }
 }
 
-/// Where the connections that speak gRPC go.
+/// This takes the connections that use gRPC.
 pub type Accepted = mpsc::UnboundedSender<Connection>;
 
 pub struct Connection {
     socket: Pin<Box<dyn Socket>>,
-    ticket: Ticket,
-    /// Once this has ended, so has the connection.
+    permit: ConnectionPermit,
+    /// The connection is closed when this future ends.
     end: Option<BoxFuture<'static, ()>>,
 }
 
 impl Connection {
-    pub fn new(socket: impl Socket + 'static, ticket: Ticket) -> Self {
-        let Ticket { peer, deadline, .. } = &ticket;
+    pub fn new(socket: impl Socket + 'static, permit: ConnectionPermit) -> Self {
+        let ConnectionPermit { peer, deadline, .. } = &permit;
         let end = match deadline {
             Some(deadline) => Some(sleep_until(*deadline).boxed()),
-            None => peer.is_remote().then(|| peer.cut.clone().cancelled_owned().boxed()),
+            None => peer.is_remote().then(|| peer.disconnect.clone().cancelled_owned().boxed()),
         };
-        Self { socket: Box::pin(socket), ticket, end }
+        Self { socket: Box::pin(socket), permit, end }
     }
 
-    /// Has it break when `end` ends, if not earlier.
+    /// Closes the connection when `end` ends, at the latest.
     pub fn until(mut self, end: impl Future<Output = ()> + Send + 'static) -> Self {
         self.end = Some(match self.end.take() {
             Some(other) => future::select(other, end.boxed()).map(drop).boxed(),
@@ -124,7 +128,7 @@ impl Connected for Connection {
     type ConnectInfo = Arc<Peer>;
 
     fn connect_info(&self) -> Arc<Peer> {
-        self.ticket.peer.clone()
+        self.permit.peer.clone()
     }
 }
 

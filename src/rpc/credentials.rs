@@ -14,7 +14,7 @@ const SO_PEERGROUPS: i32 = 59;
 const SO_PEERPIDFD: i32 = 77;
 
 pub fn identify(socket: &UnixStream) -> io::Result<Credentials> {
-    // With no room for a pidfd and a file of `/proc`, the caller would pass for a stranger.
+    // If a pidfd and a file of `/proc` cannot be opened, the caller would get the wrong identity.
     drop((socket.as_fd().try_clone_to_owned()?, socket.as_fd().try_clone_to_owned()?));
     let credentials = socket.peer_cred()?;
     let mut gids = option_words(socket, SO_PEERGROUPS).unwrap_or_default();

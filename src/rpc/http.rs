@@ -18,18 +18,18 @@ use super::listener::bind_tcp;
 use super::remote::accept;
 use crate::broker::Broker;
 
-/// Anyone who reaches the port may ask, so what they can cost is bounded.
+/// Anyone who reaches the port may send requests, so their cost is bounded.
 const MOST_CONNECTIONS: usize = 32;
 const REQUEST_TIME: Duration = Duration::from_secs(2);
 const CONNECTION_TIME: Duration = Duration::from_secs(10);
-/// Gathering takes at most one part in this many of a thread's time.
+/// Gathering the metrics takes at most a tenth of one thread's time.
 const GATHERING_SHARE: u32 = 10;
 
 pub struct Monitoring(TcpListener);
 
 struct Pages {
     broker: Arc<Broker>,
-    /// The last metrics, and until when they are given again.
+    /// The last metrics, and the time until which they are reused.
     metrics: Mutex<(String, Instant)>,
 }
 
@@ -75,10 +75,10 @@ impl Pages {
                 (StatusCode::METHOD_NOT_ALLOWED, "Use GET.\n".to_owned())
             }
             "/metrics" => (StatusCode::OK, self.metrics().await),
-            "/healthz" if self.broker.is_stopping() => {
+            "/healthz" if self.broker.leases.stopping.is_cancelled() => {
                 (StatusCode::SERVICE_UNAVAILABLE, "Stopping\n".to_owned())
             }
-            "/healthz" => (StatusCode::OK, self.broker.status() + "\n"),
+            "/healthz" => (StatusCode::OK, self.broker.admin.status() + "\n"),
             _ => (StatusCode::NOT_FOUND, "There are /metrics and /healthz.\n".to_owned()),
         };
         let mut response = Response::new(text);
@@ -92,7 +92,7 @@ impl Pages {
         let mut last = self.metrics.lock().await;
         let start = Instant::now();
         if last.1 <= start {
-            let text = self.broker.metrics().await;
+            let text = self.broker.admin.metrics().await;
             *last = (text, start + start.elapsed() * GATHERING_SHARE);
         }
         last.0.clone()

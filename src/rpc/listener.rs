@@ -15,14 +15,14 @@ use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::caller::Api;
-use super::connection::{Accepted, Connection, Entrance, Ticket};
+use super::connection::{Accepted, Acceptor, Connection, ConnectionPermit};
 use super::credentials::identify;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
 use super::{remote, shared_memory};
 use crate::logging::Throttle;
 
-/// Accepting fails at once while descriptors are short, and would otherwise spin.
+/// Accepting fails at once while no descriptor is free, so the loop pauses this long.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
 pub struct Listeners {
@@ -57,14 +57,14 @@ impl Listeners {
         self.tls.as_ref()?.0.local_addr().ok()
     }
 
-    /// The local and the remote connections that speak gRPC. Dropping either closes its sockets.
+    /// The local and the remote connections that use gRPC. Dropping either closes its sockets.
     pub(super) fn incoming(self, api: Arc<Api>) -> (impl Incoming, impl Incoming) {
         let Self { unix, plain, tls } = self;
-        let entrance = Entrance::new(api.0.clone());
+        let acceptor = Acceptor::new(api.0.clone());
         let local = connections(|accepted| accept_local(unix, api, accepted));
         let remote = connections(|accepted| async move {
-            let plain = plain.map(|it| remote::accept_plain(it, &entrance, &accepted));
-            let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &entrance, &accepted));
+            let plain = plain.map(|it| remote::accept_plain(it, &acceptor, &accepted));
+            let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &acceptor, &accepted));
             tokio::join!(OptionFuture::from(plain), OptionFuture::from(tls));
             std::future::pending().await
         });
@@ -86,14 +86,14 @@ where
 }
 
 async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
-    let entrance = Entrance::new(api.0.clone());
+    let acceptor = Acceptor::new(api.0.clone());
     loop {
-        let slot = entrance.slot().await;
+        let slot = acceptor.slot().await;
         match unix.listener.accept().await.and_then(|(socket, _)| Ok((identify(&socket)?, socket)))
         {
             Ok((credentials, socket)) => {
-                if let Some(ticket) = entrance.admit(credentials, slot) {
-                    tokio::spawn(sort(socket, ticket, api.clone(), accepted.clone()));
+                if let Some(permit) = acceptor.accept(credentials, slot) {
+                    tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));
                 }
             }
             Err(error) => pause_after(&error).await,
@@ -101,11 +101,16 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
     }
 }
 
-/// Each connection has a task until it is known what it speaks, so a silent one holds up no other.
-async fn sort(socket: UnixStream, ticket: Ticket, api: Arc<Api>, accepted: Accepted) {
-    match ticket.in_time(handshake::is_handshake(&socket)).await {
-        Ok(true) => drop(shared_memory::serve(&api, socket, ticket).await),
-        Ok(false) => drop(accepted.send(Connection::new(socket, ticket))),
+/// Each connection has a task until its protocol is known, so a silent connection delays no other.
+async fn detect_protocol(
+    socket: UnixStream,
+    permit: ConnectionPermit,
+    api: Arc<Api>,
+    accepted: Accepted,
+) {
+    match permit.in_time(handshake::is_handshake(&socket)).await {
+        Ok(true) => drop(shared_memory::serve(&api, socket, permit).await),
+        Ok(false) => drop(accepted.send(Connection::new(socket, permit))),
         Err(_) => {}
     }
 }

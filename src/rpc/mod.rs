@@ -34,7 +34,7 @@ use self::chip_health::ChipHealth;
 use crate::broker::Broker;
 use crate::limits;
 
-/// A peer that has sent nothing, or reads nothing, would hold up a graceful stop for ever.
+/// A peer that has sent nothing, or reads nothing, would delay a graceful stop without limit.
 const DRAIN_TIME: Duration = Duration::from_secs(1);
 
 fn name_of<S: NamedService>(_: &S) -> &'static str {
@@ -125,12 +125,11 @@ pub async fn serve(
     }
     report(ServingStatus::NotServing).await;
     chips.stop().await;
-    broker.dismiss_importers().await;
-    broker.stop();
+    broker.stop().await;
     drain.cancel();
     if tokio::time::timeout(DRAIN_TIME, &mut server).await.is_err() {
         server.abort();
-        // It holds the socket's file, which must go before the process does.
+        // The server owns the socket's file, which must be removed before the process exits.
         let _ = server.await;
     }
     Ok(())

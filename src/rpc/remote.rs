@@ -10,14 +10,14 @@ use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::{Accepted, Connection, Entrance};
+use super::connection::{Accepted, Acceptor, Connection};
 use super::listener::pause_after;
 use super::tls::CurrentTls;
-use crate::broker::{Credentials, User, refused_stranger};
+use crate::broker::{Credentials, User, audit};
 use crate::limits;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
-/// HTTP/2's pings find a dead peer sooner, but start only once it has spoken.
+/// HTTP/2's pings find a dead peer sooner, but start only after the peer has sent something.
 const TCP_KEEPALIVE: Duration = Duration::from_secs(60);
 
 pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
@@ -35,23 +35,23 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-pub async fn accept_plain(listener: TcpListener, entrance: &Entrance, accepted: &Accepted) {
+pub async fn accept_plain(listener: TcpListener, acceptor: &Acceptor, accepted: &Accepted) {
     loop {
-        let slot = entrance.slot().await;
+        let slot = acceptor.slot().await;
         let (socket, address) = accept(&listener).await;
         let credentials = Credentials::remote(User::PlainTcp, address);
-        if let Some(ticket) = entrance.admit(credentials, slot) {
-            let _ = accepted.send(Connection::new(socket, ticket));
+        if let Some(permit) = acceptor.accept(credentials, slot) {
+            let _ = accepted.send(Connection::new(socket, permit));
         }
     }
 }
 
-/// Each handshake has a task of its own. When there are too many the oldest gives way, so silent
-/// callers keep nobody out.
+/// Each handshake has a task of its own. If there are too many, the oldest is aborted, so that
+/// silent callers cannot block others.
 pub async fn accept_tls(
     listener: TcpListener,
     tls: CurrentTls,
-    entrance: &Arc<Entrance>,
+    acceptor: &Arc<Acceptor>,
     accepted: &Accepted,
 ) {
     let mut handshakes = VecDeque::<(SocketAddr, AbortOnDropHandle<()>)>::new();
@@ -61,29 +61,32 @@ pub async fn accept_tls(
         if handshakes.len() == limits::HANDSHAKES.most
             && let Some((oldest, _aborted)) = handshakes.pop_front()
         {
-            refused_stranger(oldest, "its handshake gave way to newer ones");
+            audit::refused_unauthenticated(oldest, "its handshake gave way to newer ones");
         }
-        let task = shake_hands(socket, address, tls.clone(), entrance.clone(), accepted.clone());
+        let task = handshake(socket, address, tls.clone(), acceptor.clone(), accepted.clone());
         handshakes.push_back((address, AbortOnDropHandle::new(tokio::spawn(task))));
     }
 }
 
-async fn shake_hands(
+async fn handshake(
     socket: TcpStream,
     address: SocketAddr,
     tls: CurrentTls,
-    entrance: Arc<Entrance>,
+    acceptor: Arc<Acceptor>,
     accepted: Accepted,
 ) {
     let current = tls.borrow().clone();
     let (stream, proof) = match tokio::time::timeout(HANDSHAKE_TIME, current.accept(socket)).await {
         Ok(Ok(proved)) => proved,
-        Ok(Err(error)) => return refused_stranger(address, format_args!("{error:#}")),
-        Err(_) => return refused_stranger(address, "its handshake took too long"),
+        Ok(Err(error)) => {
+            return audit::refused_unauthenticated(address, format_args!("{error:#}"));
+        }
+        Err(_) => return audit::refused_unauthenticated(address, "its handshake took too long"),
     };
     let credentials = Credentials::remote(proof.user, address);
-    let Some(ticket) = entrance.admit(credentials, entrance.slot().await) else { return };
-    let peer = ticket.peer.clone();
-    let lapsed = proof.lapsed(tls).map(move |error| peer.audit_refusal("stay connected", error));
-    let _ = accepted.send(Connection::new(stream, ticket).until(lapsed));
+    let Some(permit) = acceptor.accept(credentials, acceptor.slot().await) else { return };
+    let peer = permit.peer.clone();
+    let invalidated =
+        proof.invalidated(tls).map(move |error| peer.audit_refusal("stay connected", error));
+    let _ = accepted.send(Connection::new(stream, permit).until(invalidated));
 }

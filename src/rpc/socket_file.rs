@@ -1,4 +1,4 @@
-//! Takes the socket's path, and gives it back.
+//! Creates the socket's file, and removes it when the daemon stops.
 
 use std::fs::{self, File, Permissions};
 use std::io;
@@ -14,7 +14,7 @@ const BACKLOG: u32 = 1024;
 pub struct SocketFile {
     pub listener: UnixListener,
     path: PathBuf,
-    /// Absent if the socket is the service manager's, and so must stay.
+    /// This is `None` if the service manager owns the socket, which must then not be removed.
     inode: Option<u64>,
 }
 

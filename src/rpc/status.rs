@@ -8,7 +8,7 @@ use tonic::body::Body;
 use tonic::codegen::http::Response;
 use tonic_types::{ErrorDetails, StatusExt};
 
-use crate::error::{Code, Error};
+use crate::error::{Because, Error, Reason};
 use crate::limits;
 
 /// A status travels in headers, of which clients accept 8 KiB. CANN's messages can be longer.
@@ -32,7 +32,7 @@ fn shortened(mut text: String) -> String {
     text
 }
 
-/// tonic's own refusals of a message, in npud's codes.
+/// Translates tonic's own errors about a message into npud's reasons.
 fn undecodable(status: &Status) -> Option<Error> {
     match status.code() {
         tonic::Code::OutOfRange => {
@@ -42,18 +42,18 @@ fn undecodable(status: &Status) -> Option<Error> {
             Some(length.map_or_else(|| limit.reached(), |length| limit.passed_by(length)))
         }
         tonic::Code::Internal if status.message().contains("decode") => {
-            Some(Code::InvalidArgument.because("MALFORMED_MESSAGE", status.message()))
+            Some(Reason::MalformedMessage.because(status.message()))
         }
         _ => None,
     }
 }
 
-/// Why a stream of requests broke.
+/// Explains why a stream of requests failed.
 pub fn broken_stream(status: Status) -> Error {
-    undecodable(&status).unwrap_or_else(|| Code::Cancelled.because("CANCELLED", status.message()))
+    undecodable(&status).unwrap_or_else(|| Reason::Cancelled.because(status.message()))
 }
 
-/// A unary request is decoded before any handler sees it, so its refusal is mended on the way out.
+/// A unary request is decoded before any handler sees it, so its error is rewritten in the response.
 pub fn explain_undecodable(response: Response<Body>) -> Response<Body> {
     let from_tonic =
         Status::from_header_map(response.headers()).filter(|status| status.details().is_empty());

@@ -42,7 +42,7 @@ pub(super) struct Proof {
 }
 
 impl Tls {
-    /// Adds to `warnings` what is amiss, but should keep no local caller from being served.
+    /// Adds to `warnings` the problems that should not stop local callers from being served.
     pub fn load(
         cert: &Path,
         key: &Path,
@@ -67,7 +67,7 @@ impl Tls {
         }
         let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
             .with_crls(revoked)
-            // Or one CA's list would shut out the callers of every other.
+            // Otherwise one CA's list would block the callers of every other CA.
             .allow_unknown_revocation_status()
             .build()
             .with_context(|| match crl {
@@ -116,8 +116,8 @@ impl Tls {
 }
 
 impl Proof {
-    /// Ends when the certificate would no longer be accepted, and says why.
-    pub async fn lapsed(self, mut current: CurrentTls) -> rustls::Error {
+    /// Waits until the certificate would no longer be accepted, and returns the reason.
+    pub async fn invalidated(self, mut current: CurrentTls) -> rustls::Error {
         loop {
             let verifier = current.borrow_and_update().verifier.clone();
             let (leaf, issuers) = (&self.chain[0], &self.chain[1..]);
@@ -134,7 +134,7 @@ impl Proof {
     }
 }
 
-/// At least one.
+/// Returns at least one item.
 fn read_pem<T: PemObject>(path: &Path, what: &str) -> anyhow::Result<Vec<T>> {
     let bytes =
         std::fs::read(path).with_context(|| format!("could not read {}", path.display()))?;

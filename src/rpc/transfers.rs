@@ -1,4 +1,4 @@
-//! `MemoryService`, with `Upload` and `Download` framed by npud to spare tonic's copies.
+//! `MemoryService`, with `Upload` and `Download` framed by npud, which avoids tonic's copies.
 
 use std::convert::Infallible;
 use std::sync::{Arc, LazyLock};
@@ -18,6 +18,7 @@ use tower::Service;
 
 use super::caller::{Api, Caller};
 use super::status::broken_stream;
+use crate::broker::command;
 use crate::error::{Error, Result};
 use crate::metrics::Method;
 
@@ -72,7 +73,7 @@ impl Service<http::Request<Body>> for MemoryService {
 }
 
 async fn upload(caller: Caller<'_>, request: Body) -> Result<Body> {
-    caller.call()?.upload(Messages::of_request(request).map_err(broken_stream)).await?;
+    command::upload(&caller.call()?, Messages::of_request(request).map_err(broken_stream)).await?;
     let frames = [framing::message(&UploadResponse {}), framing::trailers(&Status::ok(""))];
     Ok(framing::body(stream::iter(frames)))
 }
@@ -80,7 +81,7 @@ async fn upload(caller: Caller<'_>, request: Body) -> Result<Body> {
 async fn download(caller: Caller<'_>, request: Body) -> Result<Body> {
     let request = Messages::of_request(request).try_next().await.map_err(broken_stream)?;
     let request = request.ok_or_else(|| Error::missing("src"))?;
-    let chunks = caller.call()?.download(request).await?;
+    let chunks = command::download(caller.call()?, request).await?;
     let frames = stream::unfold(Some((chunks, request.size_bytes)), |state| async move {
         let (mut chunks, left) = state?;
         let status = match chunks.recv().await {
@@ -91,7 +92,7 @@ async fn download(caller: Caller<'_>, request: Body) -> Result<Body> {
             }
             Some(Err(error)) => error.into(),
             None if left == 0 => Status::ok(""),
-            None => Error::stopping().into(),
+            None => Error::internal("the download ended early").into(),
         };
         Some((stream::iter([framing::trailers(&status)]).right_stream(), None))
     });

@@ -1,4 +1,4 @@
-//! Activity records. With no subscriber, making one costs a load of one atomic.
+//! Activity records. With no subscriber, making a record costs one atomic load.
 
 mod subscribers;
 
@@ -11,7 +11,7 @@ pub use npud_proto::v1::RecordKind as Kind;
 
 pub use subscribers::{Filter, Subscription};
 
-use crate::error::{Code, Error};
+use crate::error::{Code, Error, Reason};
 
 static ENABLED: AtomicBool = AtomicBool::new(true);
 
@@ -23,7 +23,7 @@ pub fn is_enabled() -> bool {
     ENABLED.load(Ordering::Relaxed)
 }
 
-/// 0 when tracing is off.
+/// Returns 0 when tracing is off.
 pub fn next_correlation_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(1);
     if is_enabled() { NEXT.fetch_add(1, Ordering::Relaxed) } else { 0 }
@@ -36,7 +36,7 @@ pub struct Origin {
     pub external_id: u64,
     pub lease: u64,
     pub uid: Option<u32>,
-    /// Callers with the same one see each other's records. 0 is seen by all.
+    /// Callers with the same audience see each other's records. Everyone sees audience 0.
     pub audience: u64,
 }
 
@@ -59,19 +59,19 @@ pub struct Record {
     pub allocated_bytes: u64,
     pub words: Vec<u64>,
     pub mark: Option<(pb::MarkKind, u64)>,
-    /// A subscriber wants its end seen by itself.
+    /// A subscriber wants the exact end time, so the command is not batched with later ones.
     pub wants_exact_end: bool,
-    failure: Option<(Code, &'static str)>,
+    failure: Option<(Code, Reason)>,
     queued: u64,
     submitted: u64,
     completed: u64,
 }
 
-/// Something under way. Its record goes out when it is dropped: as cancelled, unless it was ended.
+/// Something in progress. Dropping it publishes its record, as cancelled unless `end` was called.
 pub struct Activity(Box<Record>);
 
 impl Activity {
-    /// Gives nothing unless a subscriber wants it.
+    /// Returns `None` unless a subscriber wants the record.
     #[inline]
     pub fn begin(
         kind: Kind,
@@ -92,7 +92,7 @@ impl Activity {
             words: Vec::new(),
             mark: None,
             wants_exact_end,
-            failure: Some((Code::Cancelled, "CANCELLED")),
+            failure: Some((Code::Cancelled, Reason::Cancelled)),
             queued: now(),
             submitted: 0,
             completed: 0,
@@ -103,7 +103,7 @@ impl Activity {
         &mut self.0
     }
 
-    /// Only the first time counts. Returns whether this is it.
+    /// Records the time of submission. Only the first call counts, and it returns true.
     pub fn submit(&mut self) -> bool {
         let is_first = self.0.submitted == 0;
         if is_first {
@@ -148,7 +148,7 @@ pub fn note(
     }
 }
 
-/// Anchored to the wall clock once, so that it never steps back.
+/// The wall clock is read only once, so that this time never goes backwards.
 fn now() -> u64 {
     static ANCHOR: LazyLock<(Instant, std::time::Duration)> =
         LazyLock::new(|| (Instant::now(), SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default()));
@@ -158,7 +158,8 @@ fn now() -> u64 {
 impl From<Record> for pb::TraceRecord {
     fn from(record: Record) -> Self {
         let Origin { correlation_id, external_id, lease, uid, .. } = record.origin;
-        let (code, reason) = record.failure.map_or((0, ""), |(code, reason)| (code as i32, reason));
+        let (code, reason) =
+            record.failure.map_or((0, ""), |(code, reason)| (code as i32, reason.as_str()));
         let (mark, mark_id) = record.mark.unwrap_or_default();
         Self {
             kind: record.kind.into(),

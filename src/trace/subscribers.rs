@@ -1,4 +1,4 @@
-//! Who is listening. Each has a bounded queue, so that none can slow a worker.
+//! Trace subscribers. Each has a bounded queue, so that no subscriber can slow down a worker.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -16,24 +16,24 @@ use crate::limits;
 const QUEUED_RECORDS: usize = 1 << 15;
 /// With the longest names, this still fits in a response of 4 MiB.
 const RESPONSE_RECORDS: usize = 1024;
-/// Gathering for a moment saves a wake-up for each record.
+/// Records are collected for this long, to avoid one wake-up for each record.
 const GATHERING_TIME: Duration = Duration::from_millis(5);
 
 static ANY: AtomicBool = AtomicBool::new(false);
 static SUBSCRIBERS: RwLock<Vec<Arc<Subscriber>>> = RwLock::new(Vec::new());
 
-/// An empty list lets everything through.
+/// An empty list matches everything.
 pub struct Filter {
     pub kinds: Vec<Kind>,
     pub devices: Vec<u32>,
     pub leases: Vec<u64>,
-    /// Absent for an admin.
+    /// This is `None` for an admin.
     pub audience: Option<u64>,
     pub exact_times: bool,
 }
 
 impl Filter {
-    fn admits(&self, kind: Kind, device: Option<u32>, origin: &Origin) -> bool {
+    fn matches(&self, kind: Kind, device: Option<u32>, origin: &Origin) -> bool {
         (origin.audience == 0 || self.audience.is_none_or(|audience| audience == origin.audience))
             && (self.kinds.is_empty() || self.kinds.contains(&kind))
             && (self.devices.is_empty()
@@ -59,7 +59,7 @@ pub fn any() -> bool {
     ANY.load(Ordering::Relaxed)
 }
 
-/// If anyone wants such a record: whether any of them wants exact times.
+/// Returns `None` if no subscriber wants such a record, and else whether any wants exact times.
 #[inline]
 pub fn interest(kind: Kind, device: Option<u32>, origin: &Origin) -> Option<bool> {
     if !any() {
@@ -68,7 +68,7 @@ pub fn interest(kind: Kind, device: Option<u32>, origin: &Origin) -> Option<bool
     let subscribers = SUBSCRIBERS.read();
     subscribers
         .iter()
-        .filter(|it| it.filter.admits(kind, device, origin))
+        .filter(|it| it.filter.matches(kind, device, origin))
         .map(|it| it.filter.exact_times)
         .max()
 }
@@ -77,7 +77,7 @@ pub fn publish(record: &Record) {
     for subscriber in SUBSCRIBERS
         .read()
         .iter()
-        .filter(|it| it.filter.admits(record.kind, record.device, &record.origin))
+        .filter(|it| it.filter.matches(record.kind, record.device, &record.origin))
     {
         let mut queue = subscriber.queue.lock();
         match queue.records.len() {
@@ -95,7 +95,7 @@ pub fn publish(record: &Record) {
     }
 }
 
-/// Records are queued for it until it is dropped.
+/// Records are queued for a subscription until it is dropped.
 pub struct Subscription(Arc<Subscriber>);
 
 impl Subscription {

@@ -1,17 +1,17 @@
-//! The one allocator of a team's heaps, which is why a block has the same offset on every PE.
+//! All the heaps of a team share one allocator, so a block has the same offset on every PE.
 
 use std::collections::HashMap;
 use std::ops::Range;
 
 use range_alloc::RangeAllocator;
 
-use crate::error::{Code, Error, Result};
+use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
 
-/// Blocks share no cache line, and copies between them on one chip need no staging.
+/// With this alignment, blocks share no cache line, and copies between them on one chip need no staging.
 const LEAST_ALIGNMENT: u64 = 64;
 
-/// Best fit, and the lowest offset on a tie, as in SHMEM.
+/// As in SHMEM, it chooses the best fit, and the lowest offset if several fit equally well.
 pub struct SymmetricHeap {
     size: u64,
     free: RangeAllocator<u64>,
@@ -35,9 +35,9 @@ impl SymmetricHeap {
             ));
         }
         limits::HEAP_BLOCKS.check(self.blocks.len() + 1)?;
-        // Any alignment past the heap's size means offset 0. The allocator adds unchecked.
+        // An alignment above the heap's size means offset 0. The allocator does not check for overflow.
         let alignment = alignment.min(self.size.next_power_of_two()).max(LEAST_ALIGNMENT);
-        // Padding keeps slivers out of the free list; the heap's own end may leave no room for it.
+        // Padding keeps tiny gaps out of the free list. At the heap's end there may be no room for it.
         let lengths = (size <= self.size).then(|| [size.next_multiple_of(LEAST_ALIGNMENT), size]);
         let block = lengths
             .into_iter()
@@ -46,7 +46,7 @@ impl SymmetricHeap {
         let block = block.ok_or_else(|| {
             let free = self.free.total_available();
             let message = format!("the symmetric heap has no room for {size} bytes in one piece; {free} of its {} are free", self.size);
-            Code::ResourceExhausted.because("HEAP_FULL", message).with("value", size).with("limit", free)
+            Reason::HeapFull.because(message).with("value", size).with("limit", free)
         })?;
         self.blocks.insert(block.start, block.end);
         Ok(block.start)
@@ -54,8 +54,8 @@ impl SymmetricHeap {
 
     pub fn free(&mut self, offset: u64) -> Result<Range<u64>> {
         let end = self.blocks.remove(&offset).ok_or_else(|| {
-            Code::NotFound
-                .because("UNKNOWN_BLOCK", format!("no block starts at offset {offset}"))
+            Reason::UnknownBlock
+                .because(format!("no block starts at offset {offset}"))
                 .with("value", offset)
         })?;
         self.free.free_range(offset..end);
@@ -66,6 +66,7 @@ impl SymmetricHeap {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::error::Code;
 
     #[test]
     fn extreme_requests_are_answered_and_an_odd_heap_can_be_filled() {

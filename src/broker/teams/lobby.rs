@@ -7,11 +7,10 @@ use std::time::Duration;
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::list_pes;
-use super::team::{Presence, Team};
-use crate::broker::directory::Name;
-use crate::device::Buffer;
-use crate::error::{Code, Error, Result};
+use super::team::{Membership, Team, list_pes};
+use crate::broker::share::Name;
+use crate::device::{Buffer, Workers};
+use crate::error::{Because, Reason, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub struct Shape {
@@ -25,21 +24,21 @@ pub struct Lobby(Mutex<BTreeMap<Name, Forming>>);
 
 struct Forming {
     shape: Shape,
-    seats: BTreeMap<u32, Seat>,
-    gave_up: BTreeSet<u32>,
+    waiting: BTreeMap<u32, WaitingPe>,
+    withdrawn: BTreeSet<u32>,
 }
 
-struct Seat {
+struct WaitingPe {
     heap: Arc<Buffer>,
-    admit: oneshot::Sender<Presence>,
+    reply: oneshot::Sender<Membership>,
 }
 
-/// Gives its seat up when dropped, unless the team has formed.
-struct Seated<'a> {
+/// Dropping this removes the PE from the lobby, unless the team has formed.
+struct Joining<'a> {
     lobby: &'a Lobby,
     name: Name,
     pe: u32,
-    admission: oneshot::Receiver<Presence>,
+    formed: oneshot::Receiver<Membership>,
 }
 
 impl Lobby {
@@ -50,33 +49,41 @@ impl Lobby {
         pe: u32,
         heap: Arc<Buffer>,
         timeout: Duration,
-    ) -> Result<Presence> {
-        let (admit, admission) = oneshot::channel();
-        self.seat(&name, shape, pe, Seat { heap, admit })?;
-        let mut seated = Seated { lobby: self, name, pe, admission };
-        match tokio::time::timeout(timeout, &mut seated.admission).await {
-            Ok(presence) => presence.map_err(|_| Error::stopping()),
+        workers: &Workers,
+    ) -> Result<Membership> {
+        let (reply, formed) = oneshot::channel();
+        self.enter(&name, shape, pe, WaitingPe { heap, reply }, workers)?;
+        let mut joining = Joining { lobby: self, name, pe, formed };
+        match tokio::time::timeout(timeout, &mut joining.formed).await {
+            Ok(membership) => Ok(membership?),
             Err(_) => {
-                let absent = seated.stand_up();
+                let absent = joining.leave();
                 // The team may have formed at the last moment.
-                seated.admission.try_recv().map_err(|_| {
+                joining.formed.try_recv().map_err(|_| {
                     let message = format!(
                         "{} did not join team {} in time",
                         absent.unwrap_or_default(),
-                        seated.name
+                        joining.name
                     );
-                    Code::DeadlineExceeded.because("TEAM_INCOMPLETE", message)
+                    Reason::TeamIncomplete.because(message)
                 })
             }
         }
     }
 
-    fn seat(&self, name: &Name, shape: Shape, pe: u32, seat: Seat) -> Result<()> {
+    fn enter(
+        &self,
+        name: &Name,
+        shape: Shape,
+        pe: u32,
+        entry: WaitingPe,
+        workers: &Workers,
+    ) -> Result<()> {
         let mut teams = self.0.lock();
         let forming = teams.entry(name.clone()).or_insert_with(|| Forming {
             shape,
-            seats: BTreeMap::new(),
-            gave_up: BTreeSet::new(),
+            waiting: BTreeMap::new(),
+            withdrawn: BTreeSet::new(),
         });
         if forming.shape != shape {
             let describe = |Shape { pe_count, heap_bytes }| {
@@ -87,52 +94,48 @@ impl Lobby {
                 describe(forming.shape),
                 describe(shape)
             );
-            return Err(Code::FailedPrecondition.because("TEAM_MISMATCH", message));
+            return Err(Reason::TeamMismatch.because(message));
         }
-        if forming.seats.contains_key(&pe) {
-            return Err(Code::AlreadyExists
-                .because("PE_TAKEN", format!("PE {pe} has already joined team {name}")));
+        if forming.waiting.contains_key(&pe) {
+            return Err(Reason::PeTaken.because(format!("PE {pe} has already joined team {name}")));
         }
-        forming.seats.insert(pe, seat);
-        if forming.seats.len() == shape.pe_count as usize
-            && let Some(Forming { seats, .. }) = teams.remove(name)
+        forming.waiting.insert(pe, entry);
+        if forming.waiting.len() == shape.pe_count as usize
+            && let Some(Forming { waiting, .. }) = teams.remove(name)
         {
-            let team = Team::new(
-                name.clone(),
-                shape.heap_bytes,
-                seats.values().map(|seat| seat.heap.clone()),
-            );
-            for (pe, seat) in seats {
-                let _ = seat.admit.send(Presence { team: team.clone(), pe });
+            let heaps = waiting.values().map(|entry| entry.heap.clone());
+            let team = Team::new(name.clone(), shape.heap_bytes, heaps, workers);
+            for (pe, entry) in waiting {
+                let _ = entry.reply.send(Membership { team: team.clone(), pe });
             }
         }
         Ok(())
     }
 }
 
-impl Seated<'_> {
-    /// Names the PEs that were still absent.
-    fn stand_up(&mut self) -> Option<String> {
+impl Joining<'_> {
+    /// Removes the PE from the lobby, and names the PEs that were still absent.
+    fn leave(&mut self) -> Option<String> {
         let mut teams = self.lobby.0.lock();
-        // A later team may have this name and this PE by now. Closing tells our seat from theirs.
-        self.admission.close();
+        // A later team may have this name and this PE by now. Only our own channel is closed.
+        self.formed.close();
         let forming = teams.get_mut(&self.name)?;
-        forming.seats.get(&self.pe).filter(|seat| seat.admit.is_closed())?;
+        forming.waiting.get(&self.pe).filter(|entry| entry.reply.is_closed())?;
         let absent = list_pes(
-            (0..forming.shape.pe_count).filter(|pe| !forming.seats.contains_key(pe)),
-            &forming.gave_up,
+            (0..forming.shape.pe_count).filter(|pe| !forming.waiting.contains_key(pe)),
+            &forming.withdrawn,
         );
-        forming.gave_up.insert(self.pe);
-        forming.seats.remove(&self.pe);
-        if forming.seats.is_empty() {
+        forming.withdrawn.insert(self.pe);
+        forming.waiting.remove(&self.pe);
+        if forming.waiting.is_empty() {
             teams.remove(&self.name);
         }
         Some(absent)
     }
 }
 
-impl Drop for Seated<'_> {
+impl Drop for Joining<'_> {
     fn drop(&mut self) {
-        self.stand_up();
+        self.leave();
     }
 }

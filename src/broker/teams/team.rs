@@ -5,16 +5,18 @@ use std::fmt;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use futures_util::future::join_all;
 use parking_lot::Mutex;
+use tokio::runtime::Handle;
 use tokio::sync::{SetOnce, oneshot};
+use tokio_util::task::AbortOnDropHandle;
 
 use super::heap::SymmetricHeap;
-use super::list_pes;
-use crate::broker::directory::Name;
 use crate::broker::fields::within;
-use crate::device::{Buffer, Command, Place, Tenant};
-use crate::error::{Code, Error, Result};
+use crate::broker::share::Name;
+use crate::device::{Buffer, Command, Place, SchedulingGroup, Workers, Writer};
+use crate::error::{Because, Error, Reason, Result};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Collective {
@@ -38,25 +40,27 @@ impl fmt::Display for Collective {
 
 pub struct Team {
     name: Name,
-    /// For the work that it does on behalf of all its PEs.
-    tenant: Arc<Tenant>,
+    /// This runs the work that the team does for all its PEs.
+    group: Arc<SchedulingGroup>,
+    /// A barrier on a stream starts on a worker, which has no timers of its own.
+    runtime: Handle,
     state: Mutex<State>,
-    /// The first PE to go.
-    broken: SetOnce<Error>,
+    /// This is set when the first PE leaves or dies. The team cannot be used after that.
+    pub broken: SetOnce<Error>,
 }
 
 struct State {
     pes: Vec<Pe>,
     allocator: SymmetricHeap,
     arrivals_so_far: u64,
-    /// Those that have withdrawn from the present round.
-    gave_up: BTreeSet<u32>,
+    /// The PEs that have withdrawn from the present round.
+    withdrawn: BTreeSet<u32>,
 }
 
 struct Pe {
-    /// Or why it has gone.
-    heap: Result<Arc<Buffer>>,
-    /// A PE with several streams may be at several barriers. Each round takes its oldest.
+    /// After the PE has left or died, this is the error that says so.
+    heap: Result<Writer>,
+    /// A PE with several streams may be at several barriers. Each round takes the oldest arrival.
     arrivals: VecDeque<Arrival>,
 }
 
@@ -66,19 +70,26 @@ struct Arrival {
     reply: oneshot::Sender<Result<u64>>,
 }
 
-/// A PE's part in its team, which ends when this is dropped.
-pub struct Presence {
+/// A PE's membership of its team.
+pub struct Membership {
     pub team: Arc<Team>,
     pub pe: u32,
 }
 
-impl Drop for Presence {
-    fn drop(&mut self) {
-        self.team.lose(self.pe, "has died, or lost its lease");
+impl Membership {
+    pub fn end(&self, has_left: bool) {
+        self.team.lose(self.pe, if has_left { "has left" } else { "has died, or lost its lease" });
     }
 }
 
-/// Withdraws its arrival when dropped, unless a round has taken it.
+/// A `JoinTeam` call may be cancelled after the team has formed, and before the PE has a handle.
+impl Drop for Membership {
+    fn drop(&mut self) {
+        self.end(false);
+    }
+}
+
+/// Dropping this withdraws the arrival, unless a round has taken it.
 struct Arrived<'a> {
     team: &'a Team,
     pe: u32,
@@ -86,21 +97,16 @@ struct Arrived<'a> {
 }
 
 impl Arrived<'_> {
-    /// Names the PEs that it was waiting for, unless a round has taken it.
+    /// Names the PEs that have not arrived. Returns `None` if a round has already taken the arrival.
     fn withdraw(&self) -> Option<String> {
         let mut state = self.team.state.lock();
         let round = state.pes[self.pe as usize]
             .arrivals
             .iter()
             .position(|arrival| arrival.id == self.id)?;
-        let absent = list_pes(
-            (0..)
-                .zip(&state.pes)
-                .filter(|(_, pe)| pe.arrivals.len() <= round)
-                .map(|(number, _)| number),
-            &state.gave_up,
-        );
-        state.gave_up.insert(self.pe);
+        let absent = (0..).zip(&state.pes).filter(|(_, pe)| pe.arrivals.len() <= round);
+        let absent = list_pes(absent.map(|(number, _)| number), &state.withdrawn);
+        state.withdrawn.insert(self.pe);
         state.pes[self.pe as usize].arrivals.remove(round);
         Some(absent)
     }
@@ -117,15 +123,19 @@ impl Team {
         name: Name,
         heap_bytes: u64,
         heaps: impl Iterator<Item = Arc<Buffer>>,
+        workers: &Workers,
     ) -> Arc<Self> {
-        let pes = heaps.map(|heap| Pe { heap: Ok(heap), arrivals: VecDeque::new() }).collect();
+        let pes = heaps
+            .map(|heap| Pe { heap: Ok(Writer::new(heap)), arrivals: VecDeque::new() })
+            .collect();
         let state = Mutex::new(State {
             pes,
             allocator: SymmetricHeap::new(heap_bytes),
             arrivals_so_far: 0,
-            gave_up: BTreeSet::new(),
+            withdrawn: BTreeSet::new(),
         });
-        Arc::new(Self { name, tenant: Tenant::new(), state, broken: SetOnce::new() })
+        let (group, runtime) = (SchedulingGroup::new(workers), Handle::current());
+        Arc::new(Self { name, group, runtime, state, broken: SetOnce::new() })
     }
 
     pub fn heap(&self, pe: u32) -> Result<Arc<Buffer>> {
@@ -133,34 +143,40 @@ impl Team {
         let found = state.pes.get(pe as usize).ok_or_else(|| {
             let count = state.pes.len();
             let message = format!("team {} has no PE {pe}; it has {count}, from 0", self.name);
-            Code::NotFound.because("UNKNOWN_PE", message).with("value", pe).with("limit", count)
+            Reason::UnknownPe.because(message).with("value", pe).with("limit", count)
         })?;
-        found.heap.clone()
+        found.heap.as_deref().cloned().map_err(Error::clone)
     }
 
     /// Ends the team's waits and collectives. The other PEs' heaps stay usable.
-    pub(super) fn lose(&self, pe: u32, how: &str) {
+    fn lose(&self, pe: u32, how: &str) {
         let mut state = self.state.lock();
         if state.pes[pe as usize].heap.is_err() {
             return;
         }
-        let cause = Code::Aborted
-            .because("PE_GONE", format!("PE {pe} of team {} {how}", self.name))
-            .with("pe", pe);
+        let cause =
+            Reason::PeGone.because(format!("PE {pe} of team {} {how}", self.name)).with("pe", pe);
         let _ = self.broken.set(cause.clone());
         for Pe { heap, arrivals } in &mut state.pes {
-            heap.iter().for_each(|heap| heap.end_waits(cause.clone()));
+            heap.iter().for_each(|heap| drop(heap.waits_ended.set(cause.clone())));
             arrivals.drain(..).for_each(|arrival| drop(arrival.reply.send(Err(cause.clone()))));
         }
         state.pes[pe as usize].heap = Err(cause);
     }
 
-    pub(super) async fn broken(&self) -> Error {
-        self.broken.wait().await.clone()
+    /// The PE arrives at the barrier when the command reaches the head of its stream.
+    pub fn barrier_command(self: &Arc<Self>, pe: u32, timeout: Option<Duration>) -> Command {
+        let team = self.clone();
+        Command::Barrier(Box::new(move || {
+            let (runtime, team) = (&team.runtime, team.clone());
+            let meeting =
+                runtime.spawn(async move { team.meet(pe, Collective::Barrier, timeout).await });
+            AbortOnDropHandle::new(meeting).map(|outcome| outcome?.map(drop)).boxed()
+        }))
     }
 
-    /// Takes part in the next round that `pe` has not yet arrived at. An allocation gives its offset.
-    pub(super) async fn meet(
+    /// Takes part in the next round that `pe` has not yet arrived at. An allocation returns its offset.
+    pub async fn meet(
         self: &Arc<Self>,
         pe: u32,
         call: Collective,
@@ -169,14 +185,14 @@ impl Team {
         let (reply, mut outcome) = oneshot::channel();
         let arrived = Arrived { team: self, pe, id: self.arrive(pe, call, reply)? };
         if let Some(outcome) = within(timeout, &mut outcome).await {
-            return outcome.map_err(|_| Error::stopping())?;
+            return outcome?;
         }
         // The lock decides between this timeout and the last arrival, so all PEs agree.
         if let Some(absent) = arrived.withdraw() {
             let message = format!("{absent} of team {} did not arrive in time", self.name);
-            return Err(Code::DeadlineExceeded.because("WAIT_TIMEOUT", message));
+            return Err(Reason::WaitTimeout.because(message));
         }
-        outcome.await.map_err(|_| Error::stopping())?
+        outcome.await?
     }
 
     fn arrive(
@@ -200,7 +216,7 @@ impl Team {
 
     fn complete_round(self: &Arc<Self>, state: &mut State) {
         let round: Vec<_> = state.pes.iter_mut().filter_map(|pe| pe.arrivals.pop_front()).collect();
-        state.gave_up.clear();
+        state.withdrawn.clear();
         let first = round[0].call;
         let outcome = match (round.iter().position(|arrival| arrival.call != first), first) {
             (Some(other), _) => {
@@ -208,24 +224,24 @@ impl Team {
                     "the PEs' calls differ: PE 0 {first}, but PE {other} {}",
                     round[other].call
                 );
-                Err(Code::FailedPrecondition.because("COLLECTIVE_MISMATCH", message))
+                Err(Reason::CollectiveMismatch.because(message))
             }
             (None, Collective::Barrier) => Ok(0),
             (None, Collective::Free { offset }) => state.allocator.free(offset).map(|block| {
-                let cause = Code::Aborted.because("BUFFER_FREED", "the word's block was freed");
-                state
-                    .pes
-                    .iter()
-                    .flat_map(|pe| &pe.heap)
-                    .for_each(|heap| heap.end_waits_in(block.clone(), cause.clone()));
+                let cause = Reason::BufferFreed.because("the word's block was freed");
+                let heaps = state.pes.iter().flat_map(|pe| &pe.heap);
+                heaps.for_each(|heap| self.group.end_waits(heap, block.clone(), cause.clone()));
                 offset
             }),
             (None, Collective::Allocate { size, alignment }) => {
                 match state.allocator.allocate(size, alignment) {
                     Ok(offset) => {
-                        let heaps =
-                            state.pes.iter().filter_map(|pe| pe.heap.clone().ok()).collect();
-                        tokio::spawn(self.clone().hand_out(heaps, offset, size, round));
+                        let heaps = state
+                            .pes
+                            .iter()
+                            .filter_map(|pe| pe.heap.as_deref().ok().cloned())
+                            .collect();
+                        tokio::spawn(self.clone().zero_and_answer(heaps, offset, size, round));
                         return;
                     }
                     refusal => refusal,
@@ -235,9 +251,9 @@ impl Team {
         answer(round, &outcome);
     }
 
-    /// No PE learns the offset before every copy of the block is zeroed: a put could be wiped out,
-    /// or an old signal seen.
-    async fn hand_out(
+    /// No PE learns the offset before the block is zeroed on every PE. Otherwise the zeros could
+    /// overwrite a put, or a PE could see an old signal.
+    async fn zero_and_answer(
         self: Arc<Self>,
         heaps: Vec<Arc<Buffer>>,
         offset: u64,
@@ -245,7 +261,7 @@ impl Team {
         round: Vec<Arrival>,
     ) {
         let zero = |buffer| {
-            Command::Fill { dst: Place { buffer, offset }, size, value: 0 }.run(&self.tenant)
+            self.group.run(Command::Fill { dst: Place { buffer, offset }, size, value: 0 })
         };
         let zeroed = join_all(heaps.into_iter().map(zero))
             .await
@@ -261,5 +277,16 @@ impl Team {
 fn answer(round: Vec<Arrival>, outcome: &Result<u64>) {
     for arrival in round {
         let _ = arrival.reply.send(outcome.clone());
+    }
+}
+
+/// Names a few `absent` PEs for a message. It prefers those that never came to those that withdrew.
+pub fn list_pes(absent: impl Iterator<Item = u32>, withdrawn: &BTreeSet<u32>) -> String {
+    let (left, never_came): (Vec<_>, Vec<_>) = absent.partition(|pe| withdrawn.contains(pe));
+    let pes = if never_came.is_empty() { left } else { never_came };
+    let named: Vec<_> = pes.iter().take(16).map(u32::to_string).collect();
+    match pes.len() - named.len() {
+        0 => format!("PE {}", named.join(", ")),
+        more => format!("PE {} and {more} more", named.join(", ")),
     }
 }

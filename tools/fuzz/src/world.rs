@@ -4,9 +4,10 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
+use npud::for_fuzzing as daemon;
 use npud::for_fuzzing::{
     Allowed, Broker, Call, Chips, Command, Credentials, Error, Host, OpenChip, Policy, Right, Rule,
-    Settings, Whom,
+    Selector, Settings,
 };
 use npud_acl::{Acl, LaunchPath};
 use npud_proto::v1::{self as pb, address::Base, command::Kind};
@@ -67,7 +68,7 @@ fn start_broker(host: Host) -> Arc<Broker> {
         simulator_dir: Default::default(),
     };
     let rule = Rule {
-        whom: Whom { others: true, ..Whom::default() },
+        selector: Selector { others: true, ..Selector::default() },
         gives: Allowed { rights: vec![Right::Launch], chips: Chips::ALL },
     };
     Broker::start(host, settings, Policy { rights: vec![rule], ..Policy::default() })
@@ -81,29 +82,39 @@ impl World {
     async fn new() -> Self {
         let acl = start_simulator();
         let (host, mut chips) = (Host::start(acl.clone()).unwrap(), Vec::new());
-        for chip in host.chips() {
+        for chip in &host.chips {
             chips.push(chip.open().await.unwrap());
         }
         let broker = start_broker(host);
         let [client, other_user] = [60_001, 60_002].map(|uid| {
-            let (peer, _) = broker.admit(Credentials::local(uid, vec![], std::process::id(), None));
-            broker.call(peer, None, Default::default()).unwrap()
+            let (peer, _) =
+                broker.accounts.accept(Credentials::local(uid, vec![], std::process::id(), None));
+            broker.leases.call(peer, None, Default::default()).unwrap()
         });
-        let team = client.join_team(pb::JoinTeamRequest {
-            name: Some("team".into()),
-            pe: Some(0),
-            pe_count: 1,
-            heap_bytes: HEAP_BYTES,
-            device: Some(0),
-            timeout: None,
-        });
+        let team = broker.commands.join_team(
+            &client,
+            pb::JoinTeamRequest {
+                name: Some("team".into()),
+                pe: Some(0),
+                pe_count: 1,
+                heap_bytes: HEAP_BYTES,
+                device: Some(0),
+                timeout: None,
+            },
+        );
         let team = team.await.unwrap();
         let mut world = Self {
-            other_users_buffer: other_user
-                .allocate(allocation(0, OTHER_USERS_BYTES))
+            other_users_buffer: broker
+                .memory
+                .allocate(&other_user, allocation(0, OTHER_USERS_BYTES))
                 .await
                 .unwrap(),
-            host_buffer: client.allocate_host(allocation(0, HOST_BUFFER_BYTES)).await.unwrap().0,
+            host_buffer: broker
+                .memory
+                .allocate_host(&client, allocation(0, HOST_BUFFER_BYTES))
+                .await
+                .unwrap()
+                .0,
             buffers: vec![(team.heap, KnownBuffer { size: HEAP_BYTES, chip: 0 })],
             wrong_handles: vec![],
             functions: vec![],
@@ -118,29 +129,31 @@ impl World {
         let (dst, value) =
             (Some(pb::Address::new(world.other_users_buffer, 0)), OTHER_USERS_FILL.into());
         let fill = pb::FillRequest { dst, size_bytes: OTHER_USERS_BYTES, value, stream: 0 };
-        world.other_user.execute(Kind::Fill(fill)).await.unwrap();
-        world.create_objects(0, &[3, 256, 70_000]).await;
-        world.create_objects(1, &[255]).await;
-        let freed = world.client.allocate(allocation(0, 2000)).await.unwrap();
-        world.client.free(freed).unwrap();
+        daemon::execute(&world.other_user, Kind::Fill(fill)).await.unwrap();
+        world.create_objects(&broker, 0, &[3, 256, 70_000]).await;
+        world.create_objects(&broker, 1, &[255]).await;
+        let freed = broker.memory.allocate(&world.client, allocation(0, 2000)).await.unwrap();
+        broker.memory.free(&world.client, freed).unwrap();
         world.wrong_handles = vec![0, freed, world.other_users_buffer, team.stream, u64::MAX];
         world
     }
 
-    async fn create_objects(&mut self, chip: u32, sizes: &[u64]) {
+    async fn create_objects(&mut self, broker: &Broker, chip: u32, sizes: &[u64]) {
         let (client, device) = (&self.client, Some(chip));
         for &size in sizes {
-            let handle = client.allocate(allocation(chip, size)).await.unwrap();
+            let handle = broker.memory.allocate(client, allocation(chip, size)).await.unwrap();
             self.buffers.push((handle, KnownBuffer { size, chip }));
         }
         // None of these kernels writes through its arguments. Nothing would confine such a write.
         let binary = npud_sim::kernel_object_naming(&["nop", "fault", "twinless_mix_aic"]).into();
         let request = pb::LoadModuleRequest { device, binary, sidecar_json: String::new() };
-        let module = client.load_module(request).await.unwrap();
+        let module = broker.kernels.load(client, request).await.unwrap();
         self.functions.extend(module.functions.iter().map(|it| (it.function, chip)));
-        self.events.push(client.create_event(pb::CreateEventRequest { device }).await.unwrap());
+        self.events.push(
+            broker.commands.create_event(client, pb::CreateEventRequest { device }).await.unwrap(),
+        );
         let request = pb::CreateStreamRequest { device, ..Default::default() };
-        self.streams.push(client.create_stream(request).await.unwrap());
+        self.streams.push(broker.commands.create_stream(client, request).await.unwrap());
     }
 
     /// The buffer and offset that `address` names, if the client may reach `size` bytes there.
@@ -155,24 +168,24 @@ impl World {
     }
 
     pub fn resolve(&self, command: Kind, stream_chip: Option<&OpenChip>) -> Result<Command, Error> {
-        self.client.resolve(command, stream_chip)
+        daemon::resolve(&self.client, command, stream_chip)
     }
 
     /// Returns the bytes that the command read.
     pub async fn execute(&self, command: Kind) -> Result<bytes::Bytes, Error> {
-        Ok(self.client.execute(command).await?.into_data())
+        Ok(daemon::execute(&self.client, command).await?.into_data())
     }
 
     pub async fn cancel_and_acknowledge(&self, stream: u64) {
-        self.client.cancel_stream(stream).await.unwrap();
-        self.client.acknowledge(stream).await.unwrap();
+        daemon::cancel_stream(&self.client, stream).await.unwrap();
+        daemon::acknowledge(&self.client, stream).await.unwrap();
     }
 
     pub async fn check_no_damage(&self) {
         let base = Some(Base::Buffer(self.other_users_buffer));
         let src = Some(pb::Address { base, offset_bytes: 0 });
         let read = Kind::Read(pb::ReadRequest { src, size_bytes: OTHER_USERS_BYTES, stream: 0 });
-        let data = self.other_user.execute(read).await.unwrap().into_data();
+        let data = daemon::execute(&self.other_user, read).await.unwrap().into_data();
         assert!(
             data.iter().all(|&byte| byte == OTHER_USERS_FILL),
             "the other user's buffer has changed"

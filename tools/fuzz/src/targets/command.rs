@@ -29,7 +29,8 @@ pub fn check(input: &[u8]) -> bool {
         Ok(command) => command,
         Err(error) => {
             check_refusal(&error);
-            let blames_a_range = error.code() == Code::OutOfRange || error.reason() == "OVERLAP";
+            let blames_a_range =
+                error.code() == Code::OutOfRange || error.reason() == npud_proto::Reason::Overlap;
             assert!(!blames_a_range || allowed.is_none(), "{error}: {request:?}");
             return false;
         }
@@ -138,7 +139,9 @@ fn actual_accesses(command: &Command) -> Vec<Access> {
             let signal = put.signal.iter().map(|it| access(&it.word, 4, WRITTEN));
             writes.chain(copies).chain(signal).collect()
         }
-        Command::Wait { waits, .. } => waits.iter().map(|it| access(&it.word, 4, READ)).collect(),
+        Command::Wait { conditions, .. } => {
+            conditions.iter().map(|it| access(&it.word, 4, READ)).collect()
+        }
         _ => vec![],
     }
 }

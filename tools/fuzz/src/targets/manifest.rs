@@ -60,7 +60,8 @@ pub fn check(input: &[u8]) -> bool {
     assert!(names.len() == accepted.len() && !names.contains(""));
 
     // The pages must hold all of the accepted batches, and nothing of the refused batches.
-    let (manifest, page_size) = (manifest.finished(), draw.u32());
+    manifest.finish();
+    let (manifest, page_size) = (manifest, draw.u32());
     let mut all = manifest.page("", page_size).unwrap();
     while !all.next_page_token.is_empty() {
         let page = manifest.page(&all.next_page_token, page_size).unwrap();

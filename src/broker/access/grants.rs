@@ -1,0 +1,61 @@
+//! Grants, by which an owner lets another lease, user or group use a buffer or a resident set.
+
+use std::sync::Arc;
+
+use npud_proto::v1::{self as pb, Access, grantee::Who};
+use parking_lot::RwLock;
+
+use super::identity::{Subject, User};
+use crate::broker::fields::required;
+use crate::error::{Error, Result};
+use crate::limits;
+
+/// Everything by which a grant can name a caller.
+#[derive(Clone, Copy)]
+pub struct Grantee<'a> {
+    pub lease: u64,
+    pub subject: &'a Subject,
+}
+
+#[derive(Default)]
+pub struct Grants(RwLock<Vec<(Who, Access)>>);
+
+impl Grants {
+    pub fn new(grants: &[pb::Grant]) -> Result<Arc<Self>> {
+        limits::GRANTS.check(grants.len())?;
+        let checked = Arc::new(Self::default());
+        grants.iter().try_for_each(|&grant| checked.add(grant)).map(|()| checked)
+    }
+
+    pub fn allow(&self, caller: Grantee<'_>, needed: Access) -> bool {
+        let names_caller = |who| match who {
+            Who::Lease(lease) => lease == caller.lease,
+            Who::Uid(uid) => caller.subject.user == User::Uid(uid),
+            Who::Gid(gid) => caller.subject.is_in_group(gid),
+        };
+        self.0.read().iter().any(|&(who, access)| access >= needed && names_caller(who))
+    }
+
+    /// The grant replaces an earlier grant for the same grantee.
+    pub fn add(&self, grant: pb::Grant) -> Result<()> {
+        let (who, access) = (who(grant.grantee)?, grant.access());
+        if access == Access::Unspecified {
+            return Err(Error::not_one_of("access", grant.access, "ACCESS_USE or ACCESS_ATTACH"));
+        }
+        let mut grants = self.0.write();
+        grants.retain(|(other, _)| *other != who);
+        limits::GRANTS.check(grants.len() + 1).map(|_| grants.push((who, access)))
+    }
+
+    pub fn remove(&self, grantee: Option<pb::Grantee>) -> Result<()> {
+        who(grantee).map(|who| self.0.write().retain(|(other, _)| *other != who))
+    }
+
+    pub fn clear(&self) {
+        self.0.write().clear();
+    }
+}
+
+fn who(grantee: Option<pb::Grantee>) -> Result<Who> {
+    required(grantee.and_then(|grantee| grantee.who), "grantee")
+}

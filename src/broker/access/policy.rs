@@ -1,0 +1,182 @@
+//! The operator's rules: who has which rights on which chips, and how much they may hold.
+
+use super::identity::{Subject, User};
+use crate::quota::{PerResource, Resource};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Right {
+    Use,
+    Launch,
+    Admin,
+}
+
+impl Right {
+    pub const ALL: [Self; 3] = [Self::Use, Self::Launch, Self::Admin];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Use => "use",
+            Self::Launch => "launch",
+            Self::Admin => "admin",
+        }
+    }
+}
+
+/// A set of chips, with one bit for each physical id.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Chips(pub u64);
+
+impl Chips {
+    pub const NONE: Self = Self(0);
+    pub const ALL: Self = Self(u64::MAX);
+
+    /// The driver numbers chips below 64.
+    pub fn one(id: u32) -> Option<Self> {
+        1_u64.checked_shl(id).map(Self)
+    }
+
+    pub fn contains(self, id: u32) -> bool {
+        Self::one(id).map_or(self == Self::ALL, |one| self.0 & one.0 != 0)
+    }
+}
+
+impl std::fmt::Display for Chips {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_list().entries((0..u64::BITS).filter(|&id| self.contains(id))).finish()
+    }
+}
+
+#[derive(Default)]
+pub struct Policy {
+    pub rights: Vec<Rule<Allowed>>,
+    pub quotas: Vec<Rule<PerResource<Option<u64>>>>,
+}
+
+pub struct Rule<T> {
+    pub selector: Selector,
+    pub gives: T,
+}
+
+#[derive(Default)]
+pub struct Selector {
+    pub users: Vec<User>,
+    pub gids: Vec<u32>,
+    /// Whether the rule also applies to callers that no other rule names.
+    pub others: bool,
+}
+
+pub struct Allowed {
+    pub rights: Vec<Right>,
+    pub chips: Chips,
+}
+
+impl Selector {
+    fn has_user(&self, subject: &Subject) -> bool {
+        self.users.contains(&subject.user)
+    }
+
+    fn has_group(&self, subject: &Subject) -> bool {
+        self.gids.iter().any(|&gid| subject.is_in_group(gid))
+    }
+}
+
+impl Policy {
+    /// Returns the chips on which `subject` has each [`Right`].
+    pub(super) fn rights_of(&self, subject: &Subject) -> [Chips; 3] {
+        if subject.runs_the_daemon() {
+            return [Chips::ALL; 3];
+        }
+        let names = |selector: &Selector| selector.has_user(subject) || selector.has_group(subject);
+        let mut rules: Vec<_> = self.rights.iter().filter(|rule| names(&rule.selector)).collect();
+        if rules.is_empty() {
+            rules = self.rights.iter().filter(|rule| rule.selector.others).collect();
+        }
+        if rules.is_empty() {
+            let launch = if subject.user == User::PlainTcp { Chips::ALL } else { Chips::NONE };
+            return [Chips::ALL, launch, Chips::NONE];
+        }
+        let may_be_admin =
+            subject.in_daemon_namespaces || matches!(subject.user, User::Certificate(_));
+        Right::ALL.map(|right| {
+            let gives = |rule: &&&Rule<Allowed>| match right {
+                Right::Use => !rule.gives.rights.is_empty(),
+                Right::Admin if !may_be_admin => false,
+                _ => rule.gives.rights.contains(&right),
+            };
+            Chips(rules.iter().filter(gives).fold(0, |chips, rule| chips | rule.gives.chips.0))
+        })
+    }
+
+    /// A user's own rules come first, then the rules of the user's groups, and then the rules for
+    /// others. If several rules of one kind apply, the largest limit counts.
+    pub(super) fn limit_of(&self, subject: &Subject, resource: Resource) -> u64 {
+        let largest = |applies: &dyn Fn(&Selector) -> bool| {
+            let rules = self.quotas.iter().filter(|rule| applies(&rule.selector));
+            rules.filter_map(|rule| rule.gives[resource as usize]).max()
+        };
+        largest(&|selector| selector.has_user(subject))
+            .or_else(|| largest(&|selector| selector.has_group(subject)))
+            .or_else(|| largest(&|selector| selector.others))
+            .unwrap_or_else(|| resource.default_limit())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn subject(user: User, gids: &[u32], in_daemon_namespaces: bool) -> Subject {
+        Subject { user, gids: gids.into(), in_daemon_namespaces }
+    }
+
+    fn selector(users: &[User], gids: &[u32]) -> Selector {
+        Selector {
+            users: users.into(),
+            gids: gids.into(),
+            others: users.is_empty() && gids.is_empty(),
+        }
+    }
+
+    #[test]
+    fn the_rules_that_name_a_caller_add_up_and_hide_those_for_others() {
+        let rule = |selector, right, chips| Rule {
+            selector,
+            gives: Allowed { rights: vec![right], chips: Chips(chips) },
+        };
+        let rights = vec![
+            rule(selector(&[User::Uid(60_001)], &[]), Right::Launch, 0b001),
+            rule(selector(&[], &[0, 7]), Right::Admin, 0b010),
+            rule(selector(&[], &[]), Right::Admin, 0b100),
+        ];
+        let policy = Policy { rights, quotas: vec![] };
+        let of = |user, gids, in_daemon_namespaces| {
+            policy.rights_of(&subject(user, gids, in_daemon_namespaces)).map(|chips| chips.0)
+        };
+        assert_eq!(of(User::Uid(60_001), &[7], true), [0b011, 0b001, 0b010]);
+        assert_eq!(of(User::Uid(60_001), &[7], false), [0b011, 0b001, 0]);
+        assert_eq!(of(User::Uid(60_002), &[8], true), [0b100, 0, 0b100]);
+        assert_eq!(of(User::ContainerRoot, &[0], false), [0b100, 0, 0]);
+        assert_eq!(of(User::PlainTcp, &[], false), [0b100, 0, 0]);
+        assert_eq!(of(User::Uid(0), &[0], true), [u64::MAX; 3]);
+    }
+
+    #[test]
+    fn each_limit_comes_from_the_closest_rule_that_states_it() {
+        let rule = |selector, limits: &[(Resource, u64)]| {
+            let mut gives = PerResource::default();
+            limits.iter().for_each(|&(resource, limit)| gives[resource as usize] = Some(limit));
+            Rule { selector, gives }
+        };
+        let (handles, streams, waits) = (Resource::Handles, Resource::Streams, Resource::Waits);
+        let quotas = vec![
+            rule(selector(&[], &[]), &[(handles, 90), (streams, 91), (waits, 92)]),
+            rule(selector(&[], &[7]), &[(handles, 70), (streams, 71)]),
+            rule(selector(&[], &[8]), &[(streams, 81)]),
+            rule(selector(&[User::Uid(5)], &[]), &[(handles, 1)]),
+        ];
+        let (policy, five) =
+            (Policy { rights: vec![], quotas }, subject(User::Uid(5), &[7, 8], true));
+        let limits = [handles, streams, waits, Resource::Sets].map(|it| policy.limit_of(&five, it));
+        assert_eq!(limits, [1, 81, 92, u64::MAX]);
+    }
+}

@@ -1,0 +1,91 @@
+//! The metrics, with the gauges that are read when they are asked for.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use npud_proto::v1::{DeviceState, HolderKind};
+use prometheus::core::Collector;
+use prometheus::{GaugeVec, Opts, TextEncoder};
+
+use super::Admin;
+use crate::metrics;
+use crate::text::printable;
+
+#[rustfmt::skip]
+const GAUGES: [(&str, &[&str], &str); 14] = [
+    ("npud_build_info", &["version"], "Always 1"),
+    ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
+    ("npud_device_info", &["device", "soc", "simulated"], "Always 1"),
+    ("npud_device_state", &["device", "state"], "1 for the state that the chip is in"),
+    ("npud_device_drained", &["device"], "1 while the chip is drained"),
+    ("npud_device_memory_total_bytes", &["device"], "The memory of an open chip"),
+    ("npud_device_memory_free_bytes", &["device"], "What no process uses of it"),
+    ("npud_device_allocated_bytes", &["device"], "The daemon's buffers on the chip"),
+    ("npud_queued_commands", &["device"], "Commands that a worker has taken and not completed"),
+    ("npud_held_bytes", &["device", "user", "kind"], "Those buffers, by who holds them"),
+    ("npud_attached_bytes", &["device", "user"], "Buffers that processes have attached"),
+    ("npud_streams", &["device", "user"], "Named streams"),
+    ("npud_leases", &["user"], "Leases"),
+    ("npud_resident_sets", &["user"], "Resident sets"),
+];
+
+const STATES: [DeviceState; 5] = [
+    DeviceState::Closed,
+    DeviceState::Open,
+    DeviceState::Failed,
+    DeviceState::Lost,
+    DeviceState::Stuck,
+];
+
+impl Admin {
+    /// Returns Prometheus's text format. The gauges are rebuilt, so a user who has left has no series.
+    pub async fn metrics(self: &Arc<Self>) -> String {
+        let gauges: HashMap<_, _> = GAUGES
+            .into_iter()
+            .filter_map(|(name, labels, help)| {
+                Some((name, GaugeVec::new(Opts::new(name, help), labels).ok()?))
+            })
+            .collect();
+        let add = |name: &str, labels: &[&str], value: u64| {
+            gauges[name].with_label_values(labels).add(value as f64);
+        };
+        add("npud_build_info", &[env!("CARGO_PKG_VERSION")], 1);
+        let started =
+            self.leases.handles.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
+        add("npud_start_time_seconds", &[], started.as_secs());
+        for device in self.devices_as_last_seen() {
+            let id = &*device.id.to_string();
+            add("npud_device_info", &[id, &device.soc_name, &device.simulated.to_string()], 1);
+            for state in STATES {
+                add("npud_device_state", &[id, state.word()], (state == device.state()).into());
+            }
+            add("npud_device_drained", &[id], device.drained.into());
+            add("npud_device_allocated_bytes", &[id], device.allocated_bytes);
+            add("npud_queued_commands", &[id], device.queued_commands);
+            if let Some(memory) = device.memory {
+                add("npud_device_memory_total_bytes", &[id], memory.total_bytes);
+                add("npud_device_memory_free_bytes", &[id], memory.free_bytes);
+            }
+        }
+        for holder in self.usage_report().await {
+            let (kind, user) = (holder.summary.kind(), &*printable(&holder.summary.user));
+            match kind {
+                HolderKind::Lease => add("npud_leases", &[user], 1),
+                HolderKind::Set => add("npud_resident_sets", &[user], 1),
+                _ => {}
+            }
+            for usage in holder.usage.values() {
+                let id = &*usage.device.to_string();
+                add("npud_held_bytes", &[id, user, kind.word()], usage.held_bytes);
+                add("npud_attached_bytes", &[id, user], usage.attached_bytes);
+                add("npud_streams", &[id, user], usage.streams.into());
+            }
+        }
+        let mut families = metrics::gather();
+        families.extend(gauges.values().flat_map(Collector::collect));
+        families.retain(|family| !family.get_metric().is_empty());
+        families.sort_by(|one, other| one.name().cmp(other.name()));
+        TextEncoder::new().encode_to_string(&families).unwrap_or_default()
+    }
+}

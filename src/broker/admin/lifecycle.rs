@@ -1,0 +1,120 @@
+//! Taking a chip out of service, and what that does to the chip's users.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use npud_proto::v1 as pb;
+
+use super::Admin;
+use crate::broker::fields::duration;
+use crate::broker::lease::{Call, Ending, Owner};
+use crate::error::{Because, Error, Reason, Result};
+
+/// A reset waits this long for the frees that are already queued.
+const SETTLING_TIME: Duration = Duration::from_millis(250);
+/// A forced reset waits this long for its aborts, which usually take milliseconds.
+const EMPTYING_TIME: Duration = Duration::from_secs(10);
+
+impl Admin {
+    pub async fn drain(self: &Arc<Self>, call: &Call, request: pb::DrainRequest) -> Result<()> {
+        let chip = call.peer.chip_to_manage(&self.host, request.device, "drain a chip")?;
+        let wait = duration(request.wait, "wait")?;
+        chip.health.set_drained(true);
+        call.peer.audit_admin("drain", format_args!("device {}", chip.id));
+        let Some(wait) = wait else { return Ok(()) };
+        let start = Instant::now();
+        call.while_leased(async {
+            // The time is checked between tries, so that a slow close is not blamed on users.
+            while chip.health.is_drained() && !chip.close_when_unused(Duration::ZERO).await? {
+                if start.elapsed() >= wait {
+                    let users = self.users_of(chip.id).await;
+                    let message =
+                        format!("device {} stays drained, but still has {users}", chip.id);
+                    return Err(Reason::StillInUse.because(message));
+                }
+                tokio::time::sleep(Duration::from_millis(50)).await;
+            }
+            if chip.health.is_drained() {
+                return Ok(());
+            }
+            let message = format!("device {} was undrained before it closed", chip.id);
+            Err(Reason::Undrained.because(message))
+        })
+        .await
+    }
+
+    pub fn undrain(&self, call: &Call, device: Option<u32>) -> Result<()> {
+        let chip = call.peer.chip_to_manage(&self.host, device, "undrain a chip")?;
+        chip.health.set_drained(false);
+        call.peer.audit_admin("undrain", format_args!("device {}", chip.id));
+        Ok(())
+    }
+
+    pub async fn reset(self: &Arc<Self>, call: &Call, request: pb::ResetRequest) -> Result<()> {
+        let chip = call.peer.chip_to_manage(&self.host, request.device, "reset a chip")?;
+        let id = chip.id;
+        let _resetting = chip.health.begin_reset()?;
+        let mut closed = chip.close_when_unused(SETTLING_TIME).await?;
+        if !closed && !request.force {
+            let users = self.users_of(id).await;
+            let message = format!("device {id} has {users}; only a forced reset destroys that");
+            return Err(Reason::DeviceInUse.because(message));
+        }
+        let forced = if request.force { ", forced" } else { "" };
+        call.peer.audit_admin("reset", format_args!("device {id}{forced}"));
+        if !closed {
+            let cause = format!("an admin has reset device {id}, and what was on it has gone");
+            let cause = Reason::DeviceReset.because(cause).with("device", id);
+            let start = Instant::now();
+            // A call that began before the reset may still add something.
+            while !closed && start.elapsed() < EMPTYING_TIME {
+                self.clear_chip(id, &cause);
+                closed = chip.close_when_unused(SETTLING_TIME).await?;
+            }
+        }
+        if !closed {
+            let users = self.users_of(id).await;
+            let message = format!(
+                "device {id} was cleared but cannot close: it still has {users}. Drain it, so that \
+                 it closes when that ends"
+            );
+            return Err(Reason::StillInUse.because(message));
+        }
+        if chip.health.is_drained() { Ok(()) } else { chip.reopen().await }
+    }
+
+    /// Destroys everything on a chip. Leases keep their objects on the other chips.
+    fn clear_chip(&self, device: u32, cause: &Error) {
+        for share in self.shares.on(Some(device)) {
+            share.end(cause);
+            tokio::spawn(share.destroy_name());
+        }
+        let mut on_chip = Vec::new();
+        self.leases.handles.for_each(|handle, entry| {
+            on_chip.extend(entry.object.is_on(device).then_some((handle, entry.owner)));
+        });
+        self.leases.all().iter().for_each(|lease| lease.group.end_work_on(device, cause));
+        for (handle, owner) in on_chip {
+            match owner {
+                Owner::Lease(id) => {
+                    self.leases.find(id).iter().for_each(|it| it.destroy_by_reset(handle, cause))
+                }
+                Owner::User(_) => self.leases.handles.remove(handle, Ending::Reset(cause)),
+            }
+        }
+    }
+
+    /// Each chip has a task of its own, so that a stuck driver call on one chip delays no other.
+    pub fn monitor_chips(self: &Arc<Self>, idle_time: Duration, stuck_time: Duration) {
+        for chip in &self.host.chips {
+            let (admin, chip) = (self.clone(), chip.clone());
+            tokio::spawn(self.leases.stopping.clone().run_until_cancelled_owned(async move {
+                let tell_importers = |cause: &Error| {
+                    admin.shares.on(Some(chip.id)).iter().for_each(|share| share.end(cause));
+                };
+                let threads = chip.watch_threads(stuck_time, || admin.host.workers.ping(chip.id));
+                tokio::join!(threads, chip.monitor(idle_time, tell_importers));
+            }));
+        }
+    }
+}

@@ -1,0 +1,45 @@
+//! What operators use: listings, metrics, drain and reset, the profiler, and trace subscriptions.
+
+mod controls;
+mod gauges;
+mod lifecycle;
+mod process_info;
+mod status;
+mod subscriptions;
+mod usage_report;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use bytes::Bytes;
+use tokio::sync::Semaphore;
+
+use super::lease::Leases;
+use super::share::Shares;
+use crate::device::Host;
+
+pub struct Folders {
+    pub profile_dir: Option<PathBuf>,
+    pub cann_dir: Option<PathBuf>,
+    pub simulator_dir: Bytes,
+}
+
+pub struct Admin {
+    host: Arc<Host>,
+    leases: Arc<Leases>,
+    shares: Arc<Shares>,
+    folders: Folders,
+    /// CANN's profiler covers the whole process, so only one capture can run.
+    profiling: Arc<Semaphore>,
+}
+
+impl Admin {
+    pub fn new(
+        host: Arc<Host>,
+        leases: Arc<Leases>,
+        shares: Arc<Shares>,
+        folders: Folders,
+    ) -> Arc<Self> {
+        Arc::new(Self { host, leases, shares, folders, profiling: Arc::new(Semaphore::new(1)) })
+    }
+}

@@ -1,0 +1,70 @@
+//! What the daemon reports about itself, its chips, and the caller's identity.
+
+use futures_util::future::join_all;
+use npud_proto::v1 as pb;
+
+use super::Admin;
+use crate::broker::access::{Chips, Peer, Right};
+use crate::broker::lease::Call;
+use crate::checkup;
+use crate::error::Result;
+use crate::quota::Resource;
+
+impl Admin {
+    pub async fn list_devices(&self, peer: &Peer) -> Vec<pb::Device> {
+        join_all(peer.usable_chips(&self.host).map(|chip| chip.describe())).await
+    }
+
+    /// This makes no call to the driver.
+    pub fn devices_as_last_seen(&self) -> Vec<pb::Device> {
+        self.host.chips.iter().map(|chip| chip.as_last_seen()).collect()
+    }
+
+    /// Returns one line, for `systemctl status`.
+    pub fn status(&self) -> String {
+        let devices = self.devices_as_last_seen();
+        let serving = devices.iter().filter(|device| device.is_in_service()).count();
+        let mut status = format!("Serving {serving} of {} chips", devices.len());
+        for device in devices.iter().filter(|device| !device.is_in_service()) {
+            status += &format!("; {}: {}", device.id, device.condition());
+        }
+        status
+    }
+
+    pub fn who_am_i(&self, call: &Call) -> pb::WhoAmIResponse {
+        let Call { peer, lease, .. } = call;
+        let process = self.host.check_pid_namespace().ok().and(peer.process.as_ref());
+        pb::WhoAmIResponse {
+            uid: peer.user().uid(),
+            gids: peer.subject.gids.to_vec(),
+            bare_tgid: process.map(|process| process.key().pid),
+            lease: lease.id,
+            may_launch: peer.chips_with(Right::Launch) != Chips::NONE,
+            admin: peer.is_admin(),
+            daemon_uid: rustix::process::geteuid().as_raw(),
+            daemon_bare_tgid: self.host.bare_tgid.as_ref().ok().copied(),
+            daemon_version: env!("CARGO_PKG_VERSION").to_owned(),
+            daemon_start_time: Some(lease.handles.started.into()),
+            daemon_run: lease.handles.first,
+            simulator_dir: self.folders.simulator_dir.clone(),
+            user: peer.user().to_string(),
+            rights: peer.usable_chips(&self.host).map(|chip| peer.rights_on(chip.id)).collect(),
+            quotas: Resource::ALL.map(|resource| peer.quota(resource)).into(),
+        }
+    }
+
+    pub fn diagnose(&self, call: &Call) -> Result<Vec<pb::Finding>> {
+        call.peer.check_admin("diagnose the daemon")?;
+        let host = &self.host;
+        let runtime = checkup::Runtime {
+            simulated: host.acl.is_simulated(),
+            bare_tgid: host.bare_tgid.as_ref().ok().copied(),
+        };
+        let mut findings = vec![
+            checkup::libraries(self.folders.cann_dir.as_deref()),
+            checkup::symbols(host.acl.functions()),
+        ];
+        findings.extend(checkup::environment(runtime));
+        Ok(findings)
+    }
+}

@@ -1,0 +1,31 @@
+//! Turns an address in a request into a place in a buffer that the caller may use.
+
+use npud_proto::v1::{self as pb, address::Base};
+
+use crate::broker::fields::{check_bounds, required};
+use crate::broker::lease::Call;
+use crate::broker::memory::BufferEntry;
+use crate::broker::teams::Member;
+use crate::device::{OpenChip, Place};
+use crate::error::{Because, Error, Reason, Result};
+
+/// Checks `size` bytes at `address`, which is the request's `field`.
+pub fn place(call: &Call, address: Option<pb::Address>, size: u64, field: &str) -> Result<Place> {
+    let pb::Address { base, offset_bytes: offset } = required(address, field)?;
+    let buffer = match base.ok_or_else(|| Error::missing(&format!("{field}.buffer")))? {
+        Base::Buffer(handle) => BufferEntry::reach(call, handle, |it, _| it.buffer.clone())?,
+        Base::Heap(heap) => call.get::<Member>(heap.team)?.team().heap(heap.pe)?,
+    };
+    call.peer.check_use(buffer.chip().id)?;
+    buffer.check_usable()?;
+    check_bounds(field, offset, size, buffer.size)?;
+    Ok(Place { buffer, offset })
+}
+
+pub fn check_same_chip(one: &str, its: &OpenChip, other: &str, others: &OpenChip) -> Result<()> {
+    if its.id == others.id {
+        return Ok(());
+    }
+    let message = format!("{one} is on device {}, but {other} is on device {}", its.id, others.id);
+    Err(Reason::WrongDevice.because(message))
+}

@@ -1,0 +1,101 @@
+//! Signal words: their updates, and the conditions on them.
+
+use std::time::Duration;
+
+use npud_proto::v1 as pb;
+
+use super::place::place;
+use crate::broker::fields::{duration, required};
+use crate::broker::lease::Call;
+use crate::device::{Command, Condition, Place, Quorum, Update, UpdateOp};
+use crate::error::{Because, Error, Reason, Result};
+use crate::limits;
+
+pub const WORD_BYTES: u64 = 4;
+
+fn word(call: &Call, address: Option<pb::Address>) -> Result<Place> {
+    let word @ Place { offset, .. } = place(call, address, WORD_BYTES, "word")?;
+    if !offset.is_multiple_of(WORD_BYTES) {
+        let message = format!("a signal word must be 4-byte aligned, and offset {offset} is not");
+        return Err(Reason::MisalignedWord.because(message).with("offset", offset));
+    }
+    Ok(word)
+}
+
+/// Only the daemon that owns a word can apply its ADDs one at a time, or poll it cheaply.
+fn local_word(call: &Call, address: Option<pb::Address>, act: &str) -> Result<Place> {
+    Some(word(call, address)?).filter(|word| !word.is_remote()).ok_or_else(|| {
+        let message =
+            format!("the word is on another server; send {act} to the daemon that owns its buffer");
+        Reason::RemoteWord.because(message)
+    })
+}
+
+pub fn update(call: &Call, update: Option<pb::SignalUpdate>) -> Result<Update> {
+    let update = required(update, "update")?;
+    let (op, word) = match update.op() {
+        pb::SignalOp::Set => (UpdateOp::Set, word(call, update.word)?),
+        pb::SignalOp::Add => (UpdateOp::Add, local_word(call, update.word, "an ADD")?),
+        _ => return Err(Error::not_one_of("op", update.op, "SIGNAL_OP_SET or SIGNAL_OP_ADD")),
+    };
+    Ok(Update { word, op, value: update.value })
+}
+
+fn condition(call: &Call, stated: pb::Condition, timeout: Option<Duration>) -> Result<Condition> {
+    let comparison = match stated.comparison() {
+        pb::Comparison::Eq => i32::eq,
+        pb::Comparison::Ne => i32::ne,
+        pb::Comparison::Gt => i32::gt,
+        pb::Comparison::Ge => i32::ge,
+        pb::Comparison::Lt => i32::lt,
+        pb::Comparison::Le => i32::le,
+        pb::Comparison::Unspecified => {
+            let allowed = "one of COMPARISON_EQ, NE, GT, GE, LT and LE";
+            return Err(Error::not_one_of("comparison", stated.comparison, allowed));
+        }
+    };
+    let word = local_word(call, stated.word, "a wait")?;
+    Ok(Condition { word, comparison, value: stated.value, timeout })
+}
+
+pub fn wait(call: &Call, request: pb::WaitRequest) -> Result<Command> {
+    let pb::WaitRequest { word, comparison, value, timeout, .. } = request;
+    let timeout = duration(timeout, "timeout")?;
+    let conditions = vec![condition(call, pb::Condition { word, comparison, value }, timeout)?];
+    let _charges = Vec::from_iter(call.peer.charge_wait(timeout)?);
+    Ok(Command::Wait { conditions, quorum: Quorum::Only, _charges })
+}
+
+pub fn wait_many(call: &Call, request: pb::WaitManyRequest) -> Result<Command> {
+    let quorum = match request.quorum() {
+        pb::Quorum::Any => Quorum::Any,
+        pb::Quorum::All => Quorum::All,
+        _ => return Err(Error::not_one_of("quorum", request.quorum, "QUORUM_ANY or QUORUM_ALL")),
+    };
+    wait_on_list(call, request.conditions, quorum, duration(request.timeout, "timeout")?)
+}
+
+pub fn wait_on_list(
+    call: &Call,
+    list: Vec<pb::Condition>,
+    quorum: Quorum,
+    timeout: Option<Duration>,
+) -> Result<Command> {
+    if limits::CONDITIONS.check(list.len())? == 0 {
+        return Err(Error::missing("conditions"));
+    }
+    let (mut conditions, mut _charges) = (Vec::new(), Vec::new());
+    for (index, stated) in list.into_iter().enumerate() {
+        let in_context = |error: Error| error.during(format_args!("condition {index}"));
+        conditions.push(condition(call, stated, timeout).map_err(in_context)?);
+        _charges.extend(call.peer.charge_wait(timeout).map_err(in_context)?);
+    }
+    Ok(Command::Wait { conditions, quorum, _charges })
+}
+
+/// A fetch is a wait that any value satisfies.
+pub fn fetch(call: &Call, address: Option<pb::Address>) -> Result<Command> {
+    let word = local_word(call, address, "a fetch")?;
+    let conditions = vec![Condition { word, comparison: |_, _| true, value: 0, timeout: None }];
+    Ok(Command::Wait { conditions, quorum: Quorum::Only, _charges: Vec::new() })
+}

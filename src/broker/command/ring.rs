@@ -1,0 +1,300 @@
+//! One ring. It passes entries from shared memory to its submission, and writes the reports back.
+//!
+//! The chip's worker reads a busy ring itself, so that a command passes through no other thread. An
+//! async task waits for the doorbell, resolves large entries and backlogs, and ends the ring.
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::task::{Context, Poll, Wake, Waker};
+use std::time::Duration;
+
+use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup, segment};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::Commands;
+use super::streams::StreamEntry;
+use super::submission::Submission;
+use crate::broker::lease::Call;
+use crate::device::{Feed, Workers};
+use crate::error::{Because, Error, Reason, Result};
+
+/// Resolving a longer entry on the worker could delay other leases.
+const WORKER_ENTRY_BYTES: usize = 16 << 10;
+const BYTES_PER_PUMP: usize = 16 << 10;
+/// An entry counts as at least this many bytes, so that one pump takes at most 64 entries.
+const ENTRY_COST: usize = BYTES_PER_PUMP / 64;
+/// A busy worker leaves a backlog of this size to the task, and continues to issue commands.
+const BACKLOG_BYTES: usize = 512;
+/// A stuck worker does not enable the doorbell, so the task must poll for new entries.
+const STUCK_POLL: Duration = Duration::from_millis(100);
+
+#[derive(Clone, Copy, PartialEq)]
+enum Reader {
+    IdleWorker,
+    BusyWorker,
+    Task,
+}
+
+/// A ring that its client has not mapped yet.
+pub struct RingOffer {
+    call: Arc<Call>,
+    stream: u64,
+    channel: Channel,
+    doorbell: Doorbell,
+}
+
+struct Ring {
+    /// This is `None` after the ring has ended.
+    state: Mutex<Option<State>>,
+    workers: Workers,
+    device: u32,
+    /// Whether the worker is polling the ring, or has been asked to.
+    watched: AtomicBool,
+    needs_task: Notify,
+}
+
+struct State {
+    submission: Submission,
+    channel: Channel,
+    /// This wakes the ring itself.
+    waker: Waker,
+    asked_for_doorbell: bool,
+    has_large_entry: bool,
+    /// The task has been notified, and has not yet read all the waiting entries.
+    is_left_to_task: bool,
+    /// The task has held the lock since the last pump, so that pump may have missed a report or an entry.
+    needs_pump: bool,
+    outcome: Option<Result<()>>,
+}
+
+impl Commands {
+    pub fn offer_ring(
+        &self,
+        call: Call,
+        stream: u64,
+        doorbell: Doorbell,
+    ) -> Result<(RingOffer, OwnedFd)> {
+        self.memory.check_shared_memory()?;
+        call.get::<StreamEntry>(stream)?;
+        let file =
+            segment::create("npud-ring", segment::RING_BYTES).map_err(Error::no_shared_memory)?;
+        let channel =
+            Channel::for_daemon(&file, doorbell.clone()).map_err(Error::no_shared_memory)?;
+        Ok((RingOffer { call: Arc::new(call), stream, channel, doorbell }, file))
+    }
+}
+
+impl RingOffer {
+    /// Waits for the client's first doorbell, drops `until_bound`, and serves the ring to its end.
+    pub async fn serve(self, until_bound: impl Send) -> Result<()> {
+        let Self { call, stream, channel, doorbell } = self;
+        if let Wakeup::Closed(_) = call.while_leased(async { Ok(doorbell.wait().await) }).await? {
+            return Ok(());
+        }
+        let device = call.get::<StreamEntry>(stream)?.stream.chip.id;
+        let submission = Submission::bind(call.clone(), stream)?;
+        drop(until_bound);
+        let ring = Arc::new(Ring {
+            state: Mutex::default(),
+            workers: call.lease.group.workers.clone(),
+            device,
+            watched: AtomicBool::new(false),
+            needs_task: Notify::new(),
+        });
+        *ring.state.lock() = Some(State {
+            submission,
+            channel,
+            waker: ring.clone().into(),
+            asked_for_doorbell: false,
+            has_large_entry: false,
+            is_left_to_task: false,
+            needs_pump: false,
+            outcome: None,
+        });
+        let outcome = tokio::select! {
+            outcome = call.while_leased(ring.run_task(&doorbell)) => outcome,
+            error = ring.wait_stuck() => Err(error),
+        };
+        let state = ring.state.lock().take();
+        if let (Some(state), Err(error)) = (state, &outcome) {
+            state.submission.abort(error);
+        }
+        outcome
+    }
+}
+
+impl Ring {
+    /// Returns when the ring has work for a stuck chip. An idle ring survives a stuck chip.
+    async fn wait_stuck(&self) -> Error {
+        loop {
+            let stuck = self.state.try_lock().and_then(|mut state| {
+                let state = state.as_mut()?;
+                state.needs_pump = true;
+                Some(state.submission.stuck())
+            });
+            if let Some(stuck) = stuck {
+                let error = stuck.await;
+                let has_work = |state: &mut State| {
+                    state.needs_pump = true;
+                    state.submission.has_unfinished()
+                        || !matches!(state.channel.next_length(), Ok(None))
+                };
+                if self.state.try_lock().is_some_and(|mut it| it.as_mut().is_some_and(has_work)) {
+                    return error;
+                }
+            }
+            tokio::time::sleep(STUCK_POLL).await;
+        }
+    }
+
+    async fn run_task(self: &Arc<Self>, doorbell: &Doorbell) -> Result<()> {
+        loop {
+            self.wake_by_ref();
+            tokio::select! {
+                rung = doorbell.wait() => if let Wakeup::Closed(_) = rung {
+                    return Err(Error::caller_left());
+                },
+                () = self.needs_task.notified() => {
+                    let has_more = {
+                        let mut state = self.state.lock();
+                        let Some(state) = state.as_mut() else { return Ok(()) };
+                        if let Some(outcome) = state.outcome.clone() {
+                            return outcome;
+                        }
+                        (state.has_large_entry, state.needs_pump) = (false, true);
+                        let moved = state.take_entries(Reader::Task)?;
+                        state.is_left_to_task = moved && state.has_backlog();
+                        state.is_left_to_task
+                    };
+                    if has_more {
+                        self.needs_task.notify_one();
+                        tokio::task::yield_now().await;
+                    }
+                }
+            }
+        }
+    }
+}
+
+impl Wake for Ring {
+    fn wake(self: Arc<Self>) {
+        self.wake_by_ref();
+    }
+
+    fn wake_by_ref(self: &Arc<Self>) {
+        if !self.watched.swap(true, Ordering::SeqCst) {
+            self.workers.watch(self.device, self.clone());
+        }
+    }
+}
+
+impl Feed for Ring {
+    fn pump(&self, is_busy: bool) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let Some(state) = state.as_mut().filter(|state| state.outcome.is_none()) else {
+            return false;
+        };
+        let was_left_to_task = state.is_left_to_task;
+        let moved = state.pump(if is_busy { Reader::BusyWorker } else { Reader::IdleWorker });
+        state.outcome = match &moved {
+            Ok(_) => state.submission.outcome().filter(|_| state.channel.is_flushed()),
+            Err(error) => Some(Err(error.clone())),
+        };
+        if state.outcome.is_some() || (state.is_left_to_task && !was_left_to_task) {
+            self.needs_task.notify_one();
+        }
+        moved.unwrap_or(false)
+    }
+
+    fn release(&self) -> bool {
+        let Some(mut state) = self.state.try_lock() else { return false };
+        let Some(state) = state.as_mut().filter(|state| state.outcome.is_none()) else {
+            return true;
+        };
+        if state.needs_pump {
+            return false;
+        }
+        self.watched.store(false, Ordering::SeqCst);
+        state.asked_for_doorbell = true;
+        // The task wakes the ring when it has finished.
+        let is_quiet = state.is_left_to_task || state.channel.may_sleep();
+        is_quiet || self.watched.swap(true, Ordering::SeqCst)
+    }
+}
+
+impl State {
+    /// Leaves the waker with the submission, so that the worker's next report wakes the ring.
+    fn pump(&mut self, reader: Reader) -> Result<bool> {
+        self.needs_pump = false;
+        if std::mem::take(&mut self.asked_for_doorbell) {
+            self.channel.stay_awake();
+        }
+        let mut context = Context::from_waker(&self.waker);
+        let mut ended = Ok(());
+        while ended.is_ok()
+            && let Poll::Ready(progress) = self.submission.poll_progress(&mut context)
+        {
+            ended = progress;
+        }
+        let mut moved = !self.channel.is_flushed() && self.channel.flush()?;
+        while self.channel.is_flushed() && self.submission.has_report() {
+            self.channel.send(&self.submission.report())?;
+            moved = true;
+        }
+        ended?;
+        Ok((!self.has_large_entry && self.take_entries(reader)?) || moved)
+    }
+
+    fn has_backlog(&self) -> bool {
+        self.channel.unparsed_bytes() >= BACKLOG_BYTES
+    }
+
+    /// Returns whether any bytes arrived.
+    fn take_entries(&mut self, reader: Reader) -> Result<bool> {
+        let (start, mut spent) = (self.channel.position(), 0);
+        while spent < BYTES_PER_PUMP
+            && let Some(length) = self.channel.next_length()?
+        {
+            self.has_large_entry = reader != Reader::Task && length > WORKER_ENTRY_BYTES;
+            if self.has_large_entry || (reader == Reader::BusyWorker && self.has_backlog()) {
+                self.is_left_to_task = true;
+                break;
+            }
+            spent += length.max(ENTRY_COST);
+            match self.channel.receive()? {
+                _ if self.submission.is_half_closed() => {
+                    return Err(corrupt("an entry follows its last"));
+                }
+                Some(ClientMessage::Command(command)) => self.submission.receive(command),
+                Some(ClientMessage::Acknowledge) => self.enqueue()?.acknowledge(),
+                Some(ClientMessage::Cancel) => self.enqueue()?.cancel(),
+                Some(ClientMessage::Close) => self.enqueue()?.half_close(),
+                None => break,
+            }
+        }
+        self.enqueue()?;
+        // Do not sleep while entries that were already copied out are waiting to be submitted.
+        Ok(spent > 0 || self.channel.position() != start)
+    }
+
+    fn enqueue(&mut self) -> Result<&mut Submission> {
+        self.submission.enqueue();
+        if self.submission.has_enqueued_all() {
+            Ok(&mut self.submission)
+        } else {
+            Err(corrupt("it holds more commands than its credits allow"))
+        }
+    }
+}
+
+fn corrupt(problem: impl std::fmt::Display) -> Error {
+    Reason::RingCorrupt.because(format!("the client broke its ring: {problem}"))
+}
+
+impl From<Corrupt> for Error {
+    fn from(problem: Corrupt) -> Self {
+        corrupt(problem)
+    }
+}

@@ -1,0 +1,94 @@
+//! One lease: who holds it, what it owns, and whether it has ended.
+
+use std::collections::{HashMap, HashSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use npud_proto::v1 as pb;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc};
+use tokio::time::Instant;
+
+use super::handles::{Ending, Handles};
+use super::request_ids::RequestIds;
+use crate::broker::access::{Identity, Peer, ProcessKey, Subject};
+use crate::device::SchedulingGroup;
+use crate::error::{Error, Result};
+use crate::limits::LEASE_CALLS;
+use crate::quota::Charge;
+
+/// A call counts once more against its lease's limit for each of these that it carries.
+const BYTES_PER_PERMIT: usize = 64 << 10;
+
+/// A `Hold` call, which keeps its lease alive.
+pub struct Keepalive {
+    pub peer: Arc<Peer>,
+    pub events: mpsc::Sender<Result<pb::HoldResponse>>,
+}
+
+pub struct Lease {
+    pub id: u64,
+    pub(super) subject: Subject,
+    pub identity: Identity,
+    /// The local process that keeps the lease alive, if there is one.
+    pub process: Option<ProcessKey>,
+    /// The address that made the lease, if it was made over TCP.
+    pub address: Option<IpAddr>,
+    pub began: SystemTime,
+    pub group: Arc<SchedulingGroup>,
+    /// The table that all leases share.
+    pub handles: Arc<Handles>,
+    /// This is `None` after the lease has ended, so that nothing is added after the clean-up.
+    pub(super) owned: Mutex<Option<HashSet<u64>>>,
+    /// The handles that a chip's reset has destroyed, with the error for a later use.
+    pub(super) destroyed: Mutex<HashMap<u64, Error>>,
+    /// These limit the unfinished unary commands that block, and those that do not.
+    pub(super) blocking_commands: Arc<Semaphore>,
+    pub(super) posted_commands: Arc<Semaphore>,
+    pub request_ids: Mutex<RequestIds>,
+    /// The responses of the `Hold` call that made the lease. A default lease has none.
+    pub events: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
+    /// A resumable lease takes its next `Hold` call through this.
+    pub(super) resumptions: Option<mpsc::UnboundedSender<Keepalive>>,
+    pub ended: SetOnce<Error>,
+    pub(super) charge: Mutex<Option<Charge>>,
+    /// The number of running calls, and the time at which the last call ended.
+    pub(super) calls: Mutex<(usize, Instant)>,
+}
+
+fn permits_for(bytes: usize) -> u32 {
+    u32::try_from(1 + bytes / BYTES_PER_PERMIT).unwrap_or(u32::MAX)
+}
+
+impl Lease {
+    /// Counts a blocking call that carries `bytes`, until the permit is dropped.
+    pub fn try_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        let count = permits_for(bytes);
+        self.blocking_commands.clone().try_acquire_many_owned(count).map_err(|_| {
+            let room = self.blocking_commands.available_permits().min(count as usize - 1);
+            LEASE_CALLS.passed_by(LEASE_CALLS.most - room + count as usize)
+        })
+    }
+
+    /// A non-blocking caller cannot know how much is unfinished, so it waits for room. It has
+    /// permits of its own, because the `Quiet` after its commands would otherwise be refused.
+    pub async fn wait_for_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        self.posted_commands
+            .clone()
+            .acquire_many_owned(permits_for(bytes))
+            .await
+            .map_err(Error::internal)
+    }
+
+    /// Returns whether the lease owned the handle.
+    pub(super) fn remove(&self, handle: u64, ending: Ending<'_>) -> bool {
+        let was_owned = self.owned.lock().as_mut().is_some_and(|owned| owned.remove(&handle));
+        was_owned.then(|| self.handles.remove(handle, ending)).is_some()
+    }
+
+    pub fn destroy_by_reset(&self, handle: u64, cause: &Error) {
+        self.destroyed.lock().insert(handle, cause.clone());
+        self.remove(handle, Ending::Reset(cause));
+    }
+}

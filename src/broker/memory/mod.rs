@@ -1,0 +1,87 @@
+//! The handles of buffers and of shared host buffers.
+
+mod buffer_entry;
+mod host_buffers;
+
+use std::os::fd::OwnedFd;
+use std::sync::Arc;
+
+use npud_proto::v1 as pb;
+
+pub use buffer_entry::{BufferEntry, Sharing, in_a_set};
+
+use self::host_buffers::HostUsage;
+use super::lease::{Call, Owner};
+use crate::device::{Buffer, BufferKind, Host, HostBuffer};
+use crate::error::{Because, Error, Reason, Result};
+use crate::quota::{Payer, Resource};
+
+pub struct Memory {
+    host: Arc<Host>,
+    shares_host_memory: bool,
+    host_usage: Arc<HostUsage>,
+}
+
+pub fn check_not_empty(size_bytes: u64) -> Result<()> {
+    let error = || Error::invalid("size_bytes", "is 0; a buffer has at least one byte");
+    (size_bytes > 0).then_some(()).ok_or_else(error)
+}
+
+impl Memory {
+    pub fn new(host: Arc<Host>, shares_host_memory: bool) -> Self {
+        Self { host, shares_host_memory, host_usage: Arc::default() }
+    }
+
+    pub async fn allocate(&self, call: &Call, request: pb::AllocateRequest) -> Result<u64> {
+        let pb::AllocateRequest { device, size_bytes, shareable } = request;
+        let chip = call.peer.chip(&self.host, device)?;
+        check_not_empty(size_bytes)?;
+        let buffer =
+            Buffer::allocate_for(&*call.peer, chip.open().await?, size_bytes, shareable).await?;
+        buffer.trace_as(&call.origin);
+        call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))
+    }
+
+    /// Returns the buffer's handle, and the file that its client maps.
+    pub async fn allocate_host(
+        &self,
+        call: &Call,
+        request: pb::AllocateRequest,
+    ) -> Result<(u64, OwnedFd)> {
+        self.check_shared_memory()?;
+        let chip = call.peer.chip(&self.host, request.device)?;
+        check_not_empty(request.size_bytes)?;
+        let pages = request.size_bytes.checked_next_multiple_of(rustix::param::page_size() as u64);
+        let charge = call.peer.charge(Resource::PinnedMemory, pages.unwrap_or(u64::MAX))?;
+        let reservation = self.host_usage.reserve(request.size_bytes)?;
+        let (buffer, file) =
+            HostBuffer::create(chip, reservation.size, Box::new((reservation, charge))).await?;
+        Ok((call.add(|_| buffer)?, file))
+    }
+
+    pub fn check_shared_memory(&self) -> Result<()> {
+        let error = || Reason::NoSharedMemory.because("this daemon shares no host memory");
+        self.shares_host_memory.then_some(()).ok_or_else(error)
+    }
+
+    pub fn free(&self, call: &Call, handle: u64) -> Result<()> {
+        if call.find::<HostBuffer>(handle).is_some() {
+            return call.release::<HostBuffer>(handle).map(drop);
+        }
+        BufferEntry::reach(call, handle, |entry, owner| {
+            match owner {
+            _ if !call.owns(owner) => Err(call.peer.not_the_owner("free a buffer")),
+            Owner::User(_) => Err(in_a_set("evict the set")),
+            Owner::Lease(_) if entry.buffer.kind == BufferKind::Published => Err(Reason::Published.because(
+                "the buffer is a publication; withdraw it, to learn when its importers have left",
+            )),
+            Owner::Lease(_) => Ok(()),
+        }
+        })??;
+        call.release::<BufferEntry>(handle).map(drop)
+    }
+
+    pub fn describe(&self, call: &Call, handle: u64) -> Result<pb::BufferInfo> {
+        BufferEntry::reach(call, handle, |entry, _| entry.info())
+    }
+}

@@ -1,0 +1,150 @@
+//! A resident set's manifest: where each tensor lies, and how to read it.
+
+use std::collections::HashSet;
+
+use npud_proto::dtype_bits;
+use npud_proto::v1 as pb;
+use prost::Message;
+
+use crate::broker::fields::{check_bounds, quoted};
+use crate::error::{Error, Result};
+use crate::limits;
+
+const PAGE_BYTES: usize = 1 << 20;
+
+#[derive(Default)]
+pub struct Manifest {
+    tensors: Vec<pb::Tensor>,
+    encoded_bytes: usize,
+    /// These are needed only while the set is a draft.
+    names: HashSet<String>,
+}
+
+impl Manifest {
+    /// Adds all of `tensors`, or none. `buffer_sizes` are those of the set's buffers.
+    pub fn extend(&mut self, tensors: Vec<pb::Tensor>, buffer_sizes: &[u64]) -> Result<()> {
+        limits::SET_TENSORS.check(self.tensors.len() + tensors.len())?;
+        let encoded_bytes =
+            self.encoded_bytes + tensors.iter().map(Message::encoded_len).sum::<usize>();
+        limits::MANIFEST_BYTES.check(encoded_bytes)?;
+        let mut names = HashSet::with_capacity(tensors.len());
+        for tensor in &tensors {
+            let is_new = !self.names.contains(&tensor.name) && names.insert(tensor.name.clone());
+            let duplicate = || Error::invalid("name", "is in the set already");
+            check(tensor, buffer_sizes)
+                .and_then(|()| is_new.then_some(()).ok_or_else(duplicate))
+                .map_err(|error| error.during(format_args!("tensor {}", quoted(&tensor.name))))?;
+        }
+        self.names.extend(names);
+        self.tensors.extend(tensors);
+        self.encoded_bytes = encoded_bytes;
+        Ok(())
+    }
+
+    pub fn finish(&mut self) {
+        self.names = HashSet::new();
+    }
+
+    pub fn tensor_count(&self) -> usize {
+        self.tensors.len()
+    }
+
+    pub fn page(&self, token: &str, page_size: u32) -> Result<pb::ReadManifestResponse> {
+        let start = if token.is_empty() { Some(0) } else { token.parse().ok() };
+        let (start, rest) = start
+            .and_then(|start: usize| Some((start, self.tensors.get(start..)?)))
+            .ok_or_else(|| {
+                Error::invalid(
+                    "page_token",
+                    format_args!("{} is not one of this set's", quoted(token)),
+                )
+            })?;
+        let most = if page_size == 0 { usize::MAX } else { page_size as usize };
+        let mut bytes = 0;
+        let fits = |tensor: &&pb::Tensor| {
+            bytes += tensor.encoded_len();
+            bytes <= PAGE_BYTES
+        };
+        let tensors: Vec<_> = rest.iter().take(most).take_while(fits).cloned().collect();
+        let next_page_token = if tensors.len() < rest.len() {
+            (start + tensors.len()).to_string()
+        } else {
+            String::new()
+        };
+        Ok(pb::ReadManifestResponse { tensors, next_page_token })
+    }
+}
+
+/// Readers build tensors from these numbers, so no tensor may reach outside its buffer.
+fn check(tensor: &pb::Tensor, buffer_sizes: &[u64]) -> Result<()> {
+    let pb::Tensor {
+        name,
+        buffer_index,
+        offset_bytes: offset,
+        size_bytes: size,
+        dtype,
+        shape,
+        stride,
+        npu_format,
+    } = tensor;
+    if name.is_empty() {
+        return Err(Error::missing("name"));
+    }
+    limits::TENSOR_NAME_BYTES.check(name.len())?;
+    limits::TENSOR_RANK.check(shape.len())?;
+    let bits = dtype_bits(dtype).ok_or_else(|| {
+        let known = npud_proto::DTYPES.map(|(name, _)| name).join(", ");
+        Error::invalid("dtype", format_args!("is {}, not one of {known}", quoted(dtype)))
+    })?;
+    if !stride.is_empty() && stride.len() != shape.len() {
+        return Err(Error::invalid(
+            "stride",
+            format_args!("has {} entries, but `shape` has {}", stride.len(), shape.len()),
+        ));
+    }
+    if let Some(format) = npu_format.filter(|format| *format < 0) {
+        return Err(Error::invalid("npu_format", format_args!("is {format}, which is no format")));
+    }
+    let &limit = buffer_sizes.get(*buffer_index as usize).ok_or_else(|| {
+        Error::invalid(
+            "buffer_index",
+            format_args!("is {buffer_index}, but the set has {} buffers", buffer_sizes.len()),
+        )
+    })?;
+    check_bounds("offset_bytes", *offset, *size, limit)?;
+    match elements_spanned(shape, stride).and_then(|elements| elements.checked_mul(bits)) {
+        Some(bits) if bits.div_ceil(8) <= *size => Ok(()),
+        _ => Err(Error::invalid(
+            "size_bytes",
+            format_args!("is {size}, too few for {dtype} of shape {shape:?}"),
+        )),
+    }
+}
+
+/// Counts from the first element to the last, including the gaps.
+fn elements_spanned(shape: &[u64], stride: &[u64]) -> Option<u64> {
+    if shape.contains(&0) {
+        Some(0)
+    } else if stride.is_empty() {
+        shape.iter().try_fold(1_u64, |count, &length| count.checked_mul(length))
+    } else {
+        shape.iter().zip(stride).try_fold(1_u64, |end, (length, &step)| {
+            end.checked_add((length - 1).checked_mul(step)?)
+        })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spans_count_gaps_broadcasts_scalars_and_empty_tensors() {
+        assert_eq!(elements_spanned(&[], &[]), Some(1));
+        assert_eq!(elements_spanned(&[u64::MAX, 0, u64::MAX], &[]), Some(0));
+        assert_eq!(elements_spanned(&[3, 4], &[]), Some(12));
+        assert_eq!(elements_spanned(&[3, 4], &[8, 1]), Some(20));
+        assert_eq!(elements_spanned(&[3, 4], &[0, 1]), Some(4));
+        assert_eq!(elements_spanned(&[1 << 32, 1 << 32], &[]), None);
+    }
+}

@@ -1,0 +1,207 @@
+//! Attachments. An attachment belongs to its process, and not to a lease or a connection.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use npud_proto::v1::{self as pb, attach_response::Name};
+use scopeguard::ScopeGuard;
+use tokio::sync::watch;
+use tokio::time::Instant;
+
+use super::Shares;
+use super::state::{AttachRequest, Share, not_shareable};
+use crate::broker::access::{Identity, Peer, Process, ProcessKey};
+use crate::broker::fields::duration;
+use crate::broker::lease::{Call, unknown_handle};
+use crate::broker::memory::BufferEntry;
+use crate::device::{Importer, Writer};
+use crate::error::{Because, Error, Reason, Result};
+use crate::quota::{Charge, Payer, Resource};
+use crate::trace::{self, Kind, Origin};
+
+const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
+const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
+
+pub struct Attachment {
+    pub share: Arc<Share>,
+    process: Option<ProcessKey>,
+    caller: Identity,
+    /// The caller is the owner and has attached another process, so it may also detach that process.
+    is_for_another: bool,
+    /// Only a process on another server has an expiry. Dropping the sender ends the watching task.
+    expiry: watch::Sender<Option<Instant>>,
+    /// The chip and the origin for the trace record of the detach.
+    traced: (u32, Origin),
+    _charge: Charge,
+}
+
+impl Shares {
+    pub async fn attach(
+        self: &Arc<Self>,
+        call: &Call,
+        request: pb::AttachRequest,
+    ) -> Result<pb::AttachResponse> {
+        let (buffer, grants, share, is_owner) =
+            BufferEntry::reach(call, request.buffer, |it, owner| {
+                (
+                    Writer::new(it.buffer.clone()),
+                    it.grants.clone(),
+                    self.share_of(it),
+                    call.owns(owner),
+                )
+            })?;
+        let (device, size_bytes) = (buffer.chip().id, buffer.size);
+        call.peer.check_use(device)?;
+        let share = share.ok_or_else(not_shareable)?;
+        buffer.chip().health.check_accepts_work()?;
+        let is_for_another = request.bare_tgid.is_some();
+        if is_for_another && !is_owner {
+            return Err(call.peer.not_the_owner("attach another process"));
+        }
+        let (importer, watched) = self.importer(call, &request)?;
+        let process = watched.as_ref().map(|process| process.key());
+        if share.publication.as_ref().is_some_and(|publication| Some(publication.owner) == process)
+        {
+            let message = "that process published the buffer, and the driver lets no process open its own name";
+            return Err(Reason::OwnPublication.because(message));
+        }
+        let (expiry, renewals) =
+            watch::channel(importer.sdid.map(|_| expiry_after(request.time_limit)).transpose()?);
+        let _charge = call.peer.charge(Resource::Handles, 1)?;
+
+        let (attachment, grants) =
+            (call.lease.handles.next_handle(), (!is_owner).then_some(&*grants));
+        let name =
+            share.attach(call, AttachRequest { attachment, buffer, importer, process, grants })?;
+        let (caller, traced) = (call.peer.identity.clone(), (device, call.origin));
+        let entry = Attachment { share, process, caller, is_for_another, expiry, traced, _charge };
+        self.attachments.insert(attachment, entry);
+        tokio::spawn(self.clone().watch_attachment(attachment, watched, renewals));
+        // A call that fails or is cancelled must leave no attachment.
+        let unconfirmed = scopeguard::guard(attachment, |it| self.end_attachment(it));
+        let name = Some(Name::IpcName(Bytes::copy_from_slice(name.await?.as_bytes())));
+        ScopeGuard::into_inner(unconfirmed);
+
+        let server = importer.sdid.map(|sdid| format!(" of SDID {sdid}")).unwrap_or_default();
+        let (bare_tgid, buffer) = (importer.bare_tgid, request.buffer);
+        call.peer.audit_grant(
+            "attach",
+            format_args!("TGID {bare_tgid}{server} may map buffer {buffer}"),
+        );
+        trace::note(Kind::Ipc, "attach", Some(device), &call.origin, |it| {
+            it.size_bytes = size_bytes
+        });
+        Ok(pb::AttachResponse { attachment, name, bare_tgid, device, offset_bytes: 0, size_bytes })
+    }
+
+    /// Returns the importer to whitelist, and its process if that is on this host.
+    fn importer(
+        &self,
+        call: &Call,
+        request: &pb::AttachRequest,
+    ) -> Result<(Importer, Option<Arc<Process>>)> {
+        if request.sdid.is_none() && request.time_limit.is_some() {
+            let problem = "is only for a process on another server, named with `sdid`";
+            return Err(Error::invalid("time_limit", problem));
+        }
+        let process = match (request.bare_tgid, request.sdid) {
+            (Some(tgid), _) if tgid == 0 || i32::try_from(tgid).is_err() => {
+                return Err(Error::invalid(
+                    "bare_tgid",
+                    format!("is {tgid}, which names no process"),
+                ));
+            }
+            (Some(bare_tgid), sdid @ Some(_)) => return Ok((Importer { bare_tgid, sdid }, None)),
+            (None, Some(_)) => return Err(Error::missing("bare_tgid")),
+            (Some(tgid), None) if tgid == self.host.check_pid_namespace()? => {
+                return Err(Error::invalid("bare_tgid", "is the daemon's own"));
+            }
+            (Some(tgid), None) => Process::pin(tgid, None).ok_or_else(|| {
+                Reason::UnknownProcess
+                    .because(format!("there is no process {tgid}"))
+                    .with("value", tgid)
+            })?,
+            (None, None) => self.local_process(call)?.clone(),
+        };
+        Ok((Importer { bare_tgid: process.key().pid, sdid: None }, Some(process)))
+    }
+
+    pub fn detach(&self, peer: &Peer, attachment: u64) -> Result<()> {
+        self.with_attachment(peer, attachment, |_| ()).map(|()| self.end_attachment(attachment))
+    }
+
+    pub fn renew_attachment(&self, peer: &Peer, request: pb::RenewAttachmentRequest) -> Result<()> {
+        let expiry = expiry_after(request.time_limit)?;
+        let renew =
+            |it: &Attachment| it.process.is_none().then(|| it.expiry.send_replace(Some(expiry)));
+        self.with_attachment(peer, request.attachment, renew)?.map(drop).ok_or_else(|| {
+            Reason::NoTimeLimit
+                .because("the attachment is of a local process, and lasts as long as that does")
+        })
+    }
+
+    /// Returns each attachment's handle, share, process and caller, with the oldest first.
+    pub fn attachments(&self) -> Vec<(u64, Arc<Share>, Option<ProcessKey>, Identity)> {
+        let all = self.attachments.iter();
+        let mut all: Vec<_> =
+            all.map(|it| (*it.key(), it.share.clone(), it.process, it.caller.clone())).collect();
+        all.sort_by_key(|&(handle, ..)| handle);
+        all
+    }
+
+    fn with_attachment<T>(
+        &self,
+        peer: &Peer,
+        handle: u64,
+        act: impl FnOnce(&Attachment) -> T,
+    ) -> Result<T> {
+        let not_found = || unknown_handle("attachment", handle);
+        let attachment = self.attachments.get(&handle).ok_or_else(not_found)?;
+        let is_own = peer.process.as_ref().is_some_and(|it| Some(it.key()) == attachment.process);
+        if is_own || (attachment.is_for_another && attachment.caller == peer.identity) {
+            return Ok(act(&attachment));
+        }
+        drop(attachment);
+        Err(peer.refused("reach another's attachment", not_found()))
+    }
+
+    fn end_attachment(&self, handle: u64) {
+        if let Some((_, Attachment { share, traced, .. })) = self.attachments.remove(&handle) {
+            trace::note(Kind::Ipc, "detach", Some(traced.0), &traced.1, |_| ());
+            share.detach(handle);
+        }
+    }
+
+    /// Ends the attachment when its process ends, when it expires, or when the daemon stops.
+    async fn watch_attachment(
+        self: Arc<Self>,
+        handle: u64,
+        process: Option<Arc<Process>>,
+        mut renewals: watch::Receiver<Option<Instant>>,
+    ) {
+        loop {
+            let expiry = *renewals.borrow_and_update();
+            let over = async {
+                match &process {
+                    Some(process) => process.ended().await,
+                    None => tokio::time::sleep_until(expiry.unwrap_or_else(Instant::now)).await,
+                }
+            };
+            tokio::select! {
+                biased;
+                renewal = renewals.changed() => if renewal.is_err() { return },
+                _ = self.leases.stopping.run_until_cancelled(over) => return self.end_attachment(handle),
+            }
+        }
+    }
+}
+
+fn expiry_after(time_limit: Option<prost_types::Duration>) -> Result<Instant> {
+    let limit = duration(time_limit, "time_limit")?.unwrap_or(DEFAULT_TIME_LIMIT);
+    if limit.is_zero() || limit > LONGEST_TIME_LIMIT {
+        let problem = format!("is {limit:?}; it must be above zero, and an hour at most");
+        return Err(Error::invalid("time_limit", problem));
+    }
+    Ok(Instant::now() + limit)
+}

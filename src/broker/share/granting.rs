@@ -1,0 +1,80 @@
+//! `Grant` and `Revoke`, and what they do to the processes that have attached the memory.
+
+use std::sync::Arc;
+
+use futures_util::future::join_all;
+use npud_proto::v1::{self as pb, Access};
+
+use super::Shares;
+use super::names::Directory;
+use super::state::{Share, not_shareable};
+use crate::broker::access::Grants;
+use crate::broker::lease::{Call, Owner};
+use crate::broker::memory::{BufferEntry, in_a_set};
+use crate::error::Result;
+
+/// A buffer or a set, with all the memory that its grants give access to.
+pub struct GrantTarget<'a> {
+    /// The kind and the handle, for the audit log.
+    pub named: (&'static str, u64),
+    pub grants: Arc<Grants>,
+    pub shares: Vec<Arc<Share>>,
+    /// A new grant may satisfy a look-up that is waiting in this directory.
+    pub names: &'a Directory,
+}
+
+impl Shares {
+    pub fn grant_target(&self, call: &Call, handle: u64) -> Result<GrantTarget<'_>> {
+        BufferEntry::reach(call, handle, |entry, owner| match owner {
+            _ if !call.owns(owner) => Err(call.peer.not_the_owner("change a buffer's grants")),
+            Owner::User(_) => Err(in_a_set("change the set's grants")),
+            Owner::Lease(_) => Ok(GrantTarget {
+                named: ("buffer", handle),
+                grants: entry.grants.clone(),
+                shares: Vec::from_iter(self.share_of(entry)),
+                names: &self.publication_names,
+            }),
+        })?
+    }
+}
+
+impl GrantTarget<'_> {
+    pub async fn grant(self, call: &Call, grant: pb::Grant) -> Result<pb::GrantResponse> {
+        if self.shares.is_empty() && grant.access() == Access::Attach {
+            return Err(not_shareable());
+        }
+        self.grants.add(grant)?;
+        call.peer.audit_grants(self.named, &[grant]);
+        self.names.announce_change();
+        // The grant may have replaced a wider one.
+        enforce(&self.grants, &self.shares).await?;
+        Ok(pb::GrantResponse { publication_ended: self.is_ended_publication() })
+    }
+
+    pub async fn revoke(
+        self,
+        call: &Call,
+        grantee: Option<pb::Grantee>,
+        destroy_name: bool,
+    ) -> Result<pb::RevokeResponse> {
+        if grantee.is_some() || !destroy_name {
+            self.grants.remove(grantee)?;
+        }
+        call.peer.audit_revoke(self.named, grantee);
+        if destroy_name {
+            self.shares.iter().for_each(|share| share.require_new_name());
+        }
+        enforce(&self.grants, &self.shares).await?;
+        Ok(pb::RevokeResponse { publication_ended: self.is_ended_publication() })
+    }
+
+    fn is_ended_publication(&self) -> bool {
+        self.shares.iter().any(|share| share.publication.is_some() && share.is_closed())
+    }
+}
+
+/// Takes access away from the processes that were whitelisted through grants that no longer exist.
+pub async fn enforce(grants: &Grants, shares: &[Arc<Share>]) -> Result<()> {
+    let destructions: Vec<_> = shares.iter().filter_map(|share| share.enforce(grants)).collect();
+    join_all(destructions).await.into_iter().collect()
+}

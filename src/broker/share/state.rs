@@ -1,0 +1,240 @@
+//! The importers of one shareable buffer: who has been whitelisted, and who is attached now.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Weak};
+
+use futures_util::FutureExt;
+use futures_util::future::BoxFuture;
+use npud_acl::{IpcName, unmaps_importers};
+use npud_proto::v1::{self as pb, Access};
+use parking_lot::Mutex;
+use tokio::sync::Notify;
+
+use super::relay::{Publication, owner_gone};
+use crate::broker::access::{Grantee, Grants, ProcessKey, Subject};
+use crate::broker::lease::{Call, Ending, NoticeBoard};
+use crate::broker::memory::{BufferEntry, Sharing};
+use crate::device::{Buffer, Importer, Writer};
+use crate::error::{Because, Error, Reason, Result};
+use crate::limits;
+
+pub struct Share {
+    pub handle: u64,
+    /// The handle and the attachments hold the memory. The share itself does not.
+    buffer: Weak<Buffer>,
+    /// This is present if a client owns the memory and its name. Otherwise the daemon owns them.
+    pub publication: Option<Publication>,
+    notices: Arc<NoticeBoard>,
+    /// Driver calls are queued under this lock, so they happen in the same order as its changes.
+    state: Mutex<State>,
+    detached: Notify,
+}
+
+#[derive(Default)]
+struct State {
+    attached: HashMap<u64, Attached>,
+    /// The processes, with their leases, that a grant has put on the whitelist of the present name.
+    /// The driver cannot take a process off a whitelist, so detaching does not remove an entry.
+    whitelisted: HashMap<(ProcessKey, u64), Subject>,
+    /// Dead processes are removed from `whitelisted` when it has grown to this size.
+    prune_at: usize,
+    /// The name must be destroyed, and the driver has not confirmed that yet.
+    must_destroy_name: bool,
+    /// Once this is set, every later attach fails with it.
+    closed: Option<Error>,
+    /// The number of evictions that are waiting for the importers to detach.
+    evictions: usize,
+}
+
+struct Attached {
+    /// This is `None` for a process on another server.
+    process: Option<ProcessKey>,
+    /// This is `None` after the driver has unmapped the importer.
+    buffer: Option<Writer>,
+}
+
+pub struct AttachRequest<'a> {
+    pub attachment: u64,
+    pub buffer: Writer,
+    pub importer: Importer,
+    pub process: Option<ProcessKey>,
+    /// The grants that must allow the attach. The owner needs none.
+    pub grants: Option<&'a Grants>,
+}
+
+pub fn not_shareable() -> Error {
+    Reason::NotShareable.because("the buffer was not allocated with `shareable`")
+}
+
+impl Share {
+    pub fn new(
+        entry: &BufferEntry,
+        notices: Arc<NoticeBoard>,
+        publication: Option<Publication>,
+    ) -> Arc<Self> {
+        let (buffer, (state, detached)) = (Arc::downgrade(&entry.buffer), Default::default());
+        Arc::new(Self { handle: entry.handle, buffer, publication, notices, state, detached })
+    }
+
+    /// Records an attachment, which holds the memory from now on. The future returns the IPC name
+    /// after the importer has been whitelisted.
+    pub fn attach(
+        &self,
+        call: &Call,
+        request: AttachRequest<'_>,
+    ) -> Result<BoxFuture<'static, Result<IpcName>>> {
+        let AttachRequest { attachment, buffer, importer, process, grants } = request;
+        let mut state = self.state.lock();
+        if grants.is_some_and(|grants| !grants.allow(call.grantee(), Access::Attach)) {
+            let message = "the buffer was granted for use in commands, not for attaching";
+            return Err(call.peer.refused("attach", Reason::NotGranted.because(message)));
+        }
+        state.closed.clone().map_or(Ok(()), Err)?;
+        if state.evictions > 0 {
+            return Err(Reason::Evicting.because("the buffer's set is being evicted"));
+        }
+        limits::ATTACHMENTS.check(state.attached.len() + 1)?;
+        if let (Some(process), Some(_)) = (process, grants) {
+            if state.whitelisted.len() >= state.prune_at {
+                state.whitelisted.retain(|(process, _), _| process.is_alive());
+                state.prune_at = 2 * state.whitelisted.len() + 64;
+            }
+            state.whitelisted.insert((process, call.lease.id), call.peer.subject.clone());
+        }
+        let name = match &self.publication {
+            Some(publication) => publication.whitelist(importer).boxed(),
+            None => buffer.whitelist(importer).boxed(),
+        };
+        state.attached.insert(attachment, Attached { process, buffer: Some(buffer) });
+        Ok(name)
+    }
+
+    pub fn detach(&self, attachment: u64) {
+        self.state.lock().attached.remove(&attachment);
+        self.notices.remove(attachment);
+        self.detached.notify_waiters();
+    }
+
+    /// Takes access away from all importers, if a live process is whitelisted that `grants` no
+    /// longer allow. The future ends when the daemon's name has been destroyed.
+    pub fn enforce(
+        self: &Arc<Self>,
+        grants: &Grants,
+    ) -> Option<impl Future<Output = Result<()>> + use<>> {
+        let mut state = self.state.lock();
+        let has_lost_access = |(&(process, lease), subject): (&(ProcessKey, u64), &Subject)| {
+            !grants.allow(Grantee { lease, subject }, Access::Attach) && process.is_alive()
+        };
+        if !state.must_destroy_name && !state.whitelisted.iter().any(has_lost_access) {
+            return None;
+        }
+        state.whitelisted.clear();
+        let cause = Reason::Revoked
+            .because("the owner revoked access, which destroys the buffer's IPC name");
+        if self.publication.is_some() {
+            // Destroying the name also unmaps the daemon, so the publication ends.
+            self.close(&mut state, &cause);
+            return None;
+        }
+        self.tell_importers(&state, &cause);
+        state.must_destroy_name = true;
+        let (share, destruction) = (self.clone(), self.buffer()?.destroy_name());
+        Some(
+            async move { destruction.await.map(|()| share.state.lock().must_destroy_name = false) },
+        )
+    }
+
+    /// Makes the next [`enforce`](Self::enforce) take access away from all importers.
+    pub fn require_new_name(&self) {
+        self.state.lock().must_destroy_name = true;
+    }
+
+    /// Refuses all later attaches. The present importers may stay.
+    pub fn refuse_attaches(&self, cause: Error) {
+        self.state.lock().closed.get_or_insert(cause);
+    }
+
+    /// Refuses attaches until the guard is dropped.
+    pub fn begin_eviction(self: &Arc<Self>) -> impl Drop + use<> {
+        self.state.lock().evictions += 1;
+        scopeguard::guard(self.clone(), |share| share.state.lock().evictions -= 1)
+    }
+
+    /// Ends the share for everyone. The importers are told, and commands on the buffer fail.
+    pub fn end(&self, cause: &Error) {
+        self.close(&mut self.state.lock(), cause);
+    }
+
+    /// Destroys the name while importers may still use it. Call [`end`](Self::end) first. On chips
+    /// where this unmaps the importers, they no longer hold the memory.
+    pub fn destroy_name(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+        let destroy =
+            |it: Arc<Buffer>| (it.destroy_name(), unmaps_importers(&it.chip().facts.soc_name));
+        let (share, destruction) = (self.clone(), self.buffer().map(destroy));
+        async move {
+            let Some((destruction, unmaps)) = destruction else { return Ok(()) };
+            destruction.await?;
+            if unmaps {
+                share.state.lock().attached.values_mut().for_each(|it| it.buffer = None);
+            }
+            Ok(())
+        }
+    }
+
+    pub fn buffer(&self) -> Option<Arc<Buffer>> {
+        self.buffer.upgrade()
+    }
+
+    /// Returns the buffer, if that attachment still holds it.
+    pub fn held_by(&self, attachment: u64) -> Option<Arc<Buffer>> {
+        self.state.lock().attached.get(&attachment)?.buffer.as_deref().cloned()
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.state.lock().closed.is_some()
+    }
+
+    pub fn is_being_evicted(&self) -> bool {
+        self.state.lock().evictions > 0
+    }
+
+    pub async fn all_detached(&self) {
+        loop {
+            let detached = self.detached.notified();
+            if self.state.lock().attached.is_empty() {
+                return;
+            }
+            detached.await;
+        }
+    }
+
+    /// Returns each attachment's process. For a process on another server, it returns the handle.
+    pub fn importers(&self) -> Vec<std::result::Result<ProcessKey, u64>> {
+        self.state.lock().attached.iter().map(|(handle, it)| it.process.ok_or(*handle)).collect()
+    }
+
+    fn close(&self, state: &mut State, cause: &Error) {
+        state.closed = Some(cause.clone());
+        self.buffer().inspect(|buffer| buffer.mark_lost(cause.clone()));
+        self.tell_importers(state, cause);
+    }
+
+    fn tell_importers(&self, state: &State, cause: &Error) {
+        for (&attachment, attached) in &state.attached {
+            let notice = pb::Notice { buffer: self.handle, attachment, cause: Some(cause.into()) };
+            attached.process.inspect(|&process| self.notices.post(process, notice));
+        }
+    }
+}
+
+impl Sharing for Share {
+    /// The daemon's own memory stays with its importers. A publication ends with its owner's lease.
+    fn on_handle_end(&self, ending: Ending<'_>) {
+        if let (Some(publication), Ending::Abandoned | Ending::Reset(_)) =
+            (&self.publication, ending)
+        {
+            publication.release_name();
+            self.end(&owner_gone());
+        }
+    }
+}

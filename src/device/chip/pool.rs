@@ -1,0 +1,107 @@
+//! Lends out a chip's CANN streams. A healthy stream returns to the pool, and a failed one is destroyed.
+
+use std::ops::{Deref, DerefMut};
+use std::sync::Arc;
+
+use npud_acl::StreamConfig;
+use parking_lot::Mutex;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
+
+use super::cann_stream::CannStream;
+use super::state::OpenChip;
+use super::threads;
+use crate::error::Result;
+
+const MOST_IDLE_STREAMS: usize = 32;
+
+/// A share of a chip's hardware streams, which is returned together with the stream.
+pub type Slot = Arc<OwnedSemaphorePermit>;
+
+/// A stream that is in use. Dropping it is quick on any thread. If it may have unfinished work,
+/// call [`discard`](Self::discard) instead.
+pub struct PooledStream {
+    stream: Option<CannStream>,
+    pub chip: Arc<OpenChip>,
+    /// A stream stays in the compute group that was selected when it was made.
+    group: Option<u32>,
+    _slots: Vec<Slot>,
+}
+
+impl PooledStream {
+    pub async fn take(chip: Arc<OpenChip>, config: StreamConfig, slots: Vec<Slot>) -> Result<Self> {
+        let (stream, group) = {
+            let mut idle = chip.resources.idle_streams.lock();
+            (idle.pop_if(|_| config == StreamConfig::default()), *chip.selected_group.lock())
+        };
+        if stream.is_some() {
+            return Ok(Self { stream, chip, group, _slots: slots });
+        }
+        let creation = chip.on_side_thread(move |chip| {
+            let group = *chip.selected_group.lock();
+            let stream = Some(CannStream::new(chip.root().device(), config)?);
+            Ok(Self { stream, chip, group, _slots: slots })
+        });
+        creation.await
+    }
+
+    /// Stops the queued work, destroys the stream and its context, and only then drops `in_use`,
+    /// which holds the memory of that work. The future ends after that.
+    ///
+    /// This runs on a thread of its own. An abort can take a minute, and on a chip that cannot
+    /// abort it takes as long as the kernel.
+    pub fn discard<T: Send + 'static>(mut self, in_use: T) -> impl Future<Output = ()> + use<T> {
+        let ((done, discarded), chip) = (oneshot::channel::<()>(), self.chip.clone());
+        let teardown = move || {
+            let device = self.chip.id;
+            if self.stop(device) {
+                drop((self.stream.take(), in_use, self, done));
+            } else {
+                tracing::error!(
+                    device,
+                    "a stream would not stop; its memory stays until the daemon exits"
+                );
+                std::mem::forget((in_use, self, done));
+            }
+        };
+        // A thread that cannot start drops its closure, so the teardown waits in a shared slot.
+        let teardown = Arc::new(Mutex::new(Some(teardown)));
+        let run = move || {
+            teardown.lock().take().into_iter().for_each(|teardown| teardown());
+            npud_acl::leave_context();
+        };
+        if threads::spawn(chip.id, "abort", run.clone()).is_err() {
+            chip.side.post(run);
+        }
+        async move { discarded.await.unwrap_or_default() }
+    }
+}
+
+impl Deref for PooledStream {
+    type Target = CannStream;
+
+    fn deref(&self) -> &CannStream {
+        self.stream.as_ref().expect("only the teardown takes the stream")
+    }
+}
+
+impl DerefMut for PooledStream {
+    fn deref_mut(&mut self) -> &mut CannStream {
+        self.stream.as_mut().expect("only the teardown takes the stream")
+    }
+}
+
+impl Drop for PooledStream {
+    fn drop(&mut self) {
+        let Some(stream) = self.stream.take() else { return };
+        let mut idle = self.chip.resources.idle_streams.lock();
+        if stream.config == StreamConfig::default()
+            && self.group == *self.chip.selected_group.lock()
+            && idle.len() < MOST_IDLE_STREAMS
+        {
+            idle.push(stream);
+        } else {
+            let in_order = (stream, self.chip.clone());
+            self.chip.side.post(move || drop(in_order));
+        }
+    }
+}

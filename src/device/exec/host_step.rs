@@ -1,0 +1,214 @@
+//! Steps that happen outside a lane's own device queue, while the lane waits for them.
+//!
+//! Each step is a future that the worker polls. A step that changes memory is a single bounded
+//! piece of work, because a lane that fails must still wait for the step to end.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt, TryFutureExt};
+use npud_proto::v1::Satisfied;
+use tokio::sync::oneshot;
+use tokio::time::Instant;
+
+use super::inbox::{Message, SchedulingGroup};
+use super::job::DedupGuard;
+use super::queue::DeviceQueue;
+use crate::device::chip::OpenChip;
+use crate::device::command::*;
+use crate::device::memory::Buffer;
+use crate::error::{Code, Result};
+
+type Group = Arc<SchedulingGroup>;
+
+pub struct HostStep {
+    pub future: BoxFuture<'static, Result<Resumed>>,
+    /// The step changes nothing, so it can be dropped at any moment.
+    pub only_waits: bool,
+    pub deadline: Option<Instant>,
+}
+
+/// What the lane does after a host step.
+pub enum Resumed {
+    /// The job is complete.
+    Finish(Output),
+    /// The job continues from its cursor. The variants below also give it what it waited for.
+    Continue,
+    WithQueue(Box<DeviceQueue>),
+    WithWorkspace(Arc<Buffer>),
+    WithDedupGuard(DedupGuard),
+}
+
+impl HostStep {
+    fn working(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
+        Self { future: Box::pin(future), only_waits: false, deadline: None }
+    }
+
+    pub fn waiting(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
+        Self { only_waits: true, ..Self::working(future) }
+    }
+
+    /// The step's output completes the job.
+    pub fn finishing(outcome: impl Future<Output = Result<Output>> + Send + 'static) -> Self {
+        Self::working(outcome.map_ok(Resumed::Finish))
+    }
+
+    pub fn continuing<T>(outcome: impl Future<Output = Result<T>> + Send + 'static) -> Self {
+        Self::working(outcome.map_ok(|_| Resumed::Continue))
+    }
+}
+
+/// Waits for the request's other attempts. If one of them reached the word, the job has its outcome.
+pub fn lock_dedup_slot(slot: DedupSlot) -> HostStep {
+    HostStep::waiting(slot.lock_owned().map(|guard| match guard.clone() {
+        Some(outcome) => outcome.map(|()| Resumed::Finish(Output::Nothing)),
+        None => Ok(Resumed::WithDedupGuard(guard)),
+    }))
+}
+
+pub fn signal(update: &Update, dedup: Option<DedupGuard>, group: &Group) -> HostStep {
+    if update.word.is_remote() {
+        let value = Bytes::copy_from_slice(&update.value.to_le_bytes());
+        return HostStep::finishing(write(update.word.clone(), value, group.clone()).inspect(
+            |outcome| {
+                dedup.into_iter().for_each(|mut slot| {
+                    *slot = Some(outcome.as_ref().map(drop).map_err(Clone::clone))
+                });
+            },
+        ));
+    }
+    let ((reply, outcome), chip) = (oneshot::channel(), update.word.chip());
+    group.workers.send(chip.id, Message::Update(update.clone(), dedup, reply));
+    HostStep::finishing(
+        chip.health.unless_stuck(async { outcome.await?.map(|()| Output::Nothing) }),
+    )
+}
+
+/// Each condition is checked by the worker of its word's chip.
+pub fn wait(conditions: &[Condition], quorum: Quorum, group: &Group) -> HostStep {
+    let start = |(index, condition): (u32, &Condition)| {
+        let ((reply, value), chip) = (oneshot::channel(), condition.word.chip());
+        group.workers.send(chip.id, Message::Wait(condition.clone(), reply));
+        chip.health.unless_stuck(async move { Ok(Satisfied { index, value: value.await?? }) })
+    };
+    let mut outcomes: FuturesUnordered<_> = (0..).zip(conditions).map(start).collect();
+    HostStep::waiting(async move {
+        let (mut satisfied, mut first_error) = (Vec::new(), None);
+        while let Some(outcome) = outcomes.next().await {
+            match (outcome, quorum) {
+                (Ok(word), Quorum::Only) => return Ok(Resumed::Finish(Output::Word(word.value))),
+                (Ok(word), Quorum::Any) => {
+                    satisfied.push(word);
+                    let already_ended = std::iter::from_fn(|| outcomes.next().now_or_never()?);
+                    satisfied.extend(already_ended.flatten());
+                    break;
+                }
+                (Ok(word), _) => satisfied.push(word),
+                (Err(error), Quorum::Whichever) if error.code() == Code::DeadlineExceeded => {}
+                // Another condition may still be satisfied.
+                (Err(error), Quorum::Any | Quorum::Whichever) => {
+                    first_error = first_error.or(Some(error))
+                }
+                (Err(error), _) => return Err(error),
+            }
+        }
+        satisfied.sort_by_key(|word| word.index);
+        let error = first_error.filter(|_| satisfied.is_empty());
+        error.map_or(Ok(Resumed::Finish(Output::Words(satisfied))), Err)
+    })
+}
+
+pub fn wait_for(
+    until: impl Future<Output = Result<()>> + Send + 'static,
+    timeout: Option<Duration>,
+) -> HostStep {
+    let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
+    HostStep { deadline, ..HostStep::waiting(until.map_ok(|()| Resumed::Finish(Output::Nothing))) }
+}
+
+pub fn enable_peer_access(one: &Arc<OpenChip>, other: Arc<OpenChip>) -> HostStep {
+    HostStep::continuing(one.on_side_thread(move |one| {
+        one.shared.links.link((one.id, other.id), one.root(), other.root());
+        Ok(())
+    }))
+}
+
+/// `writes` are all for one other chip, or are a single write for another server.
+pub fn write_elsewhere(writes: &[(Place, Bytes)], group: &Group) -> HostStep {
+    match writes {
+        [(dst, data)] => HostStep::continuing(write(dst.clone(), data.clone(), group.clone())),
+        _ => HostStep::continuing(
+            group.run(Command::Put(Put { writes: writes.into(), ..Put::default() })),
+        ),
+    }
+}
+
+/// Copies one piece whose device memory this lane's queue cannot reach from the host.
+pub fn copy_host(piece: HostCopy, group: &Group) -> HostStep {
+    if !piece.device.is_remote() {
+        return HostStep::continuing(group.run(Command::HostCopy(piece)));
+    }
+    let (HostCopy { device, host, range, to_host }, group) = (piece, group.clone());
+    HostStep::continuing(async move {
+        if !to_host {
+            return write(device, host.read(range)?.into(), group).await.map(drop);
+        }
+        Ok(host.write(range.start, &read(device, range.len(), group).await?.into_data())?)
+    })
+}
+
+pub fn fill_piece(dst: Place, size: u64, value: u8, group: &Group) -> HostStep {
+    if !dst.is_remote() {
+        return HostStep::continuing(dst.buffer.fill_on_side_thread(dst.offset, size, value));
+    }
+    let group = group.clone();
+    HostStep::continuing(async move {
+        let src = bounce_buffer(&dst, size).await?;
+        src.buffer.fill_on_side_thread(0, size, value).await?;
+        copy(vec![Transfer { dst, src, size }], &group).await
+    })
+}
+
+/// Copies between two chips that have no peer access.
+pub fn copy_through_host(dst: Place, src: Place, size: usize, group: Group) -> HostStep {
+    HostStep::continuing(async move {
+        write(dst, read(src, size, group.clone()).await?.into_data(), group).await
+    })
+}
+
+/// Runs the transfers on the chip of their source.
+pub fn copy(
+    transfers: Vec<Transfer>,
+    group: &Group,
+) -> impl Future<Output = Result<Output>> + use<> {
+    group.run(Command::Put(Put { transfers, ..Put::default() }))
+}
+
+/// Only a device copy reaches another server's memory, so host data passes through the chip.
+async fn bounce_buffer(beside: &Place, size: u64) -> Result<Place> {
+    Ok(Place { buffer: Buffer::allocate(beside.chip().clone(), size, false).await?, offset: 0 })
+}
+
+/// Writes to a buffer on any chip or server.
+pub async fn write(dst: Place, data: Bytes, group: Group) -> Result<Output> {
+    if !dst.is_remote() {
+        return group.run(Command::Write { dst, data }).await;
+    }
+    let size = data.len() as u64;
+    let src = bounce_buffer(&dst, size).await?;
+    group.run(Command::Write { dst: src.clone(), data }).await?;
+    copy(vec![Transfer { dst, src, size }], &group).await
+}
+
+/// Reads from a buffer on any chip or server.
+pub async fn read(mut src: Place, size: usize, group: Group) -> Result<Output> {
+    if src.is_remote() {
+        let dst = bounce_buffer(&src, size as u64).await?;
+        copy(vec![Transfer { dst: dst.clone(), src, size: size as u64 }], &group).await?;
+        src = dst;
+    }
+    group.run(Command::Read { src, size }).await
+}

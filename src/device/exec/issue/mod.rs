@@ -1,0 +1,167 @@
+//! Turns the command at the head of a lane into device tasks, one short step at a time.
+
+mod host_data;
+mod launch;
+mod put;
+
+use std::sync::Arc;
+
+use npud_acl::Marker;
+use npud_proto::v1::MarkKind;
+
+use super::host_step::{self, HostStep};
+use super::inbox::SchedulingGroup;
+use super::job::Cursor;
+use super::queue::{DeviceQueue, Needs};
+use crate::device::chip::OpenChip;
+use crate::device::command::{Command, Output, Place, WaitEvent};
+use crate::device::memory::{Buffer, FILL_PIECE, new_timestamp};
+use crate::error::{Error, Result};
+
+/// On a 910B, the thread that queues a fill first fills host memory of the same size.
+const QUEUED_FILL_BYTES: u64 = 256 << 10;
+const COPY_PIECE: usize = 16 << 20;
+const STAGED_PIECE: usize = 1 << 20;
+
+pub enum Step {
+    /// A piece was issued, and more may follow.
+    Advanced,
+    /// The command is complete when the queue's newest task is.
+    Issued,
+    /// The command is complete.
+    Finished(Output),
+    /// The device has to make progress first.
+    Blocked,
+    NeedsQueue(Needs),
+    Host(HostStep),
+}
+
+pub struct Issuer<'a> {
+    pub chip: &'a Arc<OpenChip>,
+    pub group: &'a Arc<SchedulingGroup>,
+    pub queue: Option<&'a mut DeviceQueue>,
+    pub cursor: &'a mut Cursor,
+    /// A lane's launches run one after another, so they share one workspace.
+    pub workspace: &'a mut Option<Arc<Buffer>>,
+}
+
+impl Issuer<'_> {
+    /// Each step first waits for what it needs, and has no effect until then.
+    pub fn step(&mut self, command: &Command) -> Result<Step> {
+        match command {
+            Command::Launch(launch) => self.launch(launch),
+            Command::Write { dst, data } => self.write(dst, data),
+            Command::Read { src, size } => self.read(src, *size),
+            Command::HostCopy(copy) => self.copy_host(copy),
+            Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
+            Command::Put(put) => self.put(put),
+            Command::Mark { kind, id, .. } => self.mark(*kind, *id),
+            Command::Reduce(word) => {
+                let addend = self.chip.resources.addend.get();
+                let addend = addend.ok_or_else(|| Error::internal("a reduce has no addend"))?;
+                let (word, addend) = (word.range(0, 4)?, addend.range(0, 4)?);
+                self.last_task(|stream| stream.add_i32(word, addend))
+            }
+            Command::Wait { conditions, quorum, .. } => {
+                self.host_step(|this| host_step::wait(conditions, *quorum, this.group))
+            }
+            Command::Barrier(arrive) => self.host_step(|_| host_step::wait_for(arrive(), None)),
+            Command::RecordEvent(_) => self.record_time(Needs::Nothing, Step::Issued),
+            Command::WaitEvent(WaitEvent { event, timeout, .. }) => self.host_step(|this| {
+                host_step::wait_for(event.clone().wait(this.cursor.awaited_recording), *timeout)
+            }),
+            Command::Synchronize => Ok(self.all_issued()),
+            Command::Refused(error) => Err(error.clone()),
+        }
+    }
+
+    fn is_idle(&self) -> bool {
+        self.queue.as_ref().is_none_or(|queue| queue.is_idle())
+    }
+
+    fn all_issued(&self) -> Step {
+        if self.is_idle() { Step::Finished(Output::Nothing) } else { Step::Issued }
+    }
+
+    /// Whether this chip's queue can copy between `place` and the host.
+    fn reaches_from_host(&self, place: &Place) -> bool {
+        place.chip().id == self.chip.id && !place.is_remote()
+    }
+
+    /// A host step starts only after the lane's earlier tasks have completed.
+    fn host_step(&mut self, start: impl FnOnce(&mut Self) -> HostStep) -> Result<Step> {
+        Ok(if self.is_idle() { Step::Host(start(self)) } else { Step::Blocked })
+    }
+
+    /// Calls `task` if the queue has room and the memory that it `needs`. `task` returns whether it
+    /// was queued, and `done` is then the result.
+    #[inline]
+    fn on_queue(
+        &mut self,
+        needs: Needs,
+        done: Step,
+        task: impl FnOnce(&mut DeviceQueue, &mut Cursor) -> Result<bool>,
+    ) -> Result<Step> {
+        Ok(match &mut self.queue {
+            Some(queue) if queue.has(needs) => {
+                match queue.has_room() && task(queue, self.cursor)? {
+                    true => done,
+                    false => Step::Blocked,
+                }
+            }
+            Some(queue) if !queue.is_idle() => Step::Blocked,
+            _ => Step::NeedsQueue(needs),
+        })
+    }
+
+    /// Queues the command's last task, which uses only device memory.
+    fn last_task(
+        &mut self,
+        task: impl FnOnce(&mut npud_acl::Stream) -> npud_acl::Result<()>,
+    ) -> Result<Step> {
+        self.on_queue(Needs::Nothing, Step::Issued, |queue, _| queue.push(task).map(|()| true))
+    }
+
+    fn record_time(&mut self, needs: Needs, done: Step) -> Result<Step> {
+        let chip = self.chip;
+        self.on_queue(needs, done, |queue, cursor| {
+            let timestamp = new_timestamp(chip)?;
+            cursor.timestamps.push(timestamp.clone());
+            queue.record(&timestamp).map(|()| true)
+        })
+    }
+
+    fn mark(&mut self, kind: MarkKind, id: u64) -> Result<Step> {
+        let marker = match kind {
+            MarkKind::RangeStart => Marker::Start,
+            MarkKind::RangeEnd => Marker::End,
+            MarkKind::Instant | MarkKind::Unspecified => Marker::Instant,
+        };
+        // Subscribers still get the marker if this CANN's profiler takes none.
+        self.last_task(|stream| {
+            stream.mark(id, marker).or_else(|it| it.is_unsupported().then_some(()).ok_or(it))
+        })
+    }
+
+    fn fill(&mut self, dst: &Place, size: u64, value: u8) -> Result<Step> {
+        let done = self.cursor.bytes;
+        if done == size {
+            return Ok(self.all_issued());
+        }
+        let range = dst.range(0, size)?;
+        if size <= QUEUED_FILL_BYTES && self.reaches_from_host(dst) {
+            return self.last_task(|stream| stream.fill(range, value));
+        }
+        self.host_step(|this| {
+            let piece =
+                (size - done).min(if dst.is_remote() { COPY_PIECE as u64 } else { FILL_PIECE });
+            this.cursor.bytes += piece;
+            host_step::fill_piece(dst.advanced(done), piece, value, this.group)
+        })
+    }
+}
+
+/// Returns the size of the next piece of `left` bytes.
+fn piece(left: u64, most: usize) -> usize {
+    usize::try_from(left).unwrap_or(usize::MAX).min(most)
+}
