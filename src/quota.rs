@@ -1,13 +1,30 @@
 //! What a user holds, over all their leases and resident sets. The broker knows the limits.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::time::Duration;
 
-use crate::error::Result;
+use tokio::sync::Notify;
+
+use crate::error::{Because, Reason, Result};
 use crate::limits;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Resource {
+/// A call waits this long for the next of its user's releases to finish.
+const RELEASE_TIME: Duration = Duration::from_secs(5);
+
+/// Declares the enum together with the list of its variants, so that the list cannot miss one.
+macro_rules! resources {
+    ($($name:ident),*) => {
+        #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+        pub enum Resource { $($name),* }
+
+        impl Resource {
+            pub const ALL: [Self; [$(Resource::$name),*].len()] = [$(Self::$name),*];
+        }
+    };
+}
+
+resources!(
     DeviceMemory,
     PinnedMemory,
     Handles,
@@ -16,24 +33,12 @@ pub enum Resource {
     Connections,
     Leases,
     Sets,
-    Subscriptions,
-}
+    Subscriptions
+);
 
 pub type PerResource<T> = [T; Resource::ALL.len()];
 
 impl Resource {
-    pub const ALL: [Self; 9] = [
-        Self::DeviceMemory,
-        Self::PinnedMemory,
-        Self::Handles,
-        Self::Streams,
-        Self::Waits,
-        Self::Connections,
-        Self::Leases,
-        Self::Sets,
-        Self::Subscriptions,
-    ];
-
     /// The name in the configuration and in errors.
     pub fn name(self) -> &'static str {
         match self {
@@ -74,18 +79,25 @@ pub trait Payer: Send + Sync {
 }
 
 #[derive(Default)]
-pub struct Account(PerResource<AtomicU64>);
+pub struct Account {
+    used: PerResource<AtomicU64>,
+    /// What the user has released, and the driver has not freed yet. This does not count as used.
+    releasing: PerResource<AtomicU64>,
+    released: Notify,
+}
 
 /// A share of a quota. It is returned when this is dropped.
 pub struct Charge {
     account: Arc<Account>,
     resource: Resource,
     amount: u64,
+    limit: u64,
+    is_releasing: AtomicBool,
 }
 
 impl Account {
     pub fn used(&self, resource: Resource) -> u64 {
-        self.0[resource as usize].load(Ordering::Relaxed)
+        self.used[resource as usize].load(Ordering::Relaxed)
     }
 
     /// Fails with the amount in use, if the charge would pass `limit`.
@@ -96,8 +108,8 @@ impl Account {
         limit: u64,
     ) -> std::result::Result<Charge, u64> {
         let add = |used: u64| used.checked_add(amount).filter(|&sum| sum <= limit || amount == 0);
-        self.0[resource as usize].fetch_update(Ordering::Relaxed, Ordering::Relaxed, add)?;
-        Ok(Charge { account: self.clone(), resource, amount })
+        self.used[resource as usize].fetch_update(Ordering::AcqRel, Ordering::Relaxed, add)?;
+        Ok(Charge { account: self.clone(), resource, amount, limit, is_releasing: false.into() })
     }
 }
 
@@ -106,12 +118,51 @@ impl Charge {
     pub fn split_one(&mut self) -> Self {
         let amount = self.amount.min(1);
         self.amount -= amount;
-        Self { account: self.account.clone(), resource: self.resource, amount }
+        Self { account: self.account.clone(), amount, is_releasing: false.into(), ..*self }
+    }
+
+    /// Makes the amount available to the user's next call, although the thing still exists. That
+    /// call waits in [`until_covered`](Self::until_covered), so the user never really has too much.
+    pub fn begin_release(&self) {
+        if !self.is_releasing.swap(true, Ordering::Relaxed) {
+            self.account.releasing[self.resource as usize]
+                .fetch_add(self.amount, Ordering::Relaxed);
+            self.account.used[self.resource as usize].fetch_sub(self.amount, Ordering::Release);
+        }
+    }
+
+    /// Waits until the things that the user has released leave room for this one.
+    pub async fn until_covered(self) -> Result<Arc<Self>> {
+        let Self { account, resource, limit, .. } = &self;
+        loop {
+            let released = account.released.notified();
+            let releasing = account.releasing[*resource as usize].load(Ordering::Relaxed);
+            if releasing == 0 || account.used(*resource).saturating_add(releasing) <= *limit {
+                break;
+            }
+            if tokio::time::timeout(RELEASE_TIME, released).await.is_err() {
+                let (name, amount) = (resource.name(), resource.spell(releasing));
+                let message = format!(
+                    "{amount} of the `{name}` quota was released, but the chip still holds it"
+                );
+                return Err(Reason::OverQuota
+                    .because(message)
+                    .with("quota", name)
+                    .with("limit", limit));
+            }
+        }
+        Ok(Arc::new(self))
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.account.0[self.resource as usize].fetch_sub(self.amount, Ordering::Relaxed);
+        if *self.is_releasing.get_mut() {
+            self.account.releasing[self.resource as usize]
+                .fetch_sub(self.amount, Ordering::Relaxed);
+            self.account.released.notify_waiters();
+        } else {
+            self.account.used[self.resource as usize].fetch_sub(self.amount, Ordering::Relaxed);
+        }
     }
 }

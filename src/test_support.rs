@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use npud_acl::{Acl, CallBuilder, Device, LaunchPath};
 
-use crate::device::{Function, Host, Launch, OpenChip};
+use crate::device::{Function, Host, Launch, OpenChip, WorkOwner};
 use crate::quota::{Account, Charge, Payer, Resource};
 
 pub const NEVER: Duration = Duration::from_secs(1 << 30);
@@ -22,7 +22,7 @@ pub fn host() -> Arc<Host> {
 }
 
 pub async fn open(host: &Host) -> Arc<OpenChip> {
-    host.chips[0].open().await.unwrap()
+    host.chips[0].open(&WorkOwner::new()).await.unwrap()
 }
 
 pub struct NoQuota;
@@ -36,8 +36,10 @@ impl Payer for NoQuota {
 /// Loads one of the simulator's kernels, and prepares a launch with one null argument.
 pub async fn launch(host: &Host, name: &str, timeout: Duration) -> Launch {
     let (object, path) = (npud_sim::kernel_object_naming(&[name]).into(), LaunchPath::HostArgs);
-    let charge = NoQuota.charge(Resource::DeviceMemory, 0).unwrap();
-    let loaded = Function::load(&host.chips[0], object, String::new(), path, timeout, charge);
+    let charge = NoQuota.charge(Resource::DeviceMemory, 0).unwrap().into();
+    let owner = WorkOwner::new();
+    let loaded =
+        Function::load(&host.chips[0], &owner, (object, String::new()), path, timeout, charge);
     Launch {
         function: loaded.await.unwrap().remove(0),
         call: CallBuilder::new(path, 1, 0).finish(false).unwrap(),

@@ -13,7 +13,7 @@ SOURCE = Path(__file__).resolve().parent.parent / "src"
 ORDERS = {
     "": "cli rpc broker device",
     "broker": "admin command sets share memory lease access",
-    "device": "host exec command memory chip",
+    "device": "host exec command memory chip turns",
     "cli": "",
 }
 

@@ -17,7 +17,7 @@ const DDR: u32 = 0;
 const LEAVING_TIME: Duration = Duration::from_secs(2);
 
 thread_local! {
-    /// The serial of this thread's current context, or 0. CANN reuses handles, so they cannot serve.
+    /// The serial of this thread's current context, or 0. CANN reuses handles, so a handle cannot identify a context.
     static CURRENT: Cell<u64> = const { Cell::new(0) };
     /// The default context that this thread enters in order to leave its current one.
     static EXIT: Cell<Option<Arc<DefaultContext>>> = const { Cell::new(None) };

@@ -47,6 +47,11 @@ impl Error {
             || self.is_one_of(&[RT_FEATURE_NOT_SUPPORT, API_NOT_SUPPORT, FEATURE_UNSUPPORTED])
     }
 
+    /// Whether the wrapper could not enter its context, and so never made the call itself.
+    pub fn was_not_tried(&self) -> bool {
+        matches!(self, Self::Call { function: "aclrtSetCurrentContext", .. })
+    }
+
     pub fn is_out_of_memory(&self) -> bool {
         self.is_one_of(&[RT_MEMORY_ALLOCATION, RT_DEVICE_OOM, BAD_ALLOC])
     }

@@ -11,7 +11,7 @@ use crate::{Context, Result};
 const EVENT_COMPLETE: u32 = 1;
 
 /// What an event is for. Neither kind uses up one of the chip's hardware event ids.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum EventKind {
     Progress = 0x2,
     Timestamp = 0x8,

@@ -47,5 +47,5 @@ pub use memory::device::{DeviceMemory, DeviceRange, HUGE_PAGE, Pages};
 pub use memory::host::{HostBytes, KERNEL_CAN_REGISTER, SharedMemory};
 pub use memory::ipc::{Export, IpcName, unmaps_importers};
 pub use profiler::{Profiler, ProfilerConfig};
-pub use runtime::{Acl, DeviceAttribute, MemoryInfo, VisibleDeviceId};
+pub use runtime::{Acl, Capacity, DeviceAttribute, MemoryInfo, VisibleDeviceId};
 pub use stream::{Marker, Stream, StreamConfig};

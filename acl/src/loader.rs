@@ -38,7 +38,12 @@ fn list(folders: &[PathBuf]) -> String {
 
 /// Loads CANN from `folder` (the toolkit or its `lib64`), or else from the usual install places.
 /// Returns the table, and the folder that it came from.
-pub fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
+///
+/// # Safety
+///
+/// The libraries that are found must really be CANN's. Their initialisers run, and their functions
+/// are called with the signatures in `abi.tsv`.
+pub unsafe fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
     let searched = candidates(folder);
     let holds_cann =
         |folder: &&PathBuf| LIBRARIES[..2].iter().any(|name| folder.join(name).exists());
@@ -99,7 +104,8 @@ mod tests {
     use super::*;
 
     fn refusal(folder: &Path) -> String {
-        load(Some(folder)).err().expect("a refusal").to_string()
+        // SAFETY: the folder holds no library that can be opened.
+        unsafe { load(Some(folder)) }.err().expect("a refusal").to_string()
     }
 
     #[test]

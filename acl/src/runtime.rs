@@ -34,6 +34,23 @@ pub struct MemoryInfo {
     pub total_bytes: u64,
 }
 
+/// How many hardware streams a chip has for all processes, and how many events for each process.
+pub struct Capacity {
+    pub streams: usize,
+    pub events: usize,
+}
+
+impl Capacity {
+    pub fn of(soc_name: &str) -> Self {
+        let (streams, events) = match soc_name.strip_prefix("Ascend310") {
+            Some(rest) if rest.starts_with('B') => (512, 1023),
+            Some(_) => (1024, 1023),
+            None => (1984, 65_535),
+        };
+        Self { streams, events }
+    }
+}
+
 /// A started CANN runtime.
 pub struct Acl {
     pub(crate) functions: Functions,

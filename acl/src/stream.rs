@@ -143,7 +143,8 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `src` must live until the copy has ended.
+    /// `src` must live until the copy has ended. A write of the range during the copy, by this
+    /// process or another, leaves the copied bytes unspecified.
     pub unsafe fn upload_shared(
         &mut self,
         dst: DeviceRange<'_>,
@@ -159,7 +160,7 @@ impl Stream {
     ///
     /// # Safety
     ///
-    /// `dst` must live until the copy has ended.
+    /// `dst` must live until the copy has ended. Until then, the bytes of the range are unspecified.
     pub unsafe fn download_shared(
         &mut self,
         dst: &SharedMemory,
@@ -332,7 +333,7 @@ impl Drop for Stream {
                 call!(acl, aclrtDestroyStream(handle))
             }
         };
-        if outcome.is_err() && matches!(finished, Ok(false)) {
+        if outcome.is_err() && !matches!(finished, Ok(true)) {
             // A copy may still be running, so its host memory must stay.
             std::mem::forget((self.staging.take(), self.arguments.take()));
         }

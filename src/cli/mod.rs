@@ -1,5 +1,6 @@
 //! The command line. Each subcommand has a file, and this module dispatches to them.
 
+mod cann;
 mod deadline;
 mod demo;
 pub mod kernels;

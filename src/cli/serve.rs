@@ -211,7 +211,7 @@ fn advice_on_no_chips() -> String {
 }
 
 fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {
-    let (functions, folder) = npud_acl::load(folder).map_err(|error| {
+    let (functions, folder) = crate::cli::cann::load(folder).map_err(|error| {
         anyhow!("{error}. Name CANN's folder with --cann-dir, or run on simulated chips with --sim")
     })?;
     tracing::info!(folder = %folder.display(), "loaded CANN");

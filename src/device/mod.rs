@@ -1,7 +1,7 @@
 //! The NPUs. Each has one worker thread, which runs commands and never waits on the device.
 //!
 //! Commands arrive here resolved: they hold their buffers, and their ranges are in bounds. Each
-//! group imports only those listed after it: `host`, `exec`, `command`, `memory`, `chip`.
+//! group imports only those listed after it: `host`, `exec`, `command`, `memory`, `chip`, `turns`.
 
 mod chip;
 mod command;
@@ -10,9 +10,11 @@ mod host;
 mod memory;
 #[cfg(test)]
 mod tests;
+mod turns;
 
 pub use chip::{Chip, OpenChip, Profiler};
 pub use command::*;
 pub use exec::*;
 pub use host::Host;
 pub use memory::{Buffer, BufferKind, Event, Function, HostBuffer, Importer, Writer};
+pub use turns::WorkOwner;

@@ -45,7 +45,7 @@ async fn panic_on(thread: &str) {
     let chip = support::open(&host).await;
     match thread {
         "worker" => host.workers.watch(chip.id, Arc::new(Bug)),
-        "side" => chip.side.post(|| _ = panic_with_memory()),
+        "side" => chip.side.post(&chip.owner, || _ = panic_with_memory()),
         _ => {
             let stream = PooledStream::take(chip, Default::default(), vec![]).await.unwrap();
             stream.discard(scopeguard::guard((), |()| _ = panic_with_memory())).await;

@@ -51,7 +51,7 @@ fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
 
 service!(admin_service_server::AdminService, |broker, caller| {
     fn list_holders(_: ListHoldersRequest) -> ListHoldersResponse =
-        ListHoldersResponse { holders: broker.admin.list_holders(&caller.call()?).await };
+        ListHoldersResponse { holders: broker.admin.list_holders(&caller.call()?).await? };
     fn end_lease(request: EndLeaseRequest) -> EndLeaseResponse =
         broker.admin.kill_lease(&caller.call()?, request.lease).map(empty)?;
     fn drain(request: DrainRequest) -> DrainResponse =
@@ -62,10 +62,8 @@ service!(admin_service_server::AdminService, |broker, caller| {
         broker.admin.reset(&caller.call()?, request).await.map(empty)?;
     fn diagnose(_: DiagnoseRequest) -> DiagnoseResponse =
         DiagnoseResponse { findings: broker.admin.diagnose(&caller.call()?)? };
-    fn get_metrics(_: GetMetricsRequest) -> GetMetricsResponse = {
-        caller.call()?.peer.check_admin("read the metrics")?;
-        GetMetricsResponse { text: broker.admin.metrics().await }
-    };
+    fn get_metrics(_: GetMetricsRequest) -> GetMetricsResponse =
+        GetMetricsResponse { text: broker.admin.metrics_for(&caller.call()?).await? };
 });
 
 service!(device_service_server::DeviceService, |broker, caller| {
@@ -163,7 +161,7 @@ service!(event_service_server::EventService, |broker, caller| {
     fn wait_event(request: WaitEventRequest) -> WaitEventResponse =
         caller.execute(Kind::WaitEvent(request)).await.map(empty)?;
     fn elapsed_time(request: ElapsedTimeRequest) -> ElapsedTimeResponse =
-        ElapsedTimeResponse { elapsed: command::elapsed_time(&caller.call()?, request).await?.try_into().ok() };
+        ElapsedTimeResponse { elapsed: command::elapsed_time(&caller.call()?, request)?.try_into().ok() };
 });
 
 service!(stream_service_server::StreamService, |broker, caller| {

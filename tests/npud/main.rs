@@ -1,6 +1,7 @@
 //! Tests of the real binary, each on a private socket and a simulated host of its own.
 
 mod limits;
+mod load;
 mod model;
 mod soak;
 mod support;

@@ -173,6 +173,8 @@ fn real_tgid(bare_tgid: u32) -> Result<i32> {
 impl DeviceMemory {
     /// Opens another process's name on the context's device. The driver reports no size, so `size`
     /// is what the exporter states. [`mapped_size`](Self::mapped_size) may be able to check it.
+    ///
+    /// A `size` that is too large lets copies reach the device memory behind the import.
     pub fn import(context: &Arc<Context>, name: &IpcName, size: u64) -> Result<Self> {
         let (acl, padded) = (context.enter()?, name.padded());
         let mut address = ptr::null_mut();

@@ -119,7 +119,10 @@ impl Runtime {
             (folder, _) => {
                 let advice =
                     |error| failure(format_args!("{error}. Name its folder in {CANN_DIR}"));
-                npud_acl::load(folder.as_deref()).map_err(advice)?.0
+                #[allow(unsafe_code)]
+                // SAFETY: the user installed or named this CANN, and trusts it as much as this program.
+                let loaded = unsafe { npud_acl::load(folder.as_deref()) };
+                loaded.map_err(advice)?.0
             }
         };
         Ok(self.acl.insert(Acl::init(functions)?).clone())

@@ -30,7 +30,7 @@ impl Admin {
             ));
         }
         let MemoryInfo { free_bytes, total_bytes } =
-            chip.open().await?.memory_info(request.kind()).await?;
+            chip.open(call.owner()).await?.memory_info(request.kind()).await?;
         Ok(pb::DeviceMemory { free_bytes, total_bytes })
     }
 
@@ -40,7 +40,7 @@ impl Admin {
         device: Option<u32>,
     ) -> Result<Vec<pb::ComputeGroup>> {
         let chip = call.peer.chip(&self.host, device)?;
-        let groups = chip.open().await?.compute_groups().await?;
+        let groups = chip.open(call.owner()).await?.compute_groups().await?;
         let selected = *chip.selected_group.lock();
         let describe = |group: ComputeGroup| pb::ComputeGroup {
             id: group.id,
@@ -58,7 +58,7 @@ impl Admin {
         let chip =
             call.peer.chip_to_manage(&self.host, request.device, "select a compute group")?;
         let group = required(request.group, "group")?;
-        chip.open().await?.select_group(group).await?;
+        chip.open(call.owner()).await?.select_group(group).await?;
         call.peer.audit_admin("select group", format_args!("group {group} on device {}", chip.id));
         Ok(())
     }
@@ -94,7 +94,7 @@ impl Admin {
         let data = request.data_kinds.unwrap_or(ProfilerConfig::DEFAULT.data);
         let mut chips = Vec::new();
         for device in BTreeSet::from_iter(request.devices) {
-            chips.push(self.host.chip(Some(device))?.open().await?);
+            chips.push(self.host.chip(Some(device))?.open(call.owner()).await?);
         }
         let running = |_| Reason::ProfilerRunning.because("the profiler is running already");
         let exclusive = self.profiling.clone().try_acquire_owned().map_err(running)?;

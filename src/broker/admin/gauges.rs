@@ -9,6 +9,8 @@ use prometheus::core::Collector;
 use prometheus::{GaugeVec, Opts, TextEncoder};
 
 use super::Admin;
+use crate::broker::lease::Call;
+use crate::error::Result;
 use crate::metrics;
 use crate::text::printable;
 
@@ -39,6 +41,12 @@ const STATES: [DeviceState; 5] = [
 ];
 
 impl Admin {
+    pub async fn metrics_for(self: &Arc<Self>, call: &Call) -> Result<String> {
+        call.peer.check_admin("read the metrics")?;
+        let _turn = call.owner().take_turn().await;
+        Ok(self.metrics().await)
+    }
+
     /// Returns Prometheus's text format. The gauges are rebuilt, so a user who has left has no series.
     pub async fn metrics(self: &Arc<Self>) -> String {
         let gauges: HashMap<_, _> = GAUGES
@@ -68,7 +76,7 @@ impl Admin {
                 add("npud_device_memory_free_bytes", &[id], memory.free_bytes);
             }
         }
-        for holder in self.usage_report().await {
+        for holder in self.usage_report().await.unwrap_or_default() {
             let (kind, user) = (holder.summary.kind(), &*printable(&holder.summary.user));
             match kind {
                 HolderKind::Lease => add("npud_leases", &[user], 1),

@@ -68,6 +68,7 @@ impl Admin {
             let start = Instant::now();
             // A call that began before the reset may still add something.
             while !closed && start.elapsed() < EMPTYING_TIME {
+                chip.cleared.send_replace(Some(cause.clone()));
                 self.clear_chip(id, &cause);
                 closed = chip.close_when_unused(SETTLING_TIME).await?;
             }

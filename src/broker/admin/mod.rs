@@ -7,6 +7,7 @@ mod process_info;
 mod status;
 mod subscriptions;
 mod usage_report;
+mod work_memory;
 
 use std::path::PathBuf;
 use std::sync::Arc;

@@ -4,17 +4,24 @@ use std::cmp::Reverse;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
+use std::time::Duration;
 
+use futures_util::future::join_all;
 use npud_proto::v1::{self as pb, HolderKind};
 use tokio::sync::Semaphore;
+use tokio::time::timeout;
 
+use super::work_memory::WorkMemory;
 use super::{Admin, process_info};
 use crate::broker::access::{Identity, ProcessKey, User};
-use crate::broker::lease::{Call, Holding, Owner, lease_ended, unknown_lease};
+use crate::broker::lease::{Call, Holding, LeaseHolder, Owner, lease_ended, unknown_lease};
 use crate::broker::sets::ResidentSet;
-use crate::device::{Buffer, BufferKind, Chip};
+use crate::device::{Borrowed, Buffer, BufferKind, Chip, WorkOwner};
 use crate::error::{Error, Reason, Result};
 use crate::text;
+
+/// If a worker does not answer in this time, its buffers are listed for those who allocated them.
+const WORKER_ANSWER_TIME: Duration = Duration::from_millis(100);
 
 pub struct Holder {
     /// This has every field but the process and the usage.
@@ -31,7 +38,8 @@ enum Key {
     Lease(u64),
     Set(u64),
     Importer(Option<ProcessKey>, Identity),
-    Work,
+    /// The unfinished work of the [`WorkOwner`] with this id.
+    Work(u64),
 }
 
 impl Holder {
@@ -49,7 +57,18 @@ impl Holder {
         self.usage.entry(device).or_insert(pb::Usage { device, ..Default::default() })
     }
 
-    fn count(&mut self, buffer: &Buffer) {
+    fn of_work(owner: &WorkOwner) -> Self {
+        let Some(it) = owner.description.get().and_then(|it| it.downcast_ref::<LeaseHolder>())
+        else {
+            return Self::new(HolderKind::Work, None);
+        };
+        let mut holder = Self::of(HolderKind::Work, &it.identity, it.process);
+        holder.summary.lease = it.lease;
+        holder
+    }
+
+    fn count(&mut self, buffer: &Buffer, rest: &mut WorkMemory) {
+        rest.exclude(buffer);
         let usage = self.on(buffer.chip().id);
         usage.published_bytes += if buffer.is_imported() { buffer.size } else { 0 };
         usage.held_bytes += buffer.allocated_bytes();
@@ -62,17 +81,22 @@ impl Holder {
 
 impl Admin {
     /// This visits every handle, so it runs outside the runtime's threads.
-    pub(super) async fn usage_report(self: &Arc<Self>) -> Vec<Holder> {
+    pub(super) async fn usage_report(self: &Arc<Self>) -> Result<Vec<Holder>> {
         /// Any caller may ask for the report, and each call would otherwise take a thread.
         static TURN: Semaphore = Semaphore::const_new(1);
         let (admin, turn) = (self.clone(), TURN.acquire().await);
-        let report = tokio::task::spawn_blocking(move || (admin.find_holders(), turn).0);
-        report.await.unwrap_or_default()
+        let ask =
+            |chip: &Arc<Chip>| timeout(WORKER_ANSWER_TIME, self.host.workers.borrowed(chip.id));
+        let answers = join_all(
+            self.host.chips.iter().filter(|chip| !chip.bytes_by_owner.lock().is_empty()).map(ask),
+        )
+        .await;
+        let borrowed = answers.into_iter().flatten().flatten().flatten().collect();
+        Ok(tokio::task::spawn_blocking(move || (admin.find_holders(borrowed), turn).0).await?)
     }
 
-    fn find_holders(&self) -> Vec<Holder> {
-        let allocated = |chip: &Arc<Chip>| chip.allocated_bytes.load(Ordering::Relaxed);
-        let allocated_before: Vec<_> = self.host.chips.iter().map(allocated).collect();
+    fn find_holders(&self, borrowed: Vec<Borrowed>) -> Vec<Holder> {
+        let mut rest = WorkMemory::new(&self.host, borrowed);
         let (mut holders, mut lease_of_process) = (HashMap::new(), HashMap::new());
         let mut leases = self.leases.all();
         leases.sort_by_key(|lease| Reverse(lease.began));
@@ -102,7 +126,7 @@ impl Admin {
                     Holding::Chip(device) => _ = holder.on(device),
                     Holding::Stream(device) => holder.on(device).streams += 1,
                     Holding::Buffer(buffer) => {
-                        holder.count(buffer);
+                        holder.count(buffer, &mut rest);
                         counted.extend((buffer.kind == BufferKind::Shareable).then_some(handle));
                     }
                 }
@@ -115,7 +139,7 @@ impl Admin {
             holder.summary.name = format!("{namespace}/{name}");
             holder.summary.start_time = commit_time;
             for share in set.shares.iter().filter(|share| counted.insert(share.handle)) {
-                share.buffer().inspect(|buffer| holder.count(buffer));
+                share.buffer().inspect(|buffer| holder.count(buffer, &mut rest));
             }
             holders.insert(Key::Set(handle), holder);
         }
@@ -135,19 +159,14 @@ impl Admin {
                 holder.on(buffer.chip().id).attached_bytes += buffer.size;
             }
             if share.publication.is_none() && counted.insert(share.handle) {
-                holder.count(&buffer);
+                holder.count(&buffer, &mut rest);
             }
         }
 
-        for (chip, before) in self.host.chips.iter().zip(allocated_before) {
-            let usage = holders.values().filter_map(|holder| holder.usage.get(&chip.id));
-            // Memory that was allocated or freed during the visit is not counted for anyone.
-            let allocated = allocated(chip).min(before);
-            let rest = allocated.saturating_sub(usage.map(|usage| usage.held_bytes).sum());
-            if rest > 0 {
-                let work = holders.entry(Key::Work).or_insert(Holder::new(HolderKind::Work, None));
-                work.on(chip.id).held_bytes = rest;
-            }
+        for (device, owner, bytes) in rest.by_owner(&self.host) {
+            let key = Key::Work(owner.description.get().map_or(0, |_| owner.id));
+            holders.entry(key).or_insert_with(|| Holder::of_work(&owner)).on(device).held_bytes +=
+                bytes;
         }
         let mut holders: Vec<_> = holders.into_values().collect();
         holders.sort_by_cached_key(|holder| {
@@ -159,7 +178,7 @@ impl Admin {
 
     /// Describes what keeps a chip open.
     pub(super) async fn users_of(self: &Arc<Self>, device: u32) -> String {
-        let holders = self.usage_report().await;
+        let holders = self.usage_report().await.unwrap_or_default();
         let kinds = [
             (HolderKind::Set, "resident set"),
             (HolderKind::Lease, "client"),
@@ -178,8 +197,9 @@ impl Admin {
         }
     }
 
-    pub async fn list_holders(self: &Arc<Self>, call: &Call) -> Vec<pb::Holder> {
-        let mut holders = self.usage_report().await;
+    pub async fn list_holders(self: &Arc<Self>, call: &Call) -> Result<Vec<pb::Holder>> {
+        let _turn = call.owner().take_turn().await;
+        let mut holders = self.usage_report().await?;
         holders.retain_mut(|holder| {
             let is_own = match &holder.identity {
                 Some(identity) => is_own(call, identity, holder.summary.lease),
@@ -200,7 +220,7 @@ impl Admin {
             usage: holder.usage.into_values().collect(),
             ..holder.summary
         };
-        holders.into_iter().map(complete).collect()
+        Ok(holders.into_iter().map(complete).collect())
     }
 
     pub fn kill_lease(&self, call: &Call, id: u64) -> Result<()> {

@@ -39,13 +39,20 @@ impl Commands {
         }
         let timeout = duration(timeout, "timeout")?.unwrap_or(JOIN_TIMEOUT);
 
-        let (open, charges) = (chip.open().await?, StreamEntry::charge(call)?);
-        let buffer = Buffer::allocate_for(&*call.peer, open.clone(), heap_bytes, true).await?;
-        let default = Stream::create(open, call.lease.group.clone(), Default::default()).await?;
+        let (open, charges) = (chip.open(call.owner()).await?, StreamEntry::charge(call).await?);
+        let buffer =
+            Buffer::allocate(open.clone(), Some(call.peer.clone()), heap_bytes, true).await?;
+        let default = Stream::create(
+            open.clone(),
+            call.lease.group.clone(),
+            Default::default(),
+            charges.clone(),
+        )
+        .await?;
         buffer.trace_as(&call.origin);
         let shape = Shape { pe_count, heap_bytes };
         let joining = self.lobby.join(name, shape, pe, buffer.clone(), timeout, &self.host.workers);
-        let membership = call.while_leased(joining).await?;
+        let membership = call.while_leased(open.unless_cleared(joining)).await?;
 
         let [team, heap, stream] = [(); 3].map(|()| call.lease.handles.next_handle());
         call.add_all(&[

@@ -17,7 +17,7 @@ pub fn usable_event(call: &Call, handle: u64) -> Result<Arc<Event>> {
 
 impl Commands {
     pub async fn create_event(&self, call: &Call, request: pb::CreateEventRequest) -> Result<u64> {
-        let chip = call.peer.chip(&self.host, request.device)?.open().await?;
+        let chip = call.peer.chip(&self.host, request.device)?.open(call.owner()).await?;
         call.add(|_| Event::new(chip))
     }
 }
@@ -26,9 +26,9 @@ pub fn destroy_event(call: &Call, handle: u64) -> Result<()> {
     call.release::<Event>(handle).map(drop)
 }
 
-pub async fn elapsed_time(call: &Call, request: pb::ElapsedTimeRequest) -> Result<Duration> {
+pub fn elapsed_time(call: &Call, request: pb::ElapsedTimeRequest) -> Result<Duration> {
     let (start, end) = (usable_event(call, request.start)?, usable_event(call, request.end)?);
-    end.since(&start).await
+    end.since(&start)
 }
 
 impl Object for Event {

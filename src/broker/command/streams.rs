@@ -19,19 +19,22 @@ pub struct StreamEntry {
     pub bound: Mutex<bool>,
     handle: u64,
     origin: Origin,
-    _charges: [Charge; 2],
+    /// The lane also holds these, until its work has stopped.
+    charges: Mutex<Vec<Arc<Charge>>>,
 }
 
 impl StreamEntry {
     /// Charges for a stream, and for the pinned memory that its copies are staged in.
-    pub fn charge(call: &Call) -> Result<[Charge; 2]> {
+    pub async fn charge(call: &Call) -> Result<Vec<Arc<Charge>>> {
         let stream = call.peer.charge(Resource::Streams, 1)?;
         let staging = call.peer.charge(Resource::PinnedMemory, STAGING_BYTES as u64);
-        Ok([stream, staging.map_err(|error| error.during("the stream's staging memory"))?])
+        let staging = staging.map_err(|error| error.during("the stream's staging memory"))?;
+        Ok(vec![stream.until_covered().await?, staging.until_covered().await?])
     }
 
-    pub fn new(stream: Stream, handle: u64, origin: Origin, _charges: [Charge; 2]) -> Self {
-        let entry = Self { stream, bound: Mutex::new(false), handle, origin, _charges };
+    pub fn new(stream: Stream, handle: u64, origin: Origin, charges: Vec<Arc<Charge>>) -> Self {
+        let entry =
+            Self { stream, bound: Mutex::new(false), handle, origin, charges: charges.into() };
         entry.note("create");
         entry
     }
@@ -57,6 +60,7 @@ impl Object for StreamEntry {
 
     /// After a lease's end or a reset, the lane has already been closed with that cause.
     fn end(&self, _: Ending<'_>) {
+        self.charges.lock().drain(..).for_each(|charge| charge.begin_release());
         self.stream.destroy();
         self.note("destroy");
     }
@@ -82,8 +86,14 @@ impl Commands {
             return Err(Error::not_one_of("priority", priority, "0 to 7"));
         };
         let (config, charges) =
-            (StreamConfig { priority, fast_launch, fast_sync }, StreamEntry::charge(call)?);
-        let stream = Stream::create(chip.open().await?, call.lease.group.clone(), config).await?;
+            (StreamConfig { priority, fast_launch, fast_sync }, StreamEntry::charge(call).await?);
+        let stream = Stream::create(
+            chip.open(call.owner()).await?,
+            call.lease.group.clone(),
+            config,
+            charges.clone(),
+        )
+        .await?;
         call.add(|handle| StreamEntry::new(stream, handle, call.origin, charges))
     }
 }

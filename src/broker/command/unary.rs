@@ -152,7 +152,7 @@ async fn dispatch(call: &Call, kind: Kind) -> Result<Output> {
 
 fn default_stream(call: &Call, team: u64) -> Result<u64> {
     let handle = call.get::<Member>(team)?.stream;
-    // A unary call could overtake the batches of the `Submit` call, and a signal its own put.
+    // A unary call could overtake the batches of the `Submit` call, so a signal could arrive before its put.
     if *call.get::<StreamEntry>(handle)?.bound.lock() {
         return Err(already_bound("it is this PE's default stream, so send the command there"));
     }
@@ -165,6 +165,6 @@ pub fn run_alone(
     permit: Option<OwnedSemaphorePermit>,
 ) -> impl Future<Output = Result<Output>> + Send + use<> {
     // A command with no chip of its own needs a stream, so it will be refused and is not traced.
-    let activity = command.home().and_then(|_| command.activity(&call.origin, None, 0));
+    let activity = command.default_chip().and_then(|_| command.activity(&call.origin, None, 0));
     call.lease.group.run_alone(command, JobPermit { permit, activity })
 }

@@ -35,10 +35,11 @@ impl Kernels {
         let pb::LoadModuleRequest { device, binary, sidecar_json } = request;
         let chip = call.peer.chip_to_launch_on(&self.host, device)?;
         let charge = call.peer.charge(Resource::DeviceMemory, binary.len() as u64)?;
+        let (object, charge) = ((binary, sidecar_json), charge.until_covered().await?);
         let loaded = Function::load(
             chip,
-            binary,
-            sidecar_json,
+            call.owner(),
+            object,
             self.launch_path,
             self.launch_timeout,
             charge,

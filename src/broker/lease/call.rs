@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::handles::{Ending, Entry, Object, Owner, unknown_handle};
 use super::state::Lease;
 use crate::broker::access::{Grantee, Peer};
+use crate::device::WorkOwner;
 use crate::error::{Error, Result};
 use crate::limits;
 use crate::quota::{Payer, Resource};
@@ -32,6 +33,11 @@ impl Call {
     pub(super) fn new(peer: Arc<Peer>, lease: Arc<Lease>, origin: Origin) -> Self {
         lease.calls.lock().0 += 1;
         Self { peer, origin: Origin { lease: lease.id, ..origin }, lease }
+    }
+
+    /// The call's work takes this owner's turns.
+    pub fn owner(&self) -> &Arc<WorkOwner> {
+        &self.lease.group.owner
     }
 
     pub fn grantee(&self) -> Grantee<'_> {
@@ -82,13 +88,13 @@ impl Call {
 
     #[inline]
     pub fn get<T: Object>(&self, handle: u64) -> Result<Arc<T>> {
-        self.find(handle).ok_or_else(|| self.unreachable(T::kind(), handle))
+        self.find(handle).ok_or_else(|| self.handle_error(T::kind(), handle))
     }
 
     /// Releases an object of the caller's lease.
     pub fn release<T: Object>(&self, handle: u64) -> Result<Arc<T>> {
         let object = self.find(handle).filter(|_| self.lease.remove(handle, Ending::Released));
-        object.ok_or_else(|| self.unreachable(T::kind(), handle))
+        object.ok_or_else(|| self.handle_error(T::kind(), handle))
     }
 
     /// Keeps the lease's handles from changing. It fails with the first handle that the lease lacks.
@@ -106,7 +112,7 @@ impl Call {
     /// The error for a handle that the caller cannot use. Only the audit log learns whether the
     /// handle belongs to someone else.
     #[cold]
-    pub fn unreachable(&self, kind: &'static str, handle: u64) -> Error {
+    pub fn handle_error(&self, kind: &'static str, handle: u64) -> Error {
         if let Some(cause) = self.lease.destroyed.lock().get(&handle) {
             return cause.clone().with(kind, handle);
         }

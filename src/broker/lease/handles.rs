@@ -25,7 +25,7 @@ pub trait Object: Any + Send + Sync {
     fn is_on(&self, device: u32) -> bool;
     /// What `npud ps` and the metrics count for the object.
     fn holding(&self) -> Holding<'_>;
-    /// The table calls this once, with no lock held, when the object loses its handle. Calls that
+    /// The table calls this once, with none of its own locks held, when the object loses its handle. Calls that
     /// are still running may keep the object for longer.
     fn end(&self, ending: Ending<'_>);
 }

@@ -15,4 +15,4 @@ pub use handles::{Ending, Handles, Holding, Object, Owner, unknown_handle};
 pub use notices::NoticeBoard;
 pub use registry::{Leases, lease_ended, unknown_lease};
 pub use request_ids::fingerprint;
-pub use state::Lease;
+pub use state::{Lease, LeaseHolder};

@@ -14,7 +14,7 @@ use tokio_util::sync::CancellationToken;
 use super::call::Call;
 use super::handles::{Ending, Handles};
 use super::notices::NoticeBoard;
-use super::state::{Keepalive, Lease};
+use super::state::{Keepalive, Lease, LeaseHolder};
 use crate::broker::access::{Identity, Peer, Subject};
 use crate::device::{SchedulingGroup, Workers};
 use crate::error::{Because, Error, Reason, Result};
@@ -118,6 +118,12 @@ impl Leases {
             charge: Mutex::new(Some(peer.charge(Resource::Leases, 1)?)),
             calls: Mutex::new((0, Instant::now())),
         });
+        let holder = LeaseHolder {
+            lease: lease.id,
+            identity: lease.identity.clone(),
+            process: lease.process,
+        };
+        lease.group.owner.description.get_or_init(|| Box::new(holder));
         self.by_id.insert(lease.id, lease.clone());
         peer.audit_grant("begin a lease", peer.describe_rights());
         Ok(lease)

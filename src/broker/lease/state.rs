@@ -18,13 +18,20 @@ use crate::error::{Error, Result};
 use crate::limits::LEASE_CALLS;
 use crate::quota::Charge;
 
-/// A call counts once more against its lease's limit for each of these that it carries.
+/// A call takes one more of its lease's permits for each 64 KiB that it carries.
 const BYTES_PER_PERMIT: usize = 64 << 10;
 
 /// A `Hold` call, which keeps its lease alive.
 pub struct Keepalive {
     pub peer: Arc<Peer>,
     pub events: mpsc::Sender<Result<pb::HoldResponse>>,
+}
+
+/// Describes a lease's `WorkOwner`, whose work may hold memory after the lease has ended.
+pub struct LeaseHolder {
+    pub lease: u64,
+    pub identity: Identity,
+    pub process: Option<ProcessKey>,
 }
 
 pub struct Lease {

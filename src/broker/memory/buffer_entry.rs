@@ -48,7 +48,7 @@ impl BufferEntry {
     /// This is [`find`](Self::find), with an error and an audit line for a miss.
     #[inline]
     pub fn reach<T>(call: &Call, handle: u64, pick: impl FnOnce(&Self, Owner) -> T) -> Result<T> {
-        Self::find(call, handle, pick).ok_or_else(|| call.unreachable(Self::kind(), handle))
+        Self::find(call, handle, pick).ok_or_else(|| call.handle_error(Self::kind(), handle))
     }
 }
 

@@ -2,36 +2,28 @@
 
 use std::sync::Arc;
 
-use parking_lot::Mutex;
-
 use crate::broker::lease::{Ending, Holding, Object};
 use crate::device::HostBuffer;
 use crate::error::Result;
-use crate::limits;
+use crate::limits::{self, Limit};
+use crate::quota::{Account, Charge, Resource};
 
-/// The number of all host buffers, and their total size.
-#[derive(Default)]
-pub struct HostUsage(Mutex<(usize, usize)>);
-
-pub struct Reservation {
-    usage: Arc<HostUsage>,
-    pub size: usize,
-}
-
-impl HostUsage {
-    pub fn reserve(self: &Arc<Self>, size: u64) -> Result<Reservation> {
-        let limit = limits::host_buffer_bytes();
-        let (size, mut usage) = (limit.check(size)?, self.0.lock());
-        *usage = (limits::HOST_BUFFERS.check(usage.0 + 1)?, limit.check(usage.1 + size)?);
-        Ok(Reservation { usage: self.clone(), size })
-    }
-}
-
-impl Drop for Reservation {
-    fn drop(&mut self) {
-        let mut usage = self.usage.0.lock();
-        *usage = (usage.0 - 1, usage.1 - self.size);
-    }
+/// Returns the buffer's size, and its charges against the limits on all host buffers.
+pub fn reserve(usage: &Arc<Account>, size: u64) -> Result<(usize, [Charge; 2])> {
+    let charge = |resource, amount: u64, limit: Limit| {
+        usage
+            .charge(resource, amount, limit.most as u64)
+            .map_err(|used| limit.passed_by(used + amount))
+    };
+    let bytes = limits::host_buffer_bytes();
+    let checked = bytes.check(size)?;
+    Ok((
+        checked,
+        [
+            charge(Resource::Handles, 1, limits::HOST_BUFFERS)?,
+            charge(Resource::PinnedMemory, size, bytes)?,
+        ],
+    ))
 }
 
 impl Object for HostBuffer {

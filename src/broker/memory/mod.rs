@@ -6,20 +6,21 @@ mod host_buffers;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
+use futures_util::future::try_join_all;
 use npud_proto::v1 as pb;
 
 pub use buffer_entry::{BufferEntry, Sharing, in_a_set};
 
-use self::host_buffers::HostUsage;
 use super::lease::{Call, Owner};
 use crate::device::{Buffer, BufferKind, Host, HostBuffer};
 use crate::error::{Because, Error, Reason, Result};
-use crate::quota::{Payer, Resource};
+use crate::quota::{Account, Charge, Payer, Resource};
 
 pub struct Memory {
     host: Arc<Host>,
     shares_host_memory: bool,
-    host_usage: Arc<HostUsage>,
+    /// What all the shared host buffers take together.
+    host_usage: Arc<Account>,
 }
 
 pub fn check_not_empty(size_bytes: u64) -> Result<()> {
@@ -36,8 +37,8 @@ impl Memory {
         let pb::AllocateRequest { device, size_bytes, shareable } = request;
         let chip = call.peer.chip(&self.host, device)?;
         check_not_empty(size_bytes)?;
-        let buffer =
-            Buffer::allocate_for(&*call.peer, chip.open().await?, size_bytes, shareable).await?;
+        let (chip, payer) = (chip.open(call.owner()).await?, call.peer.clone());
+        let buffer = Buffer::allocate(chip, Some(payer), size_bytes, shareable).await?;
         buffer.trace_as(&call.origin);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))
     }
@@ -53,9 +54,10 @@ impl Memory {
         check_not_empty(request.size_bytes)?;
         let pages = request.size_bytes.checked_next_multiple_of(rustix::param::page_size() as u64);
         let charge = call.peer.charge(Resource::PinnedMemory, pages.unwrap_or(u64::MAX))?;
-        let reservation = self.host_usage.reserve(request.size_bytes)?;
+        let (size, [count, bytes]) = host_buffers::reserve(&self.host_usage, request.size_bytes)?;
+        let charges = try_join_all([charge, count, bytes].map(Charge::until_covered)).await?;
         let (buffer, file) =
-            HostBuffer::create(chip, reservation.size, Box::new((reservation, charge))).await?;
+            HostBuffer::create(chip.open(call.owner()).await?, size, charges).await?;
         Ok((call.add(|_| buffer)?, file))
     }
 

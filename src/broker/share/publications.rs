@@ -50,7 +50,7 @@ impl Shares {
         let (lease, relay) = (call.lease.clone(), self.relay.clone());
         let publication = Publication { owner, lease, ipc_name, listing, relay };
         let daemon = Importer { bare_tgid: self.host.check_pid_namespace()?, sdid: None };
-        let open = chip.open().await?;
+        let open = chip.open(call.owner()).await?;
         publication.whitelist(daemon).await?;
         let entry =
             BufferEntry::new(handle, claim.open(open, size, BufferKind::Published).await?, grants);
@@ -74,7 +74,7 @@ impl Shares {
             return Err(Reason::NoSuperPod.because(message));
         }
         let claim = self.claims.claim(&ipc_name, Claimant::Importer(call.peer.identity.clone()))?;
-        let buffer = claim.open(chip.open().await?, size, BufferKind::Remote).await?;
+        let buffer = claim.open(chip.open(call.owner()).await?, size, BufferKind::Remote).await?;
         trace::note(Kind::Ipc, "import", Some(id), &call.origin, |it| it.size_bytes = size);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))
     }

@@ -25,7 +25,7 @@ pub struct Share {
     /// This is present if a client owns the memory and its name. Otherwise the daemon owns them.
     pub publication: Option<Publication>,
     notices: Arc<NoticeBoard>,
-    /// Driver calls are queued under this lock, so they happen in the same order as its changes.
+    /// Driver calls are queued under this lock, so each applies to the name that the state describes.
     state: Mutex<State>,
     detached: Notify,
 }
@@ -103,7 +103,7 @@ impl Share {
         }
         let name = match &self.publication {
             Some(publication) => publication.whitelist(importer).boxed(),
-            None => buffer.whitelist(importer).boxed(),
+            None => buffer.whitelist(call.owner(), importer).boxed(),
         };
         state.attached.insert(attachment, Attached { process, buffer: Some(buffer) });
         Ok(name)

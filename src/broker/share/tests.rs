@@ -133,12 +133,10 @@ async fn an_attachment_keeps_a_freed_buffer_writable_until_its_process_dies() {
     rig.attach().await.unwrap();
     rig.free();
     let buffer = rig.share.buffer().unwrap();
-    assert!(
-        buffer.waits_ended.get().is_none() && rig.share.all_detached().now_or_never().is_none()
-    );
+    assert!(buffer.end_of_waits().is_none() && rig.share.all_detached().now_or_never().is_none());
     rig.process.kill().unwrap();
     rig.share.all_detached().await;
-    assert_eq!(buffer.waits_ended.get().map(Error::reason), Some(Reason::BufferFreed));
+    assert_eq!(buffer.end_of_waits().map(|cause| cause.reason()), Some(Reason::BufferFreed));
     drop(buffer);
     assert!(rig.share.buffer().is_none());
 }

@@ -158,7 +158,7 @@ fn check_here(cann_dir: Option<PathBuf>) -> Vec<Finding> {
 
 /// Starts CANN, but opens no chip.
 fn check_cann(folder: Option<&Path>) -> (Vec<Finding>, Runtime) {
-    let (functions, folder) = match npud_acl::load(folder) {
+    let (functions, folder) = match crate::cli::cann::load(folder) {
         Ok(loaded) => loaded,
         Err(error) => {
             let remedy = match error {

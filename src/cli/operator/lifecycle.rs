@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use npud_client::Device;
+use npud_client::Reason;
 
 use crate::cli::options::Target;
 
@@ -52,10 +53,10 @@ pub async fn drain(args: DrainArgs) -> Result<()> {
     let (device, id) = (args.chip.connect().await?, args.chip.device);
     let outcome = match device.drain(Some(args.wait.unwrap_or(DEFAULT_WAIT))).await {
         Ok(()) => "is drained, and closed.".to_owned(),
-        Err(error) if args.wait.is_none() && error.reason() == "STILL_IN_USE" => {
+        Err(error) if args.wait.is_none() && error.known_reason() == Some(Reason::StillInUse) => {
             format!("is draining. `npud ps --device {id}` shows what keeps it open.")
         }
-        Err(error) if args.wait.is_none() && error.reason() == "DEVICE_STUCK" => {
+        Err(error) if args.wait.is_none() && error.known_reason() == Some(Reason::DeviceStuck) => {
             "takes nothing new, but is stuck, and cannot close.".to_owned()
         }
         Err(error) => return Err(error.into()),
@@ -69,9 +70,11 @@ pub async fn undrain(chip: Chip) -> Result<()> {
 }
 
 pub async fn reset(args: ResetArgs) -> Result<()> {
-    args.chip.connect().await?.reset(args.force).await.map_err(|error| match error.reason() {
-        "DEVICE_IN_USE" => anyhow!("{error} (--force)"),
-        _ => error.into(),
+    args.chip.connect().await?.reset(args.force).await.map_err(|error| {
+        match error.known_reason() {
+            Some(Reason::DeviceInUse) => anyhow!("{error} (--force)"),
+            _ => error.into(),
+        }
     })?;
     Ok(writeln!(io::stdout(), "Device {} was reset.", args.chip.device)?)
 }

@@ -88,6 +88,7 @@ pub fn total(holder: &Holder, part: impl Fn(&Usage) -> u64) -> u64 {
 pub fn lease(holder: &Holder) -> String {
     match holder.kind() {
         HolderKind::Lease => holder.lease.to_string(),
+        HolderKind::Work if holder.lease != 0 => format!("(work of {})", holder.lease),
         kind => format!("({})", kind.word()),
     }
 }

@@ -7,7 +7,7 @@ use npud_acl::{ComputeGroup, MemoryInfo, ProfilerConfig};
 use parking_lot::Mutex;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::state::{DropOnSideThread, OpenChip};
+use super::open::{DropOnSideThread, OpenChip};
 use crate::error::{Because, Error, Reason, Result};
 
 impl OpenChip {
@@ -77,7 +77,10 @@ impl Profiler {
                 chips.iter().map(|it| (it.visible_id, it.id)).unzip();
             let profiler = npud_acl::Profiler::start(first.root(), &folder, &visible, config)?;
             let capture = Capture { profiler, _chips: chips, _exclusive: exclusive };
-            Ok(Self { capture: DropOnSideThread::new(first, Mutex::new(Some(capture))), devices })
+            Ok(Self {
+                capture: DropOnSideThread::new(first, Mutex::new(Some(capture)), vec![]),
+                devices,
+            })
         });
         start.await
     }
@@ -85,6 +88,6 @@ impl Profiler {
     pub async fn stop(&self) -> Result<()> {
         let capture = self.capture.lock().take();
         let stop = move || capture.map_or(Ok(()), |mut capture| Ok(capture.profiler.stop()?));
-        self.capture.chip.side.run(stop).await
+        self.capture.chip.side.run_always(&self.capture.chip.owner, stop).await
     }
 }

@@ -1,31 +1,35 @@
 //! A chip, and whether it is open. An open context blocks a cluster's hot reset, so a chip is open
 //! only while it is in use, and for a short time after that.
 
-use std::ops::Deref;
+use std::collections::HashMap;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use npud_acl::{Acl, Context, Device, DeviceMemory, MemoryInfo, VisibleDeviceId};
+use npud_acl::{Acl, Capacity, Context, Device, DeviceMemory, MemoryInfo, VisibleDeviceId};
 use npud_proto::v1::{self as pb, DeviceState};
 use parking_lot::Mutex;
-use tokio::sync::Semaphore;
+use tokio::sync::watch;
 
-use super::cann_stream::CannStream;
 use super::facts::read_facts;
 use super::health::Health;
 use super::import_guard::ImportGuard;
+use super::open::OpenChip;
 use super::peers::PeerLinks;
-use super::threads::SideThread;
+use super::streams::{CannStream, DeviceClock, StreamBudget};
+use super::threads::{Heartbeat, SideThread};
 use super::undestroyed::UndestroyedNames;
+use crate::device::turns::WorkOwner;
 use crate::error::{Error, Reason, Result};
-use crate::limits;
 use crate::metrics::ChipMeter;
 use crate::trace::{self, Kind, Origin};
 
 /// A listing waits this long for a busy side thread. It then repeats the last memory figures.
 const MEMORY_QUERY_TIMEOUT: Duration = Duration::from_millis(20);
+
+/// An open that fails is tried again after each of these pauses, before the call fails.
+const OPEN_RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::from_millis(200)];
 
 /// The state that all the chips of the process share.
 #[derive(Default)]
@@ -55,10 +59,12 @@ pub struct Chip {
     pub shared: Arc<SharedChipState>,
     /// The total size of the daemon's buffers.
     pub allocated_bytes: AtomicU64,
-    pub stream_slots: Arc<Semaphore>,
-    /// These two limit the pooled streams that calls with no stream borrow.
-    pub launch_slots: Arc<Semaphore>,
-    pub copy_slots: Arc<Semaphore>,
+    /// The same, for each owner that has any, by the owner's id.
+    pub bytes_by_owner: Mutex<HashMap<u64, (Arc<WorkOwner>, u64)>>,
+    pub streams: StreamBudget,
+    pub(super) abort_threads: Mutex<Vec<Arc<Heartbeat>>>,
+    /// A forced reset sends its cause here each time that it clears the chip.
+    pub cleared: watch::Sender<Option<Error>>,
 }
 
 /// Only the side thread opens and closes the chip.
@@ -71,7 +77,7 @@ enum State {
 
 enum Usage {
     IdleSince(Instant),
-    /// This many [`OpenChip`]s exist.
+    /// This many [`UseGuard`]s exist.
     InUse(usize),
 }
 
@@ -79,22 +85,26 @@ enum Usage {
 pub struct Resources {
     /// Making a context is slow, so healthy streams are kept for the next call.
     pub(super) idle_streams: Mutex<Vec<CannStream>>,
+    pub clock: Mutex<DeviceClock>,
     /// The operand of a signal's ADD, which a reduce reads from device memory.
     pub addend: OnceLock<DeviceMemory>,
     /// Memory and modules are in this context, where no stream's fault affects them.
     pub root: Arc<Context>,
 }
 
-/// A use of an open chip, which keeps the chip open. Everything that is on a chip holds one.
-pub struct OpenChip {
-    /// This field is dropped before `user`, so the side thread always drops the last reference.
-    pub resources: Arc<Resources>,
-    user: User,
+/// One use of a chip. The chip is idle when the last of these has been dropped.
+pub(super) struct UseGuard(pub Arc<Chip>);
+
+impl Clone for UseGuard {
+    fn clone(&self) -> Self {
+        if let State::Open(_, Usage::InUse(users)) = &mut *self.0.state.lock() {
+            *users += 1;
+        }
+        Self(self.0.clone())
+    }
 }
 
-struct User(Arc<Chip>);
-
-impl Drop for User {
+impl Drop for UseGuard {
     fn drop(&mut self) {
         if let State::Open(_, usage) = &mut *self.0.state.lock() {
             *usage = match *usage {
@@ -102,33 +112,6 @@ impl Drop for User {
                 _ => Usage::IdleSince(Instant::now()),
             };
         }
-    }
-}
-
-impl Deref for OpenChip {
-    type Target = Chip;
-
-    fn deref(&self) -> &Chip {
-        &self.user.0
-    }
-}
-
-impl OpenChip {
-    pub fn root(&self) -> &Arc<Context> {
-        &self.resources.root
-    }
-
-    /// Runs `task` on the side thread, as [`SideThread::run`] does.
-    pub fn on_side_thread<T, F>(
-        self: &Arc<Self>,
-        task: F,
-    ) -> impl Future<Output = Result<T>> + use<T, F>
-    where
-        T: Send + 'static,
-        F: FnOnce(Arc<Self>) -> Result<T> + Send + 'static,
-    {
-        let chip = self.clone();
-        self.side.run(move || task(chip))
     }
 }
 
@@ -141,6 +124,7 @@ impl Chip {
         on_close: impl Fn(u32) + Send + Sync + 'static,
     ) -> anyhow::Result<Arc<Self>> {
         let facts = read_facts(acl, visible_id, all)?;
+        let streams = StreamBudget::new(Capacity::of(&facts.soc_name));
         let (id, health) = (facts.id, Health::new(facts.id));
         Ok(Arc::new(Self {
             id,
@@ -158,39 +142,40 @@ impl Chip {
             meter: ChipMeter::new(id),
             shared,
             allocated_bytes: AtomicU64::new(0),
-            stream_slots: Arc::new(Semaphore::new(limits::CHIP_STREAMS.most)),
-            launch_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_LAUNCHES.most)),
-            copy_slots: Arc::new(Semaphore::new(limits::CHIP_POOLED_COPIES.most)),
+            bytes_by_owner: Mutex::default(),
+            streams,
+            abort_threads: Mutex::default(),
+            cleared: watch::Sender::default(),
         }))
     }
 
-    /// Opens the chip, if it is closed, so that something new can be put on it.
-    pub async fn open(self: &Arc<Self>) -> Result<Arc<OpenChip>> {
+    /// Opens the chip, if it is closed, so that `owner` can put something new on it.
+    pub async fn open(self: &Arc<Self>, owner: &Arc<WorkOwner>) -> Result<Arc<OpenChip>> {
         self.health.check_accepts_work()?;
-        if let Some(open) = self.use_if_open() {
-            return Ok(open);
-        }
-        let chip = self.clone();
-        let opening = self.side.run(move || {
+        let (chip, opener) = (self.clone(), move |chip: &Arc<Self>| {
             // If an earlier open has just failed, the callers behind it do not each try again.
             chip.health.check_accepts_work()?;
             chip.use_if_open().map_or_else(|| chip.open_now(), Ok)
         });
-        opening.await
+        let (resources, user) = match self.use_if_open() {
+            Some(open) => open,
+            None => self.side.run(owner, move || opener(&chip)).await?,
+        };
+        Ok(Arc::new(OpenChip { resources, user, owner: owner.clone() }))
     }
 
     /// Opens and probes a chip that a reset has closed, even if no retry is due.
     pub async fn reopen(self: &Arc<Self>) -> Result<()> {
         let chip = self.clone();
         let reopen =
-            move || Ok(chip.use_if_open().map_or_else(|| chip.open_now(), Ok)?.root().probe()?);
-        self.side.run(reopen).await
+            move || Ok(chip.use_if_open().map_or_else(|| chip.open_now(), Ok)?.0.root.probe()?);
+        self.side.run_always(&self.side.daemon, reopen).await
     }
 
-    fn use_if_open(self: &Arc<Self>) -> Option<Arc<OpenChip>> {
+    fn use_if_open(self: &Arc<Self>) -> Option<(Arc<Resources>, UseGuard)> {
         let State::Open(resources, usage) = &mut *self.state.lock() else { return None };
         *usage = Usage::InUse(if let Usage::InUse(users) = usage { *users + 1 } else { 1 });
-        Some(Arc::new(OpenChip { resources: resources.clone(), user: User(self.clone()) }))
+        Some((resources.clone(), UseGuard(self.clone())))
     }
 
     /// Returns the root context without counting as a use. Call it only on the side thread.
@@ -203,20 +188,28 @@ impl Chip {
         matches!(*self.state.lock(), State::Open(..))
     }
 
-    pub(super) fn open_now(self: &Arc<Self>) -> Result<Arc<OpenChip>> {
-        let root = self.open_root().map_err(|error| {
+    pub(super) fn open_now(self: &Arc<Self>) -> Result<(Arc<Resources>, UseGuard)> {
+        // The monitor retries a failed chip later, so only a healthy chip is retried at once.
+        let pauses = if self.health.has_failed() { &[][..] } else { &OPEN_RETRY_PAUSES };
+        let root = pauses.iter().fold(self.open_root(), |opened, &pause| {
+            opened.or_else(|first_error| {
+                std::thread::sleep(pause);
+                self.open_root().map_err(|_| first_error)
+            })
+        });
+        let root = root.map_err(|error| {
             let error = Error::from(error).or_explained(Reason::DeviceUnavailable);
             error.during(format_args!("could not open device {}", self.id))
         });
         let root = root.inspect_err(|error| self.health.note_failed_open(error))?;
         *self.memory.lock() = root.memory_info().ok();
-        let resources =
-            Arc::new(Resources { idle_streams: Mutex::default(), addend: OnceLock::new(), root });
+        let (idle_streams, clock, addend) = Default::default();
+        let resources = Arc::new(Resources { idle_streams, clock, addend, root });
         *self.state.lock() = State::Open(resources.clone(), Usage::InUse(1));
         tracing::info!(device = self.id, "opened");
         self.health.note_opened();
         trace::note(Kind::Context, "open", Some(self.id), &Origin::default(), |_| ());
-        Ok(Arc::new(OpenChip { resources, user: User(self.clone()) }))
+        Ok((resources, UseGuard(self.clone())))
     }
 
     fn open_root(&self) -> npud_acl::Result<Arc<Context>> {
@@ -237,7 +230,9 @@ impl Chip {
         loop {
             let (is_last_try, chip) = (start.elapsed() >= timeout, self.clone());
             self.health.check_not_stuck()?;
-            let closed = self.side.run(move || Ok(chip.close_now_if_idle(Duration::ZERO))).await?;
+            self.side.finish_releases().await?;
+            let close = move || Ok(chip.close_now_if_idle(Duration::ZERO));
+            let closed = self.side.run(&self.side.daemon, close).await?;
             if closed || is_last_try {
                 return Ok(closed);
             }
@@ -269,15 +264,21 @@ impl Chip {
 
     /// Describes the chip as it is now, without waiting long for a busy side thread.
     pub async fn describe(self: &Arc<Self>) -> pb::Device {
-        if self.is_open() && !self.memory_query_queued.swap(true, Ordering::Relaxed) {
+        let query = async {
+            // The figures should include the frees that the caller has already made.
+            self.side.finish_releases().await?;
+            if !self.is_open() || self.memory_query_queued.swap(true, Ordering::Relaxed) {
+                return Ok(());
+            }
             let chip = self.clone();
-            let query = self.side.run(move || {
+            let query = self.side.run_always(&self.side.daemon, move || {
                 let outcome = chip.query_memory();
                 chip.memory_query_queued.store(false, Ordering::Relaxed);
                 Ok(outcome?)
             });
-            let _ = tokio::time::timeout(MEMORY_QUERY_TIMEOUT, query).await;
-        }
+            query.await
+        };
+        let _ = tokio::time::timeout(MEMORY_QUERY_TIMEOUT, query).await;
         self.as_last_seen()
     }
 
@@ -307,32 +308,5 @@ impl Chip {
         let memory = self.root_if_open().map(|root| root.memory_info()).transpose();
         *self.memory.lock() = memory.clone().ok().flatten();
         memory.map(drop)
-    }
-}
-
-/// A CANN object that keeps its chip open. Any thread may drop it: the side thread releases it.
-pub struct DropOnSideThread<T: Send + 'static> {
-    object: Option<T>,
-    pub chip: Arc<OpenChip>,
-}
-
-impl<T: Send> DropOnSideThread<T> {
-    pub fn new(chip: Arc<OpenChip>, object: T) -> Self {
-        Self { object: Some(object), chip }
-    }
-}
-
-impl<T: Send> Deref for DropOnSideThread<T> {
-    type Target = T;
-
-    fn deref(&self) -> &T {
-        self.object.as_ref().expect("only drop takes the object")
-    }
-}
-
-impl<T: Send> Drop for DropOnSideThread<T> {
-    fn drop(&mut self) {
-        let in_order = (self.object.take(), self.chip.clone());
-        self.chip.side.post(move || drop(in_order));
     }
 }

@@ -36,7 +36,7 @@ impl Command {
                     (Some(UpdateOp::Add), size) => (Kind::Signal, Fixed("put and add"), size),
                 }
             }
-            Self::Wait { quorum: Quorum::Whichever, .. } => (Kind::Wait, Fixed("test"), 0),
+            Self::Wait { quorum: Quorum::Test, .. } => (Kind::Wait, Fixed("test"), 0),
             Self::Wait { .. } => (Kind::Wait, Fixed("wait"), 0),
             Self::WaitEvent(_) => (Kind::Wait, Fixed("wait for event"), 0),
             Self::Barrier(_) => (Kind::Wait, Fixed("barrier"), 0),
@@ -45,7 +45,7 @@ impl Command {
                 return None;
             }
         };
-        let device = device.or_else(|| Some(self.home()?.id));
+        let device = device.or_else(|| Some(self.default_chip()?.id));
         let mut activity = Activity::begin(kind, device, origin, || name)?;
         let record = activity.record();
         (record.stream, record.size_bytes) = (stream, size_bytes);

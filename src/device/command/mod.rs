@@ -42,9 +42,8 @@ pub enum Command {
     /// Adds the chip's addend to a word. Only a worker makes this command.
     Reduce(Place),
     Wait {
-        conditions: Vec<Condition>,
+        conditions: Vec<Arc<Condition>>,
         quorum: Quorum,
-        _charges: Vec<Charge>,
     },
     /// Once the earlier commands have completed, this calls the function and blocks the stream until
     /// its future ends. The future may be dropped at any moment.
@@ -129,12 +128,12 @@ pub enum UpdateOp {
     Add,
 }
 
-#[derive(Clone)]
 pub struct Condition {
     pub word: Place,
     pub comparison: fn(&i32, &i32) -> bool,
     pub value: i32,
     pub timeout: Option<Duration>,
+    pub _charge: Option<Charge>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -144,7 +143,7 @@ pub enum Quorum {
     Any,
     All,
     /// The output lists the conditions that are satisfied before their timeouts, perhaps none.
-    Whichever,
+    Test,
 }
 
 pub struct WaitEvent {
@@ -167,7 +166,7 @@ pub(in crate::device) enum Use {
 
 impl Command {
     /// The chip that runs the command if the call names no stream.
-    pub fn home(&self) -> Option<&Arc<OpenChip>> {
+    pub fn default_chip(&self) -> Option<&Arc<OpenChip>> {
         match self {
             Self::Write { dst: place, .. }
             | Self::Read { src: place, .. }

@@ -1,8 +1,9 @@
 //! Steps that happen outside a lane's own device queue, while the lane waits for them.
 //!
-//! Each step is a future that the worker polls. A step that changes memory is a single bounded
-//! piece of work, because a lane that fails must still wait for the step to end.
+//! Each step is a future that the worker polls. A step that changes memory is one bounded piece of
+//! work, or can be stopped between pieces, because a lane that fails must wait for the step to end.
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -13,14 +14,18 @@ use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use npud_proto::v1::Satisfied;
 use tokio::sync::oneshot;
 use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::inbox::{Message, SchedulingGroup};
 use super::job::DedupGuard;
 use super::queue::DeviceQueue;
+use super::signals::updates::Pending;
+use super::signals::waits::Waiter;
 use crate::device::chip::OpenChip;
 use crate::device::command::*;
 use crate::device::memory::Buffer;
 use crate::error::{Code, Result};
+use crate::limits::LEASE_CONDITIONS;
 
 type Group = Arc<SchedulingGroup>;
 
@@ -29,6 +34,8 @@ pub struct HostStep {
     /// The step changes nothing, so it can be dropped at any moment.
     pub only_waits: bool,
     pub deadline: Option<Instant>,
+    /// Dropping this tells a step of many pieces to start no further piece.
+    pub stop: Option<DropGuard>,
 }
 
 /// What the lane does after a host step.
@@ -44,7 +51,7 @@ pub enum Resumed {
 
 impl HostStep {
     fn working(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
-        Self { future: Box::pin(future), only_waits: false, deadline: None }
+        Self { future: Box::pin(future), only_waits: false, deadline: None, stop: None }
     }
 
     pub fn waiting(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
@@ -81,21 +88,38 @@ pub fn signal(update: &Update, dedup: Option<DedupGuard>, group: &Group) -> Host
         ));
     }
     let ((reply, outcome), chip) = (oneshot::channel(), update.word.chip());
-    group.workers.send(chip.id, Message::Update(update.clone(), dedup, reply));
+    let pending = Pending { owner: group.owner.clone(), update: update.clone(), dedup, reply };
+    group.workers.send(chip.id, Message::Update(pending));
     HostStep::finishing(
         chip.health.unless_stuck(async { outcome.await?.map(|()| Output::Nothing) }),
     )
 }
 
 /// Each condition is checked by the worker of its word's chip.
-pub fn wait(conditions: &[Condition], quorum: Quorum, group: &Group) -> HostStep {
-    let start = |(index, condition): (u32, &Condition)| {
+pub fn wait(conditions: &[Arc<Condition>], quorum: Quorum, group: &Group) -> HostStep {
+    let count = u32::try_from(conditions.len()).unwrap_or(u32::MAX);
+    let Ok(permit) = group.conditions.clone().try_acquire_many_owned(count) else {
+        let pending = LEASE_CONDITIONS.most - group.conditions.available_permits();
+        return HostStep::waiting(std::future::ready(Err(
+            LEASE_CONDITIONS.passed_by(pending + conditions.len())
+        )));
+    };
+    let (mut by_chip, now) = (BTreeMap::<_, Vec<_>>::new(), Instant::now());
+    let start = |(index, condition): (u32, &Arc<Condition>)| {
         let ((reply, value), chip) = (oneshot::channel(), condition.word.chip());
-        group.workers.send(chip.id, Message::Wait(condition.clone(), reply));
-        chip.health.unless_stuck(async move { Ok(Satisfied { index, value: value.await?? }) })
+        by_chip.entry(chip.id).or_default().push(Waiter::new(condition, now, reply));
+        let held = condition.clone();
+        chip.health.unless_stuck(async move {
+            let _held = held;
+            Ok(Satisfied { index, value: value.await?? })
+        })
     };
     let mut outcomes: FuturesUnordered<_> = (0..).zip(conditions).map(start).collect();
+    for (chip, waiters) in by_chip {
+        group.workers.send(chip, Message::Wait(group.owner.id, waiters));
+    }
     HostStep::waiting(async move {
+        let _permit = permit;
         let (mut satisfied, mut first_error) = (Vec::new(), None);
         while let Some(outcome) = outcomes.next().await {
             match (outcome, quorum) {
@@ -107,9 +131,9 @@ pub fn wait(conditions: &[Condition], quorum: Quorum, group: &Group) -> HostStep
                     break;
                 }
                 (Ok(word), _) => satisfied.push(word),
-                (Err(error), Quorum::Whichever) if error.code() == Code::DeadlineExceeded => {}
+                (Err(error), Quorum::Test) if error.code() == Code::DeadlineExceeded => {}
                 // Another condition may still be satisfied.
-                (Err(error), Quorum::Any | Quorum::Whichever) => {
+                (Err(error), Quorum::Any | Quorum::Test) => {
                     first_error = first_error.or(Some(error))
                 }
                 (Err(error), _) => return Err(error),
@@ -129,8 +153,8 @@ pub fn wait_for(
     HostStep { deadline, ..HostStep::waiting(until.map_ok(|()| Resumed::Finish(Output::Nothing))) }
 }
 
-pub fn enable_peer_access(one: &Arc<OpenChip>, other: Arc<OpenChip>) -> HostStep {
-    HostStep::continuing(one.on_side_thread(move |one| {
+pub fn enable_peer_access(one: &Arc<OpenChip>, other: Arc<OpenChip>, group: &Group) -> HostStep {
+    HostStep::continuing(one.on_behalf_of(&group.owner).on_side_thread(move |one| {
         one.shared.links.link((one.id, other.id), one.root(), other.root());
         Ok(())
     }))
@@ -160,14 +184,24 @@ pub fn copy_host(piece: HostCopy, group: &Group) -> HostStep {
     })
 }
 
-pub fn fill_piece(dst: Place, size: u64, value: u8, group: &Group) -> HostStep {
-    if !dst.is_remote() {
-        return HostStep::continuing(dst.buffer.fill_on_side_thread(dst.offset, size, value));
+/// Fills memory of this server, in as many turns of the side thread as that takes.
+pub fn fill(dst: &Place, size: u64, value: u8, group: &Group) -> HostStep {
+    let (stop, range) = (CancellationToken::new(), dst.offset..dst.offset + size);
+    let fill = dst.buffer.clone().fill(group.owner.clone(), range, value, stop.clone());
+    HostStep {
+        stop: Some(stop.drop_guard()),
+        ..HostStep::finishing(fill.map_ok(|()| Output::Nothing))
     }
-    let group = group.clone();
+}
+
+/// Fills one piece of another server's memory.
+pub fn fill_remote(dst: Place, size: u64, value: u8, group: Group) -> HostStep {
     HostStep::continuing(async move {
-        let src = bounce_buffer(&dst, size).await?;
-        src.buffer.fill_on_side_thread(0, size, value).await?;
+        let src = bounce_buffer(&dst, size, &group).await?;
+        src.buffer
+            .clone()
+            .fill(group.owner.clone(), 0..size, value, CancellationToken::new())
+            .await?;
         copy(vec![Transfer { dst, src, size }], &group).await
     })
 }
@@ -188,8 +222,9 @@ pub fn copy(
 }
 
 /// Only a device copy reaches another server's memory, so host data passes through the chip.
-async fn bounce_buffer(beside: &Place, size: u64) -> Result<Place> {
-    Ok(Place { buffer: Buffer::allocate(beside.chip().clone(), size, false).await?, offset: 0 })
+async fn bounce_buffer(beside: &Place, size: u64, group: &Group) -> Result<Place> {
+    let chip = beside.chip().on_behalf_of(&group.owner);
+    Ok(Place { buffer: Buffer::allocate(chip, None, size, false).await?, offset: 0 })
 }
 
 /// Writes to a buffer on any chip or server.
@@ -198,7 +233,7 @@ pub async fn write(dst: Place, data: Bytes, group: Group) -> Result<Output> {
         return group.run(Command::Write { dst, data }).await;
     }
     let size = data.len() as u64;
-    let src = bounce_buffer(&dst, size).await?;
+    let src = bounce_buffer(&dst, size, &group).await?;
     group.run(Command::Write { dst: src.clone(), data }).await?;
     copy(vec![Transfer { dst, src, size }], &group).await
 }
@@ -206,7 +241,7 @@ pub async fn write(dst: Place, data: Bytes, group: Group) -> Result<Output> {
 /// Reads from a buffer on any chip or server.
 pub async fn read(mut src: Place, size: usize, group: Group) -> Result<Output> {
     if src.is_remote() {
-        let dst = bounce_buffer(&src, size as u64).await?;
+        let dst = bounce_buffer(&src, size as u64, &group).await?;
         copy(vec![Transfer { dst: dst.clone(), src, size: size as u64 }], &group).await?;
         src = dst;
     }

@@ -1,24 +1,28 @@
 //! The messages that a worker takes, and the scheduling groups that send them.
 
 use std::ops::Range;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
-use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
 use crossbeam_channel::Sender;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::feeds::Feed;
-use super::job::{DedupGuard, Job, JobPermit, Progress};
+use super::job::{Job, JobPermit, Progress};
+use super::signals::updates::Pending;
+use super::signals::waits::Waiter;
 use crate::device::chip::{OpenChip, PooledStream, Slot};
-use crate::device::command::{Command, Condition, Output, Update};
+use crate::device::command::{Command, Output};
 use crate::device::memory::Buffer;
+use crate::device::turns::WorkOwner;
 use crate::error::{Error, Result};
+use crate::limits;
 
 /// No lane has this id, so a message for it only wakes the worker.
 pub const NO_LANE: u64 = 0;
 
-/// Returns a new id for a lane or a scheduling group.
+/// Returns a new id for a lane.
 pub fn next_id() -> u64 {
     static NEXT: AtomicU64 = AtomicU64::new(NO_LANE + 1);
     NEXT.fetch_add(1, Ordering::Relaxed)
@@ -38,18 +42,21 @@ pub enum Message {
     },
     Lane(u64, LaneMessage),
     EndGroup(u64, Error),
-    Update(Update, Option<DedupGuard>, oneshot::Sender<Result<()>>),
-    Wait(Condition, oneshot::Sender<Result<i32>>),
-    EndWaits {
-        buffer: u64,
-        range: Range<u64>,
-        cause: Error,
-    },
+    Update(Pending),
+    /// The waiters are for the owner with this id.
+    Wait(u64, Vec<Waiter>),
+    /// Asks which buffers the jobs of other owners than the buffers' own hold.
+    Borrowed(oneshot::Sender<Vec<Borrowed>>),
+    /// Ends the waits for the words at these addresses.
+    EndWaits(Range<u64>, Error),
     Watch(Arc<dyn Feed>),
     Ping(oneshot::Sender<()>),
     /// The chip is closing, and a busy worker would not leave its context by itself.
     LeaveContext,
 }
+
+/// A buffer, and an owner whose unfinished job holds it.
+pub type Borrowed = (Arc<Buffer>, Arc<WorkOwner>);
 
 pub enum LaneMessage {
     Enqueue(Vec<Job>),
@@ -84,7 +91,7 @@ impl Workers {
         Waker::from(Arc::new(LaneWaker { workers: self.clone(), device, lane }))
     }
 
-    /// Has the chip's worker poll `feed` until the feed is quiet.
+    /// Asks the chip's worker to poll `feed` until the feed is quiet.
     pub fn watch(&self, device: u32, feed: Arc<dyn Feed>) {
         self.send(device, Message::Watch(feed));
     }
@@ -93,6 +100,13 @@ impl Workers {
     pub fn ping(&self, device: u32) -> oneshot::Receiver<()> {
         let (reply, answer) = oneshot::channel();
         self.send(device, Message::Ping(reply));
+        answer
+    }
+
+    /// Lists buffers that are held by the jobs of an owner that did not allocate them.
+    pub fn borrowed(&self, device: u32) -> oneshot::Receiver<Vec<Borrowed>> {
+        let (reply, answer) = oneshot::channel();
+        self.send(device, Message::Borrowed(reply));
         answer
     }
 
@@ -116,8 +130,9 @@ impl Wake for LaneWaker {
 
 /// The work of one lease or one team. A worker takes turns between scheduling groups.
 pub struct SchedulingGroup {
-    pub(super) id: u64,
-    pub(super) ended: OnceLock<Error>,
+    pub owner: Arc<WorkOwner>,
+    /// The conditions that the group's waits may still add.
+    pub(super) conditions: Arc<Semaphore>,
     pub workers: Workers,
     pub queued_commands: AtomicU64,
     pub completed_commands: AtomicU64,
@@ -125,31 +140,30 @@ pub struct SchedulingGroup {
 
 impl SchedulingGroup {
     pub fn new(workers: &Workers) -> Arc<Self> {
-        let (ended, queued_commands, completed_commands) = Default::default();
         Arc::new(Self {
-            id: next_id(),
-            ended,
+            owner: WorkOwner::new(),
+            conditions: Arc::new(Semaphore::new(limits::LEASE_CONDITIONS.most)),
             workers: workers.clone(),
-            queued_commands,
-            completed_commands,
+            queued_commands: AtomicU64::new(0),
+            completed_commands: AtomicU64::new(0),
         })
     }
 
     /// Cancels all the group's work, and refuses the work that has not reached a worker yet.
     pub fn end(&self, cause: &Error) {
-        let _ = self.ended.set(cause.clone());
+        let _ = self.owner.ended.set(cause.clone());
         self.workers.0.iter().for_each(|(device, _)| self.end_work_on(*device, cause));
     }
 
     /// Cancels the group's work on one chip, and ends its streams there.
     pub fn end_work_on(&self, device: u32, cause: &Error) {
-        self.workers.send(device, Message::EndGroup(self.id, cause.clone()));
+        self.workers.send(device, Message::EndGroup(self.owner.id, cause.clone()));
     }
 
     /// Fails the waits, of any group, that are now pending on the words in `range`.
     pub fn end_waits(&self, buffer: &Buffer, range: Range<u64>, cause: Error) {
-        self.workers
-            .send(buffer.chip().id, Message::EndWaits { buffer: buffer.address(), range, cause });
+        let addresses = buffer.address() + range.start..buffer.address() + range.end;
+        self.workers.send(buffer.chip().id, Message::EndWaits(addresses, cause));
     }
 
     /// Runs a command that the daemon itself has made.
@@ -163,7 +177,7 @@ impl SchedulingGroup {
         command: Command,
         permit: JobPermit,
     ) -> impl Future<Output = Result<Output>> + use<> {
-        let outcome = command.home().cloned().map(|chip| {
+        let outcome = command.default_chip().cloned().map(|chip| {
             let (job, outcome) = Job::call(&chip, command, permit);
             if let Some(job) = job {
                 self.workers.send(chip.id, Message::RunAlone { chip, group: self.clone(), job });

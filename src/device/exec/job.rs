@@ -1,11 +1,11 @@
 //! One run of a command, and the way in which its outcome is reported.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, oneshot};
 
 use crate::device::chip::Chip;
-use crate::device::command::{Command, Output, Use, WaitEvent};
+use crate::device::command::{Command, Condition, Output, Use, WaitEvent};
 use crate::device::memory::{Buffer, Recording, Timestamp};
 use crate::error::{Because, Error, Reason, Result};
 use crate::trace::Activity;
@@ -35,6 +35,8 @@ pub struct Cursor {
     pub recording: Option<Recording>,
     pub awaited_recording: u64,
     pub dedup: Option<DedupGuard>,
+    /// The conditions of a wait that has started. Each is dropped when it ends.
+    pub conditions: Vec<Weak<Condition>>,
 }
 
 pub type DedupGuard = OwnedMutexGuard<Option<Result<()>>>;
@@ -107,6 +109,14 @@ impl Job {
 }
 
 impl Run {
+    /// Leaves each condition of a started wait to its waiter, so that its buffer and its charge end
+    /// with it. A command that can run again keeps them.
+    pub fn release_conditions(&mut self) {
+        if let Some(Command::Wait { conditions, .. }) = Arc::get_mut(&mut self.command) {
+            conditions.clear();
+        }
+    }
+
     #[inline]
     fn for_each_written(&self, visit: impl Fn(&Buffer)) {
         self.command.for_each_buffer(|buffer, usage| {

@@ -15,7 +15,7 @@ mod signals {
 }
 
 pub use feeds::Feed;
-pub use inbox::{SchedulingGroup, Workers};
+pub use inbox::{Borrowed, SchedulingGroup, Workers};
 pub use job::{Failure, Job, JobPermit, Progress, Reply};
 pub use queue::STAGING_BYTES;
 pub use stream::Stream;

@@ -9,10 +9,10 @@ use tokio::sync::{mpsc, oneshot};
 
 use super::inbox::{LaneMessage, Message, SchedulingGroup, Workers, next_id};
 use super::job::{Job, JobPermit, Progress, stream_destroyed};
-use crate::device::chip::{OpenChip, PooledStream};
+use crate::device::chip::{OpenChip, PooledStream, Slot};
 use crate::device::command::{Command, Output};
 use crate::error::{Error, Result};
-use crate::limits;
+use crate::quota::Charge;
 
 /// An ordered queue of commands on one chip.
 pub struct Stream {
@@ -22,13 +22,14 @@ pub struct Stream {
 }
 
 impl Stream {
+    /// `charges` last until the stream's work has stopped.
     pub async fn create(
         chip: Arc<OpenChip>,
         group: Arc<SchedulingGroup>,
         config: StreamConfig,
+        charges: Vec<Arc<Charge>>,
     ) -> Result<Self> {
-        let slot = chip.stream_slots.clone().try_acquire_owned();
-        let slot = Arc::new(slot.map_err(|_| limits::CHIP_STREAMS.reached())?);
+        let slot: Slot = Arc::new((chip.streams.take_named().await?, charges));
         let stream = PooledStream::take(chip.clone(), config, vec![slot.clone()]).await?.into();
         let (lane, workers) = (next_id(), group.workers.clone());
         workers.send(chip.id, Message::OpenLane { lane, group, stream, slot });

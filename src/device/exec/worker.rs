@@ -15,7 +15,7 @@ use super::feeds::Feeds;
 use super::inbox::{LaneMessage, Message, SchedulingGroup, Workers, next_id};
 use super::job::Job;
 use super::lane::{Lane, LaneKind, Next};
-use super::signals::updates::{Pending, Updates};
+use super::signals::updates::Updates;
 use super::signals::waits::Waits;
 use crate::device::chip;
 use crate::device::command::Command;
@@ -28,6 +28,8 @@ const SPIN: Duration = Duration::from_micros(250);
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
 /// A flood of messages must not delay the lanes' turns.
 const MESSAGES_PER_ROUND: usize = 64;
+/// A listing of who holds memory looks at no more than this many of the jobs' buffers.
+const BUFFERS_PER_LISTING: usize = 16_384;
 
 impl Workers {
     /// Starts a worker for each chip. The workers run for as long as the process.
@@ -71,6 +73,7 @@ struct GroupLanes {
     ready: VecDeque<u64>,
     in_rotation: bool,
     launch_slots: Arc<Semaphore>,
+    copy_slots: Arc<Semaphore>,
 }
 
 impl Worker {
@@ -85,13 +88,15 @@ impl Worker {
                 .count();
             let now = Instant::now();
             self.fire_timers(now);
-            self.updates.advance(&mut self.waits);
-            self.waits.poll_if_due(now);
+            let has_signals = self.waits.advance(now) | self.updates.advance(&mut self.waits);
             let is_busy = self.give_turns();
             // The feeds come last, so that no feed is released while it has an unread report.
             if self.feeds.pump(now, is_busy) || is_busy || received > 0 {
                 spinner.end_wait();
                 has_moved = true;
+                continue;
+            }
+            if has_signals {
                 continue;
             }
             if std::mem::take(&mut has_moved) {
@@ -125,14 +130,15 @@ impl Worker {
             Message::RunAlone { chip, group, job } => {
                 // Only a kernel can hold a stream for long, so launches have limits of their own.
                 // A chip runs one reduce at a time, and that needs no limit.
-                let kind = LaneKind::Alone(match *job.run.command {
-                    Command::Launch(_) => vec![
-                        self.lanes_of(group.id).launch_slots.clone(),
-                        chip.launch_slots.clone(),
-                    ],
+                let (lease, budget) = (self.lanes_of(group.owner.id), &chip.streams);
+                let limits = match *job.run.command {
+                    Command::Launch(_) => {
+                        vec![&lease.launch_slots, &budget.launches, &budget.named_or_launches]
+                    }
                     Command::Reduce(_) => vec![],
-                    _ => vec![chip.copy_slots.clone()],
-                });
+                    _ => vec![&lease.copy_slots, &budget.copies],
+                };
+                let kind = LaneKind::Alone(limits.into_iter().cloned().collect());
                 let id = next_id();
                 self.open(id, Lane::new(id, chip, group.clone(), kind, None), &group, vec![job]);
             }
@@ -151,11 +157,23 @@ impl Worker {
                     self.deliver(lane, LaneMessage::Close(cause.clone()));
                 }
             }
-            Message::Update(update, dedup, reply) => {
-                self.updates.receive(Pending { update, dedup, reply }, &mut self.waits);
+            Message::Update(pending) => {
+                self.waits.read_new(Instant::now());
+                self.updates.receive(pending, &mut self.waits);
             }
-            Message::EndWaits { buffer, range, cause } => self.waits.end(buffer, range, &cause),
-            Message::Wait(condition, reply) => self.waits.add(condition, reply),
+            Message::EndWaits(addresses, cause) => self.waits.end(addresses, &cause),
+            Message::Wait(owner, waiters) => self.waits.add(owner, waiters),
+            Message::Borrowed(reply) => {
+                let (mut borrowed, mut seen) = (Vec::new(), 0);
+                for Scheduled { lane, .. } in self.lanes.values() {
+                    seen += if seen < BUFFERS_PER_LISTING {
+                        lane.borrowed(|it| borrowed.push(it))
+                    } else {
+                        break;
+                    };
+                }
+                let _ = reply.send(borrowed);
+            }
             Message::Watch(feed) => self.feeds.add(feed),
             Message::Ping(reply) => drop(reply),
             Message::LeaveContext => npud_acl::leave_context(),
@@ -168,14 +186,15 @@ impl Worker {
             ready: VecDeque::new(),
             in_rotation: false,
             launch_slots: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),
+            copy_slots: Arc::new(Semaphore::new(limits::LEASE_POOLED_COPIES.most)),
         })
     }
 
     fn open(&mut self, id: u64, lane: Lane, group: &SchedulingGroup, jobs: Vec<Job>) {
-        self.lanes.insert(id, Scheduled { lane, group: group.id, next: Next::Wake(None) });
-        self.lanes_of(group.id).all.insert(id);
+        self.lanes.insert(id, Scheduled { lane, group: group.owner.id, next: Next::Wake(None) });
+        self.lanes_of(group.owner.id).all.insert(id);
         self.deliver(id, LaneMessage::Enqueue(jobs));
-        if let Some(cause) = group.ended.get() {
+        if let Some(cause) = group.owner.ended.get() {
             self.deliver(id, LaneMessage::Close(cause.clone()));
         }
     }

@@ -1,20 +1,26 @@
-//! Device memory that the daemon holds, and its IPC name for other processes.
+//! Device memory that the daemon holds.
 
-use std::ops::Deref;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::ops::Range;
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
 
-use npud_acl::{DeviceMemory, Export, HUGE_PAGE, IpcName, Pages};
-use parking_lot::Mutex;
+use futures_util::future::OptionFuture;
+use npud_acl::{DeviceMemory, HUGE_PAGE, IpcName, Pages};
 use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
 
+use super::ipc_name::Naming;
+use super::writers::Writers;
 use crate::device::chip::{DropOnSideThread, Loss, OpenChip, overstated};
-use crate::error::{Because, Error, Reason, Result};
+use crate::device::turns::WorkOwner;
+use crate::error::{Error, Reason, Result};
 use crate::quota::{Charge, Payer, Resource};
 use crate::trace::{self, Kind, Origin};
 
-/// The side thread fills at most this much in one task.
-pub const FILL_PIECE: u64 = 256 << 20;
+/// The side thread fills pieces of this size, and starts no further piece after this time.
+const FILL_PIECE: u64 = 4 << 20;
+const FILL_TURN: Duration = Duration::from_millis(1);
 
 type Reservation = Box<dyn Send + Sync>;
 
@@ -28,33 +34,22 @@ pub enum BufferKind {
     Remote,
 }
 
-/// A process to whitelist.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Importer {
-    pub bare_tgid: u32,
-    /// This is set for a process on another server.
-    pub sdid: Option<u32>,
-}
-
 /// Handles, attachments and queued commands hold a buffer. Its memory is freed after the last of them.
 pub struct Buffer {
-    backing: DropOnSideThread<Backing>,
+    pub(super) backing: DropOnSideThread<Backing>,
     pub size: u64,
     pub kind: BufferKind,
     /// The owner in a trace. The daemon's own scratch buffers have none.
     origin: OnceLock<Origin>,
-    writers: AtomicUsize,
+    pub(super) writers: Writers,
     /// Once this is set, each wait on the buffer that is not yet satisfied fails with it.
     pub waits_ended: OnceLock<Error>,
-    /// One charge is for the requested size, and the other for the padding.
-    charges: OnceLock<[Charge; 2]>,
 }
 
-struct Backing {
+pub(super) struct Backing {
     chip: Arc<OpenChip>,
-    /// Only the side thread locks this.
-    export: Mutex<Option<Export>>,
-    memory: Arc<DeviceMemory>,
+    pub naming: Naming,
+    pub memory: Arc<DeviceMemory>,
     _reservation: Option<Reservation>,
     loss: Arc<Loss>,
     released: OnceLock<watch::Sender<()>>,
@@ -63,74 +58,49 @@ struct Backing {
 impl Drop for Backing {
     fn drop(&mut self) {
         // The driver needs the name to be destroyed before the memory is freed.
-        if let Some(export) = self.export.get_mut().take() {
+        if let Some((export, _)) = self.naming.export.get_mut().take() {
             self.chip.undestroyed_names.destroy_or_keep(export);
         }
         self.chip.shared.addresses.remove(self.memory.address());
     }
 }
 
-/// A holder through which the buffer can still be written: a handle, an attachment or a transfer.
-pub struct Writer(Arc<Buffer>);
-
-impl Writer {
-    pub fn new(buffer: Arc<Buffer>) -> Self {
-        buffer.add_writer();
-        Self(buffer)
-    }
-}
-
-impl Deref for Writer {
-    type Target = Arc<Buffer>;
-
-    fn deref(&self) -> &Arc<Buffer> {
-        &self.0
-    }
-}
-
-impl Drop for Writer {
-    fn drop(&mut self) {
-        self.0.remove_writer();
-    }
-}
-
 impl Buffer {
-    /// Allocates a buffer of zeros. If the future is dropped, the memory is freed.
-    pub async fn allocate(chip: Arc<OpenChip>, size: u64, shareable: bool) -> Result<Arc<Self>> {
+    /// Allocates a buffer of zeros, which counts against `payer`'s quota until its memory is free
+    /// again. If the future is dropped, the work stops and the memory is freed.
+    pub async fn allocate(
+        chip: Arc<OpenChip>,
+        payer: Option<Arc<dyn Payer>>,
+        size: u64,
+        shareable: bool,
+    ) -> Result<Arc<Self>> {
         let (kind, pages) = match shareable {
             true => (BufferKind::Shareable, Pages::Whole),
             false => (BufferKind::Private, Pages::Any),
         };
-        let allocation = chip.on_side_thread(move |chip| {
+        let charge = payer.as_ref().map(|payer| payer.charge(Resource::DeviceMemory, size));
+        let charge =
+            OptionFuture::from(charge.transpose()?.map(Charge::until_covered)).await.transpose()?;
+        let allocation = chip.acquire(move |chip| {
             let memory = DeviceMemory::allocate(chip.root(), size, pages)
                 .map_err(|error| allocation_failure(&chip, size, error))?;
-            memory.fill(0, memory.size().min(FILL_PIECE), 0)?;
-            Self::new(chip, memory, size, kind, None)
+            let padding = if shareable { memory.size() } else { taken_for(size) } - size;
+            let padding =
+                payer.map(|payer| payer.charge(Resource::DeviceMemory, padding)).transpose();
+            let padding = padding.map_err(|error| error.during("the buffer takes whole pages"))?;
+            let charges = charge.into_iter().chain(padding.map(Arc::new)).collect();
+            // An importer sees whole pages, so the padding is zeroed too.
+            let unzeroed = fill_for_one_turn(&memory, 0..memory.size(), 0)?;
+            Ok((Self::new(chip, memory, size, kind, None, charges)?, unzeroed))
         });
-        let buffer = allocation.await?;
-        // An importer sees whole pages, so the padding is zeroed too.
-        let (padded, mut zeroed) = (buffer.memory().size(), FILL_PIECE);
-        while zeroed < padded {
-            buffer.fill_on_side_thread(zeroed, (padded - zeroed).min(FILL_PIECE), 0).await?;
-            zeroed += FILL_PIECE;
-        }
-        Ok(buffer)
-    }
-
-    /// Allocates a buffer that counts against `payer`'s quota for as long as it exists.
-    pub async fn allocate_for(
-        payer: &dyn Payer,
-        chip: Arc<OpenChip>,
-        size: u64,
-        shareable: bool,
-    ) -> Result<Arc<Self>> {
-        let charge = payer.charge(Resource::DeviceMemory, size)?;
-        let buffer = Self::allocate(chip, size, shareable).await?;
-        let taken = if shareable { buffer.memory().size() } else { buffer.allocated_bytes() };
-        let padding = payer
-            .charge(Resource::DeviceMemory, taken.saturating_sub(size))
-            .map_err(|error| error.during("the buffer takes whole pages"))?;
-        let _ = buffer.charges.set([charge, padding]);
+        let (buffer, unzeroed) = allocation.await?;
+        chip.unless_cleared(buffer.clone().fill(
+            chip.owner.clone(),
+            unzeroed,
+            0,
+            CancellationToken::new(),
+        ))
+        .await?;
         Ok(buffer)
     }
 
@@ -151,7 +121,7 @@ impl Buffer {
             })?;
             match memory.mapped_size() {
                 Ok(mapped) if mapped < size => Err(overstated(size).with("limit", mapped)),
-                _ => Self::new(chip, memory, size, kind, Some(reservation)),
+                _ => Self::new(chip, memory, size, kind, Some(reservation), vec![]),
             }
         });
         import.await
@@ -163,27 +133,27 @@ impl Buffer {
         size: u64,
         kind: BufferKind,
         reservation: Option<Reservation>,
+        charges: Vec<Arc<Charge>>,
     ) -> Result<Arc<Self>> {
         let loss = Arc::default();
         chip.shared.addresses.insert(memory.address(), memory.size(), &loss)?;
         let backing = Backing {
             chip: chip.clone(),
-            export: Mutex::default(),
+            naming: Naming::default(),
             memory: Arc::new(memory),
             _reservation: reservation,
             loss,
             released: OnceLock::new(),
         };
         let buffer = Self {
-            backing: DropOnSideThread::new(chip, backing),
+            backing: DropOnSideThread::new(chip, backing, charges),
             size,
             kind,
             origin: OnceLock::new(),
-            writers: AtomicUsize::new(0),
+            writers: Writers::default(),
             waits_ended: OnceLock::new(),
-            charges: OnceLock::new(),
         };
-        buffer.chip().allocated_bytes.fetch_add(buffer.allocated_bytes(), Ordering::Relaxed);
+        buffer.count(true);
         Ok(Arc::new(buffer))
     }
 
@@ -194,11 +164,7 @@ impl Buffer {
 
     /// The number of bytes that the daemon has taken from the chip for this buffer.
     pub fn allocated_bytes(&self) -> u64 {
-        match self.size {
-            _ if self.is_imported() => 0,
-            size if size > HUGE_PAGE / 2 => size.next_multiple_of(HUGE_PAGE),
-            size => size,
-        }
+        if self.is_imported() { 0 } else { taken_for(self.size) }
     }
 
     /// Traces the buffer's allocation now, and its release later.
@@ -226,18 +192,6 @@ impl Buffer {
         self.memory().address()
     }
 
-    pub(in crate::device) fn add_writer(&self) {
-        self.writers.fetch_add(1, Ordering::Relaxed);
-    }
-
-    /// After its last writer, a buffer can never change again, so the waits on it end.
-    pub(in crate::device) fn remove_writer(&self) {
-        if self.writers.fetch_sub(1, Ordering::AcqRel) == 1 {
-            let message = "the word's buffer was freed, so nothing can signal it";
-            self.waits_ended.get_or_init(|| Reason::BufferFreed.because(message));
-        }
-    }
-
     /// Fails every later use of the buffer, and the waits on it.
     pub fn mark_lost(&self, cause: Error) {
         let _ = self.backing.loss.set(cause);
@@ -262,53 +216,67 @@ impl Buffer {
         async move { released.changed().await.unwrap_or_default() }
     }
 
-    pub(in crate::device) fn fill_on_side_thread(
-        self: &Arc<Self>,
-        offset: u64,
-        size: u64,
+    /// Fills `range` on the side thread, in `owner`'s turns. After `stop`, no further piece starts.
+    pub(in crate::device) async fn fill(
+        self: Arc<Self>,
+        owner: Arc<WorkOwner>,
+        mut range: Range<u64>,
         value: u8,
-    ) -> impl Future<Output = Result<()>> + use<> {
-        let buffer = self.clone();
-        self.chip().side.run(move || Ok(buffer.memory().fill(offset, size, value)?))
+        stop: CancellationToken,
+    ) -> Result<()> {
+        while !range.is_empty() {
+            let (buffer, stop) = (self.clone(), stop.clone());
+            let turn = self.chip().side.run(&owner, move || match stop.is_cancelled() {
+                true => Err(Error::caller_left()),
+                false => buffer
+                    .check_usable()
+                    .and_then(|()| fill_for_one_turn(buffer.memory(), range, value)),
+            });
+            range = turn.await?;
+        }
+        Ok(())
     }
 
-    /// Gives the memory an IPC name if it has none, and whitelists `importer`. Calls of this and of
-    /// [`destroy_name`](Self::destroy_name) take effect in the order in which they were made.
-    pub fn whitelist(
-        self: &Arc<Self>,
-        importer: Importer,
-    ) -> impl Future<Output = Result<IpcName>> + use<> {
-        let buffer = self.clone();
-        self.chip().side.run(move || {
-            let mut slot = buffer.backing.export.lock();
-            let export = match &mut *slot {
-                Some(export) => export,
-                empty => empty.insert(Export::new(&buffer.backing.memory)?),
-            };
-            match importer.sdid {
-                Some(sdid) => export.allow_in_super_pod(sdid, importer.bare_tgid),
-                None => export.allow(importer.bare_tgid),
-            }?;
-            Ok(export.name().clone())
-        })
-    }
-
-    /// Takes access away from every importer so far. The next importer gets a new name.
-    pub fn destroy_name(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
-        let buffer = self.clone();
-        self.chip().side.run(move || {
-            let mut slot = buffer.backing.export.lock();
-            slot.as_mut().map_or(Ok(()), Export::destroy)?;
-            *slot = None;
-            Ok(())
-        })
+    /// Adds the buffer to the totals of its chip and its owner, or removes it from them.
+    fn count(&self, is_new: bool) {
+        let (chip, bytes) = (self.chip(), self.allocated_bytes());
+        let change = if is_new { bytes } else { bytes.wrapping_neg() };
+        chip.allocated_bytes.fetch_add(change, Ordering::Relaxed);
+        let mut by_owner = chip.bytes_by_owner.lock();
+        let (_, total) = by_owner.entry(chip.owner.id).or_insert_with(|| (chip.owner.clone(), 0));
+        *total = total.wrapping_add(change);
+        if *total == 0 {
+            by_owner.remove(&chip.owner.id);
+        }
     }
 }
 
 impl Drop for Buffer {
     fn drop(&mut self) {
-        self.chip().allocated_bytes.fetch_sub(self.allocated_bytes(), Ordering::Relaxed);
+        self.count(false);
         self.origin.get().inspect(|origin| self.note("release", origin));
+    }
+}
+
+/// Returns how much of the chip's memory an allocation of `size` bytes takes.
+fn taken_for(size: u64) -> u64 {
+    if size > HUGE_PAGE / 2 { size.next_multiple_of(HUGE_PAGE) } else { size }
+}
+
+/// Fills the start of `range`, and returns the rest.
+fn fill_for_one_turn(
+    memory: &DeviceMemory,
+    mut range: Range<u64>,
+    value: u8,
+) -> Result<Range<u64>> {
+    let start = Instant::now();
+    loop {
+        let size = (range.end - range.start).min(FILL_PIECE);
+        memory.fill(range.start, size, value)?;
+        range.start += size;
+        if range.is_empty() || start.elapsed() >= FILL_TURN {
+            return Ok(range);
+        }
     }
 }
 

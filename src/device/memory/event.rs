@@ -1,25 +1,20 @@
 //! Events. The device only records the time. The daemon holds the waits, so that it can end them.
 
 use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use npud_acl::EventKind;
 use tokio::sync::watch;
 
-use crate::device::chip::{DropOnSideThread, OpenChip};
+use crate::device::chip::OpenChip;
 use crate::error::{Because, Reason, Result};
 
 const FAILURES_KEPT: usize = 1024;
 
-pub type Timestamp = DropOnSideThread<npud_acl::Event>;
+/// A time on a chip's clock. The device queue sets it when the device has recorded it.
+pub type Timestamp = OnceLock<Result<Duration>>;
 
-/// A timestamp is made in the root context, so that it does not keep a stream's context alive.
-pub fn new_timestamp(chip: &Arc<OpenChip>) -> Result<Arc<Timestamp>> {
-    let event = npud_acl::Event::new(chip.root(), EventKind::Timestamp)?;
-    Ok(Arc::new(DropOnSideThread::new(chip.clone(), event)))
-}
-
+/// An event holds none of CANN's events, of which a chip may have only 1,023.
 pub struct Event {
     pub chip: Arc<OpenChip>,
     state: watch::Sender<State>,
@@ -90,7 +85,7 @@ impl Event {
     }
 
     /// Returns the device's time from `start` to this event.
-    pub async fn since(&self, start: &Event) -> Result<Duration> {
+    pub fn since(&self, start: &Event) -> Result<Duration> {
         let (one, other) = (start.chip.id, self.chip.id);
         if one != other {
             let message =
@@ -98,19 +93,19 @@ impl Event {
             return Err(Reason::WrongDevice.because(message));
         }
         let (start, end) = (start.timestamp("start")?, self.timestamp("end")?);
-        let elapsed = self.chip.side.run(move || Ok(end.since(&start)?)).await?;
-        elapsed.ok_or_else(|| Reason::EventsReversed.because("`end` was recorded before `start`"))
+        end.checked_sub(start)
+            .ok_or_else(|| Reason::EventsReversed.because("`end` was recorded before `start`"))
     }
 
-    fn timestamp(&self, role: &str) -> Result<Arc<Timestamp>> {
+    fn timestamp(&self, role: &str) -> Result<Duration> {
         let state = self.state.borrow();
         let latest =
             state.latest_completed.clone().filter(|(number, _)| *number == state.submitted);
-        latest.map(|(_, timestamp)| timestamp).ok_or_else(|| {
+        latest.and_then(|(_, timestamp)| timestamp.get().cloned()).ok_or_else(|| {
             let message =
                 format!("`{role}` has not been recorded, or its stream has not passed it");
             Reason::EventNotComplete.because(message)
-        })
+        })?
     }
 }
 

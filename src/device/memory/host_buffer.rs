@@ -8,10 +8,11 @@ use std::sync::Arc;
 use npud_acl::{KERNEL_CAN_REGISTER, SharedMemory};
 use npud_ring::segment;
 
-use crate::device::chip::{Chip, DropOnSideThread, OpenChip};
+use crate::device::chip::{DropOnSideThread, OpenChip};
 use crate::error::{Error, Result};
+use crate::quota::Charge;
 
-pub struct HostBuffer(DropOnSideThread<(SharedMemory, Box<dyn Send + Sync>)>);
+pub struct HostBuffer(DropOnSideThread<SharedMemory>);
 
 #[allow(unsafe_code)]
 fn create_memory(size: usize) -> io::Result<(SharedMemory, OwnedFd)> {
@@ -23,19 +24,20 @@ fn create_memory(size: usize) -> io::Result<(SharedMemory, OwnedFd)> {
 
 impl HostBuffer {
     /// Returns the buffer, and the file for the client to map. The buffer is registered with `chip`
-    /// if CANN allows that. `reservation` is dropped after the memory has been unmapped.
+    /// if CANN allows that. `charges` last for as long as the memory, even if the future is dropped.
     pub async fn create(
-        chip: &Arc<Chip>,
+        chip: Arc<OpenChip>,
         size: usize,
-        reservation: Box<dyn Send + Sync>,
+        charges: Vec<Arc<Charge>>,
     ) -> Result<(Self, OwnedFd)> {
-        let created = tokio::task::spawn_blocking(move || create_memory(size)).await?;
+        let (created, charges) =
+            chip.owner.run_blocking(move || (create_memory(size), charges)).await?;
         let (mut memory, file) = created.map_err(Error::no_shared_memory)?;
-        let registration = chip.open().await?.on_side_thread(move |chip| {
+        let registration = chip.on_side_thread(move |chip| {
             if *KERNEL_CAN_REGISTER && let Err(error) = memory.register(chip.root()) {
                 tracing::debug!(device = chip.id, %error, "a host buffer's copies will be staged");
             }
-            Ok(Self(DropOnSideThread::new(chip, (memory, reservation))))
+            Ok(Self(DropOnSideThread::new(chip, memory, charges)))
         });
         Ok((registration.await?, file))
     }
@@ -55,6 +57,6 @@ impl Deref for HostBuffer {
     type Target = SharedMemory;
 
     fn deref(&self) -> &SharedMemory {
-        &self.0.0
+        &self.0
     }
 }

@@ -3,9 +3,13 @@
 mod buffer;
 mod event;
 mod host_buffer;
+mod ipc_name;
 mod module;
+mod writers;
 
-pub use buffer::{Buffer, BufferKind, FILL_PIECE, Importer, Writer};
-pub use event::{Event, Recording, Timestamp, new_timestamp};
+pub use buffer::{Buffer, BufferKind};
+pub use event::{Event, Recording, Timestamp};
 pub use host_buffer::HostBuffer;
+pub use ipc_name::Importer;
 pub use module::Function;
+pub use writers::{BlockedWriters, Writer};

@@ -9,60 +9,67 @@ use npud_acl::{Kernel, LaunchPath, Module};
 use npud_object::{KernelObject, Symbol};
 
 use crate::device::chip::{Chip, DropOnSideThread, OpenChip};
+use crate::device::turns::WorkOwner;
 use crate::error::{Error, Reason, Result};
 use crate::quota::Charge;
 
 /// A kernel. Its module stays loaded while any of the module's functions is held.
 pub struct Function {
-    pub kernel: DropOnSideThread<Kernel>,
+    module: Arc<DropOnSideThread<Vec<Kernel>>>,
+    index: usize,
     pub symbol: Symbol,
     /// Only some chips have a sync address.
     pub sync_address: Result<u64>,
     /// The timeout of a launch that states none.
     pub default_timeout: Duration,
-    _module_memory: Arc<Charge>,
 }
 
 impl Function {
     /// Checks a kernel object and loads it, for a caller who has the `launch` right.
     pub async fn load(
         chip: &Arc<Chip>,
-        object: Bytes,
-        sidecar: String,
+        owner: &Arc<WorkOwner>,
+        (object, sidecar): (Bytes, String),
         path: LaunchPath,
         default_timeout: Duration,
-        charge: Charge,
+        charge: Arc<Charge>,
     ) -> Result<Vec<Arc<Self>>> {
         // Hashing a large object on the runtime's thread would delay other calls.
-        let (bytes, charge) = (object.clone(), Arc::new(charge));
-        let check = tokio::task::spawn_blocking(move || KernelObject::check(&bytes, &sidecar));
+        let bytes = object.clone();
+        let check = owner.run_blocking(move || KernelObject::check(&bytes, &sidecar));
         let KernelObject { magic, symbols } = check.await??;
-        let load = chip.open().await?.on_side_thread(move |chip| {
-            let refused = |error| {
-                let error = Error::from(error).or_explained(Reason::BadKernelObject);
-                error.during("CANN refused the object")
-            };
+        let names: Arc<[_]> =
+            symbols.iter().map(|it| CString::new(&*it.name).unwrap_or_default()).collect();
+        let chip = chip.open(owner).await?;
+        let load = chip.acquire(move |chip| {
             #[allow(unsafe_code)]
             // SAFETY: the object's structure was checked above, and its sender is trusted with kernels.
-            let module =
-                unsafe { Module::load(chip.root(), &object, magic, path) }.map_err(refused)?;
+            let module = unsafe { Module::load(chip.root(), &object, magic, path) };
+            let kernels =
+                module.and_then(|module| names.iter().map(|it| module.kernel(it)).collect());
+            let kernels: Vec<Kernel> = kernels.map_err(|error| {
+                Error::from(error)
+                    .or_explained(Reason::BadKernelObject)
+                    .during("CANN refused the object")
+            })?;
             let sync_address = chip.root().sync_address().map_err(Error::from);
-            let sync_address =
-                sync_address.map_err(|it| it.during("this chip has no sync address"));
-            let find = |mut symbol: Symbol| {
-                let name = CString::new(&*symbol.name).unwrap_or_default();
-                let kernel =
-                    DropOnSideThread::new(chip.clone(), module.kernel(&name).map_err(refused)?);
-                symbol.takes_sync_address &= sync_address.is_ok();
-                let (sync_address, _module_memory) = (sync_address.clone(), charge.clone());
-                Ok(Arc::new(Self { kernel, symbol, sync_address, default_timeout, _module_memory }))
-            };
-            symbols.into_iter().map(find).collect()
+            Ok((Arc::new(DropOnSideThread::new(chip, kernels, vec![charge])), sync_address))
         });
-        load.await
+        let (module, sync_address) = load.await?;
+        let sync_address = sync_address.map_err(|it| it.during("this chip has no sync address"));
+        let function = |(index, mut symbol): (usize, Symbol)| {
+            symbol.takes_sync_address &= sync_address.is_ok();
+            let (module, sync_address) = (module.clone(), sync_address.clone());
+            Arc::new(Self { module, index, symbol, sync_address, default_timeout })
+        };
+        Ok(symbols.into_iter().enumerate().map(function).collect())
     }
 
     pub fn chip(&self) -> &Arc<OpenChip> {
-        &self.kernel.chip
+        &self.module.chip
+    }
+
+    pub fn kernel(&self) -> &Kernel {
+        &self.module[self.index]
     }
 }

@@ -170,10 +170,8 @@ async fn a_kernel_with_no_twin_fails_and_says_so() {
 
 #[tokio::test]
 async fn a_chip_that_is_lost_or_will_not_open_leaves_the_others_serving() {
-    let setup = Setup::default()
-        .env("NPUD_SIM_FAULTS", "aclrtSetDevice:1:fail=507033")
-        .expecting_warnings();
-    let daemon = setup.start().await;
+    let daemon = Setup::default().expecting_warnings().start().await;
+    daemon.inject(&failed_opens(&[507_033; 3]));
     let client = daemon.client().await;
     refusal(
         client.physical_device(0).allocate(4).await,

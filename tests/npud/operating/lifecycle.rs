@@ -17,9 +17,7 @@ async fn a_chip_that_will_not_open_keeps_its_first_error_and_is_retried() {
     let client = daemon.client().await;
     let (healthy, sick) = (client.physical_device(0), client.physical_device(1));
     assert_serves(&healthy).await;
-    daemon.inject(
-        "aclrtSetDevice:1:fail=507033,aclrtSetDevice:2:fail=507010,aclrtSetDevice:3:fail=507010",
-    );
+    daemon.inject(&failed_opens(&[507_033, 507_010, 507_010, 507_010, 507_010]));
     for _ in 0..3 {
         refusal(sick.allocate(1).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");
     }
@@ -185,9 +183,7 @@ async fn a_lost_chip_that_opens_stays_lost_until_a_probe_passes() {
 async fn no_call_waits_for_the_retry_of_a_failed_chip() {
     let daemon = Daemon::start().await;
     let device = daemon.client().await.physical_device(0);
-    daemon.inject(
-        "aclrtSetDevice:1:fail=507033,aclrtSetDevice:2:fail=507033,aclrtSetDevice:3:delay=4s",
-    );
+    daemon.inject(&(failed_opens(&[507_033; 4]) + ",aclrtSetDevice:5:delay=4s"));
     for pause in [0, 0, 1200] {
         tokio::time::sleep(millis(pause)).await;
         refusal(device.allocate(1).await, ErrorKind::Unavailable, "DEVICE_UNAVAILABLE");

@@ -3,7 +3,7 @@
 use npud_client::{Buffer, Client, ErrorKind, Grant};
 use serde_json::Value;
 
-use super::{Actor, Daemon, own_uid, pattern, refusal};
+use super::{Actor, Daemon, Setup, own_uid, pattern, refusal};
 
 /// Makes a buffer of `pattern(1, size)` that any process of this user may attach.
 pub async fn shared(client: &Client, size: u64) -> Buffer {
@@ -36,4 +36,19 @@ pub fn over_quota<T>(outcome: npud_client::Result<T>, quota: &str) {
 
 pub async fn listing(daemon: &Daemon, args: &[&str]) -> Value {
     serde_json::from_str(&daemon.output(&[args, &["--json"]].concat()).await).unwrap()
+}
+
+/// Returns the faults that make the next attempts to open a chip fail with these codes. The first
+/// call that needs a healthy chip makes three attempts.
+pub fn failed_opens(codes: &[u32]) -> String {
+    let faults =
+        (1..).zip(codes).map(|(call, code): (u32, _)| format!("aclrtSetDevice:{call}:fail={code}"));
+    faults.collect::<Vec<_>>().join(",")
+}
+
+/// Starts a daemon with this text as its configuration file.
+pub async fn configured(setup: Setup, text: &str) -> Daemon {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&file, text).unwrap();
+    setup.args(&["--config", file.path().to_str().unwrap()]).start().await
 }

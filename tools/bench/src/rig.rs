@@ -60,7 +60,10 @@ impl Rig {
             npud_sim::install(config)?;
             (npud_sim::functions(), vec!["--sim".into()], Some(dir))
         } else {
-            let (functions, dir) = npud_acl::load(args.cann_dir.as_deref()).map_err(|error| {
+            #[allow(unsafe_code)]
+            // SAFETY: the user installed or named this CANN, and trusts it as much as this program.
+            let loaded = unsafe { npud_acl::load(args.cann_dir.as_deref()) };
+            let (functions, dir) = loaded.map_err(|error| {
                 anyhow!("{error}. Name CANN's folder with --cann-dir, or use --sim")
             })?;
             (functions, vec!["--cann-dir".into(), dir.into()], None)

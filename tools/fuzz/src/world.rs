@@ -83,7 +83,7 @@ impl World {
         let acl = start_simulator();
         let (host, mut chips) = (Host::start(acl.clone()).unwrap(), Vec::new());
         for chip in &host.chips {
-            chips.push(chip.open().await.unwrap());
+            chips.push(chip.open(&chip.side.daemon).await.unwrap());
         }
         let broker = start_broker(host);
         let [client, other_user] = [60_001, 60_002].map(|uid| {

@@ -65,6 +65,14 @@ impl<'a> Rig<'a> {
     }
 
     /// Starts the library at the first call.
+    #[allow(unsafe_code)]
+    pub fn load_cann(
+        &self,
+    ) -> Result<(npud_acl::Functions, std::path::PathBuf), npud_acl::LoadError> {
+        // SAFETY: the user installed or named this CANN, and trusts it as much as this program.
+        unsafe { npud_acl::load(self.args.cann_dir.as_deref()) }
+    }
+
     pub fn acl(&self) -> Result<&Arc<Acl>> {
         if let Some(acl) = self.acl.get() {
             return Ok(acl);
@@ -74,7 +82,7 @@ impl<'a> Rig<'a> {
             npud_sim::functions()
         } else {
             let advice = "Name CANN's folder with --cann-dir, or try the simulator with --sim";
-            let loaded = npud_acl::load(self.args.cann_dir.as_deref());
+            let loaded = self.load_cann();
             loaded.map_err(|error| anyhow!("{error}. {advice}"))?.0
         };
         let acl = Acl::init(functions).context("could not start CANN")?;

@@ -35,7 +35,7 @@ pub fn launch(
     }
     if request.timed { limits::TIMED_REPEATS } else { limits::REPEATS }.check(request.repeat)?;
     let count = request.arguments.len().min(limits::ARGUMENT_BYTES.most);
-    let mut builder = CallBuilder::new(function.kernel.path(), blocks, count);
+    let mut builder = CallBuilder::new(function.kernel().path(), blocks, count);
     if let Some(attributes) = request.attributes {
         builder.set_attributes(&check_attributes(*attributes)?)?;
     }

@@ -60,7 +60,7 @@ pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Resul
         Kind::Wait(request) => words::wait(call, request)?,
         Kind::WaitMany(request) => words::wait_many(call, request)?,
         Kind::Test(it) => {
-            words::wait_on_list(call, it.conditions, Quorum::Whichever, Some(Duration::ZERO))?
+            words::wait_on_list(call, it.conditions, Quorum::Test, Some(Duration::ZERO))?
         }
         Kind::Fetch(request) => words::fetch(call, request.word)?,
         Kind::Fence(pb::FenceRequest { team, .. }) | Kind::Quiet(pb::QuietRequest { team, .. }) => {

@@ -1,5 +1,6 @@
 //! Signal words: their updates, and the conditions on them.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use npud_proto::v1 as pb;
@@ -41,7 +42,11 @@ pub fn update(call: &Call, update: Option<pb::SignalUpdate>) -> Result<Update> {
     Ok(Update { word, op, value: update.value })
 }
 
-fn condition(call: &Call, stated: pb::Condition, timeout: Option<Duration>) -> Result<Condition> {
+fn condition(
+    call: &Call,
+    stated: pb::Condition,
+    timeout: Option<Duration>,
+) -> Result<Arc<Condition>> {
     let comparison = match stated.comparison() {
         pb::Comparison::Eq => i32::eq,
         pb::Comparison::Ne => i32::ne,
@@ -55,15 +60,15 @@ fn condition(call: &Call, stated: pb::Condition, timeout: Option<Duration>) -> R
         }
     };
     let word = local_word(call, stated.word, "a wait")?;
-    Ok(Condition { word, comparison, value: stated.value, timeout })
+    let _charge = call.peer.charge_wait(timeout)?;
+    Ok(Arc::new(Condition { word, comparison, value: stated.value, timeout, _charge }))
 }
 
 pub fn wait(call: &Call, request: pb::WaitRequest) -> Result<Command> {
     let pb::WaitRequest { word, comparison, value, timeout, .. } = request;
     let timeout = duration(timeout, "timeout")?;
     let conditions = vec![condition(call, pb::Condition { word, comparison, value }, timeout)?];
-    let _charges = Vec::from_iter(call.peer.charge_wait(timeout)?);
-    Ok(Command::Wait { conditions, quorum: Quorum::Only, _charges })
+    Ok(Command::Wait { conditions, quorum: Quorum::Only })
 }
 
 pub fn wait_many(call: &Call, request: pb::WaitManyRequest) -> Result<Command> {
@@ -84,18 +89,18 @@ pub fn wait_on_list(
     if limits::CONDITIONS.check(list.len())? == 0 {
         return Err(Error::missing("conditions"));
     }
-    let (mut conditions, mut _charges) = (Vec::new(), Vec::new());
-    for (index, stated) in list.into_iter().enumerate() {
-        let in_context = |error: Error| error.during(format_args!("condition {index}"));
-        conditions.push(condition(call, stated, timeout).map_err(in_context)?);
-        _charges.extend(call.peer.charge_wait(timeout).map_err(in_context)?);
-    }
-    Ok(Command::Wait { conditions, quorum, _charges })
+    let resolve = |(index, stated)| {
+        condition(call, stated, timeout)
+            .map_err(|error| error.during(format_args!("condition {index}")))
+    };
+    let conditions = list.into_iter().enumerate().map(resolve).collect::<Result<_>>()?;
+    Ok(Command::Wait { conditions, quorum })
 }
 
 /// A fetch is a wait that any value satisfies.
 pub fn fetch(call: &Call, address: Option<pb::Address>) -> Result<Command> {
     let word = local_word(call, address, "a fetch")?;
-    let conditions = vec![Condition { word, comparison: |_, _| true, value: 0, timeout: None }];
-    Ok(Command::Wait { conditions, quorum: Quorum::Only, _charges: Vec::new() })
+    let any_value =
+        Condition { word, comparison: |_, _| true, value: 0, timeout: None, _charge: None };
+    Ok(Command::Wait { conditions: vec![Arc::new(any_value)], quorum: Quorum::Only })
 }

@@ -28,14 +28,19 @@ impl Issuer<'_> {
         // There is a start and an end for each run so far, and a start for the next run. Asking for
         // the run's memory here keeps its allocation out of the measured time.
         if *timed && self.cursor.timestamps.len() < 2 * runs + usize::from(runs < repeat) {
-            return self.record_time(needs, Step::Advanced);
+            let is_start = self.cursor.timestamps.len().is_multiple_of(2);
+            return self.record_time(needs, if is_start { 2 } else { 1 }, Step::Advanced);
         }
         if runs == repeat {
-            return self.host_step(Self::read_times);
+            return if self.is_idle() {
+                self.durations().map(Step::Finished)
+            } else {
+                Ok(Step::Blocked)
+            };
         }
         launch.buffers.iter().try_for_each(|buffer| buffer.check_usable())?;
         let done = if runs + 1 == repeat && !timed { Step::Issued } else { Step::Advanced };
-        self.on_queue(needs, done, |queue, cursor| {
+        self.with_queue(needs, done, |queue, cursor| {
             let queued =
                 queue.launch(launch, cursor.workspace.as_ref().map_or(0, |it| it.address()))?;
             cursor.parts += usize::from(queued);
@@ -46,22 +51,17 @@ impl Issuer<'_> {
     fn grow_workspace(&mut self, size: u64, payer: Arc<dyn Payer>) -> HostStep {
         // The old workspace is freed first, to make room.
         *self.workspace = None;
-        let chip = self.chip.clone();
+        let chip = self.chip.on_behalf_of(&self.group.owner);
         HostStep::waiting(async move {
-            let workspace = Buffer::allocate_for(&*payer, chip, size, false).await;
+            let workspace = Buffer::allocate(chip, Some(payer), size, false).await;
             workspace.map(Resumed::WithWorkspace).map_err(|error| error.during("the workspace"))
         })
     }
 
-    fn read_times(&mut self) -> HostStep {
-        let timestamps = std::mem::take(&mut self.cursor.timestamps);
-        HostStep::waiting(self.chip.side.run(move || {
-            let elapsed = timestamps.chunks_exact(2).map(|run| run[1].since(&run[0]));
-            let durations =
-                elapsed.map(|it| Ok(it?.unwrap_or_default().try_into().unwrap_or_default()));
-            Ok(Resumed::Finish(Output::Timings(LaunchResponse {
-                durations: durations.collect::<Result<_>>()?,
-            })))
-        }))
+    fn durations(&self) -> Result<Output> {
+        let times = self.cursor.timestamps.iter().filter_map(|timestamp| timestamp.get().cloned());
+        let times = times.collect::<Result<Vec<_>>>()?;
+        let durations = times.chunks_exact(2).map(|run| run[1].saturating_sub(run[0]).try_into());
+        Ok(Output::Timings(LaunchResponse { durations: durations.flatten().collect() }))
     }
 }

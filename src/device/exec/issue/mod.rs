@@ -15,7 +15,7 @@ use super::job::Cursor;
 use super::queue::{DeviceQueue, Needs};
 use crate::device::chip::OpenChip;
 use crate::device::command::{Command, Output, Place, WaitEvent};
-use crate::device::memory::{Buffer, FILL_PIECE, new_timestamp};
+use crate::device::memory::Buffer;
 use crate::error::{Error, Result};
 
 /// On a 910B, the thread that queues a fill first fills host memory of the same size.
@@ -62,11 +62,12 @@ impl Issuer<'_> {
                 let (word, addend) = (word.range(0, 4)?, addend.range(0, 4)?);
                 self.last_task(|stream| stream.add_i32(word, addend))
             }
-            Command::Wait { conditions, quorum, .. } => {
+            Command::Wait { conditions, quorum } => {
+                self.cursor.conditions = conditions.iter().map(Arc::downgrade).collect();
                 self.host_step(|this| host_step::wait(conditions, *quorum, this.group))
             }
             Command::Barrier(arrive) => self.host_step(|_| host_step::wait_for(arrive(), None)),
-            Command::RecordEvent(_) => self.record_time(Needs::Nothing, Step::Issued),
+            Command::RecordEvent(_) => self.record_time(Needs::Nothing, 1, Step::Issued),
             Command::WaitEvent(WaitEvent { event, timeout, .. }) => self.host_step(|this| {
                 host_step::wait_for(event.clone().wait(this.cursor.awaited_recording), *timeout)
             }),
@@ -102,11 +103,25 @@ impl Issuer<'_> {
         done: Step,
         task: impl FnOnce(&mut DeviceQueue, &mut Cursor) -> Result<bool>,
     ) -> Result<Step> {
+        self.with_queue(needs, done, |queue, cursor| {
+            Ok(queue.has_room(false) && task(queue, cursor)?)
+        })
+    }
+
+    /// This is [`on_queue`](Self::on_queue) for a task that checks for room itself.
+    #[inline]
+    fn with_queue(
+        &mut self,
+        needs: Needs,
+        done: Step,
+        task: impl FnOnce(&mut DeviceQueue, &mut Cursor) -> Result<bool>,
+    ) -> Result<Step> {
         Ok(match &mut self.queue {
             Some(queue) if queue.has(needs) => {
-                match queue.has_room() && task(queue, self.cursor)? {
-                    true => done,
-                    false => Step::Blocked,
+                if task(queue, self.cursor)? {
+                    done
+                } else {
+                    Step::Blocked
                 }
             }
             Some(queue) if !queue.is_idle() => Step::Blocked,
@@ -122,12 +137,9 @@ impl Issuer<'_> {
         self.on_queue(Needs::Nothing, Step::Issued, |queue, _| queue.push(task).map(|()| true))
     }
 
-    fn record_time(&mut self, needs: Needs, done: Step) -> Result<Step> {
-        let chip = self.chip;
-        self.on_queue(needs, done, |queue, cursor| {
-            let timestamp = new_timestamp(chip)?;
-            cursor.timestamps.push(timestamp.clone());
-            queue.record(&timestamp).map(|()| true)
+    fn record_time(&mut self, needs: Needs, events: usize, done: Step) -> Result<Step> {
+        self.with_queue(needs, done, |queue, cursor| {
+            Ok(queue.record_time(events)?.map(|it| cursor.timestamps.push(it)).is_some())
         })
     }
 
@@ -152,11 +164,13 @@ impl Issuer<'_> {
         if size <= QUEUED_FILL_BYTES && self.reaches_from_host(dst) {
             return self.last_task(|stream| stream.fill(range, value));
         }
+        if !dst.is_remote() {
+            return self.host_step(|this| host_step::fill(dst, size, value, this.group));
+        }
         self.host_step(|this| {
-            let piece =
-                (size - done).min(if dst.is_remote() { COPY_PIECE as u64 } else { FILL_PIECE });
+            let piece = (size - done).min(COPY_PIECE as u64);
             this.cursor.bytes += piece;
-            host_step::fill_piece(dst.advanced(done), piece, value, this.group)
+            host_step::fill_remote(dst.advanced(done), piece, value, this.group.clone())
         })
     }
 }

@@ -73,8 +73,8 @@ impl Issuer<'_> {
                 _ if involves_remote => false,
                 Some(is_direct) => is_direct,
                 None => {
-                    return self.host_step(|_| {
-                        host_step::enable_peer_access(dst.chip(), src.chip().clone())
+                    return self.host_step(|this| {
+                        host_step::enable_peer_access(dst.chip(), src.chip().clone(), this.group)
                     });
                 }
             }
@@ -90,7 +90,7 @@ impl Issuer<'_> {
             let size = left.min(COPY_PIECE as u64);
             let (dst, src) = (dst.range(done, size)?, src.range(done, size)?);
             cursor.advance(size, transfer);
-            queue.push(|stream| stream.copy(dst, src)).map(|()| true)
+            queue.push_copy(piece(size, COPY_PIECE), |stream| stream.copy(dst, src)).map(|()| true)
         })
     }
 

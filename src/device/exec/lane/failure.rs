@@ -49,13 +49,13 @@ impl Lane {
         if self.failure.is_some() {
             return;
         }
-        let error = self.dead_owner_behind(&error).unwrap_or(error);
+        let error = self.find_dead_publisher(&error).unwrap_or(error);
         self.meter_failure(&error);
         let mut started = take(&mut self.issued);
         if self.head_started || matches!(blame, Blame::Head) {
             started.extend(self.waiting.pop_front());
         }
-        (self.head_started, self.head_error) = (false, None);
+        (self.head_started, self.head_error, self.deadlock_check) = (false, None, None);
         let blamed = match blame {
             Blame::Head | Blame::Started => started.len(),
             Blame::Oldest(jobs) => jobs,
@@ -80,6 +80,7 @@ impl Lane {
         runs.iter_mut().for_each(|run| run.cursor.recording = None);
         if let Some(step) = self.host_step.take().filter(|step| !step.only_waits) {
             let runs = take(&mut runs);
+            drop(step.stop);
             self.stopping.push(step.future.map(|_| drop(runs)).boxed());
         }
         if let Some(queue) = self.queue.take_if(|queue| !queue.is_idle()) {
@@ -100,7 +101,7 @@ impl Lane {
 
     /// A task on a publication whose owner has died gives an ordinary fault. To find the real
     /// cause, this reads one byte of each publication that the tasks use.
-    fn dead_owner_behind(&self, error: &Error) -> Option<Error> {
+    fn find_dead_publisher(&self, error: &Error) -> Option<Error> {
         if !matches!(error.reason(), Reason::DeviceFault | Reason::CannError) {
             return None;
         }

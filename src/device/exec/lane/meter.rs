@@ -16,7 +16,7 @@ const SAMPLE_PERIOD: Duration = Duration::from_millis(1);
 pub struct LaneMeter {
     /// The number of unfinished jobs at the last report.
     queued: u64,
-    /// The timed command has completed when this many more commands have.
+    /// The number of commands that must still complete, up to the timed one.
     timed_ahead: Option<u64>,
     timed_since: Option<Instant>,
 }

@@ -3,6 +3,7 @@
 //!
 //! A call that names no stream gets a lane of its own, which borrows a CANN stream only if needed.
 
+mod deadlock;
 mod failure;
 mod meter;
 mod reporter;
@@ -20,11 +21,12 @@ use npud_acl::StreamConfig;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use self::deadlock::DeadlockCheck;
 use self::failure::{Blame, UnreportedFailure, unacknowledged};
 use self::meter::LaneMeter;
 use self::reporter::Reporter;
 use super::host_step::{HostStep, Resumed};
-use super::inbox::{LaneMessage, SchedulingGroup};
+use super::inbox::{Borrowed, LaneMessage, SchedulingGroup};
 use super::issue::{Issuer, Step};
 use super::job::{Job, Reply};
 use super::queue::{DeviceQueue, Needs, Polled};
@@ -40,6 +42,11 @@ const TURN: Duration = Duration::from_micros(200);
 const LAUNCHES_PER_CLOCK_READ: usize = 32;
 /// When more jobs than this are waiting, throughput matters more than the exact end of each.
 const BURST_JOBS: usize = 32;
+
+/// A call with no stream queues this much before it gives its pooled stream to a waiting call.
+const POOLED_TURN_BYTES: usize = 8 << 20;
+/// It never has more than this in unfinished copies, so that it can give up the stream soon.
+const POOLED_COPYING_BYTES: usize = 48 << 20;
 
 pub enum LaneKind {
     Named(Slot, StreamConfig),
@@ -69,6 +76,7 @@ pub struct Lane {
     /// Why the head cannot continue. The lane fails after the earlier jobs have completed.
     head_error: Option<Error>,
     host_step: Option<HostStep>,
+    deadlock_check: Option<DeadlockCheck>,
     issued: VecDeque<Job>,
     queue: Option<Box<DeviceQueue>>,
     workspace: Option<Arc<Buffer>>,
@@ -98,6 +106,7 @@ impl Lane {
             head_started: false,
             head_error: None,
             host_step: None,
+            deadlock_check: None,
             issued: VecDeque::new(),
             queue: stream.map(DeviceQueue::new),
             workspace: None,
@@ -160,6 +169,7 @@ impl Lane {
             self.report_failure();
         }
         self.update_meter(now);
+        self.check_for_deadlock(now);
         let is_blocked = self.host_step.is_some() || !self.stopping.is_empty();
         let next = match (&self.kind, &self.unreported) {
             (_, Some(failure)) => Next::Wake(Some(failure.due)),
@@ -167,18 +177,44 @@ impl Lane {
                 Next::Removal
             }
             _ if !self.is_idle() || (!is_blocked && !self.waiting.is_empty()) => Next::Turn,
-            _ => Next::Wake(self.host_step.as_ref().and_then(|step| step.deadline)),
+            _ => {
+                let deadline = self.host_step.as_ref().and_then(|step| step.deadline);
+                Next::Wake(
+                    deadline
+                        .into_iter()
+                        .chain(self.deadlock_check.as_ref().map(|check| check.due))
+                        .min(),
+                )
+            }
         };
         if advanced {
             self.last_advanced = Some(now);
         }
-        // A report of only launches would delay the commands behind them, so it waits a little.
+        // A report that contains only launches is delayed, because it would slow the next commands.
         let more_follows =
             next == Next::Turn && self.last_advanced.is_some_and(|then| now < then + TURN);
         if !more_follows || self.reporter.is_due() {
             self.reporter.flush();
         }
         (retired || advanced, next)
+    }
+
+    /// Visits the buffers that the oldest jobs hold, and that another owner has allocated. Returns
+    /// how many buffers it looked at.
+    pub fn borrowed(&self, mut visit: impl FnMut(Borrowed)) -> usize {
+        let mut seen = 0;
+        for job in self.issued.iter().chain(&self.waiting).take(64) {
+            job.run.command.for_each_buffer(|buffer, _| {
+                seen += 1;
+                if seen <= 1024 && buffer.chip().owner.id != self.group.owner.id {
+                    visit((buffer.clone(), self.group.owner.clone()));
+                }
+            });
+            if seen > 1024 {
+                break;
+            }
+        }
+        seen
     }
 
     /// Whether the lane has nothing on the device.
@@ -250,7 +286,34 @@ impl Lane {
         steps > 0
     }
 
+    /// A call with no stream lets other calls use its pooled stream between the pieces of a long
+    /// copy. Returns false if the lane must first wait for the device.
+    fn share_pooled_stream(&mut self) -> bool {
+        let (LaneKind::Alone(limits), Some(queue)) = (&self.kind, &self.queue) else { return true };
+        let is_launch =
+            self.waiting.front().is_some_and(|it| matches!(*it.run.command, Command::Launch(_)));
+        if is_launch
+            || queue.work_done < POOLED_TURN_BYTES
+            || limits.iter().all(|it| it.available_permits() > 0)
+        {
+            return queue.copying_bytes < POOLED_COPYING_BYTES;
+        }
+        self.queue.take_if(|queue| queue.is_idle()).is_some()
+    }
+
+    /// Whether the head is a call with no stream, whose caller no longer waits for it.
+    fn has_caller_left(&self) -> bool {
+        let reply = self.waiting.front().map(|job| &job.reply);
+        matches!((&self.kind, reply), (LaneKind::Alone(_), Some(Reply::Call(it, _))) if it.is_closed())
+    }
+
     fn step(&mut self) -> Result<bool> {
+        if !self.head_started && self.has_caller_left() {
+            return Err(Error::caller_left());
+        }
+        if !self.share_pooled_stream() {
+            return Ok(false);
+        }
         if let Some(queue) = &mut self.queue {
             queue.is_in_burst = self.waiting.len() > BURST_JOBS;
         }
@@ -282,6 +345,7 @@ impl Lane {
             }
             Step::NeedsQueue(needs) => self.host_step = Some(self.fetch_queue(needs)),
             Step::Host(step) => {
+                run.release_conditions();
                 // The step itself may need one of the pooled streams.
                 self.queue.take_if(|_| matches!(self.kind, LaneKind::Alone(_)));
                 (self.head_started, self.host_step) = (true, Some(step));
@@ -291,7 +355,7 @@ impl Lane {
     }
 
     fn fetch_queue(&mut self, needs: Needs) -> HostStep {
-        let (chip, queue) = (self.chip.clone(), self.queue.take());
+        let (chip, queue) = (self.chip.on_behalf_of(&self.group.owner), self.queue.take());
         let (mut slots, limits, config) = match &self.kind {
             LaneKind::Named(slot, config) => (vec![slot.clone()], vec![], *config),
             LaneKind::Alone(limits) => (vec![], limits.clone(), StreamConfig::default()),
@@ -325,9 +389,11 @@ impl Lane {
             }
             Poll::Pending => {
                 if let (LaneKind::Alone(_), Reply::Call(reply, _)) = (&self.kind, &mut head.reply)
-                    && step.only_waits
+                    && (step.only_waits || step.stop.is_some())
                     && reply.poll_closed(&mut context).is_ready()
                 {
+                    // A piece may be running, so the failure must wait for the step.
+                    self.host_step = Some(step);
                     return Err(Error::caller_left());
                 }
                 self.host_step = Some(step);
@@ -338,7 +404,7 @@ impl Lane {
     }
 
     fn pop_head(&mut self) -> Option<Job> {
-        (self.head_started, self.head_error) = (false, None);
+        (self.head_started, self.head_error, self.deadlock_check) = (false, None, None);
         self.waiting.pop_front()
     }
 

@@ -25,7 +25,7 @@ impl Rig {
     async fn new() -> Self {
         let host = support::host();
         let (chip, group) = (support::open(&host).await, SchedulingGroup::new(&host.workers));
-        let slot = Arc::new(chip.stream_slots.clone().try_acquire_owned().unwrap());
+        let slot = Arc::new(());
         let mut lane = Lane::new(0, chip, group, LaneKind::Named(slot, Default::default()), None);
         let (reports, progress) = mpsc::unbounded_channel();
         lane.receive(LaneMessage::Bind(reports));
@@ -33,7 +33,7 @@ impl Rig {
     }
 
     async fn place(&self, size: u64) -> (Place, Writer) {
-        let buffer = Buffer::allocate(self.lane.chip.clone(), size, false).await.unwrap();
+        let buffer = Buffer::allocate(self.lane.chip.clone(), None, size, false).await.unwrap();
         (Place { buffer: buffer.clone(), offset: 0 }, Writer::new(buffer))
     }
 
@@ -112,13 +112,18 @@ async fn each_kind_of_command_can_run_twice() {
     let mut rig = Rig::new().await;
     let ((src, _a), (dst, _b), (word, _c)) =
         (rig.place(64).await, rig.place(64).await, rig.place(4).await);
-    let (host, _file) = HostBuffer::create(&rig.host.chips[0], 4096, Box::new(())).await.unwrap();
+    let (host, _file) = HostBuffer::create(rig.lane.chip.clone(), 4096, vec![]).await.unwrap();
     let (host, event) = (Arc::new(host), Arc::new(Event::new(rig.lane.chip.clone())));
     let mut call = CallBuilder::new(LaunchPath::HostArgs, 1, 1);
     call.push_workspace(100);
     let (call, nop) = (call.finish(false).unwrap(), support::launch(&rig.host, "nop", NEVER).await);
-    let is_positive =
-        Condition { word: word.clone(), comparison: i32::gt, value: 0, timeout: None };
+    let is_positive = Condition {
+        word: word.clone(),
+        comparison: i32::gt,
+        value: 0,
+        timeout: None,
+        _charge: None,
+    };
     let commands = [
         Command::HostCopy(HostCopy {
             device: src.clone(),
@@ -132,7 +137,7 @@ async fn each_kind_of_command_can_run_twice() {
             signal: Some(Update { word, op: UpdateOp::Add, value: 5 }),
             dedup: None,
         }),
-        Command::Wait { conditions: vec![is_positive], quorum: Quorum::Only, _charges: vec![] },
+        Command::Wait { conditions: vec![is_positive.into()], quorum: Quorum::Only },
         Command::Read { src: dst.clone(), size: 12 },
         Command::Fill { dst, size: 64, value: 0 },
         Command::Launch(Launch {
@@ -170,9 +175,17 @@ async fn a_timeout_fails_its_kernel_drops_later_jobs_and_lasts_until_it_is_ackno
     let ((word, _handle), hang) = (rig.place(4).await, rig.kernel("hang", SECOND).await);
     rig.send(write(&word, 1));
     rig.send(hang);
-    let conditions =
-        vec![Condition { word: word.clone(), comparison: i32::eq, value: 1, timeout: None }];
-    let later = rig.call(Command::Wait { conditions, quorum: Quorum::Only, _charges: vec![] });
+    let conditions = vec![
+        Condition {
+            word: word.clone(),
+            comparison: i32::eq,
+            value: 1,
+            timeout: None,
+            _charge: None,
+        }
+        .into(),
+    ];
+    let later = rig.call(Command::Wait { conditions, quorum: Quorum::Only });
     rig.until(|rig| !rig.lane.is_idle());
     advance(SECOND).await;
     assert!(rig.turn() == Next::Turn && rig.lane.failure.is_none());
@@ -236,7 +249,7 @@ async fn work_that_does_not_stop_is_reported_as_still_running_and_later_jobs_wai
     let mut rig = Rig::new().await;
     let ((dst, _handle), (unblock, blocked)) =
         (rig.place(1 << 20).await, std::sync::mpsc::channel());
-    rig.lane.chip.side.post(move || blocked.recv().unwrap());
+    rig.lane.chip.side.post(&rig.lane.group.owner, move || blocked.recv().unwrap());
     rig.send(Command::Fill { dst: dst.clone(), size: 1 << 20, value: 7 });
     rig.turn();
     rig.lane.receive(LaneMessage::Cancel(Error::caller_left(), oneshot::channel().0));
@@ -252,7 +265,8 @@ async fn work_that_does_not_stop_is_reported_as_still_running_and_later_jobs_wai
     assert_eq!((rig.turn(), rig.completed), (Next::Wake(None), 0));
     unblock.send(()).unwrap();
     rig.finish();
-    assert_eq!([dst.read_word().unwrap(), dst.advanced(4).read_word().unwrap()], [3, 0x0707_0707]);
+    // The fill had not started when it was cancelled, so it never does.
+    assert_eq!([dst.read_word().unwrap(), dst.advanced(4).read_word().unwrap()], [3, 0]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -261,7 +275,7 @@ async fn the_waits_on_a_freed_buffer_end_after_its_last_queued_write() {
     let (word, handle) = rig.place(4).await;
     rig.send(write(&word, 1));
     drop(handle);
-    assert!(word.buffer.waits_ended.get().is_none());
+    assert!(word.buffer.end_of_waits().is_none());
     rig.finish();
-    assert_eq!(word.buffer.waits_ended.get().map(Error::reason), Some(Reason::BufferFreed));
+    assert_eq!(word.buffer.end_of_waits().map(|cause| cause.reason()), Some(Reason::BufferFreed));
 }

@@ -19,6 +19,8 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use npud_acl::{DeviceRange, Event, EventKind, HostBytes, Stream};
+use parking_lot::Mutex;
+use rustix::process::{Resource, getrlimit};
 use tokio::time::Instant;
 
 pub use staging::STAGING_BYTES;
@@ -34,6 +36,10 @@ const EXACT_SEGMENTS: usize = 4;
 const SEGMENT_TASKS: usize = 64;
 /// Staging memory is released when its segment completes, so one segment should not hold much.
 const SEGMENT_STAGING_BYTES: usize = 512 << 10;
+const SEGMENT_COPY_BYTES: usize = 16 << 20;
+
+/// A small task takes about as long as a copy of this size.
+const TASK_BYTES: usize = 32 << 10;
 
 /// The memory that a step needs its queue to have. Each variant includes the earlier ones.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -51,20 +57,26 @@ pub struct DeviceQueue {
     pub is_in_burst: bool,
     ring: StagingRing,
     tasks: usize,
+    /// The size of the unfinished copies that use no staging memory.
+    pub copying_bytes: usize,
+    /// How much has been queued since the stream was borrowed. Each task counts as at least `TASK_BYTES`.
+    pub work_done: usize,
     /// The latest time at which the oldest segment can have reached the head of the stream.
     head_since: Instant,
 }
 
 #[derive(Default)]
 struct Segment {
+    /// The event that ends the segment.
     marker: Option<Event>,
-    /// The runtime fetches an event's time only when that event itself is polled.
+    /// This is present if the marker records the device's time.
     timestamp: Option<Arc<Timestamp>>,
     /// No further task joins a sealed segment.
     sealed: bool,
     tasks: usize,
     /// The number of jobs that end in this segment.
     jobs: usize,
+    copied_bytes: usize,
     staged_bytes: usize,
     staging_position: usize,
     /// Where the last task leaves data in the staging memory, and where that data must go.
@@ -98,7 +110,16 @@ impl DeviceQueue {
     pub fn new(cann: PooledStream) -> Box<Self> {
         let (segments, ring, head_since) =
             (VecDeque::new(), StagingRing::default(), Instant::now());
-        Box::new(Self { segments, cann, is_in_burst: false, ring, tasks: 0, head_since })
+        Box::new(Self {
+            segments,
+            cann,
+            is_in_burst: false,
+            ring,
+            tasks: 0,
+            copying_bytes: 0,
+            work_done: 0,
+            head_since,
+        })
     }
 
     pub fn has(&self, needs: Needs) -> bool {
@@ -110,18 +131,21 @@ impl DeviceQueue {
     }
 
     /// Lends the idle queue to the side thread, which allocates the memory that the queue lacks.
-    pub async fn with(mut self: Box<Self>, needs: Needs) -> Result<Box<Self>> {
+    pub async fn with(self: Box<Self>, needs: Needs) -> Result<Box<Self>> {
         if self.has(needs) {
             return Ok(self);
         }
-        let allocation = self.cann.chip.clone().side.run(move || {
-            self.cann.stream.allocate_staging(STAGING_BYTES)?;
+        let (chip, lent) = (self.cann.chip.clone(), Arc::new(Mutex::new(Some(self))));
+        let allocation = chip.acquire(move |_| {
+            let mut lent = lent.lock();
+            let stream = &mut lent.as_mut().ok_or_else(|| Error::internal("no queue"))?.cann.stream;
+            stream.allocate_staging(STAGING_BYTES).map_err(pinning_failure)?;
             if needs == Needs::ArgumentMemory {
-                self.cann.stream.allocate_argument_memory(STAGING_BYTES)?;
+                stream.allocate_argument_memory(STAGING_BYTES)?;
             }
-            Ok(self)
+            Ok(lent.take())
         });
-        allocation.await
+        allocation.await?.ok_or_else(|| Error::internal("no queue"))
     }
 
     /// Stops the unfinished tasks, and then drops `in_use`. See [`PooledStream::discard`].
@@ -133,33 +157,40 @@ impl DeviceQueue {
         self.segments.is_empty()
     }
 
-    pub fn has_room(&self) -> bool {
-        self.is_idle() || (self.cann.pipelined && self.tasks < Stream::MOST_TASKS)
+    /// Whether a task can be queued now. A task that is `alone` shares its segment with no other.
+    pub fn has_room(&self, alone: bool) -> bool {
+        let Some(newest) = self.segments.back() else { return true };
+        let needs_marker = newest.marker.is_none() && (alone || newest.sealed);
+        self.cann.pipelined
+            && self.tasks < Stream::MOST_TASKS
+            && (!needs_marker || self.cann.events_left > 0)
     }
 
     /// Counts the next task, and returns its segment. Call this before queuing that task.
     fn segment_for_task(&mut self, alone: bool) -> Result<&mut Segment> {
         let is_exact = self.segments.len() < EXACT_SEGMENTS && !self.is_in_burst;
-        let is_full =
-            |it: &Segment| it.tasks >= SEGMENT_TASKS || it.staged_bytes >= SEGMENT_STAGING_BYTES;
+        let is_full = |it: &Segment| {
+            it.tasks >= SEGMENT_TASKS
+                || it.staged_bytes >= SEGMENT_STAGING_BYTES
+                || it.copied_bytes >= SEGMENT_COPY_BYTES
+        };
+        // The last event is kept for a segment that must end.
+        let spare_events = self.cann.events_left > 1;
         match self.segments.back_mut() {
             None => {
                 self.head_since = Instant::now();
                 self.segments.push_back(Segment::default());
             }
-            Some(newest) if alone || newest.sealed || is_exact || is_full(newest) => {
-                let marker = match self.cann.spare_markers.pop() {
-                    Some(marker) => marker,
-                    None => Event::new(self.cann.stream.context(), EventKind::Progress)?,
-                };
-                self.cann.stream.record(&marker)?;
-                (newest.marker, newest.tasks) = (Some(marker), newest.tasks + 1);
-                self.tasks += 1;
+            Some(Segment { marker: Some(_), .. }) => self.segments.push_back(Segment::default()),
+            Some(newest)
+                if alone || newest.sealed || (spare_events && (is_exact || is_full(newest))) =>
+            {
+                self.end_segment(None)?;
                 self.segments.push_back(Segment::default());
             }
             Some(_) => {}
         }
-        self.tasks += 1;
+        (self.tasks, self.work_done) = (self.tasks + 1, self.work_done + TASK_BYTES);
         let newest = self.segments.len() - 1;
         let segment = &mut self.segments[newest];
         segment.tasks += 1;
@@ -167,9 +198,31 @@ impl DeviceQueue {
         Ok(segment)
     }
 
+    /// Ends the newest segment with a marker, which also records the time if there is a `timestamp`.
+    fn end_segment(&mut self, timestamp: Option<Arc<Timestamp>>) -> Result<()> {
+        let kind = if timestamp.is_some() { EventKind::Timestamp } else { EventKind::Progress };
+        let marker = self.cann.record_event(kind)?;
+        if let Some(newest) = self.segments.back_mut() {
+            (newest.marker, newest.timestamp, newest.tasks) =
+                (Some(marker), timestamp, newest.tasks + 1);
+            self.tasks += 1;
+        }
+        Ok(())
+    }
+
     /// Queues one task that uses only device memory.
     pub fn push(&mut self, task: impl FnOnce(&mut Stream) -> npud_acl::Result<()>) -> Result<()> {
-        self.segment_for_task(false)?;
+        self.push_copy(0, task)
+    }
+
+    /// Queues one task that copies `size` bytes with no staging.
+    pub fn push_copy(
+        &mut self,
+        size: usize,
+        task: impl FnOnce(&mut Stream) -> npud_acl::Result<()>,
+    ) -> Result<()> {
+        self.segment_for_task(false)?.copied_bytes += size;
+        (self.copying_bytes, self.work_done) = (self.copying_bytes + size, self.work_done + size);
         Ok(task(&mut self.cann.stream)?)
     }
 
@@ -182,9 +235,12 @@ impl DeviceQueue {
         }
     }
 
-    /// Returns false if the launch must wait for staging memory. `workspace` is a device address.
+    /// Returns false if the launch must wait for room. `workspace` is a device address.
     pub fn launch(&mut self, launch: &Launch, workspace: u64) -> Result<bool> {
         let Launch { function, call, timeout, .. } = launch;
+        if !self.has_room(launch.has_exact_timeout) {
+            return Ok(false);
+        }
         let staged_bytes = if call.needs_device_copy { call.block.len() } else { 0 };
         let offset = if staged_bytes > 0 { self.ring.reserve(staged_bytes) } else { Some(0) };
         let Some(offset) = offset else { return Ok(false) };
@@ -194,7 +250,11 @@ impl DeviceQueue {
         segment.timeout = Some(segment.timeout.unwrap_or_default().saturating_add(*timeout));
         // SAFETY: the `launch` right means that the operator trusts the caller's kernels. The call
         // was built for this function, the job holds its memory, and `offset` was just reserved.
-        unsafe { self.cann.stream.launch(&function.kernel, call, workspace, offset) }?;
+        unsafe { self.cann.stream.launch(function.kernel(), call, workspace, offset) }?;
+        // The first launch call of a kernel can be slow, and that time is not the kernel's.
+        if self.segments.len() == 1 {
+            self.head_since = Instant::now();
+        }
         Ok(true)
     }
 
@@ -205,7 +265,7 @@ impl DeviceQueue {
     ) -> Result<()> {
         let device = device.range(0, range.len() as u64)?;
         // SAFETY: the job holds the host buffer.
-        self.push(|stream| unsafe {
+        self.push_copy(range.len(), |stream| unsafe {
             match to_host {
                 true => stream.download_shared(host, range.start, device),
                 false => stream.upload_shared(device, host, range.start),
@@ -213,19 +273,28 @@ impl DeviceQueue {
         })
     }
 
-    /// Queues an event that records the device's time.
-    pub fn record(&mut self, timestamp: &Arc<Timestamp>) -> Result<()> {
-        self.push(|stream| stream.record(timestamp))?;
-        if let Some(newest) = self.segments.back_mut() {
-            (newest.timestamp, newest.sealed) = (Some(timestamp.clone()), true);
+    /// Queues an event that records the device's time. Returns `None` unless this many `events` are
+    /// left. Asking for two ensures that the end of a timed run can follow its start without a pause.
+    pub fn record_time(&mut self, events: usize) -> Result<Option<Arc<Timestamp>>> {
+        let is_full = !self.cann.pipelined || self.tasks >= Stream::MOST_TASKS;
+        if self.cann.events_left < events || (is_full && !self.is_idle()) {
+            return Ok(None);
         }
-        Ok(())
+        // The event ends the newest segment. If events are left, earlier jobs get a segment of their own.
+        let joins =
+            |it: &Segment| it.marker.is_none() && (it.jobs == 0 || self.cann.events_left <= events);
+        if !self.segments.back().is_some_and(joins) {
+            self.segment_for_task(true)?;
+        }
+        let timestamp = Arc::new(Timestamp::new());
+        self.end_segment(Some(timestamp.clone())).map(|()| Some(timestamp))
     }
 
     /// Starts a task that needs `size` bytes of staging memory. Returns their offset, if they are free.
     pub fn stage(&mut self, size: usize) -> Result<Option<usize>> {
         let Some(offset) = self.ring.reserve(size) else { return Ok(None) };
         self.segment_for_task(false)?.staged_bytes += size;
+        self.work_done += size;
         Ok(Some(offset))
     }
 
@@ -263,9 +332,13 @@ impl DeviceQueue {
         let (Some(oldest), stream) = (self.segments.front(), &mut self.cann.stream) else {
             return Ok(Polled::Running);
         };
-        let complete = oldest.marker.as_ref().map_or_else(|| stream.poll(), Event::poll);
-        let has_time = || oldest.timestamp.as_ref().map_or(Ok(true), |it| it.poll());
-        if !(complete.map_err(Error::fault)? && has_time().map_err(Error::fault)?) {
+        let complete = match (&oldest.marker, &oldest.timestamp) {
+            (None, _) => stream.poll(),
+            (Some(marker), None) => marker.poll(),
+            // An event of the root context may not report the stream's fault.
+            (Some(marker), Some(_)) => stream.poll().and_then(|_| marker.poll()),
+        };
+        if !complete.map_err(Error::fault)? {
             let passed = oldest.timeout.filter(|&timeout| now - self.head_since > timeout);
             let error = passed.map(|timeout| timed_out(timeout, oldest.launches));
             return Ok(error
@@ -281,7 +354,16 @@ impl DeviceQueue {
             }
         }
         let oldest = self.segments.pop_front().unwrap_or_default();
-        self.cann.spare_markers.extend(oldest.marker);
+        match (oldest.marker, oldest.timestamp) {
+            (Some(marker), Some(timestamp)) => {
+                let (time, free) = self.cann.chip.resources.clock.lock().read(marker);
+                timestamp.get_or_init(|| Ok(time?));
+                self.cann.give_back(EventKind::Timestamp, free);
+            }
+            (marker @ Some(_), None) => self.cann.give_back(EventKind::Progress, marker),
+            (None, _) => {}
+        }
+        self.copying_bytes -= oldest.copied_bytes;
         (self.tasks, self.head_since) = (self.tasks - oldest.tasks, Instant::now());
         if self.is_idle() {
             self.ring = StagingRing::default();
@@ -290,6 +372,16 @@ impl DeviceQueue {
         }
         Ok(Polled::Completed { jobs: oldest.jobs, data })
     }
+}
+
+fn pinning_failure(error: npud_acl::Error) -> Error {
+    let limit = getrlimit(Resource::Memlock)
+        .current
+        .map_or("unlimited".into(), |it| bytesize::ByteSize(it).to_string());
+    Error::from(error).with("locked_memory_limit", &limit).during(format_args!(
+        "could not pin {STAGING_BYTES} bytes of host memory; the daemon's locked-memory limit \
+         (`ulimit -l`, or LimitMEMLOCK in its unit) is {limit}"
+    ))
 }
 
 fn timed_out(timeout: Duration, launches: usize) -> Error {

@@ -84,7 +84,7 @@ async fn a_queue_is_full_long_before_queuing_would_block() {
     let host = support::host();
     let (hang, mut queue) = (support::launch(&host, "hang", NEVER).await, queue(&host).await);
     let queued =
-        std::iter::from_fn(|| queue.has_room().then(|| launch_job(&mut queue, &hang))).count();
+        std::iter::from_fn(|| queue.has_room(false).then(|| launch_job(&mut queue, &hang))).count();
     // Each segment's marker is a task too.
     assert_eq!(queued + queue.segments.len() - 1, Stream::MOST_TASKS);
     queue.discard(hang).await;
@@ -93,7 +93,8 @@ async fn a_queue_is_full_long_before_queuing_would_block() {
 #[tokio::test(start_paused = true)]
 async fn staging_memory_is_reused_only_after_its_segment_has_been_reported() {
     let host = support::host();
-    let buffer = Buffer::allocate(support::open(&host).await, 2 * MIB as u64, false).await.unwrap();
+    let buffer =
+        Buffer::allocate(support::open(&host).await, None, 2 * MIB as u64, false).await.unwrap();
     let (place, mut queue) = (Place { buffer, offset: 0 }, queue(&host).await);
     let range = place.range(0, 2 * MIB as u64).unwrap();
     let upload = |queue: &mut DeviceQueue, byte| {

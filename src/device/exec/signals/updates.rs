@@ -3,7 +3,6 @@
 //! SET is a 4-byte copy. ADD is an int32 reduce if the chip supports that, because the device then
 //! adds in place. On other chips it is a read and a write.
 
-use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 
@@ -13,23 +12,27 @@ use npud_acl::{DeviceMemory, Pages};
 use tokio::sync::oneshot;
 
 use super::waits::Waits;
+use crate::device::chip::OpenChip;
 use crate::device::command::{Command, Place, Update, UpdateOp};
 use crate::device::exec::inbox::{NO_LANE, SchedulingGroup, Workers};
 use crate::device::exec::job::DedupGuard;
+use crate::device::turns::{FairQueue, WorkOwner};
 use crate::error::{Code, Error, Result};
 
+/// After this many queued updates, the worker gives the lanes their turns.
+const UPDATES_PER_TURN: usize = 16;
+
 pub struct Updates {
-    /// The chip has one addend, so only the first of these updates runs its reduce.
-    queued: VecDeque<Pending>,
-    reducing: Option<(BoxFuture<'static, Result<()>>, Waker)>,
-    /// The number of queued updates for each address. A SET of any other word does not have to wait.
-    queued_for: HashMap<u64, usize>,
+    /// These wait for the running reduce. The chip has one addend, so it runs one reduce at a time.
+    queued: FairQueue<Pending>,
+    reducing: Option<(Pending, BoxFuture<'static, Result<()>>, Waker)>,
     chip_reduces: bool,
     /// An update that has begun must finish, even if its sender's lease ends.
     group: Arc<SchedulingGroup>,
 }
 
 pub struct Pending {
+    pub owner: Arc<WorkOwner>,
     pub update: Update,
     pub dedup: Option<DedupGuard>,
     pub reply: oneshot::Sender<Result<()>>,
@@ -37,22 +40,18 @@ pub struct Pending {
 
 impl Updates {
     pub fn new(workers: &Workers) -> Self {
-        Self {
-            queued: VecDeque::new(),
-            reducing: None,
-            queued_for: HashMap::new(),
-            chip_reduces: true,
-            group: SchedulingGroup::new(workers),
-        }
+        let group = SchedulingGroup::new(workers);
+        Self { queued: FairQueue::default(), reducing: None, chip_reduces: true, group }
     }
 
     pub fn receive(&mut self, pending: Pending, waits: &mut Waits) {
-        if self.needs_reduce(&pending) || self.queued_for.contains_key(&pending.address()) {
-            *self.queued_for.entry(pending.address()).or_default() += 1;
-            self.queued.push_back(pending);
+        let address = pending.update.word.address();
+        let is_word_busy =
+            self.reducing.as_ref().is_some_and(|it| it.0.update.word.address() == address);
+        if is_word_busy || self.needs_reduce(&pending) {
+            self.queued.push(pending.owner.id, pending);
         } else {
-            let outcome = apply_from_host(&pending.update, waits);
-            pending.finish(outcome);
+            pending.apply_from_host(waits);
         }
     }
 
@@ -60,44 +59,57 @@ impl Updates {
         self.chip_reduces && pending.update.op == UpdateOp::Add
     }
 
-    pub fn advance(&mut self, waits: &mut Waits) {
-        while let Some(first) = self.queued.front() {
-            let update @ Update { word, value, .. } = &first.update;
-            let outcome = if self.needs_reduce(first) {
-                let (reduction, waker) = self.reducing.get_or_insert_with(|| {
-                    let waker = self.group.workers.waker(word.chip().id, NO_LANE);
-                    (reduce(word.clone(), *value, self.group.clone()).boxed(), waker)
-                });
-                let Poll::Ready(outcome) = reduction.poll_unpin(&mut Context::from_waker(waker))
+    /// Returns whether more updates can be applied without a pause.
+    pub fn advance(&mut self, waits: &mut Waits) -> bool {
+        for _ in 0..UPDATES_PER_TURN {
+            if let Some((pending, mut reduce, waker)) = self.reducing.take() {
+                let Poll::Ready(outcome) = reduce.poll_unpin(&mut Context::from_waker(&waker))
                 else {
-                    return;
+                    self.reducing = Some((pending, reduce, waker));
+                    return false;
                 };
-                self.reducing = None;
-                match outcome.as_ref().map_err(Error::code) {
-                    // In both cases, nothing was queued.
-                    Err(code @ (Code::Unimplemented | Code::ResourceExhausted)) => {
-                        self.chip_reduces = code != Code::Unimplemented;
-                        apply_from_host(update, waits)
-                    }
-                    _ => outcome.inspect(|()| waits.notify(word, || word.read_word())),
-                }
-            } else {
-                apply_from_host(update, waits)
-            };
-            let address = first.address();
-            if let Some(count) = self.queued_for.remove(&address).filter(|&count| count > 1) {
-                self.queued_for.insert(address, count - 1);
+                drop(reduce);
+                self.finish_reduce(pending, outcome, waits);
             }
-            if let Some(first) = self.queued.pop_front() {
-                first.finish(outcome);
+            let Some(next) = self.queued.pop() else { return false };
+            if let Err(cause) = next.owner.check_alive() {
+                let _ = next.reply.send(Err(cause));
+            } else if self.needs_reduce(&next) {
+                let Update { word, value, .. } = next.update.clone();
+                let waker = self.group.workers.waker(word.chip().id, NO_LANE);
+                self.reducing =
+                    Some((next, reduce(word, value, self.group.clone()).boxed(), waker));
+            } else {
+                next.apply_from_host(waits);
             }
         }
+        true
+    }
+
+    fn finish_reduce(&mut self, pending: Pending, outcome: Result<()>, waits: &mut Waits) {
+        // With these two codes, nothing was queued.
+        if let Err(code @ (Code::Unimplemented | Code::ResourceExhausted)) =
+            outcome.as_ref().map_err(Error::code)
+        {
+            self.chip_reduces = code != Code::Unimplemented;
+            return pending.apply_from_host(waits);
+        }
+        let word = &pending.update.word;
+        let outcome = outcome.inspect(|()| waits.notify(word, || word.read_word()));
+        pending.finish(outcome);
     }
 }
 
 impl Pending {
-    fn address(&self) -> u64 {
-        self.update.word.address()
+    fn apply_from_host(self, waits: &mut Waits) {
+        let Update { word, op, value } = &self.update;
+        let value = match op {
+            UpdateOp::Set => Ok(*value),
+            UpdateOp::Add => word.read_word().map(|old| old.wrapping_add(*value)),
+        };
+        let written = value.and_then(|value| word.write_now(&value.to_le_bytes()).map(|()| value));
+        let outcome = written.map(|value| waits.notify(word, || Ok(value)));
+        self.finish(outcome);
     }
 
     fn finish(self, outcome: Result<()>) {
@@ -108,24 +120,14 @@ impl Pending {
     }
 }
 
-fn apply_from_host(Update { word, op, value }: &Update, waits: &mut Waits) -> Result<()> {
-    let value = match op {
-        UpdateOp::Set => *value,
-        UpdateOp::Add => word.read_word()?.wrapping_add(*value),
-    };
-    word.write_now(&value.to_le_bytes())?;
-    waits.notify(word, || Ok(value));
-    Ok(())
-}
-
 async fn reduce(word: Place, value: i32, group: Arc<SchedulingGroup>) -> Result<()> {
     let chip = word.chip().clone();
     let addend = match chip.resources.addend.get() {
         Some(addend) => addend,
         None => {
-            let allocation =
-                chip.on_side_thread(|it| Ok(DeviceMemory::allocate(it.root(), 4, Pages::Any)?));
-            let memory = allocation.await?;
+            let allocate =
+                |it: Arc<OpenChip>| Ok(DeviceMemory::allocate(it.root(), 4, Pages::Any)?);
+            let memory = chip.on_behalf_of(&group.owner).on_side_thread(allocate).await?;
             chip.resources.addend.get_or_init(|| memory)
         }
     };

@@ -1,7 +1,8 @@
 //! Waits for signal words. The worker of a word's chip holds them.
 
-use std::collections::{BTreeMap, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeMap;
+use std::ops::Range;
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
 use tokio::sync::oneshot;
@@ -9,6 +10,7 @@ use tokio::time::Instant;
 
 use crate::device::command::{Condition, Place};
 use crate::device::memory::Buffer;
+use crate::device::turns::FairQueue;
 use crate::error::{Because, Error, Reason, Result};
 
 /// Kernels and other processes write words too, so waits are polled, less often as they get older.
@@ -18,28 +20,34 @@ const LONGEST_INTERVAL: Duration = Duration::from_millis(10);
 const POLLING_SHARE: u32 = 30;
 /// But the interval is never longer than this, or a dead peer or a deadline would be noticed late.
 const LONGEST_DELAY: Duration = Duration::from_millis(250);
+/// The worker reads words for about this long, and then gives the lanes their turns.
+const TURN: Duration = Duration::from_micros(200);
 /// Reading a gap of this size costs less than a second call that skips it.
 const GAP_BYTES: u64 = 64 << 10;
 const WINDOW_BYTES: u64 = 256 << 10;
 
 #[derive(Default)]
 pub struct Waits {
-    /// The key is the buffer's address.
-    watched: HashMap<u64, Watched>,
+    /// The waits whose words have not been read yet.
+    new: FairQueue<Waiter>,
+    /// The key is the word's address.
+    pending: BTreeMap<u64, Vec<Waiter>>,
+    /// A poll in progress continues at this address, and has taken this much time so far.
+    poll: Option<(u64, Duration)>,
     next_poll: Option<Instant>,
     newest_wait: Option<Instant>,
     scratch: Vec<[u8; 4]>,
 }
 
-struct Watched {
-    buffer: Arc<Buffer>,
-    by_offset: BTreeMap<u64, Vec<Waiter>>,
-}
-
-struct Waiter {
+pub struct Waiter {
+    /// The wait's condition holds the buffer. A waiter that is no longer needed must not hold it too.
+    buffer: Weak<Buffer>,
+    address: u64,
     comparison: fn(&i32, &i32) -> bool,
     value: i32,
     deadline: Option<Instant>,
+    /// If this is set, the wait fails with it unless its first read satisfies it.
+    ended: Option<Error>,
     reply: oneshot::Sender<Result<i32>>,
 }
 
@@ -52,124 +60,155 @@ struct Reading<'a> {
 }
 
 impl Waits {
-    pub fn add(
-        &mut self,
-        Condition { word, comparison, value, timeout }: Condition,
-        reply: oneshot::Sender<Result<i32>>,
-    ) {
-        let now = Instant::now();
-        let deadline = timeout.and_then(|timeout| now.checked_add(timeout));
-        let waiter = Waiter { comparison, value, deadline, reply };
-        let ended = word.buffer.waits_ended.get();
-        if let Some(outcome) = waiter.outcome(&Reading { word: word.read_word(), ended, now }) {
-            // The buffer is released first, so that a `Free` after the reply really frees it.
-            drop(word);
-            return drop(waiter.reply.send(outcome));
-        }
-        self.watched
-            .entry(word.buffer.address())
-            .or_insert_with(|| Watched { buffer: word.buffer, by_offset: BTreeMap::new() })
-            .by_offset
-            .entry(word.offset)
-            .or_default()
-            .push(waiter);
-        self.newest_wait = Some(now);
-        self.next_poll.get_or_insert(now + SHORTEST_INTERVAL);
+    pub fn add(&mut self, owner: u64, waiters: Vec<Waiter>) {
+        waiters.into_iter().for_each(|waiter| _ = self.new.push(owner, waiter));
     }
 
     /// Wakes the waits on a word that the daemon has just updated. `value` is called only if
     /// there are such waits.
     pub fn notify(&mut self, word: &Place, value: impl FnOnce() -> Result<i32>) {
-        let key = word.buffer.address();
-        let Some(watched) = self.watched.get_mut(&key) else { return };
-        let Some(waiters) = watched.by_offset.get_mut(&word.offset) else { return };
-        settle(waiters, &Reading { word: value(), ended: None, now: Instant::now() });
-        if waiters.is_empty() {
-            watched.by_offset.remove(&word.offset);
-        }
-        if watched.by_offset.is_empty() {
-            self.watched.remove(&key);
+        if self.pending.contains_key(&word.address()) {
+            self.settle(
+                word.address(),
+                &Reading { word: value(), ended: None, now: Instant::now() },
+            );
         }
     }
 
-    /// Checks each wait in `range` a last time, and fails it if it is not satisfied.
-    pub fn end(&mut self, buffer: u64, range: std::ops::Range<u64>, cause: &Error) {
-        let Some(watched) = self.watched.get_mut(&buffer) else { return };
-        for (&offset, waiters) in watched.by_offset.range_mut(range) {
-            let word = Place { buffer: watched.buffer.clone(), offset }.read_word();
-            settle(waiters, &Reading { word, ended: Some(cause), now: Instant::now() });
+    /// Fails each wait for a word at one of these addresses, unless one last read satisfies it.
+    pub fn end(&mut self, addresses: Range<u64>, cause: &Error) {
+        let pending = self.pending.range_mut(addresses.clone()).flat_map(|(_, waiters)| waiters);
+        for waiter in
+            pending.chain(self.new.iter_mut().filter(|it| addresses.contains(&it.address)))
+        {
+            waiter.ended.get_or_insert_with(|| cause.clone());
         }
+        self.next_poll = Some(Instant::now());
     }
 
     pub fn next_poll(&self) -> Option<Instant> {
         self.next_poll
     }
 
-    pub fn poll_if_due(&mut self, now: Instant) {
-        if self.next_poll.is_none_or(|due| now < due) {
-            return;
+    /// Reads words for one turn. Returns whether more of them should be read without a pause.
+    pub fn advance(&mut self, now: Instant) -> bool {
+        self.read_new(now);
+        if self.poll.is_none() && self.next_poll.take_if(|due| *due <= now).is_some() {
+            self.poll = Some((0, Duration::ZERO));
         }
-        self.watched.retain(|_, watched| watched.poll(now, &mut self.scratch));
-        let age = self.newest_wait.map_or(Duration::ZERO, |newest| now - newest);
-        let affordable = (now.elapsed() * POLLING_SHARE).min(LONGEST_DELAY);
-        let interval = (age / 4).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL).max(affordable);
-        self.next_poll = (!self.watched.is_empty()).then(|| Instant::now() + interval);
+        if let Some((address, spent)) = self.poll.take() {
+            self.continue_poll(address, spent);
+        }
+        self.poll.is_some() || !self.new.is_empty()
     }
-}
 
-impl Watched {
-    /// Returns whether any wait is left.
-    fn poll(&mut self, now: Instant, words: &mut Vec<[u8; 4]>) -> bool {
-        // This is loaded before the words are read, so that the last write is seen.
-        let ended = self.buffer.waits_ended.get();
-        let offsets: Vec<u64> = self.by_offset.keys().copied().collect();
-        let mut waiters = self.by_offset.values_mut();
-        for window in windows(&offsets) {
-            let start = window[0];
-            let index = |offset: u64| usize::try_from((offset - start) / 4).unwrap_or_default();
-            let length = index(window[window.len() - 1]) + 1;
-            words.resize(length.max(words.len()), [0; 4]);
-            let read = Place { buffer: self.buffer.clone(), offset: start }
-                .read_now(words[..length].as_flattened_mut());
-            for (&offset, waiters) in window.iter().zip(&mut waiters) {
-                let word = read.clone().map(|()| i32::from_le_bytes(words[index(offset)]));
-                settle(waiters, &Reading { word, ended, now });
+    /// A signal should find the waits that were sent before it, so this also runs before each update.
+    pub fn read_new(&mut self, now: Instant) {
+        while let Some(waiter) = self.new.pop() {
+            if let Some(word) = waiter.place() {
+                // A test of a freed buffer still gets its answer. Only a later poll looks at the writers.
+                let ended = word.buffer.waits_ended.get().cloned();
+                let reading = Reading { word: word.read_word(), ended: ended.as_ref(), now };
+                // The buffer is released first, so that a `Free` after the reply really frees it.
+                drop(word);
+                match waiter.outcome(&reading) {
+                    Some(outcome) => drop(waiter.reply.send(outcome)),
+                    None => {
+                        self.pending.entry(waiter.address).or_default().push(waiter);
+                        self.newest_wait = Some(now);
+                        self.next_poll.get_or_insert(now + SHORTEST_INTERVAL);
+                    }
+                }
+            }
+            if !self.new.is_empty() && now.elapsed() > TURN {
+                break;
             }
         }
-        self.by_offset.retain(|_, waiters| !waiters.is_empty());
-        !self.by_offset.is_empty()
     }
-}
 
-/// Groups ascending offsets into runs that are each read with one copy.
-fn windows(offsets: &[u64]) -> impl Iterator<Item = &[u64]> {
-    offsets.chunk_by(|earlier, later| {
-        later - earlier <= GAP_BYTES && earlier / WINDOW_BYTES == later / WINDOW_BYTES
-    })
+    fn continue_poll(&mut self, mut address: u64, spent: Duration) {
+        let start = Instant::now();
+        while let Some(next) = self.read_window(address, start) {
+            address = next;
+            if start.elapsed() > TURN {
+                self.poll = Some((address, spent + start.elapsed()));
+                return;
+            }
+        }
+        let age = self.newest_wait.map_or(Duration::ZERO, |newest| start - newest);
+        let affordable = ((spent + start.elapsed()) * POLLING_SHARE).min(LONGEST_DELAY);
+        let interval = (age / 4).clamp(SHORTEST_INTERVAL, LONGEST_INTERVAL).max(affordable);
+        self.next_poll = (!self.pending.is_empty()).then(|| Instant::now() + interval);
+    }
+
+    /// Reads the next awaited words from `from` on, with one copy. Returns where to continue.
+    fn read_window(&mut self, from: u64, now: Instant) -> Option<u64> {
+        let (&first, waiters) = self.pending.range(from..).next()?;
+        let Some(start) = waiters.iter().find_map(Waiter::place) else {
+            self.pending.remove(&first);
+            return Some(first);
+        };
+        let end = (start.buffer.address() + start.buffer.size).min(first + WINDOW_BYTES);
+        let mut addresses = vec![first];
+        for (&address, waiters) in self.pending.range(first + 1..end) {
+            let is_same_buffer =
+                waiters.iter().all(|it| it.buffer.as_ptr() == Arc::as_ptr(&start.buffer));
+            if !is_same_buffer || address - addresses[addresses.len() - 1] > GAP_BYTES {
+                break;
+            }
+            addresses.push(address);
+        }
+        let (index, last) = (
+            |it: u64| usize::try_from((it - first) / 4).unwrap_or_default(),
+            addresses[addresses.len() - 1],
+        );
+        self.scratch.resize(self.scratch.len().max(index(last) + 1), [0; 4]);
+        let ended = start.buffer.end_of_waits();
+        let read = start.read_now(self.scratch[..=index(last)].as_flattened_mut());
+        drop(start);
+        for address in addresses {
+            let word = read.clone().map(|()| i32::from_le_bytes(self.scratch[index(address)]));
+            self.settle(address, &Reading { word, ended: ended.as_ref(), now });
+        }
+        Some(last + 1)
+    }
+
+    /// Answers the waiters that `reading` ends, and removes those whose callers have left.
+    fn settle(&mut self, address: u64, reading: &Reading<'_>) {
+        let Some(waiters) = self.pending.get_mut(&address) else { return };
+        for waiter in
+            waiters.extract_if(.., |it| it.reply.is_closed() || it.outcome(reading).is_some())
+        {
+            waiter.outcome(reading).map(|outcome| waiter.reply.send(outcome));
+        }
+        if waiters.is_empty() {
+            self.pending.remove(&address);
+        }
+    }
 }
 
 impl Waiter {
+    pub fn new(condition: &Condition, now: Instant, reply: oneshot::Sender<Result<i32>>) -> Self {
+        let Condition { ref word, comparison, value, timeout, .. } = *condition;
+        let (buffer, deadline) =
+            (Arc::downgrade(&word.buffer), timeout.and_then(|it| now.checked_add(it)));
+        Self { buffer, address: word.address(), comparison, value, deadline, ended: None, reply }
+    }
+
+    /// Returns `None` if nobody needs the answer any more.
+    fn place(&self) -> Option<Place> {
+        let buffer = Some(&self.buffer).filter(|_| !self.reply.is_closed())?.upgrade()?;
+        Some(Place { offset: self.address - buffer.address(), buffer })
+    }
+
     fn outcome(&self, reading: &Reading<'_>) -> Option<Result<i32>> {
         match &reading.word {
             Ok(word) if !(self.comparison)(word, &self.value) => {
-                let late = || {
-                    self.deadline
-                        .filter(|&deadline| deadline <= reading.now)
-                        .map(|_| timed_out(*word))
-                };
-                reading.ended.cloned().or_else(late).map(Err)
+                let late =
+                    || self.deadline.filter(|&it| it <= reading.now).map(|_| timed_out(*word));
+                self.ended.as_ref().or(reading.ended).cloned().or_else(late).map(Err)
             }
             outcome => Some(outcome.clone()),
-        }
-    }
-}
-
-/// Answers the waiters that `reading` ends, and removes those whose callers have left.
-fn settle(waiters: &mut Vec<Waiter>, reading: &Reading<'_>) {
-    let ends = |waiter: &mut Waiter| waiter.reply.is_closed() || waiter.outcome(reading).is_some();
-    for waiter in waiters.extract_if(.., ends) {
-        if let Some(outcome) = waiter.outcome(reading) {
-            let _ = waiter.reply.send(outcome);
         }
     }
 }

@@ -15,7 +15,9 @@ impl ActorState {
     /// Opens CANN directly, as a program without the client crate would.
     fn own_context(&self) -> std::sync::Arc<Context> {
         let functions = match std::env::var_os("NPUD_CANN_DIR") {
-            Some(folder) => npud_acl::load(Some(folder.as_ref())).unwrap().0,
+            #[allow(unsafe_code)]
+            // SAFETY: the folder holds the simulator, which has the functions of CANN.
+            Some(folder) => unsafe { npud_acl::load(Some(folder.as_ref())) }.unwrap().0,
             None => {
                 let dir = String::from_utf8(self.client.identity().simulator_dir.to_vec()).unwrap();
                 npud_sim::install(npud_sim::Config { dir: Some(dir.into()), ..Default::default() })

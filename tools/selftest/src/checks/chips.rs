@@ -38,7 +38,7 @@ pub const CHECKS: &[Check] = &[
 fn start(rig: &Rig) -> Result<String> {
     let acl = rig.acl()?;
     if !rig.args.sim {
-        let folder = npud_acl::load(rig.args.cann_dir.as_deref())?.1.canonicalize()?;
+        let folder = rig.load_cann()?.1.canonicalize()?;
         let places = ["../share/info/runtime", "../runtime", ".."];
         let version = places.into_iter().find_map(|place| version_in(&folder.join(place)));
         rig.note("library", folder.display());

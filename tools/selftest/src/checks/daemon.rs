@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
-use npud_client::{Argument, Client, Comparison, Device, Launch, Signal, Transfer, Wait};
+use npud_client::{Argument, Client, Comparison, Device, Launch, Reason, Signal, Transfer, Wait};
 use npud_process::Daemon;
 
 use super::{COPY, Check, Need, check};
@@ -84,7 +84,12 @@ async fn sharing(client: &Client, device: &Device) -> Result<()> {
     let buffer = device.allocate_shareable(size).await?;
     buffer.write(0, down.clone()).await?;
     let mapping = match buffer.attach().await {
-        Err(error) if ["NOT_IN_HOST_PID_NAMESPACE", "UNSUPPORTED"].contains(&error.reason()) => {
+        Err(error)
+            if matches!(
+                error.known_reason(),
+                Some(Reason::NotInHostPidNamespace | Reason::Unsupported)
+            ) =>
+        {
             return unsupported(error);
         }
         mapping => mapping?,

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use tokio::sync::oneshot::{self, error::TryRecvError};
 
-use super::state::Chip;
+use crate::device::chip::state::Chip;
 use crate::error::Error;
 
 /// Returns a small part of `period`.
@@ -14,7 +14,7 @@ fn tick_within(period: Duration) -> Duration {
 }
 
 impl Chip {
-    /// Marks the chip as stuck while either thread has made no progress for `timeout`. It counts
+    /// Marks the chip as stuck while any of its threads has made no progress for `timeout`. It counts
     /// its own ticks, so that a pause of the whole process does not count. It never returns.
     pub async fn watch_threads(
         &self,
@@ -22,8 +22,7 @@ impl Chip {
         ping_worker: impl Fn() -> oneshot::Receiver<()>,
     ) {
         let tick = tick_within(timeout);
-        let (mut ping, mut side_task) = (None::<oneshot::Receiver<()>>, None);
-        let (mut worker_silent, mut side_silent) = (Duration::ZERO, Duration::ZERO);
+        let (mut ping, mut worker_silent) = (None::<oneshot::Receiver<()>>, Duration::ZERO);
         loop {
             tokio::time::sleep(tick).await;
             if ping.as_mut().is_some_and(|ping| ping.try_recv() == Err(TryRecvError::Empty)) {
@@ -31,10 +30,13 @@ impl Chip {
             } else {
                 (worker_silent, ping) = (Duration::ZERO, self.is_open().then(&ping_worker));
             }
-            let earlier = std::mem::replace(&mut side_task, self.side.running_task());
-            let unchanged = side_task.is_some() && side_task == earlier;
-            side_silent = if unchanged { side_silent + tick } else { Duration::ZERO };
-            let threads = [("worker", worker_silent), ("side thread", side_silent)];
+            let side_silent = self.side.heartbeat().silent_for(tick);
+            let abort_silent = self.abort_threads.lock().iter().map(|it| it.silent_for(tick)).max();
+            let threads = [
+                ("worker", worker_silent),
+                ("side thread", side_silent),
+                ("abort thread", abort_silent.unwrap_or_default()),
+            ];
             let stuck = threads.into_iter().find(|(_, silent)| *silent >= timeout);
             self.health.note_stuck(stuck.map(|(thread, _)| thread), timeout);
         }
@@ -50,7 +52,8 @@ impl Chip {
             if self.is_open() || self.health.retry_is_due() {
                 // This waits even for a stuck side thread, so that checks do not pile up there.
                 let (chip, (reply, loss)) = (self.clone(), oneshot::channel());
-                self.side.post(move || drop(reply.send(chip.check_once(idle_time))));
+                self.side
+                    .post(&self.side.daemon, move || drop(reply.send(chip.check_once(idle_time))));
                 loss.await.ok().flatten().inspect(&on_loss);
             }
         }

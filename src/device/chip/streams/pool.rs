@@ -3,19 +3,18 @@
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use npud_acl::StreamConfig;
+use npud_acl::{Event, EventKind, StreamConfig};
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, oneshot};
+use tokio::sync::oneshot;
 
+use super::MOST_IDLE_STREAMS;
 use super::cann_stream::CannStream;
-use super::state::OpenChip;
-use super::threads;
+use crate::device::chip::open::OpenChip;
+use crate::device::chip::threads::{self, Heartbeat};
 use crate::error::Result;
 
-const MOST_IDLE_STREAMS: usize = 32;
-
-/// A share of a chip's hardware streams, which is returned together with the stream.
-pub type Slot = Arc<OwnedSemaphorePermit>;
+/// A share of a chip's hardware streams or of a quota, which is returned together with the stream.
+pub type Slot = Arc<dyn Send + Sync>;
 
 /// A stream that is in use. Dropping it is quick on any thread. If it may have unfinished work,
 /// call [`discard`](Self::discard) instead.
@@ -24,7 +23,7 @@ pub struct PooledStream {
     pub chip: Arc<OpenChip>,
     /// A stream stays in the compute group that was selected when it was made.
     group: Option<u32>,
-    _slots: Vec<Slot>,
+    slots: Vec<Slot>,
 }
 
 impl PooledStream {
@@ -34,14 +33,25 @@ impl PooledStream {
             (idle.pop_if(|_| config == StreamConfig::default()), *chip.selected_group.lock())
         };
         if stream.is_some() {
-            return Ok(Self { stream, chip, group, _slots: slots });
+            return Ok(Self { stream, chip, group, slots });
         }
-        let creation = chip.on_side_thread(move |chip| {
+        let creation = chip.acquire(move |chip| {
             let group = *chip.selected_group.lock();
-            let stream = Some(CannStream::new(chip.root().device(), config)?);
-            Ok(Self { stream, chip, group, _slots: slots })
+            // Idle streams have no slots, so a new stream is made only when there is none or in its place.
+            let idle = chip.resources.idle_streams.lock().pop();
+            if let Some(idle) = idle.filter(|idle| idle.config == config) {
+                return Ok(Self { stream: Some(idle), chip, group, slots });
+            }
+            let stream =
+                CannStream::new(chip.root().device(), config, chip.streams.events_per_stream)?;
+            Ok(Self { stream: Some(stream), chip, group, slots })
         });
         creation.await
+    }
+
+    pub fn record_event(&mut self, kind: EventKind) -> npud_acl::Result<Event> {
+        let stream = self.stream.as_mut().expect("only the teardown takes the stream");
+        stream.record(kind, self.chip.root())
     }
 
     /// Stops the queued work, destroys the stream and its context, and only then drops `in_use`,
@@ -51,10 +61,10 @@ impl PooledStream {
     /// abort it takes as long as the kernel.
     pub fn discard<T: Send + 'static>(mut self, in_use: T) -> impl Future<Output = ()> + use<T> {
         let ((done, discarded), chip) = (oneshot::channel::<()>(), self.chip.clone());
-        let teardown = move || {
+        let teardown = move |heartbeat: &Heartbeat| {
             let device = self.chip.id;
-            if self.stop(device) {
-                drop((self.stream.take(), in_use, self, done));
+            if self.stop(device, heartbeat) {
+                heartbeat.watch(|| drop((self.stream.take(), in_use, self, done)));
             } else {
                 tracing::error!(
                     device,
@@ -64,13 +74,16 @@ impl PooledStream {
             }
         };
         // A thread that cannot start drops its closure, so the teardown waits in a shared slot.
-        let teardown = Arc::new(Mutex::new(Some(teardown)));
+        let (teardown, watched) = (Arc::new(Mutex::new(Some(teardown))), chip.user.0.clone());
         let run = move || {
-            teardown.lock().take().into_iter().for_each(|teardown| teardown());
-            npud_acl::leave_context();
+            let heartbeat = Arc::new(Heartbeat::default());
+            watched.abort_threads.lock().push(heartbeat.clone());
+            teardown.lock().take().into_iter().for_each(|teardown| teardown(&heartbeat));
+            heartbeat.watch(npud_acl::leave_context);
+            watched.abort_threads.lock().retain(|other| !Arc::ptr_eq(other, &heartbeat));
         };
         if threads::spawn(chip.id, "abort", run.clone()).is_err() {
-            chip.side.post(run);
+            chip.side.post(&chip.owner, run);
         }
         async move { discarded.await.unwrap_or_default() }
     }
@@ -100,8 +113,8 @@ impl Drop for PooledStream {
         {
             idle.push(stream);
         } else {
-            let in_order = (stream, self.chip.clone());
-            self.chip.side.post(move || drop(in_order));
+            let in_order = (stream, std::mem::take(&mut self.slots), self.chip.clone());
+            self.chip.side.release(&self.chip.owner, in_order);
         }
     }
 }

@@ -1,0 +1,94 @@
+//! A neighbour waits for one piece of a lease's work, and not for its backlog.
+//!
+//! These tests count how much of the backlog ran before the neighbour's call. They measure no time.
+
+use futures_util::FutureExt;
+use npud_client::{Buffer, Client, Transfer};
+use tokio::task::JoinSet;
+
+use crate::support::*;
+
+const BACKLOG: usize = 200;
+
+/// Starts the backlog, and returns after the first of its calls has ended.
+async fn backlog<F>(call: impl Fn() -> F) -> JoinSet<bool>
+where
+    F: Future<Output = npud_client::Result<()>> + Send + 'static,
+{
+    let mut calls: JoinSet<_> = (0..BACKLOG).map(|_| call().map(|it| it.is_ok())).collect();
+    assert!(calls.join_next().await.unwrap().unwrap());
+    tokio::time::sleep(millis(200)).await;
+    calls
+}
+
+#[track_caller]
+fn assert_mostly_unfinished(calls: &mut JoinSet<bool>) {
+    while calls.try_join_next().is_some() {}
+    assert!(calls.len() > BACKLOG / 2, "only {} calls were left", calls.len());
+}
+
+async fn slow_fills(daemon: &Daemon, client: &Client) -> JoinSet<bool> {
+    let buffer = client.physical_device(0).allocate(4 * MIB).await.unwrap();
+    daemon.inject("aclrtMemset:1+:delay=20ms");
+    let fill = async |buffer: Buffer| buffer.fill(0, 4 * MIB, 1).await;
+    backlog(|| fill(buffer.clone())).await
+}
+
+#[tokio::test]
+async fn an_allocation_does_not_wait_for_a_neighbours_fills() {
+    let daemon = Daemon::start().await;
+    let mut fills = slow_fills(&daemon, &daemon.client().await).await;
+    daemon.client().await.physical_device(0).allocate(64).await.unwrap();
+    assert_mostly_unfinished(&mut fills);
+    daemon.disarm();
+    assert!(fills.join_all().await.into_iter().all(|succeeded| succeeded));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn the_fills_of_a_killed_lease_do_not_run() {
+    let daemon = Daemon::start().await;
+    let (rude, admin) = (daemon.client().await, daemon.client().await);
+    let fills = slow_fills(&daemon, &rude).await;
+    admin.end_lease(rude.identity().lease).await.unwrap();
+    fills.join_all().await;
+    let device = admin.physical_device(0);
+    within(TIMEOUT, "the memory's return", async || allocated(&device).await == 0).await;
+    assert!(daemon.disarm()["aclrtMemset"] < BACKLOG as u64 / 2);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_read_does_not_wait_for_a_neighbours_copies_with_no_stream() {
+    let daemon = Setup::default().env("NPUD_SIM_LATENCY", "100ms").start().await;
+    let (rude, polite) = (daemon.client().await, daemon.client().await);
+    let small = polite.physical_device(0).allocate(MIB).await.unwrap();
+    let buffer = rude.physical_device(0).allocate(2 * MIB).await.unwrap();
+    let copy = async |client: Client, buffer: Buffer| {
+        client.copy(&[Transfer::new(&buffer, buffer.at(MIB), MIB)]).await
+    };
+    let mut copies = backlog(|| copy(rude.clone(), buffer.clone())).await;
+    small.read(0, 64 << 10).await.unwrap();
+    assert_mostly_unfinished(&mut copies);
+    copies.shutdown().await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn an_allocation_does_not_wait_for_the_modules_of_a_dead_client() {
+    let daemon = Daemon::start().await;
+    let (dead, polite) = (daemon.client().await, daemon.client().await);
+    let mut modules = Vec::new();
+    for _ in 0..BACKLOG {
+        modules.push(Kernels::load(&dead.physical_device(0)).await);
+    }
+    assert_eq!(daemon.live("module"), BACKLOG as u64);
+    daemon.inject("aclrtBinaryUnLoad:1+:delay=20ms");
+    polite.end_lease(dead.identity().lease).await.unwrap();
+    within(TIMEOUT, "the first unload", async || daemon.live("module") < BACKLOG as u64).await;
+    polite.physical_device(0).allocate(64).await.unwrap();
+    assert!(daemon.live("module") > BACKLOG as u64 / 2);
+    daemon.disarm();
+    within(TIMEOUT, "the last unload", async || daemon.live("module") == 0).await;
+    daemon.stop().await;
+}
