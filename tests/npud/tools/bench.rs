@@ -58,6 +58,13 @@ async fn every_row_runs_and_has_its_floor() {
     assert_eq!(names.len(), rows.len());
     let others = ["busy_read_p99", "idle_cpu", "attach_large", "signal_wake", "tracing_on_free"];
     assert!(WITH_TARGETS.iter().chain(&others).all(|name| names.contains(name)), "{names:?}");
+    for kind in ["cancel", "flood", "stall", "never_read"] {
+        let [allocate, read, launch] = ["allocate", "read", "launch"].map(|call| {
+            rows.iter().find(|row| row["name"] == format!("{call}_beside_{kind}")).unwrap()
+        });
+        assert!([allocate, read, launch].iter().all(|row| row["target"] == "value < 20"));
+        assert!(allocate["note"].as_str().unwrap().contains("rounds"), "{allocate}");
+    }
     for row in &rows {
         let [value, floor, ..] = ["value", "floor", "p50", "p99"]
             .map(|key| row[key].as_f64().unwrap_or_else(|| panic!("no {key} in {row}")));
@@ -110,6 +117,12 @@ async fn a_users_kernel_runs_on_a_loaded_library_and_a_failure_spares_the_other_
     let [read, step, _] = rows(&output).try_into().unwrap();
     assert!(output.status.success() && read["ratio"].is_number() && step["ratio"].is_null());
     assert!(step["skipped"].as_str().unwrap().contains("--kernel"), "{step}");
+
+    let args = "--cann-dir . --json --shrink 100 --rows read_beside_flood,launch_beside_flood";
+    let output = bench(folder.path(), args).output().await.unwrap();
+    let [read, launch] = rows(&output).try_into().unwrap();
+    assert!(output.status.success() && read["ratio"].is_number(), "{read}");
+    assert!(launch["skipped"].as_str().unwrap().contains("--kernel"), "{launch}");
 
     let output = run("--kernel kernels.o --function nop").await;
     assert!(output.status.success(), "{output:?}");

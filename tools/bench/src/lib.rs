@@ -11,15 +11,15 @@ mod rows;
 mod samples;
 mod usage;
 
-use std::io;
 use std::path::PathBuf;
 use std::time::Duration;
+use std::{io, iter};
 
 use anyhow::{Result, anyhow, bail, ensure};
 use clap::builder::{PossibleValue, PossibleValuesParser};
 use indicatif::ProgressBar;
 
-use self::rig::Rig;
+use self::rig::{NO_KERNEL, Rig};
 use self::row::{Job, Outcome, Row, Skipped};
 
 /// Only a job that hangs takes this long.
@@ -113,6 +113,7 @@ async fn measure(rig: &Rig, args: &Args) -> Vec<(&'static Row, Outcome)> {
                 None => vec![Outcome::Failed(format!("{error:#}")); job.rows.len()],
             },
         };
+        let outcomes = outcomes.into_iter().chain(iter::repeat(Outcome::Skipped(NO_KERNEL.0)));
         measured.extend(job.rows.iter().zip(outcomes).map(|pair| (place, pair)));
         progress.inc(1);
     }

@@ -177,6 +177,13 @@ impl Rig {
         Ok(Launch::new(&module.function(function)?, 1).arg(0_u64))
     }
 
+    /// The object of [`Self::nop`], for a rude client to load.
+    pub fn module(&self) -> Option<npud_rude::Module> {
+        let Nop { object, sidecar, .. } = self.nop.as_ref()?;
+        let (object, sidecar) = (object.clone(), sidecar.clone());
+        Some(npud_rude::Module { object, sidecar, hanging_function: None })
+    }
+
     pub fn direct_nop(&self) -> Result<Launcher<'_>> {
         self.direct.launcher().ok_or(NO_KERNEL)?
     }
@@ -213,7 +220,7 @@ impl Rig {
     }
 }
 
-const NO_KERNEL: Skipped = Skipped("it needs a kernel: give --kernel and --function");
+pub const NO_KERNEL: Skipped = Skipped("it needs a kernel: give --kernel and --function");
 
 fn violations(simulator_dir: Option<&Path>) -> Result<Vec<String>> {
     Ok(simulator_dir.map(npud_sim::inspect::violations).transpose()?.unwrap_or_default())

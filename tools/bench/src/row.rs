@@ -59,7 +59,8 @@ impl fmt::Display for Target {
     }
 }
 
-/// Returns the figures of each of a job's rows, in order.
+/// Returns the figures of each of a job's rows, in order. Without a kernel, a job may leave out
+/// its last rows, which are then reported as skipped.
 type Measure = fn(&Rig) -> LocalBoxFuture<'_, Result<Vec<Figures>>>;
 
 /// Rows that are measured together.

@@ -3,12 +3,15 @@
 mod bulk;
 mod contention;
 mod launches;
+mod neighbours;
 mod pattern;
 mod reads;
 mod scaling;
 mod sharing;
 mod signals;
 mod tracing;
+
+use npud_rude::Kind;
 
 use crate::rig::Transport::{Tcp, Unix};
 use crate::row::Target::{RatioAtLeast, RatioAtMost, ValueUnder};
@@ -140,6 +143,25 @@ pub const STANDARD: &[Job] = &[
     ),
 ];
 
+/// The job that times a polite client's three calls beside one kind of rude client.
+macro_rules! beside {
+    ($kind:ident, $name:literal, $acts:literal) => {
+        job(
+            &[
+                beside!(@row "allocate", "a 64 KiB allocation", $name, $acts),
+                beside!(@row "read", "a unary 64 KiB read", $name, $acts),
+                beside!(@row "launch", "a unary launch", $name, $acts),
+            ],
+            |rig| Box::pin(neighbours::beside(rig, Kind::$kind)),
+        )
+    };
+    (@row $call:literal, $what:literal, $name:literal, $acts:literal) => {
+        row(concat!($call, "_beside_", $name), "ms", "on a quiet daemon")
+            .what(concat!("The p99 of ", $what, " while another client ", $acts))
+            .target(ValueUnder(20.0))
+    };
+}
+
 /// The jobs that `--all` adds.
 pub const FURTHER: &[Job] = &[
     job(
@@ -215,4 +237,8 @@ pub const FURTHER: &[Job] = &[
         ],
         |rig| Box::pin(tracing::free_launches(rig)),
     ),
+    beside!(Cancel, "cancel", "cancels hundreds of calls at a time"),
+    beside!(Flood, "flood", "floods the daemon with fills, copies and small calls"),
+    beside!(Stall, "stall", "piles up large requests that cannot finish"),
+    beside!(NeverRead, "never_read", "never reads its large replies"),
 ];
