@@ -133,7 +133,8 @@ pub struct Condition {
     pub comparison: fn(&i32, &i32) -> bool,
     pub value: i32,
     pub timeout: Option<Duration>,
-    pub _charge: Option<Charge>,
+    /// Only a condition that can stay pending has a charge.
+    pub charge: Option<Charge>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

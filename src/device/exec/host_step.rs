@@ -97,7 +97,9 @@ pub fn signal(update: &Update, dedup: Option<DedupGuard>, group: &Group) -> Host
 
 /// Each condition is checked by the worker of its word's chip.
 pub fn wait(conditions: &[Arc<Condition>], quorum: Quorum, group: &Group) -> HostStep {
-    let count = u32::try_from(conditions.len()).unwrap_or(u32::MAX);
+    // A fetch or a test ends at its first read, so it works however many waits are pending.
+    let count = conditions.iter().filter(|it| it.charge.is_some()).count();
+    let count = u32::try_from(count).unwrap_or(u32::MAX);
     let Ok(permit) = group.conditions.clone().try_acquire_many_owned(count) else {
         let pending = LEASE_CONDITIONS.most - group.conditions.available_permits();
         return HostStep::waiting(std::future::ready(Err(

@@ -2,14 +2,14 @@
 
 use bytes::Bytes;
 use futures_util::stream::FuturesUnordered;
-use npud_client::{Argument, Client, Launch};
+use npud_client::{Argument, Client, Comparison, Launch, Quorum, Signal, Transfer, Wait};
 use npud_proto::v1::signal_service_client::SignalServiceClient;
 use npud_proto::v1::stream_service_client::StreamServiceClient;
 use npud_proto::v1::trace_service_client::TraceServiceClient;
 use prost::Message;
 
 use super::*;
-use crate::support::{Kernels, TIMEOUT, assert_same, pattern, stays_pending, within};
+use crate::support::{Kernels, TIMEOUT, assert_same, millis, pattern, stays_pending, used, within};
 
 fn ones(count: usize) -> Bytes {
     vec![1; count].into()
@@ -225,19 +225,47 @@ async fn launches_with_no_stream_wait_for_their_lease_and_their_chip() {
 }
 
 #[tokio::test]
-async fn copies_with_no_stream_wait_for_their_chip() {
-    let (daemon, channel) = start(Setup::default().env("NPUD_SIM_LATENCY", "1h")).await;
-    let (buffer, idle) = (allocate(&channel, 2 * MIB).await, daemon.live("stream"));
-    let (dst, src) = (at(buffer, 0), at(buffer, 1 << 20));
-    let request = copy_of(vec![pb::Transfer { dst, src, size_bytes: MIB, data: Bytes::new() }]);
-    let copy = async |_| MemoryServiceClient::new(channel.clone()).copy(request.clone()).await;
-    let mut copies: FuturesUnordered<_> = (0..17).map(copy).collect();
-    within(TIMEOUT, "the copies", async || {
-        stays_pending(copies.next()).await;
-        daemon.live("stream") >= idle + 16
-    })
-    .await;
-    stays_pending(copies.next()).await;
-    assert_eq!(daemon.live("stream"), idle + 16);
+async fn copies_with_no_stream_wait_for_their_lease_and_their_chip() {
+    let (daemon, _) = start(Setup::default().env("NPUD_SIM_LATENCY", "1h")).await;
+    let mut leases = Vec::new();
+    for _ in 0..5 {
+        let client = daemon.client().await;
+        leases.push((client.physical_device(0).allocate(2 * MIB).await.unwrap(), client));
+    }
+    let idle = daemon.live("stream");
+    for ((buffer, client), running) in leases.iter().zip([4, 8, 12, 16, 16]) {
+        for (buffer, client) in vec![(buffer.clone(), client.clone()); 5] {
+            tokio::spawn(async move {
+                client.copy(&[Transfer::new(&buffer, buffer.at(MIB), MIB)]).await
+            });
+        }
+        within(TIMEOUT, "the copies", async || daemon.live("stream") >= idle + running).await;
+        tokio::time::sleep(millis(100)).await;
+        assert_eq!(daemon.live("stream"), idle + running);
+    }
+    stop(daemon).await;
+}
+
+#[tokio::test]
+#[ignore = "slow"]
+async fn conditions_that_a_lease_waits_for() {
+    let (daemon, _) = start(Setup::default()).await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let word = device.allocate(4).await.unwrap();
+    let (waits, mut pending) = (vec![Wait::until(&word, Comparison::Eq, 1); 4096], Vec::new());
+    for _ in 0..16 {
+        let stream = device.create_stream().await.unwrap();
+        pending.push((stream.wait_many(Quorum::All, &waits).await.unwrap(), stream));
+    }
+    within(TIMEOUT, "the waits", async || used(&client, "waits").await == 65_536).await;
+    // An earlier probe would take the room that the last wait needs.
+    tokio::time::sleep(millis(1000)).await;
+    over(65_536, 65_537, client.wait(waits[0])).await;
+    assert_eq!(client.fetch(&word).await.unwrap(), 0);
+    client.signal(Signal::set(&word, 1)).await.unwrap();
+    for (all, _stream) in pending {
+        assert_eq!(all.await.unwrap().len(), 4096);
+    }
     stop(daemon).await;
 }

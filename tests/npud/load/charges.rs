@@ -48,7 +48,7 @@ async fn a_satisfied_condition_gives_back_its_buffer_and_its_charge() {
     let all = stream.wait_many(Quorum::All, &waits).await.unwrap();
     within(TIMEOUT, "the waits", async || used(&client, "waits").await == 2).await;
     client.signal(Signal::set(&first, 1)).await.unwrap();
-    first.free().await.unwrap();
+    bare::free(&daemon, &client, &first).await;
     within(TIMEOUT, "the first buffer's release", async || allocated(&device).await == 4).await;
     assert_eq!(used(&client, "waits").await, 1);
     client.signal(Signal::set(&second, 1)).await.unwrap();

@@ -49,7 +49,8 @@ async fn a_wait_ends_with_its_producer_whatever_is_queued_behind_it() {
 #[tokio::test]
 async fn a_queued_signal_that_can_still_run_satisfies_a_wait_on_a_freed_buffer() {
     let daemon = Daemon::start().await;
-    let device = daemon.client().await.physical_device(0);
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
     let (kernels, word) = (Kernels::load(&device).await, device.allocate(8).await.unwrap());
     let streams = try_join_all([(); 3].map(|()| device.create_stream())).await.unwrap();
     let (slow, waiting, testing) = (&streams[0], &streams[1], &streams[2]);
@@ -60,7 +61,7 @@ async fn a_queued_signal_that_can_still_run_satisfies_a_wait_on_a_freed_buffer()
     testing.launch(kernels.sleep_ms(900)).await.unwrap();
     let test = testing.test(&[Wait::until(&word, Comparison::Eq, 2)]).await.unwrap();
     tokio::time::sleep(millis(100)).await;
-    word.free().await.unwrap();
+    bare::free(&daemon, &client, &word).await;
     assert_eq!(wait.await.unwrap(), 1);
     assert_eq!(test.await.unwrap(), []);
     daemon.stop().await;
@@ -107,7 +108,7 @@ async fn ps_names_the_lease_whose_work_holds_freed_memory() {
     stream.fill(&own, MIB, 1).await.unwrap();
     tokio::time::sleep(millis(100)).await;
     owned.free().await.unwrap();
-    own.free().await.unwrap();
+    bare::free(&daemon, &user, &own).await;
 
     let mut work = owner.holders().await.unwrap();
     work.retain(|holder| holder.kind() == HolderKind::Work);

@@ -134,3 +134,9 @@ impl BoundStream {
         }
     }
 }
+
+/// Frees a buffer at once. The client library would first wait for the commands that use it.
+pub async fn free(daemon: &Daemon, client: &npud_client::Client, buffer: &npud_client::Buffer) {
+    let request = under(client.identity().lease, pb::FreeRequest { buffer: buffer.handle() });
+    MemoryServiceClient::new(daemon.channel().await).free(request).await.unwrap();
+}

@@ -60,8 +60,8 @@ fn condition(
         }
     };
     let word = local_word(call, stated.word, "a wait")?;
-    let _charge = call.peer.charge_wait(timeout)?;
-    Ok(Arc::new(Condition { word, comparison, value: stated.value, timeout, _charge }))
+    let charge = call.peer.charge_wait(timeout)?;
+    Ok(Arc::new(Condition { word, comparison, value: stated.value, timeout, charge }))
 }
 
 pub fn wait(call: &Call, request: pb::WaitRequest) -> Result<Command> {
@@ -101,6 +101,6 @@ pub fn wait_on_list(
 pub fn fetch(call: &Call, address: Option<pb::Address>) -> Result<Command> {
     let word = local_word(call, address, "a fetch")?;
     let any_value =
-        Condition { word, comparison: |_, _| true, value: 0, timeout: None, _charge: None };
+        Condition { word, comparison: |_, _| true, value: 0, timeout: None, charge: None };
     Ok(Command::Wait { conditions: vec![Arc::new(any_value)], quorum: Quorum::Only })
 }

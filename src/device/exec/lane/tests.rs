@@ -122,7 +122,7 @@ async fn each_kind_of_command_can_run_twice() {
         comparison: i32::gt,
         value: 0,
         timeout: None,
-        _charge: None,
+        charge: None,
     };
     let commands = [
         Command::HostCopy(HostCopy {
@@ -181,7 +181,7 @@ async fn a_timeout_fails_its_kernel_drops_later_jobs_and_lasts_until_it_is_ackno
             comparison: i32::eq,
             value: 1,
             timeout: None,
-            _charge: None,
+            charge: None,
         }
         .into(),
     ];

@@ -353,16 +353,8 @@ impl DeviceQueue {
                 Readback::Into(host, offset) => host.unstage(*offset, staging, range.clone())?,
             }
         }
+        self.release_oldest_marker()?;
         let oldest = self.segments.pop_front().unwrap_or_default();
-        match (oldest.marker, oldest.timestamp) {
-            (Some(marker), Some(timestamp)) => {
-                let (time, free) = self.cann.chip.resources.clock.lock().read(marker);
-                timestamp.get_or_init(|| Ok(time?));
-                self.cann.give_back(EventKind::Timestamp, free);
-            }
-            (marker @ Some(_), None) => self.cann.give_back(EventKind::Progress, marker),
-            (None, _) => {}
-        }
         self.copying_bytes -= oldest.copied_bytes;
         (self.tasks, self.head_since) = (self.tasks - oldest.tasks, Instant::now());
         if self.is_idle() {
@@ -371,6 +363,25 @@ impl DeviceQueue {
             self.ring.release_through(oldest.staging_position);
         }
         Ok(Polled::Completed { jobs: oldest.jobs, data })
+    }
+
+    /// Reads the time of the completed oldest segment, if it has one, and reuses its event.
+    fn release_oldest_marker(&mut self) -> Result<()> {
+        let Some(oldest) = self.segments.front_mut() else { return Ok(()) };
+        match (oldest.marker.take(), &oldest.timestamp) {
+            (Some(marker), Some(timestamp)) => {
+                let (time, free) = self.cann.chip.resources.clock.lock().read(marker);
+                self.cann.give_back(EventKind::Timestamp, free);
+                match time {
+                    // The time cannot be read later, so the recording has failed.
+                    Err(error) if !error.is_unsupported() => return Err(error.into()),
+                    time => _ = timestamp.set(time.map_err(Error::from)),
+                }
+            }
+            (marker @ Some(_), None) => self.cann.give_back(EventKind::Progress, marker),
+            (None, _) => {}
+        }
+        Ok(())
     }
 }
 
