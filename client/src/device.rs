@@ -2,6 +2,7 @@
 
 use npud_proto::v1 as pb;
 
+use crate::connection::room::Class;
 use crate::{
     Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, MemoryKind, Reason, Result,
 };
@@ -19,7 +20,7 @@ impl Client {
     /// All the chips that the daemon serves.
     pub async fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let request = pb::ListDevicesRequest {};
-        Ok(self.device_service().list_devices(request).await?.into_inner().devices)
+        Ok(self.call(Class::Control, self.device_service().list_devices(request)).await?.devices)
     }
 
     /// A chip by its physical id, which means the same to every process.
@@ -84,20 +85,30 @@ impl Device {
     /// The chip's free and total memory of one kind, over all processes.
     pub async fn memory(&self, kind: MemoryKind) -> Result<DeviceMemory> {
         let request = pb::GetMemoryInfoRequest { device: Some(self.id), kind: kind.into() };
-        let response = self.client.device_service().get_memory_info(request).await?;
-        Ok(response.into_inner().memory.unwrap_or_default())
+        let response = self
+            .client
+            .call(Class::Control, self.client.device_service().get_memory_info(request))
+            .await?;
+        Ok(response.memory.unwrap_or_default())
     }
 
     /// Only a 310P has compute groups. Other chips return [`Unimplemented`](crate::ErrorKind).
     pub async fn compute_groups(&self) -> Result<Vec<ComputeGroup>> {
         let request = pb::ListGroupsRequest { device: Some(self.id) };
-        Ok(self.client.device_service().list_groups(request).await?.into_inner().groups)
+        Ok(self
+            .client
+            .call(Class::Control, self.client.device_service().list_groups(request))
+            .await?
+            .groups)
     }
 
     /// The selection applies to the whole chip, so only an admin may make it.
     pub async fn select_compute_group(&self, group: u32) -> Result<()> {
         let request = pb::SelectGroupRequest { device: Some(self.id), group: Some(group) };
-        Ok(self.client.device_service().select_group(request).await.map(drop)?)
+        self.client
+            .call(Class::Control, self.client.device_service().select_group(request))
+            .await
+            .map(drop)
     }
 
     /// Allocates a buffer of zeros.
@@ -117,7 +128,7 @@ impl Device {
             let buffer = client.memory_service().allocate(request).await?.into_inner().buffer;
             Ok(Buffer::owned(client, pb::BufferInfo { buffer, device, size_bytes, shareable }))
         };
-        self.client.uncancellable(allocate).await
+        self.client.create(Class::Control, allocate).await
     }
 }
 

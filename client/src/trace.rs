@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures_util::{Stream, StreamExt};
 
 use crate::connection::handle::{Handle, Kind};
+use crate::connection::room::Class;
 use crate::{Client, ProfilerOptions, Result, TraceBatch, TraceFilter};
 
 /// A running capture of CANN's profiler. Dropping this stops the capture.
@@ -19,7 +20,7 @@ impl Client {
         &self,
         filter: TraceFilter,
     ) -> Result<impl Stream<Item = Result<TraceBatch>> + Send + Unpin + use<>> {
-        let mut batches = self.trace_service().subscribe(filter).await?.into_inner();
+        let mut batches = self.call(Class::Control, self.trace_service().subscribe(filter)).await?;
         batches.message().await?;
         let lease = self.clone();
         Ok(batches.map(move |batch| {
@@ -37,7 +38,7 @@ impl Client {
                 path: started.path,
             })
         };
-        self.uncancellable(start).await
+        self.create(Class::Control, start).await
     }
 }
 

@@ -2,16 +2,11 @@
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::time::Duration;
 
-use anyhow::{anyhow, bail};
+use anyhow::bail;
 use clap::parser::ValueSource;
 use clap::{ArgMatches, Args, Command, FromArgMatches};
 use npud_client::{Client, Device, Tls};
-
-/// With socket activation, connecting succeeds even if the daemon never starts. `npud doctor` has a
-/// shorter timeout, and its own advice.
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Where a client finds the daemon.
 pub struct Target(Endpoint);
@@ -69,12 +64,7 @@ impl Args for Target {
 
 impl Target {
     pub async fn connect(&self) -> anyhow::Result<Client> {
-        tokio::time::timeout(CONNECT_TIMEOUT, self.0.connect()).await.map_err(|_| {
-            anyhow!(
-                "the daemon did not answer within {CONNECT_TIMEOUT:?}; see `systemctl status npud` \
-                 on its host"
-            )
-        })?
+        self.0.connect().await
     }
 }
 

@@ -11,6 +11,7 @@ use bytes::Bytes;
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
 
 use crate::connection::handle::Handle;
+use crate::connection::room::Class;
 use crate::{Address, Client, Comparison, Error, Quorum, Result, Satisfied};
 
 /// One piece of a copy.
@@ -144,7 +145,32 @@ impl Command {
 
     /// Sends the command as a unary call.
     pub async fn call(self, client: &Client) -> Result<Output> {
-        let Self { kind, uses: _held } = self;
+        let permit = client.turn(self.class()).await;
+        let mut sent = client.sent((permit, self.uses));
+        sent.word = match &self.kind {
+            Kind::Wait(wait) => wait.word,
+            Kind::WaitMany(waits) => waits.conditions.first().and_then(|first| first.word),
+            _ => None,
+        };
+        let outcome = Self::send(self.kind, client).await;
+        sent.end();
+        outcome
+    }
+
+    fn class(&self) -> Class {
+        let bytes = self.kind.encoded_len();
+        match &self.kind {
+            Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) | Kind::Barrier(_) => {
+                Class::Wait
+            }
+            Kind::Signal(_) | Kind::Fetch(_) | Kind::Test(_) => Class::Signal(bytes),
+            Kind::Launch(_) => Class::Launch(bytes),
+            Kind::Read(read) => Class::Data(usize::try_from(read.size_bytes).unwrap_or(usize::MAX)),
+            _ => Class::Data(bytes),
+        }
+    }
+
+    async fn send(kind: Kind, client: &Client) -> Result<Output> {
         Ok(match kind {
             Kind::Read(request) => {
                 Some(Value::Data(client.memory_service().read(request).await?.into_inner().data))

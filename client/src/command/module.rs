@@ -7,6 +7,7 @@ use bytes::Bytes;
 use npud_proto::{FunctionKey, find_function, v1 as pb};
 
 use crate::connection::handle::{Handle, Kind};
+use crate::connection::room::Class;
 use crate::memory::buffer::chunks;
 use crate::{Client, Device, Error, Reason, Result};
 
@@ -32,6 +33,7 @@ impl Device {
         sidecar_json: Option<&str>,
     ) -> Result<Module> {
         let object = object.into();
+        let class = Class::Module(object.len() + sidecar_json.map_or(0, str::len));
         let header = pb::UploadModuleRequest {
             device: Some(self.id()),
             size_bytes: object.len() as u64,
@@ -49,7 +51,7 @@ impl Device {
                 functions: loaded.functions.into(),
             })
         };
-        self.client.uncancellable(load).await
+        self.client.create(class, load).await
     }
 }
 

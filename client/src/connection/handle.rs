@@ -5,6 +5,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use npud_proto::v1 as pb;
 
+use crate::connection::calls::Owner;
+use crate::connection::releases::Releases;
+use crate::connection::room::Class;
 use crate::{Client, Reason, Result};
 
 #[derive(Clone, Copy)]
@@ -23,12 +26,25 @@ pub(crate) struct Handle {
     pub client: Client,
     pub id: u64,
     kind: Kind,
+    owner: Owner,
     owned: AtomicBool,
 }
 
 impl Handle {
     pub fn new(client: Client, kind: Kind, id: u64) -> Arc<Self> {
-        Arc::new(Self { client, id, kind, owned: AtomicBool::new(true) })
+        Self::of(Owner::Caller, client, kind, id)
+    }
+
+    pub fn of(owner: Owner, client: Client, kind: Kind, id: u64) -> Arc<Self> {
+        Arc::new(Self { client, id, kind, owner, owned: AtomicBool::new(true) })
+    }
+
+    /// The list that this handle's release belongs to.
+    pub fn releases(&self) -> &Arc<Releases> {
+        match self.owner {
+            Owner::Caller => &self.client.0.dropped,
+            Owner::Staging => &self.client.0.leftovers,
+        }
     }
 
     /// Stops this handle from releasing the object. Returns whether it owned the object until now.
@@ -38,9 +54,12 @@ impl Handle {
 
     /// Releases the object and waits for the daemon, unless something else still holds the handle.
     pub async fn release(self: Arc<Self>) -> Result<()> {
+        // A cancelled call or a dropped stream may still hold the handle.
+        self.releases().finished().await;
         match Arc::into_inner(self) {
             Some(handle) if handle.disown() => {
-                handle.client.uncancellable(|client| release(client, handle.kind, handle.id)).await
+                let work = release(handle.client.clone(), handle.kind, handle.id);
+                handle.client.uncancellable(Some(handle.releases()), work).await
             }
             _ => Ok(()),
         }
@@ -51,13 +70,14 @@ impl Drop for Handle {
     fn drop(&mut self) {
         if self.disown() {
             // If this fails, the daemon releases the object when the lease ends.
-            self.client.0.runtime.spawn(release(self.client.clone(), self.kind, self.id));
+            self.releases().spawn(release(self.client.clone(), self.kind, self.id));
         }
     }
 }
 
 /// The daemon never reuses a handle, so releasing a handle twice is harmless.
 async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
+    let _permit = client.0.room.take(Class::Release).await;
     let mut outcome = release_once(&client, kind, id).await;
     while outcome.as_ref().is_err_and(|error| client.may_survive(error)) {
         tokio::time::sleep(crate::connection::remote::RETRY_PAUSE).await;
@@ -66,7 +86,8 @@ async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
             outcome => outcome,
         };
     }
-    outcome
+    // The object ended with the daemon that had it.
+    outcome.or_else(|error| if error.is(Reason::DaemonRestarted) { Ok(()) } else { Err(error) })
 }
 
 async fn release_once(client: &Client, kind: Kind, id: u64) -> Result<()> {

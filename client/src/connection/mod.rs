@@ -1,12 +1,16 @@
 //! A connection to the daemon, and the lease that it holds.
 
 mod bulk;
+pub(crate) mod calls;
 pub(crate) mod handle;
 mod keepalive;
 pub(crate) mod notice;
+pub(crate) mod releases;
 mod remote;
+pub(crate) mod room;
 pub(crate) mod tls;
 
+use std::io;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -25,9 +29,17 @@ use tonic::{Request, Status};
 use crate::connection::bulk::BulkConnection;
 use crate::connection::keepalive::{keep_alive, read_lease};
 use crate::connection::notice::Notices;
+use crate::connection::releases::Releases;
 use crate::connection::remote::Remote;
+use crate::connection::room::{Class, Room};
 use crate::error::root_cause;
 use crate::{Error, Identity, Reason, Result, Tls};
+
+/// With socket activation, or if the daemon is stopped, the socket connects but nothing answers.
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(15);
+/// HTTP/2's largest. `Room` bounds the replies, so no unread download need block the other calls.
+/// The small replies that h2 lets arrive after their cancellation are in proportion to it too.
+const CONNECTION_WINDOW: u32 = i32::MAX.cast_unsigned();
 
 pub(crate) type Transport = InterceptedService<Channel, LeaseMetadata>;
 
@@ -60,6 +72,11 @@ pub(crate) struct Connection {
     pub socket_path: Option<PathBuf>,
     pub runtime: Runtime,
     pub notices: Notices,
+    pub room: Room,
+    /// The releases of what the caller has dropped or cancelled. Every later call waits for them.
+    pub dropped: Arc<Releases>,
+    /// The releases of objects that the caller never got. Only the creation of an object waits.
+    pub leftovers: Arc<Releases>,
     #[cfg(feature = "attach")]
     pub exports: crate::local::Exports,
     keepalive: AbortHandle,
@@ -106,6 +123,8 @@ services! {
 
 impl Client {
     /// Connects to the socket that `NPUD_SOCKET` names, or else to the default socket.
+    ///
+    /// Every way to connect fails with `UNREACHABLE` if the daemon does not answer within 15 s.
     pub async fn connect() -> Result<Self> {
         let named = std::env::var_os("NPUD_SOCKET").filter(|path| !path.is_empty());
         Self::connect_unix(named.map_or(PathBuf::from(npud_proto::DEFAULT_SOCKET), PathBuf::from))
@@ -118,7 +137,8 @@ impl Client {
         let failed = |error| unreachable(&target, &error);
         let endpoint =
             tuned(Endpoint::from_shared(target.clone()).map_err(failed)?, http2::STREAM_WINDOW);
-        Self::begin(endpoint.connect().await.map_err(failed)?, Some(path), None).await
+        let channel = async { endpoint.connect().await.map_err(failed) };
+        Self::begin_in_time(&target, channel, Some(path), None).await
     }
 
     /// Connects to a daemon's `--listen` address, given as `HOST:PORT`.
@@ -127,14 +147,35 @@ impl Client {
     /// and all open [`Stream`](crate::Stream)s fail with `DISCONNECTED`, and are not retried. Later
     /// calls wait for the new connection.
     pub async fn connect_tls(address: impl ToString, tls: &Tls) -> Result<Self> {
-        let remote = Remote::new(address.to_string(), Some(tls))?;
-        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
+        Self::connect_remote(address.to_string(), Some(tls)).await
     }
 
     /// Connects to a daemon's `--plain-tcp` address. Network failures are handled as over TLS.
     pub async fn connect_plain_tcp(address: SocketAddr) -> Result<Self> {
-        let remote = Remote::new(address.to_string(), None)?;
-        Self::begin(remote.channel(http2::STREAM_WINDOW).await?, None, Some(remote)).await
+        Self::connect_remote(address.to_string(), None).await
+    }
+
+    async fn connect_remote(address: String, tls: Option<&Tls>) -> Result<Self> {
+        let remote = Remote::new(address.clone(), tls)?;
+        let channel = remote.channel(http2::STREAM_WINDOW);
+        Self::begin_in_time(&address, channel, None, Some(remote.clone())).await
+    }
+
+    async fn begin_in_time(
+        target: &str,
+        channel: impl Future<Output = Result<Channel>>,
+        socket_path: Option<PathBuf>,
+        remote: Option<Arc<Remote>>,
+    ) -> Result<Self> {
+        let connect = async { Self::begin(channel.await?, socket_path, remote).await };
+        // The timer goes first, because an unanswered ping ends a connection at about the same time.
+        tokio::select! {
+            biased;
+            () = tokio::time::sleep(CONNECT_TIMEOUT) => {
+                Err(unreachable(target, &no_answer(CONNECT_TIMEOUT)))
+            }
+            outcome = connect => outcome,
+        }
     }
 
     async fn begin(
@@ -166,6 +207,9 @@ impl Client {
             socket_path,
             runtime: Runtime::current(),
             notices: Notices::default(),
+            room: Room::new(),
+            dropped: Releases::new(),
+            leftovers: Releases::new(),
             #[cfg(feature = "attach")]
             exports: Default::default(),
             keepalive: keepalive.abort_handle(),
@@ -183,7 +227,7 @@ impl Client {
     /// The current [`identity`](Self::identity), with the current use of each quota.
     pub async fn who_am_i(&self) -> Result<Identity> {
         let mut leases = LeaseServiceClient::new(self.0.transport.clone());
-        Ok(leases.who_am_i(pb::WhoAmIRequest {}).await?.into_inner())
+        self.call(Class::Control, leases.who_am_i(pb::WhoAmIRequest {})).await
     }
 
     /// Ends a remote lease for all clones, and waits for the daemon. Dropping does the same in the
@@ -200,27 +244,22 @@ impl Client {
         error.is(Reason::Disconnected)
             && self.0.remote.as_ref().is_some_and(|remote| !remote.grace().is_zero())
     }
-
-    /// Runs `work` to its end even if the caller stops waiting. The object that `work` creates then
-    /// still gets a handle, which releases the object.
-    pub(crate) async fn uncancellable<T, F>(&self, work: impl FnOnce(Self) -> F) -> Result<T>
-    where
-        T: Send + 'static,
-        F: Future<Output = Result<T>> + Send + 'static,
-    {
-        self.0
-            .runtime
-            .spawn(work(self.clone()))
-            .await
-            .map_err(|_| Error::disconnected("its tokio runtime has stopped"))?
-    }
 }
 
 pub(crate) fn tuned(endpoint: Endpoint, stream_window: u32) -> Endpoint {
     endpoint
         .initial_stream_window_size(stream_window)
-        .initial_connection_window_size(stream_window * http2::WINDOWS_PER_CONNECTION)
+        .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(http2::FRAME_BYTES)
+        // h2 forgets a cancelled call after a time, and then counts each late frame of its reply as
+        // an error. By default, 1,024 of those in a connection's life would end the connection.
+        .http2_max_local_error_reset_streams(None)
+}
+
+pub(crate) fn no_answer(time: Duration) -> io::Error {
+    let message =
+        format!("it did not answer within {time:?}; see `systemctl status npud` on its host");
+    io::Error::new(io::ErrorKind::TimedOut, message)
 }
 
 pub(crate) fn unreachable(target: &str, error: &(dyn std::error::Error + 'static)) -> Error {

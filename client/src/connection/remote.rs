@@ -13,7 +13,7 @@ use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint, Uri};
 
-use crate::connection::{tuned, unreachable};
+use crate::connection::{no_answer, tuned, unreachable};
 use crate::{Error, Reason, Result, Tls};
 
 const CONNECT_TIME: Duration = Duration::from_secs(10);
@@ -84,9 +84,8 @@ impl Remote {
     async fn redial(self: Arc<Self>) -> io::Result<TokioIo<Box<dyn Socket>>> {
         let (start, mut pause) = (Instant::now(), RETRY_PAUSE);
         loop {
-            let dialled = timeout(CONNECT_TIME, self.dial()).await.unwrap_or_else(|_| {
-                Err(io::Error::new(io::ErrorKind::TimedOut, "it did not answer in time"))
-            });
+            let dialled = timeout(CONNECT_TIME, self.dial()).await;
+            let dialled = dialled.unwrap_or_else(|_| Err(no_answer(CONNECT_TIME)));
             match dialled {
                 Ok(socket) => return Ok(TokioIo::new(socket)),
                 // With `InvalidData`, one end has refused the other's certificate.

@@ -7,7 +7,7 @@ use futures_util::future::{select_all, try_join_all};
 use npud_acl::{DeviceMemory, IpcName};
 
 use super::LocalMemory;
-use super::runtime::{self, OnCannThread};
+use super::runtime::{self, AwaitedDrop, OnCannThread};
 use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
 
 /// A buffer in this process's address space. The memory stays until this is dropped or the
@@ -16,6 +16,7 @@ pub struct Mapping {
     memory: LocalMemory,
     /// Dropped after the memory, through the same queue: the mapping closes before the detach.
     attachment: OnCannThread<Attachment>,
+    _drop: AwaitedDrop,
 }
 
 impl Buffer {
@@ -38,7 +39,8 @@ impl Buffer {
             };
             runtime.mappings.insert(name, Arc::downgrade(&memory));
             Ok(Mapping {
-                memory: LocalMemory::new(memory, device),
+                memory: LocalMemory::new(&attachment.handle.client, memory, device),
+                _drop: AwaitedDrop::by(&attachment.handle.client),
                 attachment: OnCannThread::new(attachment),
             })
         })
@@ -59,7 +61,7 @@ impl Mapping {
 
     /// Like dropping the mapping, but waits for the daemon.
     pub async fn detach(self) -> Result<()> {
-        let Self { memory, attachment } = self;
+        let Self { memory, attachment, _drop } = self;
         drop(memory);
         runtime::run(move |_| Ok(attachment.into_inner())).await?.detach().await
     }

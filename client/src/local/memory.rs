@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use npud_acl::{DeviceMemory, Pages};
 
-use super::runtime::{self, OnCannThread};
-use crate::{Device, Error, Result};
+use super::runtime::{self, AwaitedDrop, OnCannThread};
+use crate::{Client, Device, Error, Result};
 
 /// Device memory in this process's own CANN: allocated here, borrowed, or mapped.
 pub struct LocalMemory {
     pub(super) memory: OnCannThread<Arc<DeviceMemory>>,
     device: u32,
+    _drop: AwaitedDrop,
 }
 
 impl Device {
@@ -21,11 +22,13 @@ impl Device {
     /// so that the memory can be [published](Device::publish).
     pub async fn allocate_local(&self, size: u64) -> Result<LocalMemory> {
         let device = self.clone();
+        self.client.0.leftovers.finished().await;
+        self.client.0.dropped.finished().await;
         runtime::run(move |runtime| {
             let context = runtime.context(&device.client, device.id())?;
             let memory = DeviceMemory::allocate(&context, size, Pages::Whole)?;
             memory.fill(0, memory.size(), 0)?;
-            Ok(LocalMemory::new(Arc::new(memory), device.id()))
+            Ok(LocalMemory::new(&device.client, Arc::new(memory), device.id()))
         })
         .await
     }
@@ -44,15 +47,15 @@ impl Device {
             // SAFETY: the caller guarantees that the range is device memory that stays allocated.
             let memory = unsafe { DeviceMemory::borrow(&context, address as *mut c_void, size) };
             Error::check_bounds(0, size, memory.mapped_size().unwrap_or(size))?;
-            Ok(LocalMemory::new(Arc::new(memory), device.id()))
+            Ok(LocalMemory::new(&device.client, Arc::new(memory), device.id()))
         })
         .await
     }
 }
 
 impl LocalMemory {
-    pub(super) fn new(memory: Arc<DeviceMemory>, device: u32) -> Self {
-        Self { memory: OnCannThread::new(memory), device }
+    pub(super) fn new(client: &Client, memory: Arc<DeviceMemory>, device: u32) -> Self {
+        Self { memory: OnCannThread::new(memory), device, _drop: AwaitedDrop::by(client) }
     }
 
     /// The device address, for this process's own CANN calls.

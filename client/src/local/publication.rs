@@ -12,6 +12,7 @@ use parking_lot::Mutex;
 use super::LocalMemory;
 use super::runtime::{self, OnCannThread};
 use crate::command::encode_duration;
+use crate::connection::room::Class;
 use crate::{Buffer, Client, Device, Error, ErrorKind, Grant, Grantee, Name, Reason, Result};
 
 type SharedExport = Arc<OnCannThread<Mutex<Export>>>;
@@ -65,7 +66,7 @@ impl Device {
             let info = pb::BufferInfo { buffer, device, size_bytes, shareable: true };
             Ok(Publication { buffer: Buffer::borrowed(client, info), export: Some(export), memory })
         };
-        self.client.uncancellable(publish).await
+        self.client.create(Class::Control, publish).await
     }
 }
 
@@ -118,20 +119,52 @@ impl Publication {
         F: Future<Output = Result<bool>> + Send + 'static,
     {
         let (ended, export) = (change(self.buffer.clone()), self.export.clone());
-        let destroy_if_ended = async move |_| match (ended.await?, export) {
-            (true, Some(export)) => destroy(export).await,
-            _ => Ok(()),
+        let destroy_if_ended = async move {
+            match (ended.await?, export) {
+                (true, Some(export)) => destroy(export).await,
+                _ => Ok(()),
+            }
         };
-        self.buffer.client().uncancellable(destroy_if_ended).await
+        self.buffer.client().uncancellable(None, destroy_if_ended).await
     }
 
     /// Refuses new importers, waits for the last importer and the last queued command, and destroys
     /// the name. After a timeout, this can be called again.
     pub async fn withdraw(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Some(export) = self.export.clone() else { return Ok(()) };
-        wait_for_importers(&self.buffer, timeout).await?;
+        let client = self.buffer.client();
+        let permit = client.turn(Class::Wait).await;
+        client.cancellable(permit, wait_for_importers(&self.buffer, timeout)).await?;
         self.export = None;
         destroy(export).await
+    }
+
+    /// Like dropping the publication, but keeps `owner` until the last importer has detached. Use
+    /// this if `owner` keeps [borrowed](Device::borrow_local) memory allocated.
+    pub fn withdraw_in_background(mut self, owner: impl Send + 'static) {
+        self.begin_withdrawal(owner);
+    }
+
+    fn begin_withdrawal(&mut self, owner: impl Send + 'static) {
+        let Some(export) = self.export.take() else { return };
+        let (buffer, release) = (self.buffer.clone(), self.buffer.client().0.dropped.begin());
+        self.buffer.client().0.runtime.spawn(async move {
+            let room = &buffer.client().0.room;
+            // Later calls wait only for the first call, which frees the name and refuses importers.
+            let permit = room.take(Class::Release).await;
+            let is_unused = wait_for_importers(&buffer, Some(Duration::ZERO)).await.is_ok();
+            drop(permit);
+            if is_unused {
+                let _ = destroy(export).await;
+                drop(release);
+            } else {
+                drop(release);
+                let _permit = room.take(Class::Wait).await;
+                let _ = wait_for_importers(&buffer, None).await;
+                let _ = destroy(export).await;
+            }
+            drop(owner);
+        });
     }
 
     /// Returns the memory, if the publication has been withdrawn and nothing else holds the memory.
@@ -158,12 +191,6 @@ async fn wait_for_importers(buffer: &Buffer, timeout: Option<Duration>) -> Resul
 
 impl Drop for Publication {
     fn drop(&mut self) {
-        if let Some(export) = self.export.take() {
-            let buffer = self.buffer.clone();
-            self.buffer.client().0.runtime.spawn(async move {
-                let _ = wait_for_importers(&buffer, None).await;
-                drop(export);
-            });
-        }
+        self.begin_withdrawal(());
     }
 }

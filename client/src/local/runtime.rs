@@ -11,6 +11,7 @@ use std::thread;
 use npud_acl::{Acl, Context, Device, DeviceMemory, Functions, IpcName};
 use tokio::sync::oneshot;
 
+use crate::connection::releases::Releases;
 use crate::{Client, Error, Reason, Result, VISIBLE_DEVICES};
 
 const CANN_DIR: &str = "NPUD_CANN_DIR";
@@ -91,6 +92,24 @@ impl<T: Send> Drop for OnCannThread<T> {
     fn drop(&mut self) {
         if let Some(value) = self.0.take() {
             post(move |_| drop(value));
+        }
+    }
+}
+
+/// Put this after the [`OnCannThread`] fields of a struct. When the struct is dropped, the client's
+/// later calls wait until CANN's thread has dropped those fields.
+pub struct AwaitedDrop(Arc<Releases>);
+
+impl AwaitedDrop {
+    pub fn by(client: &Client) -> Self {
+        Self(client.0.dropped.clone())
+    }
+}
+
+impl Drop for AwaitedDrop {
+    fn drop(&mut self) {
+        if !was_started_before_a_fork() {
+            drop(OnCannThread::new(self.0.begin()));
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::sync::Arc;
+use std::task::Poll;
 
 use bytes::Bytes;
 use futures_util::stream::{self, Stream, StreamExt, TryStreamExt};
@@ -11,6 +12,7 @@ use npud_proto::v1 as pb;
 
 use crate::command::{Command, into_data};
 use crate::connection::handle::{Handle, Kind};
+use crate::connection::room::{Class, Pace, TransferRoom};
 use crate::{Client, Error, Reason, Result};
 
 /// A buffer. If this client allocated or imported it, dropping the last clone frees it.
@@ -59,8 +61,9 @@ impl Client {
     /// Opens a buffer that was granted to this client, by the handle that its owner passed on.
     pub async fn buffer(&self, handle: u64) -> Result<Buffer> {
         let request = pb::DescribeBufferRequest { buffer: handle };
-        let described = self.memory_service().describe_buffer(request).await?;
-        Ok(Buffer::borrowed(self.clone(), described.into_inner().info.unwrap_or_default()))
+        let described =
+            self.call(Class::Control, self.memory_service().describe_buffer(request)).await?;
+        Ok(Buffer::borrowed(self.clone(), described.info.unwrap_or_default()))
     }
 }
 
@@ -103,7 +106,7 @@ impl Buffer {
         if data.len() <= MAX_INLINE_BYTES {
             return Command::write(self.at(offset), data).call(self.client()).await.map(drop);
         }
-        self.upload(offset, data.len() as u64, stream::iter([data])).await
+        self.upload_at(Pace::Library, offset, data.len() as u64, stream::iter([data])).await
     }
 
     /// Reads data of any size.
@@ -128,6 +131,18 @@ impl Buffer {
         size: u64,
         pieces: impl Stream<Item = Bytes> + Send + 'static,
     ) -> Result<()> {
+        self.upload_at(Pace::Caller, offset, size, pieces).await
+    }
+
+    async fn upload_at(
+        &self,
+        pace: Pace,
+        offset: u64,
+        size: u64,
+        pieces: impl Stream<Item = Bytes> + Send + 'static,
+    ) -> Result<()> {
+        let room = self.transfer_room(Class::Upload, pace).await;
+        let pieces = room.watch_source(pieces);
         if let Some(staging) = self.staging(offset, size).await {
             return staging.upload(size, pieces).await;
         }
@@ -140,8 +155,15 @@ impl Buffer {
         let frames =
             framing::joined(pieces).flat_map(|data| framing::chunk(framing::UPLOAD_DATA, data));
         let requests = framing::body(stream::iter([framing::message(&header)]).chain(frames));
-        let responses = self.client().bulk_call(framing::UPLOAD_PATH, size, requests).await?;
-        Ok(responses.try_for_each(async |pb::UploadResponse {}| Ok(())).await?)
+        let call = async {
+            let responses = self.client().bulk_call(framing::UPLOAD_PATH, size, requests).await?;
+            responses.try_for_each(async |pb::UploadResponse {}| Ok(())).await
+        };
+        Ok(self.client().cancellable(room, call).await?)
+    }
+
+    pub(crate) async fn transfer_room(&self, class: Class, pace: Pace) -> TransferRoom {
+        TransferRoom::new(self.client().turn(class).await, pace, &self.client().0.runtime)
     }
 
     /// Reads `size` bytes in order, without holding all of them in memory.
@@ -150,14 +172,29 @@ impl Buffer {
         offset: u64,
         size: u64,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
+        let room = self.transfer_room(Class::Download, Pace::Caller).await;
+        self.download_in(room, offset, size).await
+    }
+
+    pub(crate) async fn download_in(
+        &self,
+        room: TransferRoom,
+        offset: u64,
+        size: u64,
+    ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
+        let mut sent = self.client().sent(room);
         let request = pb::DownloadRequest { src: self.at(offset).encode(), size_bytes: size };
         let request = framing::body(stream::iter([framing::message(&request)]));
-        let responses: Messages<pb::DownloadResponse> =
-            self.client().bulk_call(framing::DOWNLOAD_PATH, size, request).await?;
-        let lease = self.client().clone();
-        Ok(responses.map(move |response| {
-            let _held_until_the_last_chunk = &lease;
-            Ok(response?.data)
+        let started = self.client().bulk_call(framing::DOWNLOAD_PATH, size, request).await;
+        let mut responses: Messages<pb::DownloadResponse> = started.inspect_err(|_| sent.end())?;
+        sent.held().iter().for_each(|room| room.begin_turn(true));
+        Ok(stream::poll_fn(move |context| {
+            let polled = responses.poll_next_unpin(context);
+            sent.held().iter().for_each(|room| room.begin_turn(polled.is_ready()));
+            if matches!(polled, Poll::Ready(None | Some(Err(_)))) {
+                sent.end();
+            }
+            polled.map(|response| response.map(|response| Ok(response?.data)))
         }))
     }
 

@@ -12,7 +12,9 @@ use npud_ring::handshake::Resource;
 use npud_ring::segment;
 
 use crate::command::Command;
+use crate::connection::calls::Owner;
 use crate::connection::handle::{self, Handle};
+use crate::connection::room::Class;
 use crate::memory::buffer::zeroed;
 use crate::{Address, Client, Device, Error, Reason, Result};
 
@@ -31,7 +33,7 @@ enum Memory {
 impl Device {
     /// Other chips can copy the buffer too, through the daemon's staging memory.
     pub async fn allocate_host(&self, size: u64) -> Result<HostBuffer> {
-        if let Some(shared) = self.allocate_shared_host(size).await? {
+        if let Some(shared) = self.allocate_shared_host(Owner::Caller, size).await? {
             return Ok(shared);
         }
         if size == 0 {
@@ -43,7 +45,11 @@ impl Device {
     }
 
     /// Returns `None` if the daemon and this process cannot share memory.
-    pub(crate) async fn allocate_shared_host(&self, size_bytes: u64) -> Result<Option<HostBuffer>> {
+    pub(crate) async fn allocate_shared_host(
+        &self,
+        owner: Owner,
+        size_bytes: u64,
+    ) -> Result<Option<HostBuffer>> {
         let request = pb::AllocateRequest { device: Some(self.id()), size_bytes, shareable: false };
         let allocate = async move |client: Client| {
             let Some((_, response, file)) =
@@ -56,14 +62,14 @@ impl Device {
                 Some(error) => return Err(error),
                 None => {}
             }
-            let handle = Handle::new(client, handle::Kind::Buffer, response.host_buffer);
+            let handle = Handle::of(owner, client, handle::Kind::Buffer, response.host_buffer);
             let mapping = tokio::task::spawn_blocking(|| segment::map_committed(&file?).ok());
             Ok(mapping.await.ok().flatten().map(|mapping| HostBuffer {
                 selected: 0..mapping.len(),
                 memory: Memory::Shared(mapping, handle),
             }))
         };
-        self.client.uncancellable(allocate).await
+        self.client.create_for(owner, Class::Control, allocate).await
     }
 }
 

@@ -7,6 +7,7 @@ use futures_util::TryStreamExt;
 use npud_proto::MAX_INLINE_BYTES;
 
 use crate::command::{Command, into_data};
+use crate::connection::room::{Class, Pace};
 use crate::{Address, Buffer, Error, HostBuffer, Result, Stream};
 
 impl Buffer {
@@ -34,10 +35,11 @@ impl Buffer {
             let data = into_data(Command::read(self.at(offset), size).call(self.client()).await?)?;
             return fill_front(&mut output, &data);
         }
+        let room = self.transfer_room(Class::Download, Pace::Library).await;
         if let Some(staging) = self.staging(offset, size).await {
             return staging.download(size, |piece| fill_front(&mut output, piece)).await;
         }
-        let mut chunks = self.download(offset, size).await?;
+        let mut chunks = self.download_in(room, offset, size).await?;
         while let Some(chunk) = chunks.try_next().await? {
             fill_front(&mut output, &chunk)?;
         }

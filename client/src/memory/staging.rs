@@ -7,7 +7,8 @@ use std::pin::pin;
 use bytes::Bytes;
 use futures_util::StreamExt;
 
-use crate::{Address, Buffer, Error, HostBuffer, Pending, Reason, Result, Stream};
+use crate::connection::calls::Owner;
+use crate::{Address, Buffer, Error, HostBuffer, Pending, Reason, Result, Stream, StreamOptions};
 
 /// For a smaller transfer, the setup costs more than staging saves.
 const MIN_BYTES: u64 = 16 << 20;
@@ -29,8 +30,9 @@ impl Buffer {
     pub(crate) async fn staging(&self, offset: u64, size: u64) -> Option<Staging<'_>> {
         let (device, chip) = (self.at(offset), self.client().physical_device(self.device()));
         device.check_room(size).ok().filter(|()| size >= MIN_BYTES)?;
-        let host = chip.allocate_shared_host((SLOTS * SLOT_BYTES) as u64).await.ok()??;
-        let stream = chip.create_stream().await.ok()?;
+        let host =
+            chip.allocate_shared_host(Owner::Staging, (SLOTS * SLOT_BYTES) as u64).await.ok()??;
+        let stream = chip.create_stream_for(Owner::Staging, StreamOptions::default()).await.ok()?;
         Some(Staging { stream, host, device, next_slot: 0, copies: VecDeque::new() })
     }
 }

@@ -13,6 +13,7 @@ use npud_proto::v1 as pb;
 
 use crate::command::encode_duration;
 use crate::connection::handle::{Handle, Kind};
+use crate::connection::room::Class;
 use crate::{Buffer, Client, Device, Error, Grant, Grantee, Name, Notice, Result};
 
 /// The process to whitelist for a buffer.
@@ -63,7 +64,11 @@ impl Buffer {
             target: Some(pb::grant_request::Target::Buffer(self.handle())),
             grant: Some(grant),
         };
-        Ok(self.client().share_service().grant(request).await?.into_inner().publication_ended)
+        Ok(self
+            .client()
+            .call(Class::Control, self.client().share_service().grant(request))
+            .await?
+            .publication_ended)
     }
 
     /// With no grantee, this destroys the name.
@@ -74,7 +79,11 @@ impl Buffer {
             grantee: who.map(|_| pb::Grantee { who }),
             destroy_name: who.is_none(),
         };
-        Ok(self.client().share_service().revoke(request).await?.into_inner().publication_ended)
+        Ok(self
+            .client()
+            .call(Class::Control, self.client().share_service().revoke(request))
+            .await?
+            .publication_ended)
     }
 
     /// Whitelists a process, which then opens the name itself.
@@ -97,7 +106,7 @@ impl Buffer {
             let handle = Handle::new(client, Kind::Attachment, details.attachment);
             Ok(Attachment { handle, details })
         };
-        self.client().uncancellable(attach).await
+        self.client().create(Class::Control, attach).await
     }
 }
 
@@ -123,7 +132,10 @@ impl Attachment {
             attachment: self.handle.id,
             time_limit: encode_duration(Some(time_limit)),
         };
-        self.handle.client.share_service().renew_attachment(request).await?;
+        self.handle
+            .client
+            .call(Class::Control, self.handle.client.share_service().renew_attachment(request))
+            .await?;
         Ok(())
     }
 
@@ -162,7 +174,8 @@ impl Client {
     /// Finds a publication that this client was granted, waiting up to `wait` for it to appear.
     pub async fn lookup(&self, name: impl Into<Name>, wait: Option<Duration>) -> Result<Buffer> {
         let request = pb::LookupRequest { name: Some(name.into()), wait: encode_duration(wait) };
-        let info = self.share_service().lookup(request).await?.into_inner().info;
+        let info =
+            self.call(Class::waiting(wait), self.share_service().lookup(request)).await?.info;
         Ok(Buffer::borrowed(self.clone(), info.unwrap_or_default()))
     }
 }
@@ -179,6 +192,6 @@ impl Device {
             let info = pb::BufferInfo { buffer, device, size_bytes: size, shareable: false };
             Ok(Buffer::owned(client, info))
         };
-        self.client.uncancellable(import).await
+        self.client.create(Class::Control, import).await
     }
 }

@@ -9,6 +9,7 @@ use prost::Message;
 
 use crate::command::encode_duration;
 use crate::connection::handle::{Handle, Kind};
+use crate::connection::room::Class;
 use crate::{Buffer, Client, Grant, Grantee, Name, Result, SetSummary, Tensor};
 
 const PAGE_BYTES: usize = 1 << 20;
@@ -52,7 +53,7 @@ impl Client {
             let set = client.set_service().create_set(request).await?.into_inner().set;
             Ok(DraftSet { handle: Handle::new(client, Kind::Draft, set), buffers: Vec::new() })
         };
-        self.uncancellable(create).await
+        self.create(Class::waiting(wait), create).await
     }
 
     /// Finds a committed set, waiting up to `wait` for it to appear.
@@ -63,7 +64,7 @@ impl Client {
     ) -> Result<ResidentSet> {
         let request = pb::LookupSetRequest { name: Some(name.into()), wait: encode_duration(wait) };
         let pb::LookupSetResponse { summary, buffers, metadata } =
-            self.set_service().lookup_set(request).await?.into_inner();
+            self.call(Class::waiting(wait), self.set_service().lookup_set(request)).await?;
         let buffers =
             buffers.into_iter().map(|info| Buffer::borrowed(self.clone(), info)).collect();
         let summary = summary.unwrap_or_default();
@@ -73,7 +74,7 @@ impl Client {
     /// The committed sets that this client may access, in one namespace or in all.
     pub async fn sets(&self, namespace: Option<&str>) -> Result<Vec<SetSummary>> {
         let request = pb::ListSetsRequest { namespace: namespace.unwrap_or_default().to_owned() };
-        Ok(self.set_service().list_sets(request).await?.into_inner().sets)
+        Ok(self.call(Class::Control, self.set_service().list_sets(request)).await?.sets)
     }
 
     pub async fn evict_set(&self, name: impl Into<Name>, eviction: Eviction) -> Result<()> {
@@ -82,14 +83,21 @@ impl Client {
             Eviction::Force => (true, None),
         };
         let request = pb::EvictSetRequest { name: Some(name.into()), force, timeout };
-        Ok(self.set_service().evict_set(request).await.map(drop)?)
+        self.call(Class::Wait, self.set_service().evict_set(request)).await.map(drop)
     }
 }
 
 impl DraftSet {
     async fn extend(&self, buffers: Vec<u64>, tensors: Vec<Tensor>) -> Result<()> {
         let request = pb::ExtendSetRequest { set: self.handle.id, buffers, tensors };
-        Ok(self.handle.client.set_service().extend_set(request).await.map(drop)?)
+        self.handle
+            .client
+            .call(
+                Class::Data(request.encoded_len()),
+                self.handle.client.set_service().extend_set(request),
+            )
+            .await
+            .map(drop)
     }
 
     /// Adds a shareable buffer that this client owns, and returns its [`Tensor::buffer_index`].
@@ -125,7 +133,13 @@ impl DraftSet {
         grants: Vec<Grant>,
     ) -> Result<()> {
         let request = pb::CommitSetRequest { set: self.handle.id, metadata, grants };
-        self.handle.client.set_service().commit_set(request).await?;
+        self.handle
+            .client
+            .call(
+                Class::Data(request.encoded_len()),
+                self.handle.client.set_service().commit_set(request),
+            )
+            .await?;
         for handle in self.buffers.iter().map(|buffer| &buffer.handle).chain([&self.handle]) {
             handle.disown();
         }
@@ -140,7 +154,10 @@ impl ResidentSet {
         loop {
             let request =
                 pb::ReadManifestRequest { set: self.summary.set, page_token, page_size: 0 };
-            let page = self.client.set_service().read_manifest(request).await?.into_inner();
+            let page = self
+                .client
+                .call(Class::Data(PAGE_BYTES), self.client.set_service().read_manifest(request))
+                .await?;
             tensors.extend(page.tensors);
             page_token = page.next_page_token;
             if page_token.is_empty() {
@@ -151,7 +168,12 @@ impl ResidentSet {
 
     pub async fn grant(&self, grant: Grant) -> Result<()> {
         let target = Some(pb::grant_request::Target::Set(self.summary.set));
-        self.client.share_service().grant(pb::GrantRequest { target, grant: Some(grant) }).await?;
+        self.client
+            .call(
+                Class::Control,
+                self.client.share_service().grant(pb::GrantRequest { target, grant: Some(grant) }),
+            )
+            .await?;
         Ok(())
     }
 
@@ -159,6 +181,9 @@ impl ResidentSet {
         let target = Some(pb::revoke_request::Target::Set(self.summary.set));
         let grantee = Some(pb::Grantee { who: Some(grantee) });
         let request = pb::RevokeRequest { target, grantee, destroy_name: false };
-        Ok(self.client.share_service().revoke(request).await.map(drop)?)
+        self.client
+            .call(Class::Control, self.client.share_service().revoke(request))
+            .await
+            .map(drop)
     }
 }

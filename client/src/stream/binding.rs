@@ -7,8 +7,10 @@ use std::time::Duration;
 use npud_ring::handshake::{self, Request, Resource, Response};
 use npud_ring::{Channel, Doorbell, Wakeup};
 use tokio::net::UnixStream;
+use tokio::sync::oneshot;
 
 use crate::connection::handle::Handle;
+use crate::connection::releases::{Release, Releases};
 use crate::stream::link::Link;
 use crate::stream::submission::Submission;
 use crate::{Client, Error, Result};
@@ -17,11 +19,17 @@ use crate::{Client, Error, Result};
 const RING_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// Closes the submission when the stream's last clone is dropped.
-pub(crate) struct Binding(pub Arc<Submission>);
+pub(crate) struct Binding {
+    pub submission: Arc<Submission>,
+    releases: Arc<Releases>,
+    /// The background task has the receiver, and drops it after the stream's handle.
+    closing: Option<oneshot::Sender<Release>>,
+}
 
 impl Drop for Binding {
     fn drop(&mut self) {
-        self.0.close();
+        drop(self.closing.take().map(|closing| closing.send(self.releases.begin())));
+        self.submission.close();
     }
 }
 
@@ -36,13 +44,22 @@ impl Binding {
         }
     }
 
+    /// Also returns what the background task must hold.
+    fn new(submission: &Arc<Submission>, stream: Arc<Handle>) -> (Self, impl Send + use<>) {
+        let ((closing, closed), releases) = (oneshot::channel(), stream.releases().clone());
+        (
+            Self { submission: submission.clone(), releases, closing: Some(closing) },
+            (stream, closed),
+        )
+    }
+
     fn to_ring(stream: Arc<Handle>, channel: Channel, doorbell: Doorbell) -> Self {
         let submission = Submission::new(Link::Ring(channel));
-        let binding = Self(submission.clone());
+        let (binding, held) = Self::new(&submission, stream);
         submission.on_doorbell();
         doorbell.ring();
         tokio::spawn(async move {
-            let _stream = stream;
+            let _held = held;
             loop {
                 let wakeup = doorbell.wait().await;
                 submission.on_doorbell();
@@ -60,11 +77,12 @@ impl Binding {
 
     async fn to_submit(stream: Arc<Handle>) -> Result<Self> {
         let submission = Submission::new(Link::batches(stream.id));
-        let (binding, sending) = (Self(submission.clone()), submission.clone());
+        let (mut streams, sending) = (stream.client.stream_service(), submission.clone());
+        let (binding, held) = Self::new(&submission, stream);
         let batches = futures_util::stream::poll_fn(move |context| sending.poll_batch(context));
-        let mut responses = stream.client.stream_service().submit(batches).await?.into_inner();
+        let mut responses = streams.submit(batches).await?.into_inner();
         tokio::spawn(async move {
-            let _stream = stream;
+            let _held = held;
             loop {
                 match responses.message().await {
                     Ok(Some(response)) => submission.receive(response),

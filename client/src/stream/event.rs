@@ -8,6 +8,7 @@ use npud_proto::v1::{self as pb, command::Kind};
 
 use crate::command::{Command, encode_duration};
 use crate::connection::handle::{self, Handle};
+use crate::connection::room::Class;
 use crate::{Client, Device, Error, Result};
 
 /// An event, for [`Stream::record`](crate::Stream::record).
@@ -28,7 +29,7 @@ impl Device {
             let handle = Handle::new(client, handle::Kind::Event, created.into_inner().event);
             Ok(Event { handle, device, recordings: Arc::default() })
         };
-        self.client.uncancellable(create).await
+        self.client.create(Class::Control, create).await
     }
 }
 
@@ -66,8 +67,12 @@ impl Event {
             }
         }
         let request = pb::ElapsedTimeRequest { start: start.handle.id, end: self.handle.id };
-        let elapsed =
-            self.handle.client.event_service().elapsed_time(request).await?.into_inner().elapsed;
+        let elapsed = self
+            .handle
+            .client
+            .call(Class::Control, self.handle.client.event_service().elapsed_time(request))
+            .await?
+            .elapsed;
         elapsed
             .and_then(|elapsed| elapsed.try_into().ok())
             .ok_or_else(|| Error::unexpected("no elapsed time"))

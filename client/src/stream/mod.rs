@@ -18,10 +18,12 @@ use npud_proto::v1::{self as pb, command::Kind};
 use tokio::sync::oneshot;
 
 use crate::command::{Command, Output, into_data, into_durations, into_word, into_words};
+use crate::connection::calls::Owner;
 use crate::connection::handle::{self, Handle};
+use crate::connection::room::Class;
 use crate::memory::buffer::chunks;
 use crate::stream::binding::Binding;
-use crate::stream::submission::Submission;
+use crate::stream::submission::{Reply, Submission};
 use crate::{
     Address, Client, Device, Error, Event, Launch, MarkKind, Quorum, Reason, Result, Satisfied,
     Signal, Transfer, Wait,
@@ -82,21 +84,29 @@ impl Device {
     }
 
     pub async fn create_stream_with(&self, options: StreamOptions) -> Result<Stream> {
+        self.create_stream_for(Owner::Caller, options).await
+    }
+
+    pub(crate) async fn create_stream_for(
+        &self,
+        owner: Owner,
+        options: StreamOptions,
+    ) -> Result<Stream> {
         let (device, StreamOptions { priority, fast_launch, fast_sync }) = (self.id(), options);
         let create = async move |client: Client| {
             let request =
                 pb::CreateStreamRequest { device: Some(device), priority, fast_launch, fast_sync };
             let stream = client.stream_service().create_stream(request).await?.into_inner().stream;
-            Stream::bind(Handle::new(client, handle::Kind::Stream, stream), device).await
+            Stream::bind(Handle::of(owner, client, handle::Kind::Stream, stream), device).await
         };
-        self.client.uncancellable(create).await
+        self.client.create_for(owner, Class::Control, create).await
     }
 }
 
 impl Stream {
     pub(crate) async fn bind(handle: Arc<Handle>, device: u32) -> Result<Self> {
         let binding = Arc::new(Binding::open(handle.clone()).await?);
-        Ok(Self { handle, device, submission: binding.0.clone(), _binding: binding })
+        Ok(Self { handle, device, submission: binding.submission.clone(), _binding: binding })
     }
 
     /// Whether its commands travel through shared memory, rather than through `Submit`.
@@ -111,8 +121,12 @@ impl Stream {
     /// The stream's id in CANN's logs and profiles. The id changes after a failure.
     pub async fn cann_id(&self) -> Result<Option<u32>> {
         let request = pb::DescribeStreamRequest { stream: self.handle.id };
-        let described = self.handle.client.stream_service().describe_stream(request).await?;
-        Ok(described.into_inner().cann_stream_id)
+        let described = self
+            .handle
+            .client
+            .call(Class::Control, self.handle.client.stream_service().describe_stream(request))
+            .await?;
+        Ok(described.cann_stream_id)
     }
 
     /// Sets the id that later commands have in traces. 0 means no id.
@@ -127,7 +141,17 @@ impl Stream {
     }
 
     pub(crate) async fn queue(&self, command: Command) -> Result<()> {
-        self.submission.push(command, None, || ()).await
+        self.push(command, None, || ()).await
+    }
+
+    async fn push(
+        &self,
+        command: Command,
+        reply: Option<Reply>,
+        on_queued: impl FnOnce(),
+    ) -> Result<()> {
+        self.handle.client.0.dropped.finished().await;
+        self.submission.push(&self.handle.client.0.room, command, reply, on_queued).await
     }
 
     pub(crate) async fn queue_for<T>(
@@ -136,7 +160,7 @@ impl Stream {
         convert: fn(Output) -> Result<T>,
     ) -> Result<Pending<T>> {
         let (reply, outcome) = oneshot::channel();
-        self.submission.push(command, Some(reply), || ()).await?;
+        self.push(command, Some(reply), || ()).await?;
         Ok(Pending { outcome, convert, submission: Arc::downgrade(&self.submission) })
     }
 
@@ -217,7 +241,7 @@ impl Stream {
             return Err(Error::new(Reason::WrongDevice, message));
         }
         let count = || _ = event.recordings.fetch_add(1, Ordering::Relaxed);
-        self.submission.push(event.record_command(), None, count).await
+        self.push(event.record_command(), None, count).await
     }
 
     /// Blocks the stream's later commands until the event's latest recording completes. If there is

@@ -15,6 +15,7 @@ use tokio::sync::{Notify, oneshot};
 
 use crate::command::{Command, Output};
 use crate::connection::handle::Handle;
+use crate::connection::room::{Class, Permit, Room};
 use crate::stream::link::Link;
 use crate::{Error, Reason, Result};
 
@@ -22,6 +23,9 @@ use crate::{Error, Reason, Result};
 const SPIN: Duration = Duration::from_micros(50);
 /// The bytes that a batch adds to the encoding of its commands.
 const FRAMING_BYTES: u64 = 64;
+
+/// A command of this size needs room in its client too, because credits bound only one stream.
+const LARGE_BYTES: u64 = 4 << 10;
 
 pub(crate) type Reply = oneshot::Sender<Result<Output>>;
 
@@ -49,7 +53,7 @@ struct State {
 
 struct Unfinished {
     bytes: u64,
-    _uses: Vec<Arc<Handle>>,
+    _uses: (Vec<Arc<Handle>>, Option<Permit>),
     reply: Option<Reply>,
 }
 
@@ -76,6 +80,7 @@ impl Submission {
     /// Queues a command once there is credit for it, and calls `on_queued` in the same step.
     pub async fn push(
         &self,
+        room: &Room,
         Command { kind, uses }: Command,
         reply: Option<Reply>,
         on_queued: impl FnOnce(),
@@ -90,6 +95,10 @@ impl Submission {
         }
         // A caller that never has to wait would otherwise starve the connection's task.
         tokio::task::coop::consume_budget().await;
+        let permit = match bytes >= LARGE_BYTES {
+            true => Some(Box::pin(self.take_room(room, bytes)).await),
+            false => None,
+        };
         let mut changed = pin!(None);
         loop {
             {
@@ -102,7 +111,7 @@ impl Submission {
                 {
                     state.may_spin |= reply.is_some();
                     state.unfinished_bytes += bytes;
-                    state.unfinished.push_back(Unfinished { bytes, _uses: uses, reply });
+                    state.unfinished.push_back(Unfinished { bytes, _uses: (uses, permit), reply });
                     self.send(&mut state, ClientMessage::Command(command), bytes);
                     on_queued();
                     return Ok(());
@@ -112,6 +121,26 @@ impl Submission {
             if let Some(changed) = changed.as_mut().as_pin_mut() {
                 changed.await;
             }
+        }
+    }
+
+    /// Other streams may fill the shared room while they wait for this stream, so an idle stream
+    /// has other room.
+    async fn take_room(&self, room: &Room, bytes: u64) -> Permit {
+        let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
+        let when_idle = async {
+            loop {
+                let changed = self.changed.notified();
+                if self.state.lock().unfinished.is_empty() {
+                    return room.take(Class::First(bytes)).await;
+                }
+                changed.await;
+            }
+        };
+        tokio::select! {
+            biased;
+            permit = room.take(Class::Queued(bytes)) => permit,
+            permit = when_idle => permit,
         }
     }
 
@@ -266,7 +295,9 @@ impl State {
 
     /// Unsent commands are still sent. The daemon drops them, but both ends must count them.
     fn fail(&mut self, error: Error) {
-        for reply in self.unfinished.drain(..).filter_map(|unfinished| unfinished.reply) {
+        // All the handles are dropped before any caller learns of the failure.
+        let replies: Vec<_> = self.unfinished.drain(..).filter_map(|it| it.reply).collect();
+        for reply in replies {
             let _ = reply.send(Err(error.clone()));
         }
         self.unfinished_bytes = 0;

@@ -11,6 +11,7 @@ use npud_proto::v1::{self as pb, command::Kind};
 
 use crate::command::{Command, encode_duration};
 use crate::connection::handle::{self, Handle};
+use crate::connection::room::Class;
 use crate::{
     Address, Buffer, Client, Comparison, Device, Element, Error, Name, Reason, Result, Signal,
     Stream, Symmetric, Wait,
@@ -60,8 +61,9 @@ impl Device {
             device: Some(device),
             timeout: encode_duration(Some(timeout)),
         };
+        client.0.leftovers.finished().await;
         // Dropping this future cancels the join.
-        let joined = client.team_service().join_team(request).await?.into_inner();
+        let joined = client.call(Class::Wait, client.team_service().join_team(request)).await?;
         let handle = Handle::new(client.clone(), handle::Kind::Team, joined.team);
         let heap =
             pb::BufferInfo { buffer: joined.heap, device, size_bytes: heap_bytes, shareable: true };
@@ -136,8 +138,11 @@ impl Team {
             alignment_bytes,
             timeout,
         };
-        let allocated = self.client().team_service().allocate_symmetric(request).await?;
-        Ok(Symmetric::new(allocated.into_inner().offset_bytes, len))
+        let allocated = self
+            .client()
+            .call(Class::Wait, self.client().team_service().allocate_symmetric(request))
+            .await?;
+        Ok(Symmetric::new(allocated.offset_bytes, len))
     }
 
     /// Collective: frees a block on every PE.
@@ -148,7 +153,9 @@ impl Team {
             offset_bytes: block.offset(),
             timeout,
         };
-        self.client().team_service().free_symmetric(request).await?;
+        self.client()
+            .call(Class::Wait, self.client().team_service().free_symmetric(request))
+            .await?;
         Ok(())
     }
 

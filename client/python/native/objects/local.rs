@@ -111,17 +111,12 @@ struct Published {
     /// Absent only while this is being dropped.
     publication: Option<npud_client::Publication>,
     region: Arc<Region>,
-    runtime: tokio::runtime::Handle,
 }
 
 impl Drop for Published {
     fn drop(&mut self) {
-        if let Some(mut publication) = self.publication.take() {
-            let region = self.region.clone();
-            self.runtime.spawn(async move {
-                let _ = publication.withdraw(None).await;
-                drop((publication, region));
-            });
+        if let Some(publication) = self.publication.take() {
+            publication.withdraw_in_background(self.region.clone());
         }
     }
 }
@@ -148,8 +143,7 @@ impl Publication {
         let published = tokio::spawn(async move {
             let publication = device.publish(memory, name, grants).await?;
             let buffer = publication.buffer().clone();
-            let (publication, runtime) = (Some(publication), tokio::runtime::Handle::current());
-            Ok::<_, Failure>((Published { publication, region, runtime }, buffer))
+            Ok::<_, Failure>((Published { publication: Some(publication), region }, buffer))
         });
         let (published, buffer) = published.await.map_err(|_| WITHDRAWN)??;
         let slot = session.slot("publication", Arc::new(RwLock::new(published)));

@@ -2,15 +2,20 @@
 //! slot can be emptied by itself, or together with all other slots of its client.
 
 use std::sync::{Arc, Weak};
+use std::time::Duration;
 
 use npud_client::ErrorKind;
 use parking_lot::Mutex;
+use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use crate::convert::output::Outcome;
 use crate::error::{Failure, Result};
 use crate::runtime::call::Call;
 use crate::runtime::process::ProcessLocal;
+
+/// A close waits this long for the calls that it has ended. Their event loop may not be running.
+const CALLS_TIMEOUT: Duration = Duration::from_secs(1);
 
 /// One connection's slots and calls.
 #[derive(Clone, Default)]
@@ -45,7 +50,8 @@ impl Session {
             cell.empty();
         }
         let (session, closed) = (self.clone(), self.closed.child_token());
-        Slot(Arc::new(ProcessLocal::new(Contents { session, closed, what, cell })))
+        let calls = watch::Sender::new(());
+        Slot(Arc::new(ProcessLocal::new(Contents { session, closed, calls, what, cell })))
     }
 
     /// Returns a command's result if the result has arrived, even after the client is closed.
@@ -84,6 +90,8 @@ struct Contents<T> {
     session: Session,
     /// Ends the slot's calls. Their clones of the value would delay its release.
     closed: CancellationToken,
+    /// Each call has a receiver, for as long as it has its clone.
+    calls: watch::Sender<()>,
     what: &'static str,
     cell: Arc<Mutex<Option<T>>>,
 }
@@ -111,10 +119,12 @@ impl<T: Clone + Send + 'static> Slot<T> {
     where
         F: Future<Output = Result<R>>,
     {
-        let Contents { session, closed, what, .. } = self.0.get()?;
+        let Contents { session, closed, calls, what, .. } = self.0.get()?;
+        let running = calls.subscribe();
         let (session, closed, what) = (session.clone(), closed.clone(), *what);
         Ok(async move {
             let outcome = closed.run_until_cancelled(work).await;
+            drop(running);
             // If closing caused the failure, report that the object was closed.
             let outcome = outcome.filter(|outcome| outcome.is_ok() || !closed.is_cancelled());
             outcome.unwrap_or_else(|| Err(session.closed_error(what)))
@@ -146,9 +156,13 @@ impl<T: Clone + Send + 'static> Slot<T> {
         F: Future<Output = npud_client::Result<()>> + Send + 'static,
     {
         self.0.get().iter().for_each(|contents| contents.closed.cancel());
+        let calls = self.0.get().ok().map(|contents| contents.calls.clone());
         let release = self.take().map(release);
         Call::new(async {
-            let Some(release) = release else { return Ok(()) };
+            let Some((release, calls)) = release.zip(calls) else { return Ok(()) };
+            if !calls.is_closed() {
+                let _ = tokio::time::timeout(CALLS_TIMEOUT, calls.closed()).await;
+            }
             match release.await {
                 Err(error) if error.kind() != ErrorKind::Unavailable => Err(error.into()),
                 _ => Ok(()),
@@ -156,7 +170,7 @@ impl<T: Clone + Send + 'static> Slot<T> {
         })
     }
 
-    /// Empties the slot. The client crate releases the object in the background.
+    /// Empties the slot. The client crate releases the object before the next call.
     pub fn discard(&self) -> Call {
         self.close(|_| async { Ok(()) })
     }
