@@ -8,6 +8,7 @@ mod broker;
 mod checkup;
 mod cli;
 mod config;
+mod descriptors;
 mod device;
 mod error;
 mod limits;

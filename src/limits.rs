@@ -70,6 +70,8 @@ pub const HEAP_BLOCKS: Limit = limit(65_536, "blocks in one symmetric heap");
 
 pub const GRANTS: Limit = limit(1024, "grants on one buffer or set");
 pub const ATTACHMENTS: Limit = limit(32_768, "attachments of one buffer");
+pub const USER_ATTACHMENTS: Limit = limit(131_072, "attachments of one user");
+pub const USER_IMPORTERS: Limit = limit(4096, "processes with attachments of one user");
 pub const NAME_BYTES: Limit = limit(255, "bytes in a name or a namespace");
 pub const SETS: Limit = limit(4096, "resident sets and drafts");
 pub const SET_BUFFERS: Limit = limit(1024, "buffers in one set");
@@ -80,16 +82,22 @@ pub const TENSOR_RANK: Limit = limit(32, "dimensions of a tensor");
 pub const METADATA_BYTES: Limit =
     limit(npud_proto::MAX_METADATA_BYTES, "bytes of a set's metadata");
 
+pub const LOG_BYTES: Limit = limit(2 << 20, "bytes of unwritten log lines of one class");
+
 /// The Unix socket has this many connections, and TCP has the same number again.
 pub static CONNECTION_SLOTS: LazyLock<usize> =
     LazyLock::new(|| connections_within(getrlimit(Resource::Nofile).current));
 
-/// Returns how many connections fit in a limit on open files. Each local connection takes a socket
-/// and a pidfd, and some files are reserved for CANN and for reading `/proc`.
+/// Returns how many connections fit in a limit on open files. Their sockets take at most half of
+/// the files that clients may use. `descriptors` shares out the rest.
 pub fn connections_within(open_files: Option<u64>) -> usize {
+    (unreserved_files(open_files) / 2).clamp(1, CONNECTIONS.most)
+}
+
+/// Returns how many files clients may use. The others are reserved for CANN and for reading `/proc`.
+pub fn unreserved_files(open_files: Option<u64>) -> usize {
     let files = open_files.and_then(|files| usize::try_from(files).ok()).unwrap_or(usize::MAX);
-    let reserved = (files / 2).min(1024);
-    ((files - reserved) / 2).clamp(1, CONNECTIONS.most)
+    files - (files / 2).min(1024)
 }
 
 impl Limit {

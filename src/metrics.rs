@@ -65,7 +65,13 @@ pub static ACCEPT_ERRORS: LazyLock<IntCounter> = LazyLock::new(|| {
     register(IntCounter::new("npud_accept_errors_total", help))
 });
 
+pub static LOG_LINES_DROPPED: LazyLock<IntCounter> = LazyLock::new(|| {
+    let help = "Log lines that stderr did not take";
+    register(IntCounter::new("npud_log_lines_dropped_total", help))
+});
+
 pub fn gather() -> Vec<MetricFamily> {
+    LazyLock::force(&LOG_LINES_DROPPED);
     LazyLock::force(&TRACE_RECORDS_DROPPED);
     LazyLock::force(&ACCEPT_ERRORS);
     REGISTRY.gather()

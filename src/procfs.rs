@@ -13,6 +13,12 @@ pub fn first_mount(pid: impl Display) -> Option<Vec<u8>> {
 /// A process's `status` file.
 pub struct Status(String);
 
+impl From<String> for Status {
+    fn from(text: String) -> Self {
+        Self(text)
+    }
+}
+
 impl Status {
     pub fn of(pid: impl Display) -> Option<Self> {
         let status = fs::read(format!("/proc/{pid}/status")).ok()?;

@@ -21,7 +21,7 @@ use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami
 use sets::{evict, inspect, load, ls};
 
 use crate::checkup::symbols as check_symbols;
-use crate::config;
+use crate::{config, logging};
 
 /// A per-node daemon that allocates, copies, launches, signals and shares Ascend NPU memory.
 #[derive(Parser)]
@@ -95,17 +95,23 @@ fn parse() -> Cli {
 }
 
 pub fn run() -> ExitCode {
-    let Err(error) = run_subcommand() else { return ExitCode::SUCCESS };
+    let command = npud_process::child::die_with_parent().map(|()| parse().command);
+    // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
+    let is_daemon = matches!(command, Ok(Command::Serve(_)));
+    scopeguard::defer!(logging::flush());
+    let Err(error) = command.and_then(run_subcommand) else {
+        return ExitCode::SUCCESS;
+    };
     // A closed pipe needs no message, as in `npud inspect NAME | head`.
     if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
-        eprintln!("npud: {}", npud_text::printable(&format!("{error:#}")));
+        let message = format!("npud: {}", npud_text::printable(&format!("{error:#}")));
+        if is_daemon { logging::fatal(&message) } else { eprintln!("{message}") }
     }
     ExitCode::FAILURE
 }
 
-fn run_subcommand() -> anyhow::Result<()> {
-    npud_process::child::die_with_parent()?;
-    match parse().command {
+fn run_subcommand(command: Command) -> anyhow::Result<()> {
+    match command {
         Command::Serve(args) => serve::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
         Command::Devices(args) => as_client(devices::run(args)),

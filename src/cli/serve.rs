@@ -46,7 +46,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     if args.check {
         return Ok(report(&config, &access)?);
     }
-    logging::start(config.options.log.clone(), config.options.log_format);
+    logging::start(config.options.log.clone(), config.options.log_format)?;
     log_warnings(&access);
     // Each local client takes a socket and a pidfd.
     npud_process::raise_open_file_limit();
@@ -116,7 +116,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     // Do this before CANN loads: CANN's signal handlers call the handlers that were there before.
     let mut stop = StopSignals::catch()?;
     let mut hangup = signal(SignalKind::hangup())?;
-    deadline::enforce_on_signal()?;
+    let _deadline = deadline::enforce_on_signal()?;
     let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
     let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
     let secure = options.listen.zip(tls.as_ref().map(watch::Sender::subscribe));
@@ -221,7 +221,7 @@ fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {
 /// The folder through which other processes share the simulated chips.
 struct SimulatedHost {
     dir: PathBuf,
-    /// The user did not name the folder, so the daemon removes it on exit.
+    /// The user did not name the folder, so the daemon removes it if no other process is left.
     temporary: bool,
 }
 
@@ -242,7 +242,9 @@ impl SimulatedHost {
 
 impl Drop for SimulatedHost {
     fn drop(&mut self) {
+        // A process can never leave its host, so the next daemon must join the same one.
         if self.temporary
+            && !npud_sim::has_other_processes()
             && npud_sim::inspect::violations(&self.dir).is_ok_and(|found| found.is_empty())
         {
             let _ = fs::remove_dir_all(&self.dir);

@@ -40,7 +40,7 @@ impl Feed for Bug {
 
 async fn panic_on(thread: &str) {
     setrlimit(Resource::Core, Rlimit { current: Some(0), maximum: Some(0) }).unwrap();
-    tracing_subscriber::fmt().with_writer(std::io::stderr).init();
+    crate::logging::start("error".into(), crate::logging::Format::Text).unwrap();
     let host = support::host();
     let chip = support::open(&host).await;
     match thread {

@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep_until, timeout_at};
 use tonic::transport::server::Connected;
 
 use crate::broker::{Broker, Credentials, Peer};
+use crate::descriptors::{self, Descriptors};
 use crate::limits;
 use crate::logging::Throttle;
 use crate::quota::Charge;
@@ -26,6 +27,9 @@ const REFUSALS_AT_ONCE: usize = 64;
 pub trait Socket: AsyncRead + AsyncWrite + Send {}
 
 impl<T: AsyncRead + AsyncWrite + Send> Socket for T {}
+
+/// Room for one connection. Only a local connection has a descriptor set aside for it.
+type Slot = (OwnedSemaphorePermit, Option<Descriptors>);
 
 /// The Unix socket and TCP have separate limits, so that remote callers cannot block local ones.
 pub struct Acceptor {
@@ -40,20 +44,20 @@ impl Acceptor {
         Arc::new(Self { broker, slots, refusals: Semaphore::new(REFUSALS_AT_ONCE).into() })
     }
 
-    pub async fn slot(&self) -> OwnedSemaphorePermit {
+    pub async fn slot(&self) -> Slot {
         static WARNING: Throttle = Throttle::new();
         if self.slots.available_permits() == 0 && WARNING.allows() {
             let limit = *limits::CONNECTION_SLOTS;
             tracing::warn!(limit, "the limit on connections is reached; new ones wait");
         }
-        self.slots.clone().acquire_owned().await.expect("nothing closes the semaphore")
+        (self.slots.clone().acquire_owned().await.expect("nothing closes the semaphore"), None)
     }
 
-    pub fn accept(
-        &self,
-        credentials: Credentials,
-        slot: OwnedSemaphorePermit,
-    ) -> Option<ConnectionPermit> {
+    pub async fn remote_slot(&self) -> Slot {
+        (self.slot().await.0, Some(descriptors::for_remote_connection().await))
+    }
+
+    pub fn accept(&self, credentials: Credentials, slot: Slot) -> Option<ConnectionPermit> {
         let (peer, charge) = self.broker.accounts.accept(credentials);
         let turn = match charge {
             Some(_) => None,
@@ -69,7 +73,7 @@ pub struct ConnectionPermit {
     pub peer: Arc<Peer>,
     /// This is present if the connection is over its user's quota.
     deadline: Option<Instant>,
-    _held: (OwnedSemaphorePermit, Option<Charge>, Option<OwnedSemaphorePermit>),
+    _held: (Slot, Option<Charge>, Option<OwnedSemaphorePermit>),
 }
 
 impl ConnectionPermit {

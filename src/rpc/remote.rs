@@ -37,7 +37,7 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
 
 pub async fn accept_plain(listener: TcpListener, acceptor: &Acceptor, accepted: &Accepted) {
     loop {
-        let slot = acceptor.slot().await;
+        let slot = acceptor.remote_slot().await;
         let (socket, address) = accept(&listener).await;
         let credentials = Credentials::remote(User::PlainTcp, address);
         if let Some(permit) = acceptor.accept(credentials, slot) {
@@ -84,7 +84,7 @@ async fn handshake(
         Err(_) => return audit::refused_unauthenticated(address, "its handshake took too long"),
     };
     let credentials = Credentials::remote(proof.user, address);
-    let Some(permit) = acceptor.accept(credentials, acceptor.slot().await) else { return };
+    let Some(permit) = acceptor.accept(credentials, acceptor.remote_slot().await) else { return };
     let peer = permit.peer.clone();
     let invalidated =
         proof.invalidated(tls).map(move |error| peer.audit_refusal("stay connected", error));

@@ -21,6 +21,11 @@ pub async fn serve(api: &Api, mut socket: UnixStream, permit: ConnectionPermit) 
     let (bell, caller) = (Doorbell::new(socket), api.caller(peer.clone(), Some(lease), 0));
     let refuse =
         |error: &Error| bell.answer(&Response { error: Some(error.into()), host_buffer: 0 }, None);
+    // This pays for a ring's socket, or for a host buffer's file until it has been sent.
+    let Some(_descriptor) = crate::descriptors::spare() else {
+        let problem = "the daemon has no file descriptor to spare; raise its limit on open files";
+        return refuse(&Error::no_shared_memory(io::Error::other(problem)));
+    };
     match resource.filter(|_| version == handshake::VERSION) {
         Some(handshake::Resource::Ring(stream)) => {
             let exit = caller.enter("submit");

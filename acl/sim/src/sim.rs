@@ -66,6 +66,11 @@ pub fn install(config: Config) -> std::result::Result<(), ConfigError> {
     Ok(())
 }
 
+/// Whether any other live process has joined this process's host.
+pub fn has_other_processes() -> bool {
+    SIM.get().is_some_and(|sim| sim.host.has_others())
+}
+
 fn start(
     config: impl FnOnce() -> std::result::Result<Config, ConfigError>,
 ) -> std::result::Result<&'static Sim, ConfigError> {

@@ -121,7 +121,7 @@ pub struct Credentials {
 
 impl Credentials {
     pub fn local(uid: u32, gids: Vec<u32>, pid: u32, pidfd: Option<OwnedFd>) -> Self {
-        let process = Process::pin(pid, pidfd);
+        let process = Process::pin(pid, pidfd).ok().flatten();
         let container = process.as_deref().and_then(Container::of).unwrap_or(Container::Unknown);
         let in_daemon_namespaces = container == Container::Daemons;
         let user =

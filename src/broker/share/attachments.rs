@@ -11,6 +11,7 @@ use tokio::time::Instant;
 
 use super::Shares;
 use super::state::{AttachRequest, Share, not_shareable};
+use super::tally::Counted;
 use crate::broker::access::{Identity, Peer, Process, ProcessKey};
 use crate::broker::fields::duration;
 use crate::broker::lease::{Call, unknown_handle};
@@ -33,7 +34,7 @@ pub struct Attachment {
     expiry: watch::Sender<Option<Instant>>,
     /// The chip and the origin for the trace record of the detach.
     traced: (u32, Origin),
-    _charge: Charge,
+    _charge: (Charge, Counted),
 }
 
 impl Shares {
@@ -68,7 +69,8 @@ impl Shares {
         }
         let (expiry, renewals) =
             watch::channel(importer.sdid.map(|_| expiry_after(request.time_limit)).transpose()?);
-        let _charge = call.peer.charge(Resource::Handles, 1)?;
+        let counted = self.tally.count(call.peer.user(), process.map(|process| process.pid))?;
+        let _charge = (call.peer.charge(Resource::Handles, 1)?, counted);
 
         let (attachment, grants) =
             (call.lease.handles.next_handle(), (!is_owner).then_some(&*grants));
@@ -117,11 +119,7 @@ impl Shares {
             (Some(tgid), None) if tgid == self.host.check_pid_namespace()? => {
                 return Err(Error::invalid("bare_tgid", "is the daemon's own"));
             }
-            (Some(tgid), None) => Process::pin(tgid, None).ok_or_else(|| {
-                Reason::UnknownProcess
-                    .because(format!("there is no process {tgid}"))
-                    .with("value", tgid)
-            })?,
+            (Some(tgid), None) => named_process(tgid)?,
             (None, None) => self.local_process(call)?.clone(),
         };
         Ok((Importer { bare_tgid: process.key().pid, sdid: None }, Some(process)))
@@ -195,6 +193,24 @@ impl Shares {
             }
         }
     }
+}
+
+fn named_process(tgid: u32) -> Result<Arc<Process>> {
+    let (reason, message) = match Process::pin(tgid, None) {
+        Ok(Some(process)) => return Ok(process),
+        Ok(None) => (Reason::UnknownProcess, format!("there is no process {tgid}")),
+        Err(error) if matches!(error.raw_os_error(), Some(libc::EMFILE | libc::ENFILE)) => (
+            Reason::OverLimit,
+            format!(
+                "the daemon has no free file descriptor to look up process {tgid}: {error}; raise \
+                 its limit on open files"
+            ),
+        ),
+        Err(error) => {
+            (Reason::UnknownProcess, format!("the daemon cannot read /proc/{tgid}: {error}"))
+        }
+    };
+    Err(reason.because(message).with("value", tgid))
 }
 
 fn expiry_after(time_limit: Option<prost_types::Duration>) -> Result<Instant> {

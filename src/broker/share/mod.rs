@@ -7,6 +7,7 @@ mod names;
 mod publications;
 mod relay;
 mod state;
+mod tally;
 #[cfg(test)]
 mod tests;
 
@@ -35,6 +36,7 @@ pub struct Shares {
     host: Arc<Host>,
     leases: Arc<Leases>,
     attachments: DashMap<u64, attachments::Attachment>,
+    tally: Arc<tally::Tally>,
     relay: Arc<relay::Relay>,
     claims: Arc<claims::Claims>,
     publication_names: Arc<Directory>,
@@ -42,8 +44,8 @@ pub struct Shares {
 
 impl Shares {
     pub fn new(host: Arc<Host>, leases: Arc<Leases>) -> Self {
-        let (attachments, relay, claims, publication_names) = Default::default();
-        Self { host, leases, attachments, relay, claims, publication_names }
+        let (attachments, tally, relay, claims, publication_names) = Default::default();
+        Self { host, leases, attachments, tally, relay, claims, publication_names }
     }
 
     /// Returns `None` for a buffer that no other process can attach.

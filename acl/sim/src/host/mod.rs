@@ -96,6 +96,10 @@ impl Host {
         }
     }
 
+    pub fn has_others(&self) -> bool {
+        self.registry().is_some_and(|registry| !registry.others(&[]).is_empty())
+    }
+
     fn pod_registry(&self) -> Option<&Registry> {
         self.pod.as_ref().map(|(_, registry)| registry)
     }

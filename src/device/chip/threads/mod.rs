@@ -24,6 +24,7 @@ pub fn spawn(device: u32, role: &str, run: impl FnOnce() + Send + 'static) -> io
             report(panic);
             if let Some(device) = CHIP.get() {
                 tracing::error!(device, %panic, "internal error on a chip's thread; aborting");
+                crate::logging::flush();
                 process::abort();
             }
         }));
