@@ -4,6 +4,7 @@
 //!
 //! This is a library only so that the fuzzer can link it. It has no public API.
 
+mod bounds;
 mod broker;
 mod checkup;
 mod cli;

@@ -21,6 +21,9 @@ pub const INLINE_BYTES: Limit = limit(
     npud_proto::MAX_INLINE_BYTES,
     "bytes in one write, read or chunk (Upload and Download take any size)",
 );
+pub const STANDARD_MESSAGE_BYTES: Limit =
+    limit(16 << 10, "bytes in one request for health or reflection");
+pub const HEADER_BYTES: Limit = limit(16 << 10, "bytes of headers in one request");
 pub const TRANSFERS: Limit = limit(65_536, "transfers in one command");
 pub const ARGUMENT_BYTES: Limit = limit(4096, "bytes of kernel arguments");
 pub const TILING_BYTES: Limit = limit(32 << 10, "bytes of tiling data in one launch");
@@ -35,15 +38,24 @@ pub const FILTER_ENTRIES: Limit = limit(64, "entries in one filter of a subscrip
 pub const CONNECTIONS: Limit = limit(4096, "connections");
 pub const HANDSHAKES: Limit = limit(256, "TLS handshakes under way");
 pub const CONNECTION_CALLS: Limit = limit(8192, "open calls on one connection");
+pub const SPARE_CALLS: Limit = limit(256, "further short calls on one connection");
+pub const UNANSWERED_FRAMES: Limit =
+    limit(65_536, "frames from a client that does not read its socket");
 pub const LEASES: Limit = limit(8192, "leases");
 pub const LEASE_HANDLES: Limit = limit(1 << 20, "handles in one lease");
 pub const LEASE_CALLS: Limit = limit(
     4096,
     "unfinished unary commands in one lease, where each 64 KiB that one carries counts as another",
 );
+pub const SPARE_SIGNALS: Limit = limit(64, "further signals and small writes in one lease");
 pub const SUBMIT_COMMANDS: Limit = limit(8192, "unfinished commands in one Submit call");
 pub const BATCH_COMMANDS: Limit = limit(8192, "commands in one batch");
 pub const SUBMIT_BYTES: Limit = limit(16 << 20, "bytes of unfinished commands in one Submit call");
+
+// A lease's budget has room for the 256 MiB of both its blocking and its non-blocking commands.
+pub const LEASE_MEMORY: Limit = limit(528 << 20, "bytes of the daemon's memory for one lease");
+pub const USER_MEMORY: Limit = limit(1536 << 20, "bytes of the daemon's memory for one user");
+pub const DAEMON_MEMORY: Limit = limit(3072 << 20, "bytes of the daemon's memory for all users");
 
 // Each buffer is a mapping, and Linux allows a process 65,530 of those.
 pub const HOST_BUFFERS: Limit = limit(16_384, "shared host buffers");

@@ -119,6 +119,25 @@ impl Channel {
         }
     }
 
+    /// The body of the next entry, if all of it has been copied out of the shared memory.
+    pub fn peek(&self) -> Option<&[u8]> {
+        self.unparsed.get(HEADER_BYTES..HEADER_BYTES + self.header().ok()??.0)
+    }
+
+    /// Drops the entry that [`peek`](Self::peek) returns.
+    pub fn skip(&mut self) {
+        if let Some(body) = self.peek() {
+            self.unparsed = BytesMut::from(&self.unparsed[HEADER_BYTES + body.len()..]);
+        }
+    }
+
+    /// The memory that the next entry takes, if it is a large entry whose header has arrived.
+    #[inline]
+    pub fn large_entry_bytes(&self) -> usize {
+        let length = self.header().ok().flatten().map_or(0, |(length, _)| length);
+        if length > SMALL_BYTES as usize { length } else { 0 }
+    }
+
     #[inline]
     pub fn receive<F: Frame>(&mut self) -> Result<Option<F>, Corrupt> {
         let Some(length) = self.next_length()? else { return Ok(None) };

@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use npud_proto::v1::command::Kind as Command;
 use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
-use tonic::{Request, Response, Status};
+use tonic::codegen::http::HeaderMap;
+use tonic::{Response, Status};
 
+use super::http2::{Body, Incoming, Messages};
 use crate::broker::{Broker, Call, Peer, command};
 use crate::device::Output;
-use crate::error::{Because, Error, Reason, Result};
+use crate::error::{Error, Result};
 use crate::metrics::Method;
 use crate::trace::{self, Activity, Kind, Name, Origin};
 
@@ -16,10 +18,11 @@ pub struct Api(pub Arc<Broker>);
 
 /// A request's caller, who may or may not need a lease.
 pub struct Caller<'a> {
-    broker: &'a Arc<Broker>,
+    pub broker: &'a Arc<Broker>,
     pub peer: Arc<Peer>,
     lease: Option<u64>,
     origin: Origin,
+    is_spare: bool,
 }
 
 /// The end of a call whose start has been traced.
@@ -28,37 +31,34 @@ pub struct Exit {
     activity: Option<Activity>,
 }
 
+pub fn number_in(headers: &HeaderMap, key: &str) -> Result<Option<u64>> {
+    let Some(value) = headers.get(key) else { return Ok(None) };
+    let number = value.to_str().ok().and_then(|text| text.parse().ok());
+    number.map(Some).ok_or_else(|| Error::invalid(key, "is not a 64-bit number in decimal"))
+}
+
 impl Api {
-    pub async fn answer<'a, Input, Answer, Work: Future<Output = Result<Answer>>>(
+    pub async fn answer<'a, Work: Future<Output = Result<Body>>>(
         &'a self,
         method: &Method,
-        request: Request<Input>,
-        work: impl FnOnce(Caller<'a>, Input) -> Work,
-    ) -> std::result::Result<Response<Answer>, Status> {
+        Incoming { head, messages, connection, is_spare, .. }: Incoming,
+        work: impl FnOnce(Caller<'a>, Messages) -> Work,
+    ) -> std::result::Result<Response<Body>, Status> {
         let began = method.begin();
-        let caller = self.identify(&request).inspect_err(|error| method.end(began, Some(error)))?;
+        let caller = self.identify(connection.peer.clone(), &head.headers);
+        drop(head);
+        let caller = caller.inspect_err(|error| method.end(began, Some(error)))?;
         let exit = caller.enter(method.name);
         let outcome = match caller.peer.check_accepted(method.name) {
-            Ok(()) => work(caller, request.into_inner()).await,
+            Ok(()) => work(Caller { is_spare, ..caller }, messages).await,
             Err(error) => Err(error),
         };
         method.end(began, outcome.as_ref().err());
         exit.reply(outcome)
     }
 
-    fn identify<T>(&self, request: &Request<T>) -> Result<Caller<'_>> {
-        let peer = request.extensions().get::<Arc<Peer>>().cloned();
-        let peer = peer.ok_or_else(|| Reason::NoPeer.because("the connection has no identity"))?;
-        let number = |key| {
-            let parse =
-                |value: &tonic::metadata::AsciiMetadataValue| value.to_str().ok()?.parse().ok();
-            let parsed = request.metadata().get(key).map(parse);
-            parsed
-                .map(|number| {
-                    number.ok_or_else(|| Error::invalid(key, "is not a 64-bit number in decimal"))
-                })
-                .transpose()
-        };
+    fn identify(&self, peer: Arc<Peer>, headers: &HeaderMap) -> Result<Caller<'_>> {
+        let number = |key| number_in(headers, key);
         number(RUN_KEY)?.map_or(Ok(()), |run| self.0.leases.handles.check_run(run))?;
         Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
     }
@@ -68,7 +68,7 @@ impl Api {
         if lease.is_none() && trace::is_watched() {
             origin.lease = self.0.leases.default_lease_of(&peer).unwrap_or(0);
         }
-        Caller { broker: &self.0, peer, lease, origin }
+        Caller { broker: &self.0, peer, lease, origin, is_spare: false }
     }
 }
 
@@ -80,7 +80,9 @@ impl Caller<'_> {
     }
 
     pub fn call(self) -> Result<Call> {
-        self.broker.leases.call(self.peer, self.lease, self.origin)
+        let mut call = self.broker.leases.call(self.peer, self.lease, self.origin)?;
+        call.is_spare = self.is_spare;
+        Ok(call)
     }
 
     pub async fn execute(self, command: Command) -> Result<Output> {

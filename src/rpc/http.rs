@@ -14,8 +14,7 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use tokio::net::TcpListener;
 use tokio::sync::{Mutex, Semaphore};
 
-use super::listener::bind_tcp;
-use super::remote::accept;
+use super::sockets::{accept, bind_tcp};
 use crate::broker::Broker;
 
 /// Anyone who reaches the port may send requests, so their cost is bounded.

@@ -1,47 +1,55 @@
 //! Each RPC, as one call of the broker.
 
-use std::sync::LazyLock;
-
-use futures_util::stream::{BoxStream, Stream, StreamExt, TryStreamExt};
+use futures_util::FutureExt;
 use npud_proto::v1::command::Kind;
 use npud_proto::v1::*;
-use tokio::sync::mpsc;
-use tokio_stream::wrappers::ReceiverStream;
-use tonic::{Request, Response, Status, Streaming};
 
-use super::caller::Api;
-use super::status::broken_stream;
+use super::codec::{
+    Chunk, Input, Output, Responses, charged_responses, chunks, decoded, encoded, responses,
+};
+use super::http2::Messages;
+use super::routes::Route;
+use crate::bounds::wire::Split;
 use crate::broker::command;
-use crate::error::Result;
-use crate::metrics::Method;
 
-type Responses<T> = BoxStream<'static, std::result::Result<T, Status>>;
-
-fn requests<T>(stream: Streaming<T>) -> impl Stream<Item = Result<T>> {
-    stream.map_err(broken_stream)
-}
-
-fn responses<T: Send + 'static>(receiver: mpsc::Receiver<Result<T>>) -> Responses<T> {
-    ReceiverStream::new(receiver).map_err(Status::from).boxed()
-}
-
-/// Implements a service from one expression for each RPC, which can use the broker, the caller and the request.
+/// Makes a function that returns a service's name and routes, from one expression for each RPC. The
+/// expression can use the broker, the caller and the request.
 macro_rules! service {
-    ($service:path, |$broker:ident, $caller:ident| {
-        $(type $name:ident = $type:ty;)*
+    ($service:ident, |$broker:ident, $caller:ident| {
         $(fn $method:ident($request:tt: $input:ty) -> $output:ty = $body:expr;)*
     }) => {
-        #[tonic::async_trait]
-        impl $service for Api {
-            $(type $name = $type;)*
-            $(async fn $method(&self, request: Request<$input>) -> std::result::Result<Response<$output>, Status> {
-                static METHOD: LazyLock<Method> = LazyLock::new(|| Method::named(stringify!($method)));
-                #[allow(unused_variables)]
-                let $broker = &self.0;
-                self.answer(&METHOD, request, |$caller, $request| async move { Ok($body) }).await
-            })*
+        fn $service() -> (&'static str, Vec<Route>) {
+            let routes = vec![$(Route::new(
+                stringify!($method),
+                (<$input as Input>::IS_STREAM, <$output as Output>::IS_STREAM),
+                |$caller, message, rest, (budget, priority)| async move {
+                    #[allow(unused_variables)]
+                    let $broker = $caller.broker;
+                    let $request = <$input as Input>::decode(message, rest)?;
+                    let output: $output = $body;
+                    Output::encode(output, budget, priority)
+                }.boxed(),
+            )),*];
+            ($service::SERVICE_NAME, routes)
         }
     };
+}
+
+pub fn all() -> Vec<(&'static str, Vec<Route>)> {
+    vec![
+        admin_service_server(),
+        device_service_server(),
+        event_service_server(),
+        kernel_service_server(),
+        lease_service_server(),
+        memory_service_server(),
+        set_service_server(),
+        share_service_server(),
+        signal_service_server(),
+        stream_service_server(),
+        team_service_server(),
+        trace_service_server(),
+    ]
 }
 
 /// Makes the response of an RPC that returns no fields.
@@ -49,7 +57,7 @@ fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
     Empty::default()
 }
 
-service!(admin_service_server::AdminService, |broker, caller| {
+service!(admin_service_server, |broker, caller| {
     fn list_holders(_: ListHoldersRequest) -> ListHoldersResponse =
         ListHoldersResponse { holders: broker.admin.list_holders(&caller.call()?).await? };
     fn end_lease(request: EndLeaseRequest) -> EndLeaseResponse =
@@ -66,7 +74,7 @@ service!(admin_service_server::AdminService, |broker, caller| {
         GetMetricsResponse { text: broker.admin.metrics_for(&caller.call()?).await? };
 });
 
-service!(device_service_server::DeviceService, |broker, caller| {
+service!(device_service_server, |broker, caller| {
     fn list_devices(_: ListDevicesRequest) -> ListDevicesResponse =
         ListDevicesResponse { devices: broker.admin.list_devices(&caller.peer).await };
     fn get_memory_info(request: GetMemoryInfoRequest) -> GetMemoryInfoResponse =
@@ -77,9 +85,8 @@ service!(device_service_server::DeviceService, |broker, caller| {
         broker.admin.select_group(&caller.call()?, request).await.map(empty)?;
 });
 
-service!(lease_service_server::LeaseService, |broker, caller| {
-    type HoldStream = Responses<HoldResponse>;
-    fn hold(request: HoldRequest) -> Self::HoldStream =
+service!(lease_service_server, |broker, caller| {
+    fn hold(request: HoldRequest) -> Responses =
         responses(broker.leases.hold(caller.peer, request)?);
     fn release(_: ReleaseRequest) -> ReleaseResponse =
         caller.call().map(|call| broker.leases.release(&call)).map(empty)?;
@@ -87,7 +94,7 @@ service!(lease_service_server::LeaseService, |broker, caller| {
         broker.admin.who_am_i(&caller.call()?);
 });
 
-service!(memory_service_server::MemoryService, |broker, caller| {
+service!(memory_service_server, |broker, caller| {
     fn allocate(request: AllocateRequest) -> AllocateResponse =
         AllocateResponse { buffer: broker.memory.allocate(&caller.call()?, request).await? };
     fn free(request: FreeRequest) -> FreeResponse =
@@ -96,21 +103,25 @@ service!(memory_service_server::MemoryService, |broker, caller| {
         DescribeBufferResponse { info: Some(broker.memory.describe(&caller.call()?, request.buffer)?) };
     fn write(request: WriteRequest) -> WriteResponse =
         caller.execute(Kind::Write(request)).await.map(empty)?;
-    fn read(request: ReadRequest) -> ReadResponse =
-        ReadResponse { data: caller.execute(Kind::Read(request)).await?.into_data() };
+    fn read(request: ReadRequest) -> Chunk =
+        Chunk(caller.execute(Kind::Read(request)).await?.into_data());
     fn copy(request: CopyRequest) -> CopyResponse =
         caller.execute(Kind::Copy(request)).await.map(empty)?;
     fn fill(request: FillRequest) -> FillResponse =
         caller.execute(Kind::Fill(request)).await.map(empty)?;
+    fn upload(chunks: Messages) -> UploadResponse =
+        command::upload(&caller.call()?, decoded(chunks)).await.map(empty)?;
+    fn download(request: DownloadRequest) -> Responses =
+        chunks(command::download(caller.call()?, request).await?, request.size_bytes);
     fn copy_host(request: CopyHostRequest) -> CopyHostResponse =
         caller.execute(Kind::CopyHost(request)).await.map(empty)?;
 });
 
-service!(kernel_service_server::KernelService, |broker, caller| {
+service!(kernel_service_server, |broker, caller| {
     fn load_module(request: LoadModuleRequest) -> LoadModuleResponse =
         broker.kernels.load(&caller.call()?, request).await?;
-    fn upload_module(chunks: Streaming<UploadModuleRequest>) -> UploadModuleResponse =
-        broker.kernels.upload(&caller.call()?, requests(chunks)).await?;
+    fn upload_module(chunks: Messages) -> UploadModuleResponse =
+        broker.kernels.upload(&caller.call()?, decoded(chunks)).await?;
     fn find_function(request: FindFunctionRequest) -> FindFunctionResponse =
         FindFunctionResponse { function: Some(broker.kernels.find_function(&caller.call()?, request)?) };
     fn unload_module(request: UnloadModuleRequest) -> UnloadModuleResponse =
@@ -119,7 +130,7 @@ service!(kernel_service_server::KernelService, |broker, caller| {
         caller.execute(Kind::Launch(request)).await?.into_timings();
 });
 
-service!(signal_service_server::SignalService, |broker, caller| {
+service!(signal_service_server, |broker, caller| {
     fn signal(request: SignalRequest) -> SignalResponse =
         caller.execute(Kind::Signal(request)).await.map(empty)?;
     fn put_signal(request: PutSignalRequest) -> PutSignalResponse =
@@ -134,7 +145,7 @@ service!(signal_service_server::SignalService, |broker, caller| {
         FetchResponse { value: caller.execute(Kind::Fetch(request)).await?.into_word() };
 });
 
-service!(team_service_server::TeamService, |broker, caller| {
+service!(team_service_server, |broker, caller| {
     fn join_team(request: JoinTeamRequest) -> JoinTeamResponse =
         broker.commands.join_team(&caller.call()?, request).await?;
     fn leave_team(request: LeaveTeamRequest) -> LeaveTeamResponse =
@@ -151,7 +162,7 @@ service!(team_service_server::TeamService, |broker, caller| {
         command::barrier(&caller.call()?, request).await.map(empty)?;
 });
 
-service!(event_service_server::EventService, |broker, caller| {
+service!(event_service_server, |broker, caller| {
     fn create_event(request: CreateEventRequest) -> CreateEventResponse =
         CreateEventResponse { event: broker.commands.create_event(&caller.call()?, request).await? };
     fn destroy_event(request: DestroyEventRequest) -> DestroyEventResponse =
@@ -164,8 +175,7 @@ service!(event_service_server::EventService, |broker, caller| {
         ElapsedTimeResponse { elapsed: command::elapsed_time(&caller.call()?, request)?.try_into().ok() };
 });
 
-service!(stream_service_server::StreamService, |broker, caller| {
-    type SubmitStream = Responses<SubmitResponse>;
+service!(stream_service_server, |broker, caller| {
     fn create_stream(request: CreateStreamRequest) -> CreateStreamResponse =
         CreateStreamResponse { stream: broker.commands.create_stream(&caller.call()?, request).await? };
     fn describe_stream(request: DescribeStreamRequest) -> DescribeStreamResponse =
@@ -178,11 +188,11 @@ service!(stream_service_server::StreamService, |broker, caller| {
         command::cancel_stream(&caller.call()?, request.stream).await.map(empty)?;
     fn acknowledge(request: AcknowledgeRequest) -> AcknowledgeResponse =
         AcknowledgeResponse { error: command::acknowledge(&caller.call()?, request.stream).await?.as_ref().map(Into::into) };
-    fn submit(batches: Streaming<SubmitRequest>) -> Self::SubmitStream =
-        responses(command::submit(caller.call()?, requests(batches)));
+    fn submit(batches: Messages) -> Responses =
+        charged_responses(command::submit(caller.call()?, encoded(batches)), |(report, _)| report);
 });
 
-service!(share_service_server::ShareService, |broker, caller| {
+service!(share_service_server, |broker, caller| {
     fn attach(request: AttachRequest) -> AttachResponse =
         broker.shares.attach(&caller.call()?, request).await?;
     fn detach(request: DetachRequest) -> DetachResponse =
@@ -205,10 +215,10 @@ service!(share_service_server::ShareService, |broker, caller| {
         ImportResponse { buffer: broker.shares.import(&caller.call()?, request).await? };
 });
 
-service!(set_service_server::SetService, |broker, caller| {
+service!(set_service_server, |broker, caller| {
     fn create_set(request: CreateSetRequest) -> CreateSetResponse =
         CreateSetResponse { set: broker.sets.create(&caller.call()?, request).await? };
-    fn extend_set(request: ExtendSetRequest) -> ExtendSetResponse =
+    fn extend_set(request: Split<ExtendSetRequest>) -> ExtendSetResponse =
         broker.sets.extend(&caller.call()?, request).map(empty)?;
     fn commit_set(request: CommitSetRequest) -> CommitSetResponse =
         broker.sets.commit(&caller.call()?, request).await.map(empty)?;
@@ -224,9 +234,8 @@ service!(set_service_server::SetService, |broker, caller| {
         broker.sets.evict(&caller.call()?, request).await.map(empty)?;
 });
 
-service!(trace_service_server::TraceService, |broker, caller| {
-    type SubscribeStream = Responses<SubscribeResponse>;
-    fn subscribe(request: SubscribeRequest) -> Self::SubscribeStream =
+service!(trace_service_server, |broker, caller| {
+    fn subscribe(request: SubscribeRequest) -> Responses =
         responses(broker.admin.subscribe(caller.call()?, request)?);
     fn mark(request: MarkRequest) -> MarkResponse =
         caller.execute(Kind::Mark(request)).await.map(empty)?;

@@ -15,7 +15,7 @@ use crate::metrics;
 use crate::text::printable;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &[&str], &str); 14] = [
+const GAUGES: [(&str, &[&str], &str); 15] = [
     ("npud_build_info", &["version"], "Always 1"),
     ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
     ("npud_device_info", &["device", "soc", "simulated"], "Always 1"),
@@ -28,6 +28,7 @@ const GAUGES: [(&str, &[&str], &str); 14] = [
     ("npud_held_bytes", &["device", "user", "kind"], "Those buffers, by who holds them"),
     ("npud_attached_bytes", &["device", "user"], "Buffers that processes have attached"),
     ("npud_streams", &["device", "user"], "Named streams"),
+    ("npud_request_memory_bytes", &[], "The host memory that is charged to clients"),
     ("npud_leases", &["user"], "Leases"),
     ("npud_resident_sets", &["user"], "Resident sets"),
 ];
@@ -62,6 +63,7 @@ impl Admin {
         let started =
             self.leases.handles.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         add("npud_start_time_seconds", &[], started.as_secs());
+        add("npud_request_memory_bytes", &[], self.leases.budgets.daemon.used() as u64);
         for device in self.devices_as_last_seen() {
             let id = &*device.id.to_string();
             add("npud_device_info", &[id, &device.soc_name, &device.simulated.to_string()], 1);

@@ -9,19 +9,21 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
+use npud_proto::v1 as pb;
 use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup, segment};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use super::Commands;
 use super::streams::StreamEntry;
-use super::submission::Submission;
+use super::submission::{Received, Submission};
+use crate::bounds::{Held, Priority, Turns, wire};
 use crate::broker::lease::Call;
 use crate::device::{Feed, Workers};
 use crate::error::{Because, Error, Reason, Result};
 
 /// Resolving a longer entry on the worker could delay other leases.
-const WORKER_ENTRY_BYTES: usize = 16 << 10;
+const WORKER_ENTRY_BYTES: usize = wire::UNCOUNTED_BYTES;
 const BYTES_PER_PUMP: usize = 16 << 10;
 /// An entry counts as at least this many bytes, so that one pump takes at most 64 entries.
 const ENTRY_COST: usize = BYTES_PER_PUMP / 64;
@@ -35,6 +37,18 @@ enum Reader {
     IdleWorker,
     BusyWorker,
     Task,
+    /// The task, while another thread does the runtime's work.
+    LongTask,
+}
+
+/// What is left after the task has taken some entries.
+#[derive(PartialEq)]
+enum Step {
+    Done,
+    More,
+    /// The next entry will take milliseconds.
+    Long,
+    Ended,
 }
 
 /// A ring that its client has not mapped yet.
@@ -58,6 +72,9 @@ struct Ring {
 struct State {
     submission: Submission,
     channel: Channel,
+    /// These pay for a large entry that is arriving, and for a report that is not completely written.
+    arriving: Held,
+    unwritten: Option<Held>,
     /// This wakes the ring itself.
     waker: Waker,
     asked_for_doorbell: bool,
@@ -106,6 +123,8 @@ impl RingOffer {
         *ring.state.lock() = Some(State {
             submission,
             channel,
+            arriving: call.lease.budget.nothing(),
+            unwritten: None,
             waker: ring.clone().into(),
             asked_for_doorbell: false,
             has_large_entry: false,
@@ -114,7 +133,7 @@ impl RingOffer {
             outcome: None,
         });
         let outcome = tokio::select! {
-            outcome = call.while_leased(ring.run_task(&doorbell)) => outcome,
+            outcome = call.while_leased(ring.run_task(&doorbell, &call.lease.turns)) => outcome,
             error = ring.wait_stuck() => Err(error),
         };
         let state = ring.state.lock().take();
@@ -149,7 +168,7 @@ impl Ring {
         }
     }
 
-    async fn run_task(self: &Arc<Self>, doorbell: &Doorbell) -> Result<()> {
+    async fn run_task(self: &Arc<Self>, doorbell: &Doorbell, turns: &Turns) -> Result<()> {
         loop {
             self.wake_by_ref();
             tokio::select! {
@@ -157,24 +176,37 @@ impl Ring {
                     return Err(Error::caller_left());
                 },
                 () = self.needs_task.notified() => {
-                    let has_more = {
-                        let mut state = self.state.lock();
-                        let Some(state) = state.as_mut() else { return Ok(()) };
-                        if let Some(outcome) = state.outcome.clone() {
-                            return outcome;
+                    turns.wait().await;
+                    let mut step = turns.timed(|| self.take_entries(Reader::Task))?;
+                    if step == Step::Long {
+                        step = turns.long(|| self.take_entries(Reader::LongTask)).await?;
+                    }
+                    match step {
+                        Step::Ended => return Ok(()),
+                        Step::Done => {}
+                        Step::More | Step::Long => {
+                            self.needs_task.notify_one();
+                            tokio::task::yield_now().await;
                         }
-                        (state.has_large_entry, state.needs_pump) = (false, true);
-                        let moved = state.take_entries(Reader::Task)?;
-                        state.is_left_to_task = moved && state.has_backlog();
-                        state.is_left_to_task
-                    };
-                    if has_more {
-                        self.needs_task.notify_one();
-                        tokio::task::yield_now().await;
                     }
                 }
             }
         }
+    }
+
+    fn take_entries(&self, reader: Reader) -> Result<Step> {
+        let mut state = self.state.lock();
+        let Some(state) = state.as_mut() else { return Ok(Step::Ended) };
+        if let Some(outcome) = state.outcome.clone() {
+            return outcome.map(|()| Step::Ended);
+        }
+        (state.has_large_entry, state.needs_pump) = (false, true);
+        let moved = state.take_entries(reader)?;
+        if state.has_large_entry {
+            return Ok(Step::Long);
+        }
+        state.is_left_to_task = moved && state.has_backlog();
+        Ok(if state.is_left_to_task { Step::More } else { Step::Done })
     }
 }
 
@@ -240,8 +272,12 @@ impl State {
         }
         let mut moved = !self.channel.is_flushed() && self.channel.flush()?;
         while self.channel.is_flushed() && self.submission.has_report() {
-            self.channel.send(&self.submission.report())?;
-            moved = true;
+            let (report, memory) = self.submission.report();
+            self.channel.send(&report)?;
+            (self.unwritten, moved) = (memory, true);
+        }
+        if self.channel.is_flushed() {
+            self.unwritten = None;
         }
         ended?;
         Ok((!self.has_large_entry && self.take_entries(reader)?) || moved)
@@ -257,34 +293,59 @@ impl State {
         while spent < BYTES_PER_PUMP
             && let Some(length) = self.channel.next_length()?
         {
-            self.has_large_entry = reader != Reader::Task && length > WORKER_ENTRY_BYTES;
+            self.has_large_entry = length > WORKER_ENTRY_BYTES && !self.suits(reader);
             if self.has_large_entry || (reader == Reader::BusyWorker && self.has_backlog()) {
                 self.is_left_to_task = true;
                 break;
             }
             spent += length.max(ENTRY_COST);
-            match self.channel.receive()? {
+            let entry = self.receive(length)?;
+            self.arriving.shrink_to(0);
+            match entry {
                 _ if self.submission.is_half_closed() => {
                     return Err(corrupt("an entry follows its last"));
                 }
-                Some(ClientMessage::Command(command)) => self.submission.receive(command),
-                Some(ClientMessage::Acknowledge) => self.enqueue()?.acknowledge(),
-                Some(ClientMessage::Cancel) => self.enqueue()?.cancel(),
-                Some(ClientMessage::Close) => self.enqueue()?.half_close(),
-                None => break,
+                Ok(Some(ClientMessage::Command(command))) => self.submit(Ok(command), length)?,
+                Err(refusal) => self.submit(Err(refusal), length)?,
+                Ok(Some(ClientMessage::Acknowledge)) => self.submission.flush().acknowledge(),
+                Ok(Some(ClientMessage::Cancel)) => self.submission.flush().cancel(),
+                Ok(Some(ClientMessage::Close)) => self.submission.flush().half_close(),
+                Ok(None) => break,
             }
         }
-        self.enqueue()?;
+        self.submission.flush();
+        self.arriving.resize(self.channel.large_entry_bytes(), Priority::Ordinary)?;
         // Do not sleep while entries that were already copied out are waiting to be submitted.
         Ok(spent > 0 || self.channel.position() != start)
     }
 
-    fn enqueue(&mut self) -> Result<&mut Submission> {
-        self.submission.enqueue();
-        if self.submission.has_enqueued_all() {
-            Ok(&mut self.submission)
-        } else {
-            Err(corrupt("it holds more commands than its credits allow"))
+    /// Whether `reader` may take the next entry, which is large.
+    fn suits(&self, reader: Reader) -> bool {
+        let is_long = |entry| wire::is_long(wire::COMMAND, entry);
+        reader == Reader::LongTask
+            || (reader == Reader::Task && !self.channel.peek().is_some_and(is_long))
+    }
+
+    /// The inner error refuses a command, which then fails the stream in its turn.
+    #[inline]
+    fn receive(&mut self, length: usize) -> Result<Result<Option<ClientMessage>>> {
+        if length > WORKER_ENTRY_BYTES
+            && let Some(Err(error)) = self.channel.peek().map(|it| wire::check(wire::COMMAND, it))
+        {
+            if error.reason() != Reason::OverLimit {
+                return Err(corrupt(error));
+            }
+            self.channel.skip();
+            return Ok(Err(error));
+        }
+        Ok(Ok(self.channel.receive()?))
+    }
+
+    #[inline]
+    fn submit(&mut self, command: Result<pb::Command>, encoded_bytes: usize) -> Result<()> {
+        match self.submission.receive(Received { command, encoded_bytes }) {
+            true => Ok(()),
+            false => Err(corrupt("it holds more commands than its credits allow")),
         }
     }
 }

@@ -5,16 +5,19 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
+use bytes::Bytes;
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
 use tokio::sync::mpsc;
 
 use super::resolver::resolve;
 use super::streams::{StreamEntry, already_bound, cancelled};
-use super::unary::stream_of;
+use super::unary::{JOB_BYTES, job_bytes, stream_of};
+use crate::bounds::wire::{self, Entries, Split};
+use crate::bounds::{Held, Priority};
 use crate::broker::fields::required;
 use crate::broker::lease::{Call, unknown_handle};
 use crate::device::{Command, Failure, Job, Output, Progress, Reply};
-use crate::error::{Error, Result};
+use crate::error::{Error, Reason, Result};
 use crate::limits::{BATCH_COMMANDS, SUBMIT_BYTES, SUBMIT_COMMANDS};
 use crate::trace::Origin;
 
@@ -22,20 +25,52 @@ use crate::trace::Origin;
 const RESPONSE_DATA_BYTES: usize = 3 << 20;
 /// The worker starts on the first commands of a batch while the rest are resolved.
 const JOBS_PER_MESSAGE: usize = 64;
+/// One piece of a batch ends after this many bytes, even if it has fewer commands.
+const PIECE_BYTES: usize = 64 << 10;
+const RECORDING_BYTES: usize = 64;
+/// The charge changes in steps of this size, so that most commands do not touch the shared budgets.
+const CHARGE_STEP: usize = 16 << 10;
+
+/// What a command takes until its end has been reported.
+#[derive(Default)]
+struct Cost {
+    credit: u64,
+    memory: usize,
+}
+
+/// A decoded command, or the reason why it was refused before it was decoded.
+pub struct Received {
+    pub command: Result<pb::Command>,
+    pub encoded_bytes: usize,
+}
+
+impl Received {
+    fn credit(&self) -> u64 {
+        self.command.as_ref().map_or(self.encoded_bytes as u64, pb::Command::credit_bytes)
+    }
+}
 
 pub struct Submission {
     call: Arc<Call>,
     handle: u64,
     entry: Arc<StreamEntry>,
     progress: mpsc::UnboundedReceiver<Progress>,
-    /// The commands that have been received and are waiting for credit.
-    batch: VecDeque<pb::Command>,
+    /// The commands that are waiting for credit. They stay encoded until they have it.
+    batch: Entries,
+    /// The first of those commands, and the credit that it needs, if that is known.
+    next: Option<(Bytes, u64)>,
+    /// The commands that have been resolved, and have not been given to the worker yet.
+    jobs: Vec<Job>,
     cancels_after_batch: bool,
     half_closed: bool,
     next_number: u64,
-    /// The byte cost of each command whose end has not been reported, up to `next_number`.
-    costs: VecDeque<u64>,
-    bytes_out: u64,
+    /// The cost of each command whose end has not been reported, up to `next_number`.
+    costs: VecDeque<Cost>,
+    /// The sum of those costs, and the charge that covers its memory.
+    out: Cost,
+    memory: Held,
+    /// A command was over the budget and will fail the stream, so the later ones are dropped.
+    is_over_budget: bool,
     sent_credits: bool,
     completed_through: u64,
     reported_through: u64,
@@ -53,16 +88,20 @@ impl Submission {
             return Err(already_bound("it takes one at a time"));
         }
         Ok(Self {
+            memory: call.lease.budget.nothing(),
             call,
             handle,
             progress: entry.stream.bind(),
             entry,
-            batch: VecDeque::new(),
+            batch: Entries::default(),
+            next: None,
+            jobs: Vec::new(),
             cancels_after_batch: false,
             half_closed: false,
             next_number: 1,
             costs: VecDeque::new(),
-            bytes_out: 0,
+            out: Cost::default(),
+            is_over_budget: false,
             sent_credits: false,
             completed_through: 0,
             reported_through: 0,
@@ -75,7 +114,7 @@ impl Submission {
 
     /// More commands may be received only after all the earlier ones have had credit.
     pub fn has_enqueued_all(&self) -> bool {
-        self.batch.is_empty()
+        self.next.is_none() && !self.cancels_after_batch
     }
 
     pub fn has_unfinished(&self) -> bool {
@@ -107,9 +146,10 @@ impl Submission {
         drop(self.entry.stream.cancel(cause.clone().during("its Submit call broke")));
     }
 
-    pub fn receive_batch(&mut self, request: pb::SubmitRequest) -> Result<()> {
+    pub fn receive_batch(&mut self, batch: Split<pb::SubmitRequest>) -> Result<()> {
+        let Split { head: request, entries } = batch;
         self.check_stream(request.stream)?;
-        BATCH_COMMANDS.check(request.commands.len())?;
+        BATCH_COMMANDS.check(entries.len())?;
         if request.first_number != 0 && request.first_number != self.next_number {
             let problem = format_args!(
                 "is {}, but the next number is {}",
@@ -120,12 +160,20 @@ impl Submission {
         if request.acknowledge {
             self.acknowledge();
         }
-        (self.batch, self.cancels_after_batch) = (request.commands.into(), request.cancel);
+        (self.batch, self.cancels_after_batch) = (entries, request.cancel);
+        self.take_next();
         Ok(())
     }
 
-    pub fn receive(&mut self, command: pb::Command) {
-        self.batch.push_back(command);
+    fn take_next(&mut self) -> Option<(Bytes, u64)> {
+        std::mem::replace(&mut self.next, self.batch.next().map(|entry| (entry, 0)))
+    }
+
+    /// Takes one entry of a ring, which nothing else pays for. Returns false if it has no credit.
+    #[inline]
+    pub fn receive(&mut self, received: Received) -> bool {
+        let (credit, bytes) = (received.credit(), received.encoded_bytes);
+        self.has_credit(credit).then(|| self.add(received, credit, bytes)).is_some()
     }
 
     /// Only a failure that the client has been told of can be acknowledged.
@@ -152,49 +200,110 @@ impl Submission {
         ))
     }
 
-    /// Gives the worker as many received commands as the credits allow.
-    pub fn enqueue(&mut self) {
-        if self.failure.is_some() {
-            self.drop_batch();
-        }
-        while !self.batch.is_empty() {
-            let mut jobs = Vec::with_capacity(self.batch.len().min(JOBS_PER_MESSAGE));
-            while jobs.len() < JOBS_PER_MESSAGE
-                && let Some(command) = self.next_with_credit()
-            {
-                let origin = match command.external_id {
-                    0 => self.call.origin,
-                    external_id => Origin { external_id, ..self.call.origin },
-                };
-                let command = self.resolve(command).unwrap_or_else(Command::Refused);
-                let mut activity =
-                    command.activity(&origin, Some(self.entry.stream.chip.id), self.handle);
-                activity
-                    .iter_mut()
-                    .for_each(|activity| activity.record().command_number = self.next_number);
-                jobs.push(Job::new(command, Reply::Numbered(self.next_number), activity));
-                self.next_number += 1;
-            }
-            if jobs.is_empty() {
-                return;
-            }
-            self.entry.stream.enqueue(jobs);
-        }
-        if std::mem::take(&mut self.cancels_after_batch) {
-            self.cancel();
-        }
+    /// Whether `enqueue` has anything to do.
+    pub fn can_enqueue(&self) -> bool {
+        self.next.as_ref().map_or(self.cancels_after_batch, |(_, credit)| self.has_credit(*credit))
     }
 
-    fn next_with_credit(&mut self) -> Option<pb::Command> {
-        let cost = self.batch.front()?.credit_bytes();
-        if self.costs.len() == SUBMIT_COMMANDS.most
-            || self.bytes_out + cost > SUBMIT_BYTES.most as u64
-        {
-            return None;
+    /// Whether the next `enqueue` will take milliseconds.
+    pub fn is_next_long(&self) -> bool {
+        self.next.as_ref().is_some_and(|(entry, _)| wire::is_long(wire::COMMAND, entry))
+    }
+
+    /// Gives the worker the next piece of the batch, as far as the credits allow.
+    pub fn enqueue(&mut self) -> Result<()> {
+        let mut bytes = 0;
+        for _ in 0..JOBS_PER_MESSAGE {
+            let Some((entry, credit)) = &self.next else { break };
+            let encoded_bytes = entry.len();
+            let is_last = bytes > 0 && bytes + encoded_bytes > PIECE_BYTES;
+            if is_last || !self.has_credit(*credit) {
+                break;
+            }
+            bytes += encoded_bytes.max(1);
+            let received = match wire::decode(wire::COMMAND, entry.clone()) {
+                Err(error) if error.reason() == Reason::MalformedMessage => return Err(error),
+                command => Received { command, encoded_bytes },
+            };
+            let credit = received.credit();
+            if !self.has_credit(credit) {
+                self.next.iter_mut().for_each(|(_, needed)| *needed = credit);
+                break;
+            }
+            self.take_next();
+            self.add(received, credit, 0);
         }
-        self.costs.push_back(cost);
-        self.bytes_out += cost;
-        self.batch.pop_front()
+        self.flush();
+        if self.next.is_none() && std::mem::take(&mut self.cancels_after_batch) {
+            self.cancel();
+        }
+        Ok(())
+    }
+
+    /// Gives the worker the commands that have been resolved.
+    pub fn flush(&mut self) -> &mut Self {
+        if !self.jobs.is_empty() {
+            self.entry.stream.enqueue(std::mem::take(&mut self.jobs));
+        }
+        self
+    }
+
+    /// A failed stream drops its commands, so they need no credit.
+    fn has_credit(&self, credit: u64) -> bool {
+        self.failure.is_some()
+            || (self.costs.len() < SUBMIT_COMMANDS.most
+                && self.out.credit + credit <= SUBMIT_BYTES.most as u64)
+    }
+
+    /// Numbers a command that has credit, and makes its job.
+    #[inline]
+    fn add(&mut self, Received { command, .. }: Received, credit: u64, unpaid_bytes: usize) {
+        let number = self.next_number;
+        self.next_number += 1;
+        if self.failure.is_some() {
+            return self.drop_command(command);
+        }
+        self.out.credit += credit;
+        if self.is_over_budget {
+            self.costs.push_back(Cost { credit, memory: 0 });
+            return self.drop_command(command);
+        }
+        let stated = command.as_ref().ok();
+        let origin = match stated.map_or(0, |command| command.external_id) {
+            0 => self.call.origin,
+            external_id => Origin { external_id, ..self.call.origin },
+        };
+        let kind = stated.and_then(|command| command.kind.as_ref());
+        let memory = unpaid_bytes + kind.map_or(JOB_BYTES, job_bytes);
+        let (command, memory) = match self.charge(memory) {
+            Ok(()) => (command.and_then(|command| self.resolve(command)), memory),
+            Err(error) => {
+                self.is_over_budget = true;
+                self.drop_command(command);
+                (Err(error), 0)
+            }
+        };
+        self.costs.push_back(Cost { credit, memory });
+        let command = command.unwrap_or_else(Command::Refused);
+        let mut activity = command.activity(&origin, Some(self.entry.stream.chip.id), self.handle);
+        activity.iter_mut().for_each(|activity| activity.record().command_number = number);
+        if self.jobs.len() == 1 {
+            self.jobs.reserve(JOBS_PER_MESSAGE - 1);
+        } else if self.jobs.is_empty() {
+            self.jobs.reserve_exact(1);
+        }
+        self.jobs.push(Job::new(command, Reply::Numbered(number), activity));
+    }
+
+    #[inline]
+    fn charge(&mut self, bytes: usize) -> Result<()> {
+        let needed = self.out.memory + bytes;
+        if needed > self.memory.bytes() {
+            let priority = if needed <= CHARGE_STEP { Priority::Small } else { Priority::Ordinary };
+            self.memory.resize(needed.next_multiple_of(CHARGE_STEP), priority)?;
+        }
+        self.out.memory = needed;
+        Ok(())
     }
 
     fn resolve(&self, command: pb::Command) -> Result<Command> {
@@ -203,13 +312,10 @@ impl Submission {
         resolve(&self.call, kind, Some(&self.entry.stream.chip))
     }
 
-    fn drop_batch(&mut self) {
-        for command in std::mem::take(&mut self.batch) {
-            self.next_number += 1;
-            // A dropped recording still gets its number, so that the waits for it fail.
-            if matches!(command.kind, Some(Kind::RecordEvent(_))) {
-                drop(self.resolve(command).map(|it| Job::new(it, Reply::Numbered(0), None)));
-            }
+    /// A dropped recording still gets its number, so that the waits for it fail.
+    fn drop_command(&self, command: Result<pb::Command>) {
+        if let Ok(command @ pb::Command { kind: Some(Kind::RecordEvent(_)), .. }) = command {
+            drop(self.resolve(command).map(|it| Job::new(it, Reply::Numbered(0), None)));
         }
     }
 
@@ -228,7 +334,7 @@ impl Submission {
             }
             Progress::Failed(failure) => {
                 (self.failure, self.awaits_failure) = (Some(failure), false);
-                (self.costs, self.bytes_out) = Default::default();
+                (self.costs, self.out, self.is_over_budget) = Default::default();
             }
             Progress::Ended(cause) => return Err(cause),
         }
@@ -242,7 +348,8 @@ impl Submission {
     }
 
     /// Credit is returned only here, so results cannot accumulate for a client that does not read them.
-    pub fn report(&mut self) -> pb::SubmitResponse {
+    /// The charge that is returned with the report pays for its results.
+    pub fn report(&mut self) -> (pb::SubmitResponse, Option<Held>) {
         let mut response = pb::SubmitResponse::default();
         if !std::mem::replace(&mut self.sent_credits, true) {
             response.credits = Some(pb::Credits {
@@ -276,7 +383,19 @@ impl Submission {
         while self.next_number - (self.costs.len() as u64) <= self.reported_through
             && let Some(cost) = self.costs.pop_front()
         {
-            self.bytes_out -= cost;
+            self.out.credit -= cost.credit;
+            self.out.memory -= cost.memory;
+        }
+        // After a failure, `out` no longer counts the results that are still to be reported.
+        let kept = match self.failure.is_some() && !self.outputs.is_empty() {
+            true => self.memory.bytes(),
+            false => self.out.memory.next_multiple_of(CHARGE_STEP).max(CHARGE_STEP),
+        };
+        let released = self.memory.bytes().saturating_sub(kept);
+        let released = (released > 0).then(|| self.memory.split(released));
+        if self.costs.is_empty() {
+            self.costs.shrink_to(JOBS_PER_MESSAGE);
+            self.outputs.shrink_to(JOBS_PER_MESSAGE);
         }
         if let Some(failure) =
             self.failure.as_ref().filter(|_| self.outputs.is_empty() && !self.failure_reported)
@@ -289,13 +408,19 @@ impl Submission {
                 command: failure.command.unwrap_or(0),
             });
         }
-        response
+        (response, released)
     }
 }
 
 impl Drop for Submission {
     fn drop(&mut self) {
-        self.drop_batch();
+        self.jobs.clear();
+        while let Some((entry, _)) = self.take_next() {
+            // A recording is small, and decoding the large commands could take long.
+            if entry.len() <= RECORDING_BYTES {
+                self.drop_command(wire::decode(wire::COMMAND, entry));
+            }
+        }
         self.entry.stream.unbind();
         *self.entry.bound.lock() = false;
     }

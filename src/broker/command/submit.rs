@@ -4,26 +4,35 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 
+use bytes::Bytes;
 use futures_util::{Stream, StreamExt};
 use npud_proto::v1 as pb;
 use tokio::sync::mpsc;
 
 use super::submission::Submission;
+use crate::bounds::wire::{self, Split};
+use crate::bounds::{Held, Turns};
 use crate::broker::lease::Call;
 use crate::error::{Error, Result};
 
+/// A response, and the charge for its results.
+type Report = (pb::SubmitResponse, Option<Held>);
+
+/// Each of `requests` is an encoded `SubmitRequest`.
 pub fn submit(
     call: Call,
-    requests: impl Stream<Item = Result<pb::SubmitRequest>> + Send + 'static,
-) -> mpsc::Receiver<Result<pb::SubmitResponse>> {
+    requests: impl Stream<Item = Result<Bytes>> + Send + 'static,
+) -> mpsc::Receiver<Result<Report>> {
     let (responses, receiver) = mpsc::channel(1);
     let call = Arc::new(call);
     tokio::spawn(async move {
         let outcome = call.while_leased(async {
             let mut requests = pin!(requests);
             let first = requests.next().await.unwrap_or_else(|| Err(Error::missing("stream")))?;
-            let mut submission = Submission::bind(call.clone(), first.stream)?;
-            let outcome = carry(&mut submission, first, requests, &responses).await;
+            let turns = &call.lease.turns;
+            let first = split(turns, first).await?;
+            let mut submission = Submission::bind(call.clone(), first.head.stream)?;
+            let outcome = carry(&mut submission, turns, first, requests, &responses).await;
             outcome.inspect_err(|error| submission.abort(error))
         });
         if let Err(error) = outcome.await {
@@ -33,16 +42,31 @@ pub fn submit(
     receiver
 }
 
+async fn split(turns: &Turns, batch: Bytes) -> Result<Split<pb::SubmitRequest>> {
+    turns.wait().await;
+    match wire::is_long(&[], &batch) {
+        true => turns.long(|| Split::decode(batch)).await,
+        false => turns.timed(|| Split::decode(batch)),
+    }
+}
+
 async fn carry(
     submission: &mut Submission,
-    first: pb::SubmitRequest,
-    mut requests: impl Stream<Item = Result<pb::SubmitRequest>> + Unpin,
-    responses: &mpsc::Sender<Result<pb::SubmitResponse>>,
+    turns: &Turns,
+    first: Split<pb::SubmitRequest>,
+    mut requests: impl Stream<Item = Result<Bytes>> + Unpin,
+    responses: &mpsc::Sender<Result<Report>>,
 ) -> Result<()> {
     submission.receive_batch(first)?;
     let mut stuck = pin!(submission.stuck());
     loop {
-        submission.enqueue();
+        while submission.can_enqueue() {
+            turns.wait().await;
+            match submission.is_next_long() {
+                true => turns.long(|| submission.enqueue()).await?,
+                false => turns.timed(|| submission.enqueue())?,
+            }
+        }
         if let Some(outcome) = submission.outcome() {
             return outcome;
         }
@@ -55,7 +79,7 @@ async fn carry(
                 slot.map_err(|_| Error::caller_left())?.send(Ok(submission.report()));
             }
             request = requests.next(), if takes_more => match request {
-                Some(request) => submission.receive_batch(request?)?,
+                Some(request) => submission.receive_batch(split(turns, request?).await?)?,
                 None => submission.half_close(),
             },
             error = &mut stuck, if has_unfinished => return Err(error),

@@ -1,13 +1,15 @@
 //! A command that comes as a call of its own: which stream it runs on, and when the call replies.
 
 use std::convert::Infallible;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use npud_proto::v1::{self as pb, address::Base, argument::Value, command::Kind};
-use tokio::sync::OwnedSemaphorePermit;
 
 use super::resolver::resolve;
 use super::streams::{StreamEntry, already_bound};
+use crate::bounds::{Held, Permit, Priority};
+use crate::broker::fields::within;
 use crate::broker::lease::Call;
 use crate::broker::teams::Member;
 use crate::device::{Command, JobPermit, Output};
@@ -15,6 +17,11 @@ use crate::error::{Error, Result};
 use crate::limits;
 
 const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
+/// A non-blocking call waits this long for room, if it has a spare place of its connection.
+const SPARE_WAIT_TIME: Duration = Duration::from_secs(1);
+/// The memory of a queued command, and of each of its transfers, conditions or arguments.
+pub const JOB_BYTES: usize = 512;
+const ENTRY_BYTES: usize = 96;
 
 /// Returns the stream that a command names, or 0.
 pub fn stream_of(kind: &Kind) -> u64 {
@@ -84,6 +91,54 @@ fn is_non_blocking(kind: &Kind) -> bool {
     }
 }
 
+/// Returns the memory that a command's job will take. The data that it writes has its own charge.
+pub fn job_bytes(kind: &Kind) -> usize {
+    let bytes_of = |argument: &pb::Argument| match &argument.value {
+        Some(Value::Tiling(data) | Value::Raw(pb::RawBytes { data, .. })) => data.len(),
+        _ => 0,
+    };
+    JOB_BYTES
+        + match kind {
+            Kind::Read(read) => limits::INLINE_BYTES.check(read.size_bytes).unwrap_or(0),
+            Kind::Copy(pb::CopyRequest { transfers, .. })
+            | Kind::PutSignal(pb::PutSignalRequest { transfers, .. }) => {
+                ENTRY_BYTES * transfers.len()
+            }
+            Kind::WaitMany(pb::WaitManyRequest { conditions, .. })
+            | Kind::Test(pb::TestRequest { conditions, .. }) => ENTRY_BYTES * conditions.len(),
+            Kind::Launch(launch) => {
+                let timings = (launch.repeat as usize).min(limits::TIMED_REPEATS.most);
+                let entries = launch.arguments.len() + if launch.timed { timings } else { 0 };
+                ENTRY_BYTES * entries + launch.arguments.iter().map(bytes_of).sum::<usize>()
+            }
+            _ => 0,
+        }
+}
+
+/// Counts a command against its lease. `memory` pays for the command's job and for its result.
+async fn admit(call: &Call, kind: &Kind, has_stream: bool, memory: Arc<Held>) -> Result<Permit> {
+    let bytes = match kind {
+        Kind::Read(read) => limits::INLINE_BYTES.check(read.size_bytes).unwrap_or(0),
+        other => other.encoded_len(),
+    };
+    let calls = match kind {
+        _ if is_non_blocking(kind) => {
+            let patience = call.is_spare.then_some(SPARE_WAIT_TIME);
+            let room = within(patience, call.while_leased(call.lease.wait_for_permit(bytes)));
+            room.await.unwrap_or_else(|| Err(limits::CONNECTION_CALLS.reached()))
+        }
+        Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) => match call.is_spare {
+            true => Err(limits::CONNECTION_CALLS.reached()),
+            false => call.lease.try_wait_permit(bytes),
+        },
+        Kind::Signal(_) | Kind::PutSignal(_) | Kind::Write(_) if !has_stream => {
+            call.lease.try_signal_permit(bytes)
+        }
+        _ => call.lease.try_permit(bytes),
+    };
+    Ok(Permit { _calls: calls?, _memory: memory })
+}
+
 /// Keeps this runtime thread awake briefly, while it serves other calls. If the thread slept, waking
 /// it from the worker's core would take longer than a small copy does.
 async fn busy_poll() -> Infallible {
@@ -97,23 +152,25 @@ async fn busy_poll() -> Infallible {
 /// Runs one command: on the stream that it names, on its team's default one, or by itself.
 pub async fn execute(call: &Call, kind: Kind) -> Result<Output> {
     let may_be_quick = matches!(kind, Kind::Read(_) | Kind::Write(_) | Kind::Fetch(_));
-    tokio::select! {
+    let bytes = job_bytes(&kind);
+    let memory = Arc::new(call.lease.budget.charge(bytes, Priority::Small.for_size(bytes))?);
+    let output = tokio::select! {
         biased;
-        outcome = dispatch(call, kind) => outcome,
+        outcome = dispatch(call, kind, memory.clone()) => outcome?,
         never = busy_poll(), if may_be_quick => match never {},
-    }
+    };
+    Ok(match output {
+        Output::Data(data) => Output::Data(Held::attach(memory, data)),
+        other => other,
+    })
 }
 
-async fn dispatch(call: &Call, kind: Kind) -> Result<Output> {
+async fn dispatch(call: &Call, kind: Kind, memory: Arc<Held>) -> Result<Output> {
     let handle = match stream_of(&kind) {
         0 => team_of(&kind).map(|team| default_stream(call, team)).transpose()?,
         named => Some(named),
     };
     let non_blocking = is_non_blocking(&kind);
-    let bytes = match &kind {
-        Kind::Read(read) => limits::INLINE_BYTES.check(read.size_bytes).unwrap_or(0),
-        other => other.encoded_len(),
-    };
     let Some(handle) = handle else {
         if non_blocking {
             return Err(Error::invalid(
@@ -121,7 +178,7 @@ async fn dispatch(call: &Call, kind: Kind) -> Result<Output> {
                 "needs a stream, or an address in a team's heap",
             ));
         }
-        let permit = call.lease.try_permit(bytes)?;
+        let permit = admit(call, &kind, false, memory).await?;
         let is_signal = matches!(kind, Kind::Signal(_) | Kind::PutSignal(_));
         return match resolve(call, kind, None)? {
             // This is a retry of a request that has already been applied.
@@ -129,10 +186,7 @@ async fn dispatch(call: &Call, kind: Kind) -> Result<Output> {
             command => run_alone(call, command, Some(permit)).await,
         };
     };
-    let permit = match non_blocking {
-        true => call.while_leased(call.lease.wait_for_permit(bytes)).await?,
-        false => call.lease.try_permit(bytes)?,
-    };
+    let permit = admit(call, &kind, true, memory).await?;
     let entry = call.get::<StreamEntry>(handle)?;
     // Making the job starts a new recording of the event, and a refused call must not do that.
     if matches!(kind, Kind::RecordEvent(_)) {
@@ -162,7 +216,7 @@ fn default_stream(call: &Call, team: u64) -> Result<u64> {
 pub fn run_alone(
     call: &Call,
     command: Command,
-    permit: Option<OwnedSemaphorePermit>,
+    permit: Option<Permit>,
 ) -> impl Future<Output = Result<Output>> + Send + use<> {
     // A command with no chip of its own needs a stream, so it will be refused and is not traced.
     let activity = command.default_chip().and_then(|_| command.activity(&call.origin, None, 0));

@@ -10,6 +10,7 @@ use npud_proto::v1 as pb;
 
 use super::fields::required;
 use super::lease::{Call, Ending, Holding, Object};
+use crate::bounds::{Held, Priority};
 use crate::device::{Function, Host};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
@@ -75,17 +76,22 @@ impl Kernels {
             let size = limits::MODULE_BYTES.check(size_bytes)?;
             // The largest module then takes half of a lease's permits.
             let permit = call.lease.try_permit(size / 2)?;
-            let mut binary = Vec::from(data);
-            while binary.len() <= size
-                && let Some(request) = requests.next().await
-            {
-                binary.extend_from_slice(&request?.data);
+            let held = call.lease.budget.charge(size + sidecar_json.len(), Priority::Ordinary)?;
+            let (mut binary, mut sent, mut next) = (Vec::with_capacity(size), 0, Some(data));
+            while let Some(data) = next.take() {
+                sent += data.len();
+                if sent <= size {
+                    binary.extend_from_slice(&data);
+                    drop(data);
+                    next = requests.next().await.transpose()?.map(|request| request.data);
+                }
             }
-            if binary.len() != size {
-                let problem = format!("is {size}, but the chunks held {} bytes", binary.len());
+            if sent != size {
+                let problem = format!("is {size}, but the chunks held {sent} bytes");
                 return Err(Error::invalid("size_bytes", problem));
             }
-            Ok((pb::LoadModuleRequest { device, binary: binary.into(), sidecar_json }, permit))
+            let binary = Held::attach(held, binary);
+            Ok((pb::LoadModuleRequest { device, binary, sidecar_json }, permit))
         };
         let (request, _permit) = call.while_leased(gather).await?;
         let pb::LoadModuleResponse { module, functions } = self.load(call, request).await?;

@@ -20,6 +20,8 @@ pub struct Call {
     pub peer: Arc<Peer>,
     pub lease: Arc<Lease>,
     pub origin: Origin,
+    /// The call has one of the spare places of its connection, and must not keep it for long.
+    pub is_spare: bool,
 }
 
 impl Drop for Call {
@@ -32,7 +34,7 @@ impl Drop for Call {
 impl Call {
     pub(super) fn new(peer: Arc<Peer>, lease: Arc<Lease>, origin: Origin) -> Self {
         lease.calls.lock().0 += 1;
-        Self { peer, origin: Origin { lease: lease.id, ..origin }, lease }
+        Self { peer, origin: Origin { lease: lease.id, ..origin }, lease, is_spare: false }
     }
 
     /// The call's work takes this owner's turns.

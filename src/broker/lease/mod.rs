@@ -1,5 +1,6 @@
 //! Leases, which own the objects that clients make, and the calls that run under them.
 
+mod budgets;
 mod call;
 mod handles;
 mod keepalive;

@@ -11,10 +11,13 @@ use tokio::sync::{Semaphore, SetOnce, mpsc};
 use tokio::time::Instant;
 use tokio_util::sync::CancellationToken;
 
+use super::budgets::Budgets;
 use super::call::Call;
 use super::handles::{Ending, Handles};
 use super::notices::NoticeBoard;
+use super::request_ids::RequestIds;
 use super::state::{Keepalive, Lease, LeaseHolder};
+use crate::bounds::{Budget, Turns};
 use crate::broker::access::{Identity, Peer, Subject};
 use crate::device::{SchedulingGroup, Workers};
 use crate::error::{Because, Error, Reason, Result};
@@ -23,11 +26,15 @@ use crate::logging::Throttle;
 use crate::quota::{Payer, Resource};
 use crate::trace::Origin;
 
+/// Ending more handles than this at once would delay the other clients.
+const QUICK_HANDLES: usize = 1024;
+
 pub struct Leases {
     by_id: DashMap<u64, Arc<Lease>>,
     defaults: Mutex<HashMap<Identity, Arc<Lease>>>,
     pub handles: Arc<Handles>,
     pub notices: Arc<NoticeBoard>,
+    pub budgets: Budgets,
     /// This is cancelled when the daemon stops.
     pub stopping: CancellationToken,
     workers: Workers,
@@ -37,10 +44,18 @@ pub struct Leases {
 impl Leases {
     /// Also starts the task that ends each default lease that has had no call for `idle_time`.
     pub fn start(workers: &Workers, idle_time: Duration, grace_time: Duration) -> Arc<Self> {
-        let (by_id, defaults, notices, stopping) = Default::default();
+        let (by_id, defaults, notices, budgets, stopping) = Default::default();
         let (handles, workers) = (Arc::new(Handles::new()), workers.clone());
-        let leases =
-            Arc::new(Self { by_id, defaults, handles, notices, stopping, workers, grace_time });
+        let leases = Arc::new(Self {
+            by_id,
+            defaults,
+            handles,
+            notices,
+            budgets,
+            stopping,
+            workers,
+            grace_time,
+        });
         let task = leases.clone().end_idle_leases(idle_time);
         tokio::spawn(leases.stopping.clone().run_until_cancelled_owned(task));
         leases
@@ -52,6 +67,11 @@ impl Leases {
 
     pub fn find(&self, id: u64) -> Option<Arc<Lease>> {
         self.by_id.get(&id).map(|lease| lease.clone())
+    }
+
+    /// Returns the budget of a lease, if the lease is the peer's.
+    pub fn budget_of(&self, peer: &Peer, id: u64) -> Option<Arc<Budget>> {
+        self.by_id.get(&id).filter(|it| it.identity == peer.identity).map(|it| it.budget.clone())
     }
 
     pub fn default_lease_of(&self, peer: &Peer) -> Option<u64> {
@@ -98,6 +118,10 @@ impl Leases {
             }
             return Err(limits::LEASES.reached());
         }
+        let budget = match keepalive {
+            Some(_) => self.budgets.new_for(peer),
+            None => self.budgets.default_of(peer),
+        };
         let lease = Arc::new(Lease {
             id: unguessable_id()?,
             identity: peer.identity.clone(),
@@ -111,7 +135,11 @@ impl Leases {
             destroyed: Mutex::default(),
             blocking_commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             posted_commands: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
-            request_ids: Mutex::default(),
+            waits: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
+            spare_signals: Arc::new(Semaphore::new(limits::SPARE_SIGNALS.most)),
+            request_ids: Mutex::new(RequestIds::new(&budget)),
+            budget,
+            turns: Turns::default(),
             events: keepalive.map(|keepalive| keepalive.events.downgrade()),
             resumptions,
             ended: SetOnce::new(),
@@ -139,7 +167,10 @@ impl Leases {
         lease.group.end(cause);
         let owned = lease.owned.lock().take().unwrap_or_default();
         tracing::debug!(user = ?lease.identity.user, handles = owned.len(), %cause, "lease ended");
-        owned.into_iter().for_each(|handle| self.handles.remove(handle, Ending::Abandoned));
+        let is_quick = owned.len() <= QUICK_HANDLES;
+        let end_all =
+            || owned.into_iter().for_each(|it| self.handles.remove(it, Ending::Abandoned));
+        if is_quick { end_all() } else { Turns::blocking(end_all) }
     }
 
     pub fn end_where(&self, applies: &dyn Fn(&Subject) -> bool, cause: &Error) {

@@ -12,6 +12,7 @@ use tokio::time::Instant;
 
 use super::handles::{Ending, Handles};
 use super::request_ids::RequestIds;
+use crate::bounds::{Budget, Turns};
 use crate::broker::access::{Identity, Peer, ProcessKey, Subject};
 use crate::device::SchedulingGroup;
 use crate::error::{Error, Result};
@@ -53,6 +54,13 @@ pub struct Lease {
     /// These limit the unfinished unary commands that block, and those that do not.
     pub(super) blocking_commands: Arc<Semaphore>,
     pub(super) posted_commands: Arc<Semaphore>,
+    /// Waits have permits of their own, so that they cannot keep out the command that ends them.
+    pub(super) waits: Arc<Semaphore>,
+    pub(super) spare_signals: Arc<Semaphore>,
+    /// The host memory that the lease's requests hold.
+    pub budget: Arc<Budget>,
+    /// The lease's `Submit` calls and rings share one turn on the async runtime.
+    pub turns: Turns,
     pub request_ids: Mutex<RequestIds>,
     /// The responses of the `Hold` call that made the lease. A default lease has none.
     pub events: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
@@ -68,13 +76,29 @@ fn permits_for(bytes: usize) -> u32 {
     u32::try_from(1 + bytes / BYTES_PER_PERMIT).unwrap_or(u32::MAX)
 }
 
+fn try_acquire(permits: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphorePermit> {
+    let count = permits_for(bytes);
+    permits.clone().try_acquire_many_owned(count).map_err(|_| {
+        let room = permits.available_permits().min(count as usize - 1);
+        LEASE_CALLS.passed_by(LEASE_CALLS.most - room + count as usize)
+    })
+}
+
 impl Lease {
     /// Counts a blocking call that carries `bytes`, until the permit is dropped.
     pub fn try_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
-        let count = permits_for(bytes);
-        self.blocking_commands.clone().try_acquire_many_owned(count).map_err(|_| {
-            let room = self.blocking_commands.available_permits().min(count as usize - 1);
-            LEASE_CALLS.passed_by(LEASE_CALLS.most - room + count as usize)
+        try_acquire(&self.blocking_commands, bytes)
+    }
+
+    pub fn try_wait_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        try_acquire(&self.waits, bytes)
+    }
+
+    /// The blocking calls may all be queued behind a wait, so a small signal has spare permits.
+    pub fn try_signal_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
+        self.try_permit(bytes).or_else(|error| {
+            let spare = self.spare_signals.clone().try_acquire_owned();
+            spare.ok().filter(|_| bytes < BYTES_PER_PERMIT).ok_or(error)
         })
     }
 

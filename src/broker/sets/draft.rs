@@ -8,8 +8,10 @@ use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 
 use super::Sets;
-use super::manifest::Manifest;
+use super::manifest::{Manifest, TENSOR_BYTES};
 use super::resident::{Contents, ResidentSet};
+use crate::bounds::Priority;
+use crate::bounds::wire::{self, Split};
 use crate::broker::access::Grants;
 use crate::broker::fields::duration;
 use crate::broker::lease::{Call, Ending, Holding, Object, Owner, unknown_handle};
@@ -46,17 +48,23 @@ impl Sets {
         let listing = listing.ok_or_else(|| name.taken("another creator's draft"))??;
         limits::SETS.check(self.names.count())?;
         let _charge = call.peer.charge(Resource::Sets, 1)?;
-        let contents =
-            Contents { listing, buffers: vec![], manifest: Manifest::default(), _charge };
+        let (manifest, memory) = (Manifest::default(), call.lease.budget.nothing());
+        let contents = Contents { listing, buffers: vec![], manifest, memory, _charge };
         call.add_all(&[(handle, Arc::new(Draft(Mutex::new(Some(contents)))))]).map(|()| handle)
     }
 
-    pub fn extend(&self, call: &Call, request: pb::ExtendSetRequest) -> Result<()> {
+    pub fn extend(&self, call: &Call, request: Split<pb::ExtendSetRequest>) -> Result<()> {
+        let Split { head: request, entries: tensors } = request;
         let draft = find(call, request.set)?;
         let mut contents = draft.0.lock();
         // Another call may have committed or discarded the draft just now.
         let Some(contents) = contents.as_mut() else { return find(call, request.set).map(drop) };
         limits::SET_BUFFERS.check(contents.buffers.len() + request.buffers.len())?;
+        limits::SET_TENSORS.check(contents.manifest.tensor_count() + tensors.len())?;
+        let bytes = tensors.encoded_bytes()
+            + tensors.len() * TENSOR_BYTES
+            + request.buffers.len() * size_of::<pb::BufferInfo>();
+        let memory = call.lease.budget.charge(bytes, Priority::Small.for_size(bytes))?;
         let mut buffers = contents.buffers.clone();
         for handle in request.buffers {
             if buffers.iter().any(|buffer| buffer.buffer == handle) {
@@ -77,7 +85,10 @@ impl Sets {
             buffers.push(info??);
         }
         let sizes: Vec<_> = buffers.iter().map(|buffer| buffer.size_bytes).collect();
-        contents.manifest.extend(request.tensors, &sizes).map(|()| contents.buffers = buffers)
+        contents.manifest.extend(tensors.map(|it| wire::decode(wire::TENSOR, it)), &sizes)?;
+        contents.buffers = buffers;
+        contents.memory.merge(memory);
+        Ok(())
     }
 
     pub async fn commit(&self, call: &Call, request: pb::CommitSetRequest) -> Result<()> {
@@ -105,6 +116,8 @@ impl Sets {
             return Err(Reason::EmptySet.because("the draft has no buffer"));
         }
         let buffers: Vec<_> = buffers.iter().map(|info| info.buffer).collect();
+        let bytes = npud_proto::metadata_bytes(&metadata) + metadata.len() * wire::MAP_ENTRY_BYTES;
+        let memory = call.lease.budget.charge(bytes, Priority::Small.for_size(bytes))?;
         // The lease's lock keeps a `Free`, or the lease's end, from happening in between.
         let mut owned = call.lock_handles(handle, &buffers).map_err(|missing| match missing {
             _ if missing == handle => unknown_handle("set", handle),
@@ -129,6 +142,8 @@ impl Sets {
         let mut contents =
             slot.take().ok_or_else(|| Error::internal("a locked draft has changed"))?;
         contents.manifest.finish();
+        contents.memory.merge(memory);
+        contents.memory.give_to_user();
         let (handles, commit_time) = (call.lease.handles.clone(), SystemTime::now());
         let set = Arc::new(ResidentSet {
             handle,

@@ -1,6 +1,7 @@
 //! A resident set's manifest: where each tensor lies, and how to read it.
 
 use std::collections::HashSet;
+use std::hash::{BuildHasher, RandomState};
 
 use npud_proto::dtype_bits;
 use npud_proto::v1 as pb;
@@ -12,32 +13,42 @@ use crate::limits;
 
 const PAGE_BYTES: usize = 1 << 20;
 
+/// The memory of a tensor in a draft, without its encoding.
+pub const TENSOR_BYTES: usize = 96;
+
 #[derive(Default)]
 pub struct Manifest {
-    tensors: Vec<pb::Tensor>,
+    /// The tensors stay encoded, because a decoded tensor can be ten times as large.
+    tensors: Vec<Box<[u8]>>,
     encoded_bytes: usize,
-    /// These are needed only while the set is a draft.
-    names: HashSet<String>,
+    /// A 128-bit hash of each name, with secret keys. These are needed only while the set is a draft.
+    names: HashSet<[u64; 2]>,
+    keys: [RandomState; 2],
 }
 
 impl Manifest {
     /// Adds all of `tensors`, or none. `buffer_sizes` are those of the set's buffers.
-    pub fn extend(&mut self, tensors: Vec<pb::Tensor>, buffer_sizes: &[u64]) -> Result<()> {
+    pub fn extend(
+        &mut self,
+        tensors: impl ExactSizeIterator<Item = Result<pb::Tensor>>,
+        buffer_sizes: &[u64],
+    ) -> Result<()> {
         limits::SET_TENSORS.check(self.tensors.len() + tensors.len())?;
-        let encoded_bytes =
-            self.encoded_bytes + tensors.iter().map(Message::encoded_len).sum::<usize>();
-        limits::MANIFEST_BYTES.check(encoded_bytes)?;
-        let mut names = HashSet::with_capacity(tensors.len());
-        for tensor in &tensors {
-            let is_new = !self.names.contains(&tensor.name) && names.insert(tensor.name.clone());
+        let (mut names, mut encoded) = (HashSet::new(), Vec::new());
+        for tensor in tensors {
+            let tensor = tensor?;
+            let name = self.keys.each_ref().map(|key| key.hash_one(&tensor.name));
+            let is_new = !self.names.contains(&name) && names.insert(name);
             let duplicate = || Error::invalid("name", "is in the set already");
-            check(tensor, buffer_sizes)
+            check(&tensor, buffer_sizes)
                 .and_then(|()| is_new.then_some(()).ok_or_else(duplicate))
                 .map_err(|error| error.during(format_args!("tensor {}", quoted(&tensor.name))))?;
+            encoded.push(tensor.encode_to_vec().into_boxed_slice());
         }
+        let more_bytes: usize = encoded.iter().map(|tensor| tensor.len()).sum();
+        self.encoded_bytes = limits::MANIFEST_BYTES.check(self.encoded_bytes + more_bytes)?;
         self.names.extend(names);
-        self.tensors.extend(tensors);
-        self.encoded_bytes = encoded_bytes;
+        self.tensors.extend(encoded);
         Ok(())
     }
 
@@ -61,11 +72,13 @@ impl Manifest {
             })?;
         let most = if page_size == 0 { usize::MAX } else { page_size as usize };
         let mut bytes = 0;
-        let fits = |tensor: &&pb::Tensor| {
-            bytes += tensor.encoded_len();
+        let fits = |tensor: &&[u8]| {
+            bytes += tensor.len();
             bytes <= PAGE_BYTES
         };
-        let tensors: Vec<_> = rest.iter().take(most).take_while(fits).cloned().collect();
+        let page = rest.iter().map(AsRef::as_ref).take(most).take_while(fits);
+        let tensors = page.map(|tensor| pb::Tensor::decode(tensor).map_err(Error::internal));
+        let tensors = tensors.collect::<Result<Vec<_>>>()?;
         let next_page_token = if tensors.len() < rest.len() {
             (start + tensors.len()).to_string()
         } else {

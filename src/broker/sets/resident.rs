@@ -8,6 +8,7 @@ use npud_proto::v1 as pb;
 use tokio::task::JoinHandle;
 
 use super::manifest::Manifest;
+use crate::bounds::Held;
 use crate::broker::access::{Grants, Peer};
 use crate::broker::lease::{Ending, Handles, Holding, Object};
 use crate::broker::share::{Listing, Name, Share};
@@ -19,6 +20,8 @@ pub struct Contents {
     pub listing: Listing,
     pub buffers: Vec<pb::BufferInfo>,
     pub manifest: Manifest,
+    /// The host memory of the buffers' list, the manifest and the metadata.
+    pub memory: Held,
     pub _charge: Charge,
 }
 

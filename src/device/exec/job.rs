@@ -2,8 +2,9 @@
 
 use std::sync::{Arc, Weak};
 
-use tokio::sync::{OwnedMutexGuard, OwnedSemaphorePermit, oneshot};
+use tokio::sync::{OwnedMutexGuard, oneshot};
 
+use crate::bounds::Permit;
 use crate::device::chip::Chip;
 use crate::device::command::{Command, Condition, Output, Use, WaitEvent};
 use crate::device::memory::{Buffer, Recording, Timestamp};
@@ -44,13 +45,13 @@ pub type DedupGuard = OwnedMutexGuard<Option<Result<()>>>;
 /// What a client's call brings with its command. The daemon's own commands use the default.
 #[derive(Default)]
 pub struct JobPermit {
-    pub permit: Option<OwnedSemaphorePermit>,
+    pub permit: Option<Permit>,
     pub activity: Option<Activity>,
 }
 
 pub enum Reply {
     /// The job is a call of its own. The permit counts it for as long as it is queued.
-    Call(oneshot::Sender<Result<Output>>, Option<OwnedSemaphorePermit>),
+    Call(oneshot::Sender<Result<Output>>, Option<Permit>),
     /// The job is reported as [`Progress`], under this number.
     Numbered(u64),
 }

@@ -10,4 +10,5 @@ mod events;
 mod logging;
 mod order;
 mod pipelining;
+mod transport;
 mod turns;

@@ -51,7 +51,11 @@ fn check_within(tensor: &pb::Tensor) {
 pub fn check(input: &[u8]) -> bool {
     let (mut draw, mut manifest, mut accepted) = (Draw(input), Manifest::default(), Vec::new());
     for batch in draw.list(|it| it.list(tensor)) {
-        if manifest.extend(batch.clone(), &BUFFER_SIZES).inspect_err(check_refusal).is_ok() {
+        if manifest
+            .extend(batch.iter().cloned().map(Ok), &BUFFER_SIZES)
+            .inspect_err(check_refusal)
+            .is_ok()
+        {
             accepted.extend(batch);
         }
     }

@@ -11,7 +11,6 @@ use futures_util::future::{self, BoxFuture};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, mpsc};
 use tokio::time::{Instant, sleep_until, timeout_at};
-use tonic::transport::server::Connected;
 
 use crate::broker::{Broker, Credentials, Peer};
 use crate::descriptors::{self, Descriptors};
@@ -119,20 +118,16 @@ impl Connection {
         self
     }
 
+    pub fn peer(&self) -> Arc<Peer> {
+        self.permit.peer.clone()
+    }
+
     fn open_socket(&mut self, context: &mut Context<'_>) -> io::Result<Pin<&mut dyn Socket>> {
         if self.end.as_mut().is_some_and(|end| end.poll_unpin(context).is_ready()) {
             self.end = Some(future::poll_fn(|_| Poll::Ready(())).boxed());
             return Err(io::ErrorKind::ConnectionAborted.into());
         }
         Ok(self.socket.as_mut())
-    }
-}
-
-impl Connected for Connection {
-    type ConnectInfo = Arc<Peer>;
-
-    fn connect_info(&self) -> Arc<Peer> {
-        self.permit.peer.clone()
     }
 }
 

@@ -7,10 +7,10 @@ use npud_ring::{Doorbell, segment};
 use tokio::net::UnixStream;
 use tokio_util::sync::CancellationToken;
 
-use super::caller::Api;
 use super::connection::ConnectionPermit;
 use crate::error::{Because, Error, Reason};
 use crate::quota::{Payer, Resource};
+use crate::rpc::caller::Api;
 
 /// `permit` counts the connection, until a ring's stream counts for it. It is served even if it is
 /// over its user's quota of connections, as long as it is quick.

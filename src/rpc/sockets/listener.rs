@@ -14,13 +14,13 @@ use tokio::net::{TcpListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio_stream::wrappers::UnboundedReceiverStream;
 
-use super::caller::Api;
 use super::connection::{Accepted, Acceptor, Connection, ConnectionPermit};
 use super::credentials::identify;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
 use super::{remote, shared_memory};
 use crate::logging::Throttle;
+use crate::rpc::caller::Api;
 
 /// Accepting fails at once while no descriptor is free, so the loop pauses this long.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -30,10 +30,6 @@ pub struct Listeners {
     plain: Option<TcpListener>,
     tls: Option<(TcpListener, CurrentTls)>,
 }
-
-pub trait Incoming: Stream<Item = io::Result<Connection>> + Send + 'static {}
-
-impl<T: Stream<Item = io::Result<Connection>> + Send + 'static> Incoming for T {}
 
 impl Listeners {
     pub async fn bind(
@@ -57,32 +53,22 @@ impl Listeners {
         self.tls.as_ref()?.0.local_addr().ok()
     }
 
-    /// The local and the remote connections that use gRPC. Dropping either closes its sockets.
-    pub(super) fn incoming(self, api: Arc<Api>) -> (impl Incoming, impl Incoming) {
+    /// The connections that use gRPC. Dropping the stream closes the listening sockets.
+    pub(in crate::rpc) fn incoming(self, api: Arc<Api>) -> impl Stream<Item = Connection> {
         let Self { unix, plain, tls } = self;
-        let acceptor = Acceptor::new(api.0.clone());
-        let local = connections(|accepted| accept_local(unix, api, accepted));
-        let remote = connections(|accepted| async move {
+        let (accepted, connections) = mpsc::unbounded_channel();
+        UnboundedReceiverStream::new(connections).take_until(async move {
+            let acceptor = Acceptor::new(api.0.clone());
             let plain = plain.map(|it| remote::accept_plain(it, &acceptor, &accepted));
             let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &acceptor, &accepted));
-            tokio::join!(OptionFuture::from(plain), OptionFuture::from(tls));
-            std::future::pending().await
-        });
-        (local, remote)
+            let local = accept_local(unix, api, accepted.clone());
+            tokio::join!(local, OptionFuture::from(plain), OptionFuture::from(tls));
+        })
     }
 }
 
-pub(super) async fn bind_tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
+pub async fn bind_tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
     TcpListener::bind(address).await.with_context(|| format!("could not listen on {address}"))
-}
-
-fn connections<A, F>(accept: A) -> impl Incoming
-where
-    A: FnOnce(Accepted) -> F,
-    F: Future<Output = ()> + Send + 'static,
-{
-    let (accepted, connections) = mpsc::unbounded_channel();
-    UnboundedReceiverStream::new(connections).map(Ok).take_until(accept(accepted))
 }
 
 async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {

@@ -1,0 +1,15 @@
+//! Listens, accepts connections, and identifies their peers.
+
+mod connection;
+mod credentials;
+mod listener;
+mod remote;
+mod shared_memory;
+mod socket_file;
+mod tls;
+
+pub(super) use connection::Connection;
+pub use listener::Listeners;
+pub(super) use listener::bind_tcp;
+pub(super) use remote::accept;
+pub use tls::Tls;
