@@ -70,6 +70,7 @@ impl Object for BufferEntry {
             self.buffer.mark_lost(cause.clone());
         }
         self.sharing.get().inspect(|sharing| sharing.on_handle_end(ending));
+        self.buffer.end();
     }
 }
 

@@ -20,13 +20,24 @@ pub struct Writers {
 }
 
 /// A holder through which the buffer can still be written: a handle, an attachment or a transfer.
-pub struct Writer(Arc<Buffer>);
+pub struct Writer {
+    buffer: Arc<Buffer>,
+    has_ended: AtomicBool,
+}
 
 impl Writer {
     pub fn new(buffer: Arc<Buffer>) -> Self {
         buffer.writers.holders.fetch_add(1, Ordering::Relaxed);
         buffer.add_writer();
-        Self(buffer)
+        Self { buffer, has_ended: false.into() }
+    }
+
+    /// Stops counting as a writer. Dropping the value does this too.
+    pub fn end(&self) {
+        if !self.has_ended.swap(true, Ordering::Relaxed) {
+            self.buffer.writers.holders.fetch_sub(1, Ordering::Relaxed);
+            self.buffer.remove_writer();
+        }
     }
 }
 
@@ -34,14 +45,13 @@ impl Deref for Writer {
     type Target = Arc<Buffer>;
 
     fn deref(&self) -> &Arc<Buffer> {
-        &self.0
+        &self.buffer
     }
 }
 
 impl Drop for Writer {
     fn drop(&mut self) {
-        self.0.writers.holders.fetch_sub(1, Ordering::Relaxed);
-        self.0.remove_writer();
+        self.end();
     }
 }
 

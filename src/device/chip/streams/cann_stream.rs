@@ -14,6 +14,8 @@ pub struct CannStream {
     /// Whether work may be queued behind unfinished work. That needs a stream that stops at its
     /// first fault, and that can record markers.
     pub pipelined: bool,
+    /// A stream with unfinished work never returns to the pool, where another lease would get it.
+    pub has_work: bool,
     spare_events: Vec<(EventKind, Event)>,
     /// How many more events the stream may take, counting the spare ones.
     pub events_left: usize,
@@ -34,6 +36,7 @@ impl CannStream {
         Ok(Self {
             config,
             pipelined: marker.is_some(),
+            has_work: false,
             spare_events: Vec::from_iter(marker),
             events_left,
             stream,

@@ -17,7 +17,7 @@ use crate::error::Result;
 pub type Slot = Arc<dyn Send + Sync>;
 
 /// A stream that is in use. Dropping it is quick on any thread. If it may have unfinished work,
-/// call [`discard`](Self::discard) instead.
+/// call [`discard`](Self::discard) instead, which also keeps that work's memory.
 pub struct PooledStream {
     stream: Option<CannStream>,
     pub chip: Arc<OpenChip>,
@@ -108,6 +108,7 @@ impl Drop for PooledStream {
         let Some(stream) = self.stream.take() else { return };
         let mut idle = self.chip.resources.idle_streams.lock();
         if stream.config == StreamConfig::default()
+            && !stream.has_work
             && self.group == *self.chip.selected_group.lock()
             && idle.len() < MOST_IDLE_STREAMS
         {

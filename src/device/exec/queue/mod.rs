@@ -178,7 +178,7 @@ impl DeviceQueue {
         let spare_events = self.cann.events_left > 1;
         match self.segments.back_mut() {
             None => {
-                self.head_since = Instant::now();
+                (self.head_since, self.cann.has_work) = (Instant::now(), true);
                 self.segments.push_back(Segment::default());
             }
             Some(Segment { marker: Some(_), .. }) => self.segments.push_back(Segment::default()),
@@ -358,7 +358,7 @@ impl DeviceQueue {
         self.copying_bytes -= oldest.copied_bytes;
         (self.tasks, self.head_since) = (self.tasks - oldest.tasks, Instant::now());
         if self.is_idle() {
-            self.ring = StagingRing::default();
+            (self.ring, self.cann.has_work) = (StagingRing::default(), false);
         } else {
             self.ring.release_through(oldest.staging_position);
         }
