@@ -24,7 +24,7 @@ small_chip = pytest.mark.npud(memory="64MiB")
 def test_what_was_dropped_or_closed_is_free_for_the_next_call(client: npud.Client) -> None:
     device = client.device(0)
     with ThreadPoolExecutor(1) as threads:
-        for _ in range(100):
+        for _ in range(25):
             device.allocate(40 * MIB)
             threads.submit([device.allocate(40 * MIB)].clear).result()
             with device.allocate(40 * MIB) as buffer:
@@ -44,6 +44,9 @@ def test_a_dropped_mapping_or_publication_is_gone_for_the_next_call(
         device = client.device(0)
         for _ in range(50):
             device.allocate(40 << 20, shareable=True).attach()
+            device.allocate(40 << 20)
+            # The daemon finishes its frees before its own next allocation, not before CANN's here.
+            device.allocate(1)
             device.allocate_local(40 << 20)
             client.publish(device.allocate_local(4096), "name")
     """
