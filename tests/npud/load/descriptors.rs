@@ -9,7 +9,7 @@ use tokio::process::{Child, Command};
 use crate::support::*;
 
 fn sleeper() -> (Child, Importer) {
-    let child = Command::new("sleep").arg("120").kill_on_drop(true).spawn().unwrap();
+    let child = Command::new("sleep").arg("600").kill_on_drop(true).spawn().unwrap();
     let bare_tgid = child.id().unwrap();
     (child, Importer::Process { bare_tgid })
 }
