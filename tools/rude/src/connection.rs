@@ -146,15 +146,12 @@ impl Call {
         self
     }
 
-    /// Waits until flow control admits all that was queued. Returns false if the call ends first.
-    pub async fn is_admitted(&mut self) -> bool {
+    /// Waits until nearly all that was queued has been sent, or the call has ended.
+    pub async fn until_sent(&mut self) {
         self.body.reserve_capacity(1);
-        while self.body.capacity() == 0 {
-            if !matches!(poll_fn(|it| self.body.poll_capacity(it)).await, Some(Ok(_))) {
-                return false;
-            }
-        }
-        true
+        while self.body.capacity() == 0
+            && let Some(Ok(_)) = poll_fn(|context| self.body.poll_capacity(context)).await
+        {}
     }
 
     pub fn cancel(mut self) {

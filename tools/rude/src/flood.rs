@@ -61,7 +61,7 @@ async fn fill_and_copy(lease: &Lease, size: u64) -> Result<[Bytes; 2]> {
     Ok([encode(&fill), encode(&pb::CopyRequest { transfers, ..Default::default() })])
 }
 
-/// Keeps `depth` calls open for a time, and at least until one succeeds. Then it cancels the rest.
+/// Keeps `depth` calls open for a time, and until some have succeeded. Then it cancels the rest.
 async fn wave(
     script: &Script,
     what: &'static str,
@@ -70,13 +70,14 @@ async fn wave(
 ) -> Result<()> {
     let mut calls =
         stream::iter(0..).map(|index| call(index)).buffer_unordered(script.count(depth));
-    let (end, mut has_succeeded) = (Instant::now() + script.period(WAVE_TIME), false);
-    while (!has_succeeded || Instant::now() < end)
+    let end = Instant::now() + script.period(WAVE_TIME);
+    let mut missing = (script.count(depth) / 25).max(3);
+    while (missing > 0 || Instant::now() < end)
         && let Some(outcome) = calls.next().await
     {
         let succeeded = unless_over_limit(outcome).context(what)?.is_some();
         script.note(if succeeded { what } else { "calls refused" }, 1);
-        has_succeeded |= succeeded;
+        missing = missing.saturating_sub(succeeded.into());
     }
     Ok(())
 }

@@ -5,6 +5,8 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use bytes::Bytes;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use npud_proto::{MAX_INLINE_BYTES, v1 as pb};
 use tokio::time::{sleep, timeout};
 
@@ -43,16 +45,14 @@ async fn stall_uploads(script: &Script) -> Result<()> {
     let first = encode(&pb::UploadRequest { dst, size_bytes, data: data.slice(..4096) });
     let second = encode(&pb::UploadRequest { data, ..Default::default() });
     let request = [first, second].concat().into();
-    let calls = pile_up(script, "stalled uploads", &lease, "MemoryService/Upload", request, false);
-    calls.await?.into_iter().for_each(Call::cancel);
+    pile_up(script, "stalled uploads", &lease, "MemoryService/Upload", request, false).await?;
     lease.check_survival().await
 }
 
 async fn stall_messages(script: &Script) -> Result<()> {
     let (lease, dst, data) = prepare(script, MAX_INLINE_BYTES as u64).await?;
     let request = encode(&pb::WriteRequest { dst, data, stream: 0 });
-    let calls = pile_up(script, "partial messages", &lease, WRITE, request, false);
-    calls.await?.into_iter().for_each(Call::cancel);
+    pile_up(script, "partial messages", &lease, WRITE, request, false).await?;
     lease.check_survival().await
 }
 
@@ -83,8 +83,8 @@ async fn block(script: &Script, lease: &Lease, stream: u64) -> Result<Call> {
     lease.send(LAUNCH, &encode(&launch))
 }
 
-/// Sends `request` again and again, and returns the open calls. Each request lacks its last byte,
-/// unless `is_whole` is set.
+/// Sends `request` again and again. Each request lacks its last byte, unless `is_whole` is set.
+/// Dropping the result cancels the calls that are still open.
 async fn pile_up(
     script: &Script,
     what: &'static str,
@@ -92,29 +92,27 @@ async fn pile_up(
     method: &str,
     mut request: Bytes,
     is_whole: bool,
-) -> Result<Vec<Call>> {
+) -> Result<impl Sized + use<>> {
     let last_byte = request.split_off(request.len() - 1);
-    let (mut calls, mut refusals) = (Vec::new(), 0);
-    while calls.len() < script.count(REQUESTS) && refusals < REFUSALS {
+    let (mut open, mut sent, mut refusals) = (FuturesUnordered::new(), 0, 0);
+    let mut is_done = false;
+    while !is_done {
         let mut call = lease.start(method)?;
         call.send(request.clone());
-        match timeout(PATIENCE, call.is_admitted()).await {
-            Ok(true) => {
-                script.note(what, 1);
-                calls.push(if is_whole { call.finish(last_byte.clone()) } else { call });
-            }
-            Ok(false) => {
-                unless_over_limit(call.headers().await).context(what)?;
-                script.note("calls refused", 1);
-                refusals += 1;
-            }
-            Err(_) => {
-                script.note("calls held back", 1);
-                calls.push(call);
-                break;
-            }
+        let is_held_back = timeout(PATIENCE, call.until_sent()).await.is_err();
+        let mut call = if is_whole { call.finish(last_byte.clone()) } else { call };
+        open.push(async move { call.headers().await });
+        sent += 1;
+        is_done = is_held_back || sent == script.count(REQUESTS) || refusals >= REFUSALS;
+        if is_done {
+            sleep(script.period(STALL_TIME)).await;
+        }
+        // A whole request fits in its window, so a refusal may come after it has been sent.
+        while let Some(Some(reply)) = open.next().now_or_never() {
+            refusals += usize::from(unless_over_limit(reply).context(what)?.is_none());
         }
     }
-    sleep(script.period(STALL_TIME)).await;
-    Ok(calls)
+    script.note(what, sent - refusals);
+    script.note("calls refused", refusals);
+    Ok(open)
 }
