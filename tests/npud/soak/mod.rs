@@ -1,11 +1,13 @@
 //! Many client processes on all transports, killed and stopped at random, under device faults.
+//! A second part runs rude clients beside polite ones.
 //!
-//! `NPUD_TEST_SOAK` is the length of the long form, such as `15m`.
+//! `NPUD_TEST_SOAK` is the length of each long form, such as `15m`.
 
 mod activities;
 mod client;
 mod crowd;
 mod footprint;
+mod rudeness;
 mod trouble;
 
 use std::collections::BTreeMap;
@@ -14,6 +16,7 @@ use std::time::{Duration, Instant};
 use self::activities::ACTIVITIES;
 use self::crowd::Crowd;
 use self::footprint::Footprint;
+use self::rudeness::Phase;
 use self::trouble::Trouble;
 use crate::support::*;
 
@@ -37,14 +40,31 @@ async fn a_few_seconds_of_kills_stops_and_faults_harm_nothing() {
 #[tokio::test]
 #[ignore = "it takes 15 minutes"]
 async fn a_long_soak_stays_right_and_flat() {
-    let length = setting::<humantime::Duration>("NPUD_TEST_SOAK");
-    let (counts, samples) = soak(length.map_or(Duration::from_secs(15 * 60), Into::into)).await;
+    let (counts, samples) = soak(long_length()).await;
     // Some errors are tolerated, so what always fails must be found here.
     let activities = ACTIVITIES.iter().map(|activity| format!("did {}", activity.name));
     for what in activities.chain(["faults hit".to_owned(), "resets".to_owned()]) {
         assert!(counts.get(&what).is_some_and(|&count| count > 0), "none of: {what}");
     }
     footprint::assert_flat(&samples, PARTS);
+}
+
+#[tokio::test]
+async fn rude_clients_harm_no_polite_one() {
+    // In this phase, the clients that send the most do not use TLS, which is slow in a debug build.
+    rudeness::soak(&[Phase::one_of_each(2)], Duration::ZERO).await;
+}
+
+#[tokio::test]
+#[ignore = "it takes 15 minutes"]
+async fn a_long_soak_with_rude_clients_harms_no_polite_one() {
+    let [first, second, third] = [0, 1, 2].map(Phase::one_of_each);
+    rudeness::soak(&[Phase::all_at_once(), first, second, third], long_length()).await;
+}
+
+fn long_length() -> Duration {
+    setting::<humantime::Duration>("NPUD_TEST_SOAK")
+        .map_or(Duration::from_secs(15 * 60), Into::into)
 }
 
 /// Gives how often each thing happened, and the daemon's footprint at each tick.

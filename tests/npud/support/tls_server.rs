@@ -124,8 +124,8 @@ impl TlsServer {
         Client::connect_tls(self.daemon.address("listen"), &self.tls(name)).await.unwrap()
     }
 
-    /// Connects for the generated gRPC clients.
-    pub async fn channel(&self, name: &str) -> Channel {
+    /// The TLS settings of a client that does not use the client library.
+    pub fn rustls_config(&self, name: &str) -> Arc<ClientConfig> {
         self.authority.issue(name, name, 2100);
         let file = |kind| self.authority.path(&format!("{name}.{kind}"));
         let mut roots = RootCertStore::empty();
@@ -139,7 +139,13 @@ impl TlsServer {
             .with_client_auth_cert(chain, PemObject::from_pem_file(file("key")).unwrap())
             .unwrap();
         config.alpn_protocols = vec![b"h2".to_vec()];
-        let (tls, address) = (TlsConnector::from(Arc::new(config)), self.daemon.address("listen"));
+        config.into()
+    }
+
+    /// Connects for the generated gRPC clients.
+    pub async fn channel(&self, name: &str) -> Channel {
+        let tls = TlsConnector::from(self.rustls_config(name));
+        let address = self.daemon.address("listen");
         let connect = tower::service_fn(move |_| {
             let tls = tls.clone();
             async move {
