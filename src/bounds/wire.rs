@@ -118,7 +118,10 @@ impl Tally {
         while !rest.is_empty() && self.fields <= most_fields {
             self.fields += 1;
             let (number, contents) = next_field(&mut rest)?;
-            let Some(&(_, field)) = shape.iter().find(|(it, _)| *it == number) else { continue };
+            let Some(&(_, field)) = shape.iter().find(|(it, _)| *it == number) else {
+                self.fields += skip_entries(&mut rest, number, most_fields);
+                continue;
+            };
             let (count, bytes, limit) = match (field, contents) {
                 (Nested(shape), Some(contents)) => {
                     self.add(shape, contents, most_fields)?;
