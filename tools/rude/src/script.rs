@@ -10,7 +10,7 @@ use crate::Counts;
 use crate::connection::Address;
 
 /// Only a round that hangs takes this long.
-const ROUND_TIMEOUT: Duration = Duration::from_secs(300);
+pub const ROUND_TIMEOUT: Duration = Duration::from_secs(300);
 const ROUNDS: &str = "rounds";
 
 #[derive(Clone)]

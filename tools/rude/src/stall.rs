@@ -12,7 +12,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::connection::{Call, encode, unless_over_limit};
 use crate::lease::{COPY, LAUNCH, Lease, WAIT, WRITE, at};
-use crate::script::Script;
+use crate::script::{ROUND_TIMEOUT, Script};
 
 /// With 2 MiB in each request, this is several times what a lease may hold.
 const REQUESTS: usize = 1000;
@@ -78,8 +78,16 @@ async fn block(script: &Script, lease: &Lease, stream: u64) -> Result<Call> {
     let mut functions = lease.load(module).await?.functions.into_iter();
     let function = functions.find(|it| it.name == name).context("no hanging function")?.function;
     let arguments = vec![pb::Argument { value: Some(pb::argument::Value::U64(0)) }];
-    let launch =
-        pb::LaunchRequest { function, block_dim: 1, arguments, stream, ..Default::default() };
+    // On a busy machine, the daemon's default timeout could end the kernel during the act.
+    let timeout = Some(ROUND_TIMEOUT.try_into()?);
+    let launch = pb::LaunchRequest {
+        function,
+        block_dim: 1,
+        arguments,
+        timeout,
+        stream,
+        ..Default::default()
+    };
     lease.send(LAUNCH, &encode(&launch))
 }
 
