@@ -75,7 +75,7 @@ pub const LEASE_POOLED_COPIES: Limit = limit(4, "copies with no stream of one le
 pub const CHIP_POOLED_COPIES: Limit = limit(16, "copies with no stream on one chip");
 
 pub const CONDITIONS: Limit = limit(4096, "conditions in one wait or test");
-pub const LEASE_CONDITIONS: Limit = limit(65_536, "conditions that one lease is waiting for");
+pub const LEASE_CONDITIONS: Limit = limit(262_144, "conditions that one lease is waiting for");
 pub const REQUEST_ID_BYTES: Limit = limit(128, "bytes in a request id");
 pub const TEAM_PES: Limit = limit(1024, "PEs in one team");
 pub const HEAP_BLOCKS: Limit = limit(65_536, "blocks in one symmetric heap");

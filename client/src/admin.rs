@@ -5,6 +5,7 @@ use std::time::Duration;
 use npud_proto::v1 as pb;
 
 use crate::command::encode_duration;
+use crate::connection::calls::rpc;
 use crate::connection::room::Class;
 use crate::{Client, Device, Finding, Holder, Result};
 
@@ -14,9 +15,9 @@ const LISTING_BYTES: usize = 64 << 20;
 impl Client {
     /// Lists the holders of device memory, the largest first. Only an admin sees other users.
     pub async fn holders(&self) -> Result<Vec<Holder>> {
-        let mut service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
+        let service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
         Ok(self
-            .call(Class::Control, service.list_holders(pb::ListHoldersRequest {}))
+            .call(Class::Control, rpc!(service, list_holders(pb::ListHoldersRequest {})))
             .await?
             .holders)
     }
@@ -24,19 +25,22 @@ impl Client {
     /// Aborts a lease's work and frees its memory. Only an admin may end another user's lease.
     pub async fn end_lease(&self, lease: u64) -> Result<()> {
         let request = pb::EndLeaseRequest { lease };
-        self.call(Class::Control, self.admin_service().end_lease(request)).await.map(drop)
+        self.call(Class::Control, rpc!(self.admin_service(), end_lease(request))).await.map(drop)
     }
 
     /// Makes the daemon check its libraries, device files, namespaces and limits. Admins only.
     pub async fn diagnose(&self) -> Result<Vec<Finding>> {
         let request = pb::DiagnoseRequest {};
-        Ok(self.call(Class::Control, self.admin_service().diagnose(request)).await?.findings)
+        Ok(self.call(Class::Control, rpc!(self.admin_service(), diagnose(request))).await?.findings)
     }
 
     /// The daemon's metrics, in Prometheus's text format. Admins only.
     pub async fn metrics(&self) -> Result<String> {
-        let mut service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
-        Ok(self.call(Class::Control, service.get_metrics(pb::GetMetricsRequest {})).await?.text)
+        let service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
+        Ok(self
+            .call(Class::Control, rpc!(service, get_metrics(pb::GetMetricsRequest {})))
+            .await?
+            .text)
     }
 }
 
@@ -46,13 +50,16 @@ impl Device {
     /// unless the chip closes in time. The chip stays drained in both cases.
     pub async fn drain(&self, wait: Option<Duration>) -> Result<()> {
         let request = pb::DrainRequest { device: Some(self.id()), wait: encode_duration(wait) };
-        self.client.call(Class::Wait, self.client.admin_service().drain(request)).await.map(drop)
+        self.client
+            .call(Class::Wait, rpc!(self.client.admin_service(), drain(request)))
+            .await
+            .map(drop)
     }
 
     pub async fn undrain(&self) -> Result<()> {
         let request = pb::UndrainRequest { device: Some(self.id()) };
         self.client
-            .call(Class::Control, self.client.admin_service().undrain(request))
+            .call(Class::Control, rpc!(self.client.admin_service(), undrain(request)))
             .await
             .map(drop)
     }
@@ -61,6 +68,9 @@ impl Device {
     /// while the chip has any objects, unless `force` is set to destroy them.
     pub async fn reset(&self, force: bool) -> Result<()> {
         let request = pb::ResetRequest { device: Some(self.id()), force };
-        self.client.call(Class::Wait, self.client.admin_service().reset(request)).await.map(drop)
+        self.client
+            .call(Class::Wait, rpc!(self.client.admin_service(), reset(request)))
+            .await
+            .map(drop)
     }
 }

@@ -2,6 +2,7 @@
 
 use npud_proto::v1 as pb;
 
+use crate::connection::calls::rpc;
 use crate::connection::room::Class;
 use crate::{
     Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, MemoryKind, Reason, Result,
@@ -20,7 +21,10 @@ impl Client {
     /// All the chips that the daemon serves.
     pub async fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let request = pb::ListDevicesRequest {};
-        Ok(self.call(Class::Control, self.device_service().list_devices(request)).await?.devices)
+        Ok(self
+            .call(Class::Control, rpc!(self.device_service(), list_devices(request)))
+            .await?
+            .devices)
     }
 
     /// A chip by its physical id, which means the same to every process.
@@ -87,7 +91,7 @@ impl Device {
         let request = pb::GetMemoryInfoRequest { device: Some(self.id), kind: kind.into() };
         let response = self
             .client
-            .call(Class::Control, self.client.device_service().get_memory_info(request))
+            .call(Class::Control, rpc!(self.client.device_service(), get_memory_info(request)))
             .await?;
         Ok(response.memory.unwrap_or_default())
     }
@@ -97,7 +101,7 @@ impl Device {
         let request = pb::ListGroupsRequest { device: Some(self.id) };
         Ok(self
             .client
-            .call(Class::Control, self.client.device_service().list_groups(request))
+            .call(Class::Control, rpc!(self.client.device_service(), list_groups(request)))
             .await?
             .groups)
     }
@@ -106,7 +110,7 @@ impl Device {
     pub async fn select_compute_group(&self, group: u32) -> Result<()> {
         let request = pb::SelectGroupRequest { device: Some(self.id), group: Some(group) };
         self.client
-            .call(Class::Control, self.client.device_service().select_group(request))
+            .call(Class::Control, rpc!(self.client.device_service(), select_group(request)))
             .await
             .map(drop)
     }

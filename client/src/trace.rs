@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures_util::{Stream, StreamExt};
 
+use crate::connection::calls::rpc;
 use crate::connection::handle::{Handle, Kind};
 use crate::connection::room::Class;
 use crate::{Client, ProfilerOptions, Result, TraceBatch, TraceFilter};
@@ -20,7 +21,8 @@ impl Client {
         &self,
         filter: TraceFilter,
     ) -> Result<impl Stream<Item = Result<TraceBatch>> + Send + Unpin + use<>> {
-        let mut batches = self.call(Class::Control, self.trace_service().subscribe(filter)).await?;
+        let mut batches =
+            self.call(Class::Control, rpc!(self.trace_service(), subscribe(filter))).await?;
         batches.message().await?;
         let lease = self.clone();
         Ok(batches.map(move |batch| {

@@ -14,11 +14,12 @@ use crate::limits::{self, Limit};
 
 /// Each budget has a reserve above its limit. It is one part in this many of the limit.
 const RESERVE_DIVISOR: usize = 8;
-/// A lease that holds no more than this may use the whole reserve of its user and of the daemon.
-const LIGHT_LEASE_BYTES: usize = 256 << 10;
+/// A lease that holds no more than these bytes may use this many eighths of its user's reserve and
+/// of the daemon's. The second size has room for the largest request.
+const LIGHT_LEASES: [(usize, usize); 2] = [(256 << 10, 7), (6 << 20, 5)];
 const SMALL_BYTES: usize = 4 << 10;
 
-/// How much of the reserve a charge may use. The value is a number of quarters.
+/// How much of the reserve a charge may use. The value is a number of eighths.
 #[derive(Clone, Copy, PartialEq)]
 pub enum Priority {
     Ordinary = 0,
@@ -26,6 +27,8 @@ pub enum Priority {
     Small = 1,
     /// A call that releases something, or that an admin needs to find what must be released.
     Urgent = 2,
+    /// An admin's urgent call.
+    Admin = 8,
 }
 
 impl Priority {
@@ -94,10 +97,11 @@ impl Held {
     }
 
     pub fn grow(&mut self, bytes: usize, priority: Priority) -> Result<()> {
-        let is_light = self.budget.used().saturating_add(bytes) <= LIGHT_LEASE_BYTES;
-        let quarters = if is_light { 4 } else { priority as usize };
+        let held = self.budget.used().saturating_add(bytes);
+        let light = LIGHT_LEASES.iter().find(|(most, _)| held <= *most).map_or(0, |it| it.1);
+        let eighths = light.max(priority as usize);
         for (index, Budget { used, limit, .. }) in self.budget.levels().enumerate() {
-            let most = limit.most + limit.most / RESERVE_DIVISOR / 4 * quarters;
+            let most = limit.most + limit.most / RESERVE_DIVISOR / 8 * eighths;
             let add = |used: usize| used.checked_add(bytes).filter(|&sum| sum <= most);
             if let Err(used) = used.fetch_update(Relaxed, Relaxed, add) {
                 self.budget.refund(bytes, index);
@@ -171,7 +175,7 @@ pub struct Permit {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::limits::{LEASE_MEMORY, USER_MEMORY};
+    use crate::limits::{LEASE_MEMORY, MESSAGE_BYTES, USER_MEMORY};
 
     fn fill(lease: &Arc<Budget>, priority: Priority) -> Held {
         let mut held = lease.nothing();
@@ -187,8 +191,8 @@ mod tests {
         let lease = daemon.child(USER_MEMORY).child(LEASE_MEMORY);
         let held =
             [Priority::Ordinary, Priority::Small, Priority::Urgent].map(|it| fill(&lease, it));
-        let quarter = LEASE_MEMORY.most / RESERVE_DIVISOR / 4;
-        assert_eq!(held.each_ref().map(Held::bytes), [LEASE_MEMORY.most, quarter, quarter]);
+        let eighth = LEASE_MEMORY.most / RESERVE_DIVISOR / 8;
+        assert_eq!(held.each_ref().map(Held::bytes), [LEASE_MEMORY.most, eighth, eighth]);
         drop(held);
         assert_eq!((lease.used(), daemon.used()), (0, 0));
     }
@@ -200,12 +204,19 @@ mod tests {
         let leases = users.iter().flat_map(|user| [(); 8].map(|()| user.child(LEASE_MEMORY)));
         let held: Vec<_> = leases.map(|lease| fill(&lease, Priority::Urgent)).collect();
         assert_eq!(held.iter().map(Held::bytes).sum::<usize>(), daemon.used());
-        for user in &users {
-            assert_eq!(
-                fill(&user.child(LEASE_MEMORY), Priority::Ordinary).bytes,
-                LIGHT_LEASE_BYTES
-            );
-        }
+        let filled = |user: &Arc<Budget>, priority| fill(&user.child(LEASE_MEMORY), priority);
+        assert!(users.iter().all(|user| filled(user, Priority::Ordinary).bytes == 6 << 20));
+    }
+
+    #[test]
+    fn an_admin_has_room_when_all_others_are_refused() {
+        let daemon = Budget::of_daemon();
+        let users = [(); 3].map(|()| daemon.child(USER_MEMORY));
+        let leases = users.iter().flat_map(|user| [(); 600].map(|()| user.child(LEASE_MEMORY)));
+        let _held: Vec<_> = leases.map(|lease| fill(&lease, Priority::Urgent)).collect();
+        let lease = daemon.child(USER_MEMORY).child(LEASE_MEMORY);
+        assert!(lease.charge(1, Priority::Urgent).is_err());
+        assert!(lease.charge(MESSAGE_BYTES.most, Priority::Admin).is_ok());
     }
 
     #[test]

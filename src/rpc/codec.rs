@@ -62,7 +62,7 @@ pub fn encoded(messages: Messages) -> impl Stream<Item = Result<Bytes>> {
 pub trait Output {
     const IS_STREAM: bool = false;
 
-    fn encode(self, budget: &Arc<Budget>, priority: Priority) -> Result<Body>;
+    fn encode(self, budget: &Arc<Budget>, priority: Option<Priority>) -> Result<Body>;
 }
 
 fn append(message: &impl Message, length: usize, output: &mut Vec<u8>) {
@@ -72,10 +72,13 @@ fn append(message: &impl Message, length: usize, output: &mut Vec<u8>) {
 }
 
 impl<M: Message> Output for M {
-    fn encode(self, budget: &Arc<Budget>, priority: Priority) -> Result<Body> {
+    fn encode(self, budget: &Arc<Budget>, priority: Option<Priority>) -> Result<Body> {
         let (length, mut output) = (self.encoded_len(), Vec::new());
-        let priority = if priority == Priority::Urgent { priority } else { Priority::Ordinary };
-        let held = (length > SMALL_REPLY_BYTES).then(|| budget.charge(length, priority));
+        let held = (length > SMALL_REPLY_BYTES).then(|| match priority {
+            None => Ok(budget.force(length)),
+            Some(Priority::Small) => budget.charge(length, Priority::Ordinary),
+            Some(priority) => budget.charge(length, priority),
+        });
         let held = held.transpose()?;
         append(&self, length, &mut output);
         Ok(Body::One(Held::attach(held, output).chain(Bytes::new())))
@@ -98,7 +101,7 @@ impl Chunk {
 }
 
 impl Output for Chunk {
-    fn encode(self, _: &Arc<Budget>, _: Priority) -> Result<Body> {
+    fn encode(self, _: &Arc<Budget>, _: Option<Priority>) -> Result<Body> {
         Ok(Body::One(self.into_data()))
     }
 }
@@ -108,7 +111,7 @@ pub struct Responses(BoxStream<'static, Result<Data>>);
 impl Output for Responses {
     const IS_STREAM: bool = true;
 
-    fn encode(self, _: &Arc<Budget>, _: Priority) -> Result<Body> {
+    fn encode(self, _: &Arc<Budget>, _: Option<Priority>) -> Result<Body> {
         Ok(Body::Many(self.0.map_err(Status::from).boxed()))
     }
 }

@@ -17,7 +17,7 @@ use tower::ServiceExt;
 use super::caller::{Api, Caller, number_in};
 use super::http2::{Body, Incoming, Messages, Shared, Terms, prefix};
 use crate::bounds::{Budget, Priority, wire};
-use crate::error::{Error, Result};
+use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
 use crate::metrics::Method;
 
@@ -45,6 +45,21 @@ const URGENT: [&str; 21] = [
     "UnloadModule",
     "Withdraw",
 ];
+/// These calls can wait for other calls. The broker itself refuses a wait for a word or an event.
+const MAY_WAIT: [&str; 10] = [
+    "AllocateSymmetric",
+    "Barrier",
+    "CreateSet",
+    "Drain",
+    "EvictSet",
+    "FreeSymmetric",
+    "JoinTeam",
+    "Lookup",
+    "LookupSet",
+    "Withdraw",
+];
+/// These calls have made something by the time they reply, and the size of the request bounds the reply.
+const ALWAYS_REPLIES: [&str; 3] = ["CommitSet", "LoadModule", "UploadModule"];
 /// The charge of its call covers what a request of up to this size decodes to.
 const TINY_REQUEST_BYTES: usize = 64;
 /// The buffers of a call that tonic serves, and the few replies that it makes ahead.
@@ -53,8 +68,8 @@ const STANDARD_CALL_BYTES: usize = 128 << 10;
 /// Takes the message of a unary request, or else the messages of a stream.
 pub type Handler =
     for<'a> fn(Caller<'a>, Bytes, Messages, Payer<'a>) -> BoxFuture<'a, Result<Body>>;
-/// The budget that pays for a reply, and the priority of its call.
-pub type Payer<'a> = (&'a Arc<Budget>, Priority);
+/// The budget that pays for a reply, and the priority of its call. With none, it is never refused.
+pub type Payer<'a> = (&'a Arc<Budget>, Option<Priority>);
 
 /// One of npud's own RPCs.
 pub struct Route {
@@ -66,6 +81,8 @@ pub struct Route {
     takes_stream: bool,
     /// The client decides how long the call lasts.
     pub stays_open: bool,
+    pub may_wait: bool,
+    always_replies: bool,
     shape: wire::Shape,
     terms: Terms,
 }
@@ -81,6 +98,8 @@ impl Route {
             handler,
             takes_stream: streams.0,
             stays_open: streams.0 || streams.1,
+            may_wait: MAY_WAIT.contains(&&*name),
+            always_replies: ALWAYS_REPLIES.contains(&&*name),
             shape: wire::shape_of(&name),
             terms: Terms { priority, size: limits::MESSAGE_BYTES, may_split: name == "Upload" },
             names: (name, snake_name),
@@ -153,13 +172,20 @@ impl Routes {
             refusal.metadata_mut().insert("grpc-accept-encoding", identity);
             return Err(refusal);
         }
-        let message = match route.takes_stream {
+        // A caller whom the daemon refuses gets no memory for a message.
+        let is_accepted = incoming.connection.peer.is_accepted();
+        let message = match route.takes_stream || !is_accepted {
             true => Bytes::new(),
             false => incoming.messages.only().await.inspect_err(|it| route.count_refusal(it))?,
         };
         let long = wire::is_long(route.shape, &message).then(|| incoming.connection.clone());
-        let (budget, priority) = (&incoming.budget.clone(), route.terms.priority);
+        let (budget, priority) = (&incoming.budget.clone(), incoming.priority);
         let answer = self.api.answer(route.method(), incoming, |caller, rest| async move {
+            if !is_accepted {
+                return Err(
+                    Reason::MissingRight.because("the caller got its rights after this call began")
+                );
+            }
             let lists = match message.len() {
                 ..=TINY_REQUEST_BYTES => 0,
                 _ => wire::check(route.shape, &message)?,
@@ -169,7 +195,13 @@ impl Routes {
                 _ => Some(budget.charge(lists, priority.for_size(lists))?),
             };
             // The message keeps its charge for the whole call, because its text is decoded to copies.
-            (route.handler)(caller, message.clone(), rest, (budget, priority)).await
+            (route.handler)(
+                caller,
+                message.clone(),
+                rest,
+                (budget, (!route.always_replies).then_some(priority)),
+            )
+            .await
         });
         match long {
             Some(connection) => Box::pin(connection.turns.long_start(answer)).await,
@@ -227,6 +259,12 @@ mod tests {
             served.extend(routes.into_iter().map(describe));
         }
         assert_eq!(served, stated);
-        assert!(URGENT.iter().all(|name| stated.iter().any(|it| it.1 == *name)));
+        assert!(
+            URGENT
+                .iter()
+                .chain(&MAY_WAIT)
+                .chain(&ALWAYS_REPLIES)
+                .all(|name| stated.iter().any(|it| it.1 == *name))
+        );
     }
 }

@@ -11,7 +11,7 @@ use bytes::Bytes;
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
 
 use crate::connection::handle::Handle;
-use crate::connection::room::Class;
+use crate::connection::room::{Class, Permit};
 use crate::{Address, Client, Comparison, Error, Quorum, Result, Satisfied};
 
 /// One piece of a copy.
@@ -145,7 +145,12 @@ impl Command {
 
     /// Sends the command as a unary call.
     pub async fn call(self, client: &Client) -> Result<Output> {
-        let permit = client.turn(self.class()).await;
+        client
+            .in_turn(self.class(), async |client, permit| self.call_with(&client, permit).await)
+            .await
+    }
+
+    async fn call_with(self, client: &Client, permit: Permit) -> Result<Output> {
         let mut sent = client.sent((permit, self.uses));
         sent.word = match &self.kind {
             Kind::Wait(wait) => wait.word,

@@ -49,6 +49,11 @@ impl BulkConnection {
         Self { remote: remote.without_grace(), lease, state }
     }
 
+    pub async fn if_open(&self) -> Option<Transport> {
+        let State::Open(transport) = &*self.state.lock().await else { return None };
+        Some(transport.clone())
+    }
+
     /// Returns `None` if the daemon refuses another connection, or cannot be reached now.
     async fn transport(&self) -> Option<Transport> {
         let transport = {

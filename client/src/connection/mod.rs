@@ -9,6 +9,7 @@ pub(crate) mod releases;
 mod remote;
 pub(crate) mod room;
 pub(crate) mod tls;
+pub(crate) mod transfer_room;
 
 use std::io;
 use std::net::SocketAddr;
@@ -27,6 +28,7 @@ use tonic::transport::{Channel, Endpoint};
 use tonic::{Request, Status};
 
 use crate::connection::bulk::BulkConnection;
+use crate::connection::calls::rpc;
 use crate::connection::keepalive::{keep_alive, read_lease};
 use crate::connection::notice::Notices;
 use crate::connection::releases::Releases;
@@ -226,8 +228,8 @@ impl Client {
 
     /// The current [`identity`](Self::identity), with the current use of each quota.
     pub async fn who_am_i(&self) -> Result<Identity> {
-        let mut leases = LeaseServiceClient::new(self.0.transport.clone());
-        self.call(Class::Control, leases.who_am_i(pb::WhoAmIRequest {})).await
+        let leases = LeaseServiceClient::new(self.0.transport.clone());
+        self.call(Class::Control, rpc!(leases, who_am_i(pb::WhoAmIRequest {}))).await
     }
 
     /// Ends a remote lease for all clones, and waits for the daemon. Dropping does the same in the

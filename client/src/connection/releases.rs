@@ -12,9 +12,9 @@ use tokio::time::Instant;
 
 /// Calls stop waiting when the oldest release has made no progress for this long.
 const PATIENCE: Duration = Duration::from_secs(5);
-/// A release can begin others. For example, a cancelled call drops a new stream, which closes its
-/// ring, which drops the stream's handle. No such chain is longer than this.
-const LONGEST_CHAIN: usize = 3;
+/// A release can begin others. For example, a cancelled task leaves a call, which drops a new stream,
+/// which closes its ring, which drops the stream's handle. No such chain is longer than this.
+const LONGEST_CHAIN: usize = 4;
 
 pub(crate) struct Releases {
     /// The size of `State::unfinished`, so that a client with no release takes no lock.

@@ -132,9 +132,11 @@ impl Publication {
     /// the name. After a timeout, this can be called again.
     pub async fn withdraw(&mut self, timeout: Option<Duration>) -> Result<()> {
         let Some(export) = self.export.clone() else { return Ok(()) };
-        let client = self.buffer.client();
-        let permit = client.turn(Class::Wait).await;
-        client.cancellable(permit, wait_for_importers(&self.buffer, timeout)).await?;
+        let buffer = self.buffer.clone();
+        let wait = async move |client: crate::Client, permit| {
+            client.cancellable(permit, wait_for_importers(&buffer, timeout)).await
+        };
+        self.buffer.client().in_turn(Class::Wait, wait).await?;
         self.export = None;
         destroy(export).await
     }

@@ -11,8 +11,10 @@ use npud_proto::framing::{self, Messages};
 use npud_proto::v1 as pb;
 
 use crate::command::{Command, into_data};
+use crate::connection::calls::rpc;
 use crate::connection::handle::{Handle, Kind};
-use crate::connection::room::{Class, Pace, TransferRoom};
+use crate::connection::room::Class;
+use crate::connection::transfer_room::TransferRoom;
 use crate::{Client, Error, Reason, Result};
 
 /// A buffer. If this client allocated or imported it, dropping the last clone frees it.
@@ -61,8 +63,9 @@ impl Client {
     /// Opens a buffer that was granted to this client, by the handle that its owner passed on.
     pub async fn buffer(&self, handle: u64) -> Result<Buffer> {
         let request = pb::DescribeBufferRequest { buffer: handle };
-        let described =
-            self.call(Class::Control, self.memory_service().describe_buffer(request)).await?;
+        let described = self
+            .call(Class::Control, rpc!(self.memory_service(), describe_buffer(request)))
+            .await?;
         Ok(Buffer::borrowed(self.clone(), described.info.unwrap_or_default()))
     }
 }
@@ -106,7 +109,7 @@ impl Buffer {
         if data.len() <= MAX_INLINE_BYTES {
             return Command::write(self.at(offset), data).call(self.client()).await.map(drop);
         }
-        self.upload_at(Pace::Library, offset, data.len() as u64, stream::iter([data])).await
+        self.upload(offset, data.len() as u64, stream::iter([data])).await
     }
 
     /// Reads data of any size.
@@ -131,18 +134,18 @@ impl Buffer {
         size: u64,
         pieces: impl Stream<Item = Bytes> + Send + 'static,
     ) -> Result<()> {
-        self.upload_at(Pace::Caller, offset, size, pieces).await
+        let room = TransferRoom::take(self.client(), Class::Upload).await;
+        room.progress.clone().watch(self.upload_in(room, offset, size, pieces)).await
     }
 
-    async fn upload_at(
+    async fn upload_in(
         &self,
-        pace: Pace,
+        room: TransferRoom,
         offset: u64,
         size: u64,
         pieces: impl Stream<Item = Bytes> + Send + 'static,
     ) -> Result<()> {
-        let room = self.transfer_room(Class::Upload, pace).await;
-        let pieces = room.watch_source(pieces);
+        let pieces = room.progress.watch_source(pieces);
         if let Some(staging) = self.staging(offset, size).await {
             return staging.upload(size, pieces).await;
         }
@@ -159,11 +162,11 @@ impl Buffer {
             let responses = self.client().bulk_call(framing::UPLOAD_PATH, size, requests).await?;
             responses.try_for_each(async |pb::UploadResponse {}| Ok(())).await
         };
-        Ok(self.client().cancellable(room, call).await?)
-    }
-
-    pub(crate) async fn transfer_room(&self, class: Class, pace: Pace) -> TransferRoom {
-        TransferRoom::new(self.client().turn(class).await, pace, &self.client().0.runtime)
+        let mut sent = self.client().sent(room);
+        sent.is_transfer = true;
+        let outcome = call.await;
+        sent.end();
+        Ok(outcome?)
     }
 
     /// Reads `size` bytes in order, without holding all of them in memory.
@@ -172,8 +175,15 @@ impl Buffer {
         offset: u64,
         size: u64,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
-        let room = self.transfer_room(Class::Download, Pace::Caller).await;
-        self.download_in(room, offset, size).await
+        let room = TransferRoom::take(self.client(), Class::Download).await;
+        let progress = room.progress.clone();
+        let mut chunks = progress.watch(self.download_in(room, offset, size)).await?;
+        progress.chunks.begin(true);
+        Ok(stream::poll_fn(move |context| {
+            let polled = progress.poll(context, |context| chunks.poll_next_unpin(context));
+            progress.chunks.begin(polled.is_ready());
+            polled
+        }))
     }
 
     pub(crate) async fn download_in(
@@ -183,14 +193,13 @@ impl Buffer {
         size: u64,
     ) -> Result<impl Stream<Item = Result<Bytes>> + Send + Unpin + use<>> {
         let mut sent = self.client().sent(room);
+        sent.is_transfer = true;
         let request = pb::DownloadRequest { src: self.at(offset).encode(), size_bytes: size };
         let request = framing::body(stream::iter([framing::message(&request)]));
         let started = self.client().bulk_call(framing::DOWNLOAD_PATH, size, request).await;
         let mut responses: Messages<pb::DownloadResponse> = started.inspect_err(|_| sent.end())?;
-        sent.held().iter().for_each(|room| room.begin_turn(true));
         Ok(stream::poll_fn(move |context| {
             let polled = responses.poll_next_unpin(context);
-            sent.held().iter().for_each(|room| room.begin_turn(polled.is_ready()));
             if matches!(polled, Poll::Ready(None | Some(Err(_)))) {
                 sent.end();
             }

@@ -7,7 +7,8 @@ use futures_util::TryStreamExt;
 use npud_proto::MAX_INLINE_BYTES;
 
 use crate::command::{Command, into_data};
-use crate::connection::room::{Class, Pace};
+use crate::connection::room::Class;
+use crate::connection::transfer_room::TransferRoom;
 use crate::{Address, Buffer, Error, HostBuffer, Result, Stream};
 
 impl Buffer {
@@ -35,7 +36,17 @@ impl Buffer {
             let data = into_data(Command::read(self.at(offset), size).call(self.client()).await?)?;
             return fill_front(&mut output, &data);
         }
-        let room = self.transfer_room(Class::Download, Pace::Library).await;
+        let room = TransferRoom::take(self.client(), Class::Download).await;
+        room.progress.clone().watch(self.download_to(room, offset, output)).await
+    }
+
+    async fn download_to(
+        &self,
+        room: TransferRoom,
+        offset: u64,
+        mut output: &mut [u8],
+    ) -> Result<()> {
+        let size = output.len() as u64;
         if let Some(staging) = self.staging(offset, size).await {
             return staging.download(size, |piece| fill_front(&mut output, piece)).await;
         }

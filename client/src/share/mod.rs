@@ -12,6 +12,7 @@ use futures_util::StreamExt;
 use npud_proto::v1 as pb;
 
 use crate::command::encode_duration;
+use crate::connection::calls::rpc;
 use crate::connection::handle::{Handle, Kind};
 use crate::connection::room::Class;
 use crate::{Buffer, Client, Device, Error, Grant, Grantee, Name, Notice, Result};
@@ -66,7 +67,7 @@ impl Buffer {
         };
         Ok(self
             .client()
-            .call(Class::Control, self.client().share_service().grant(request))
+            .call(Class::Control, rpc!(self.client().share_service(), grant(request)))
             .await?
             .publication_ended)
     }
@@ -81,7 +82,7 @@ impl Buffer {
         };
         Ok(self
             .client()
-            .call(Class::Control, self.client().share_service().revoke(request))
+            .call(Class::Control, rpc!(self.client().share_service(), revoke(request)))
             .await?
             .publication_ended)
     }
@@ -134,7 +135,10 @@ impl Attachment {
         };
         self.handle
             .client
-            .call(Class::Control, self.handle.client.share_service().renew_attachment(request))
+            .call(
+                Class::Control,
+                rpc!(self.handle.client.share_service(), renew_attachment(request)),
+            )
             .await?;
         Ok(())
     }
@@ -174,8 +178,10 @@ impl Client {
     /// Finds a publication that this client was granted, waiting up to `wait` for it to appear.
     pub async fn lookup(&self, name: impl Into<Name>, wait: Option<Duration>) -> Result<Buffer> {
         let request = pb::LookupRequest { name: Some(name.into()), wait: encode_duration(wait) };
-        let info =
-            self.call(Class::waiting(wait), self.share_service().lookup(request)).await?.info;
+        let info = self
+            .call(Class::waiting(wait), rpc!(self.share_service(), lookup(request)))
+            .await?
+            .info;
         Ok(Buffer::borrowed(self.clone(), info.unwrap_or_default()))
     }
 }

@@ -8,6 +8,7 @@ use npud_proto::v1 as pb;
 use prost::Message;
 
 use crate::command::encode_duration;
+use crate::connection::calls::rpc;
 use crate::connection::handle::{Handle, Kind};
 use crate::connection::room::Class;
 use crate::{Buffer, Client, Grant, Grantee, Name, Result, SetSummary, Tensor};
@@ -64,7 +65,7 @@ impl Client {
     ) -> Result<ResidentSet> {
         let request = pb::LookupSetRequest { name: Some(name.into()), wait: encode_duration(wait) };
         let pb::LookupSetResponse { summary, buffers, metadata } =
-            self.call(Class::waiting(wait), self.set_service().lookup_set(request)).await?;
+            self.call(Class::waiting(wait), rpc!(self.set_service(), lookup_set(request))).await?;
         let buffers =
             buffers.into_iter().map(|info| Buffer::borrowed(self.clone(), info)).collect();
         let summary = summary.unwrap_or_default();
@@ -74,7 +75,7 @@ impl Client {
     /// The committed sets that this client may access, in one namespace or in all.
     pub async fn sets(&self, namespace: Option<&str>) -> Result<Vec<SetSummary>> {
         let request = pb::ListSetsRequest { namespace: namespace.unwrap_or_default().to_owned() };
-        Ok(self.call(Class::Control, self.set_service().list_sets(request)).await?.sets)
+        Ok(self.call(Class::Control, rpc!(self.set_service(), list_sets(request))).await?.sets)
     }
 
     pub async fn evict_set(&self, name: impl Into<Name>, eviction: Eviction) -> Result<()> {
@@ -83,7 +84,7 @@ impl Client {
             Eviction::Force => (true, None),
         };
         let request = pb::EvictSetRequest { name: Some(name.into()), force, timeout };
-        self.call(Class::Wait, self.set_service().evict_set(request)).await.map(drop)
+        self.call(Class::Wait, rpc!(self.set_service(), evict_set(request))).await.map(drop)
     }
 }
 
@@ -94,7 +95,7 @@ impl DraftSet {
             .client
             .call(
                 Class::Data(request.encoded_len()),
-                self.handle.client.set_service().extend_set(request),
+                rpc!(self.handle.client.set_service(), extend_set(request)),
             )
             .await
             .map(drop)
@@ -137,7 +138,7 @@ impl DraftSet {
             .client
             .call(
                 Class::Data(request.encoded_len()),
-                self.handle.client.set_service().commit_set(request),
+                rpc!(self.handle.client.set_service(), commit_set(request)),
             )
             .await?;
         for handle in self.buffers.iter().map(|buffer| &buffer.handle).chain([&self.handle]) {
@@ -156,7 +157,10 @@ impl ResidentSet {
                 pb::ReadManifestRequest { set: self.summary.set, page_token, page_size: 0 };
             let page = self
                 .client
-                .call(Class::Data(PAGE_BYTES), self.client.set_service().read_manifest(request))
+                .call(
+                    Class::Data(PAGE_BYTES),
+                    rpc!(self.client.set_service(), read_manifest(request)),
+                )
                 .await?;
             tensors.extend(page.tensors);
             page_token = page.next_page_token;
@@ -171,7 +175,10 @@ impl ResidentSet {
         self.client
             .call(
                 Class::Control,
-                self.client.share_service().grant(pb::GrantRequest { target, grant: Some(grant) }),
+                rpc!(
+                    self.client.share_service(),
+                    grant(pb::GrantRequest { target, grant: Some(grant) })
+                ),
             )
             .await?;
         Ok(())
@@ -182,7 +189,7 @@ impl ResidentSet {
         let grantee = Some(pb::Grantee { who: Some(grantee) });
         let request = pb::RevokeRequest { target, grantee, destroy_name: false };
         self.client
-            .call(Class::Control, self.client.share_service().revoke(request))
+            .call(Class::Control, rpc!(self.client.share_service(), revoke(request)))
             .await
             .map(drop)
     }

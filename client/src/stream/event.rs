@@ -7,6 +7,7 @@ use std::time::Duration;
 use npud_proto::v1::{self as pb, command::Kind};
 
 use crate::command::{Command, encode_duration};
+use crate::connection::calls::rpc;
 use crate::connection::handle::{self, Handle};
 use crate::connection::room::Class;
 use crate::{Client, Device, Error, Result};
@@ -70,7 +71,7 @@ impl Event {
         let elapsed = self
             .handle
             .client
-            .call(Class::Control, self.handle.client.event_service().elapsed_time(request))
+            .call(Class::Control, rpc!(self.handle.client.event_service(), elapsed_time(request)))
             .await?
             .elapsed;
         elapsed

@@ -19,6 +19,7 @@ use tokio::sync::oneshot;
 
 use crate::command::{Command, Output, into_data, into_durations, into_word, into_words};
 use crate::connection::calls::Owner;
+use crate::connection::calls::rpc;
 use crate::connection::handle::{self, Handle};
 use crate::connection::room::Class;
 use crate::memory::buffer::chunks;
@@ -124,7 +125,10 @@ impl Stream {
         let described = self
             .handle
             .client
-            .call(Class::Control, self.handle.client.stream_service().describe_stream(request))
+            .call(
+                Class::Control,
+                rpc!(self.handle.client.stream_service(), describe_stream(request)),
+            )
             .await?;
         Ok(described.cann_stream_id)
     }

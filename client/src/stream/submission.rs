@@ -8,7 +8,7 @@ use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use npud_proto::MAX_MESSAGE_BYTES;
-use npud_proto::v1 as pb;
+use npud_proto::v1::{self as pb, command::Kind};
 use npud_ring::{ClientMessage, Corrupt, Spinner};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
@@ -43,6 +43,8 @@ struct State {
     unfinished: VecDeque<Unfinished>,
     unfinished_bytes: u64,
     numbered: u64,
+    /// The number of the newest command that waits, or 0.
+    newest_wait: u64,
     failure: Option<Error>,
     /// The call has ended, so the failure is permanent.
     ended: bool,
@@ -65,6 +67,7 @@ impl Submission {
             unfinished: VecDeque::new(),
             unfinished_bytes: 0,
             numbered: 0,
+            newest_wait: 0,
             failure: None,
             ended: false,
             may_spin: false,
@@ -95,31 +98,37 @@ impl Submission {
         }
         // A caller that never has to wait would otherwise starve the connection's task.
         tokio::task::coop::consume_budget().await;
-        let permit = match bytes >= LARGE_BYTES {
-            true => Some(Box::pin(self.take_room(room, bytes)).await),
-            false => None,
-        };
-        let mut changed = pin!(None);
+        let is_wait = matches!(
+            command.kind,
+            Some(Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) | Kind::Barrier(_))
+        );
+        let (mut changed, mut permit) = (pin!(None), None);
         loop {
             {
                 let mut state = self.state.lock();
                 if let Some(failure) = &state.failure {
                     return Err(failure.clone());
                 }
-                if (state.unfinished.len() as u64) < state.credits.commands
-                    && state.unfinished_bytes + bytes <= state.credits.bytes
-                {
+                let has_credit = (state.unfinished.len() as u64) < state.credits.commands
+                    && state.unfinished_bytes + bytes <= state.credits.bytes;
+                // A command that waits for credit holds no room.
+                let permit = permit.take();
+                if has_credit && (bytes < LARGE_BYTES || permit.is_some()) {
                     state.may_spin |= reply.is_some();
                     state.unfinished_bytes += bytes;
                     state.unfinished.push_back(Unfinished { bytes, _uses: (uses, permit), reply });
                     self.send(&mut state, ClientMessage::Command(command), bytes);
+                    if is_wait {
+                        state.newest_wait = state.numbered;
+                    }
                     on_queued();
                     return Ok(());
                 }
-                changed.set(Some(self.changed.notified()));
+                changed.set((!has_credit).then(|| self.changed.notified()));
             }
-            if let Some(changed) = changed.as_mut().as_pin_mut() {
-                changed.await;
+            match changed.as_mut().as_pin_mut() {
+                Some(changed) => changed.await,
+                None => permit = Some(Box::pin(self.take_room(room, bytes)).await),
             }
         }
     }
@@ -128,6 +137,12 @@ impl Submission {
     /// has other room.
     async fn take_room(&self, room: &Room, bytes: u64) -> Permit {
         let bytes = usize::try_from(bytes).unwrap_or(usize::MAX);
+        let class = match &*self.state.lock() {
+            state if state.newest_wait > state.numbered - state.unfinished.len() as u64 => {
+                Class::Blocked(bytes)
+            }
+            _ => Class::Queued(bytes),
+        };
         let when_idle = async {
             loop {
                 let changed = self.changed.notified();
@@ -139,7 +154,7 @@ impl Submission {
         };
         tokio::select! {
             biased;
-            permit = room.take(Class::Queued(bytes)) => permit,
+            permit = room.take(class) => permit,
             permit = when_idle => permit,
         }
     }

@@ -10,6 +10,7 @@ use futures_util::future::try_join;
 use npud_proto::v1::{self as pb, command::Kind};
 
 use crate::command::{Command, encode_duration};
+use crate::connection::calls::rpc;
 use crate::connection::handle::{self, Handle};
 use crate::connection::room::Class;
 use crate::{
@@ -63,7 +64,8 @@ impl Device {
         };
         client.0.leftovers.finished().await;
         // Dropping this future cancels the join.
-        let joined = client.call(Class::Wait, client.team_service().join_team(request)).await?;
+        let joined =
+            client.call(Class::Wait, rpc!(client.team_service(), join_team(request))).await?;
         let handle = Handle::new(client.clone(), handle::Kind::Team, joined.team);
         let heap =
             pb::BufferInfo { buffer: joined.heap, device, size_bytes: heap_bytes, shareable: true };
@@ -140,7 +142,7 @@ impl Team {
         };
         let allocated = self
             .client()
-            .call(Class::Wait, self.client().team_service().allocate_symmetric(request))
+            .call(Class::Wait, rpc!(self.client().team_service(), allocate_symmetric(request)))
             .await?;
         Ok(Symmetric::new(allocated.offset_bytes, len))
     }
@@ -154,7 +156,7 @@ impl Team {
             timeout,
         };
         self.client()
-            .call(Class::Wait, self.client().team_service().free_symmetric(request))
+            .call(Class::Wait, rpc!(self.client().team_service(), free_symmetric(request)))
             .await?;
         Ok(())
     }

@@ -65,12 +65,16 @@ impl Peer {
         self.refused(act, Reason::NotTheOwner.because(format!("only the owner may {act}")))
     }
 
+    pub fn is_accepted(&self) -> bool {
+        self.refusal.is_none() && self.chips_with(Right::Use) != Chips::NONE
+    }
+
     /// Every call must pass this check, whatever else it needs.
     pub fn check_accepted(&self, method: &str) -> Result<()> {
         if let Some(refusal) = &self.refusal {
             return Err(self.refused("pass a quota", refusal.clone()));
         }
-        if self.chips_with(Right::Use) != Chips::NONE {
+        if self.is_accepted() {
             return Ok(());
         }
         Err(self.missing(Right::Use, Scope::AnyChip, &format!("call {method}")))

@@ -19,9 +19,11 @@ use crate::limits;
 const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
 /// A non-blocking call waits this long for room, if it has a spare place of its connection.
 const SPARE_WAIT_TIME: Duration = Duration::from_secs(1);
-/// The memory of a queued command, and of each of its transfers, conditions or arguments.
+/// The memory of a queued command, and of each of its transfers or arguments.
 pub const JOB_BYTES: usize = 512;
 const ENTRY_BYTES: usize = 96;
+/// A condition that has started also has a waiter, a channel and a future.
+const CONDITION_BYTES: usize = 768;
 
 /// Returns the stream that a command names, or 0.
 pub fn stream_of(kind: &Kind) -> u64 {
@@ -105,7 +107,7 @@ pub fn job_bytes(kind: &Kind) -> usize {
                 ENTRY_BYTES * transfers.len()
             }
             Kind::WaitMany(pb::WaitManyRequest { conditions, .. })
-            | Kind::Test(pb::TestRequest { conditions, .. }) => ENTRY_BYTES * conditions.len(),
+            | Kind::Test(pb::TestRequest { conditions, .. }) => CONDITION_BYTES * conditions.len(),
             Kind::Launch(launch) => {
                 let timings = (launch.repeat as usize).min(limits::TIMED_REPEATS.most);
                 let entries = launch.arguments.len() + if launch.timed { timings } else { 0 };

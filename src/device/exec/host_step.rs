@@ -33,6 +33,8 @@ pub struct HostStep {
     pub future: BoxFuture<'static, Result<Resumed>>,
     /// The step changes nothing, so it can be dropped at any moment.
     pub only_waits: bool,
+    /// A call with no stream fails at this step if its caller has left.
+    pub ends_with_caller: bool,
     pub deadline: Option<Instant>,
     /// Dropping this tells a step of many pieces to start no further piece.
     pub stop: Option<DropGuard>,
@@ -51,11 +53,17 @@ pub enum Resumed {
 
 impl HostStep {
     fn working(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
-        Self { future: Box::pin(future), only_waits: false, deadline: None, stop: None }
+        Self {
+            future: Box::pin(future),
+            only_waits: false,
+            ends_with_caller: false,
+            deadline: None,
+            stop: None,
+        }
     }
 
     pub fn waiting(future: impl Future<Output = Result<Resumed>> + Send + 'static) -> Self {
-        Self { only_waits: true, ..Self::working(future) }
+        Self { only_waits: true, ends_with_caller: true, ..Self::working(future) }
     }
 
     /// The step's output completes the job.
@@ -192,6 +200,7 @@ pub fn fill(dst: &Place, size: u64, value: u8, group: &Group) -> HostStep {
     let fill = dst.buffer.clone().fill(group.owner.clone(), range, value, stop.clone());
     HostStep {
         stop: Some(stop.drop_guard()),
+        ends_with_caller: true,
         ..HostStep::finishing(fill.map_ok(|()| Output::Nothing))
     }
 }

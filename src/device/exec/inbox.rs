@@ -1,11 +1,13 @@
 //! The messages that a worker takes, and the scheduling groups that send them.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Wake, Waker};
 
 use crossbeam_channel::Sender;
+use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
 use super::feeds::Feed;
@@ -133,9 +135,18 @@ pub struct SchedulingGroup {
     pub owner: Arc<WorkOwner>,
     /// The conditions that the group's waits may still add.
     pub(super) conditions: Arc<Semaphore>,
+    /// The key is the chip. A stream that is being aborted keeps its slot, even if its lane is gone.
+    pooled_slots: Mutex<BTreeMap<u32, PooledSlots>>,
     pub workers: Workers,
     pub queued_commands: AtomicU64,
     pub completed_commands: AtomicU64,
+}
+
+/// The pooled CANN streams that a group may still borrow on one chip.
+#[derive(Clone)]
+pub(super) struct PooledSlots {
+    pub launches: Arc<Semaphore>,
+    pub copies: Arc<Semaphore>,
 }
 
 impl SchedulingGroup {
@@ -143,10 +154,19 @@ impl SchedulingGroup {
         Arc::new(Self {
             owner: WorkOwner::new(),
             conditions: Arc::new(Semaphore::new(limits::LEASE_CONDITIONS.most)),
+            pooled_slots: Mutex::default(),
             workers: workers.clone(),
             queued_commands: AtomicU64::new(0),
             completed_commands: AtomicU64::new(0),
         })
+    }
+
+    pub(super) fn pooled_slots(&self, device: u32) -> PooledSlots {
+        let new = || PooledSlots {
+            launches: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),
+            copies: Arc::new(Semaphore::new(limits::LEASE_POOLED_COPIES.most)),
+        };
+        self.pooled_slots.lock().entry(device).or_insert_with(new).clone()
     }
 
     /// Cancels all the group's work, and refuses the work that has not reached a worker yet.
@@ -171,7 +191,7 @@ impl SchedulingGroup {
         self.run_alone(command, JobPermit::default())
     }
 
-    /// Runs a command outside any stream. Dropping the future ends a wait, but other work continues.
+    /// Runs a command outside any stream. Dropping the future ends it, unless a copy or a kernel has started.
     pub fn run_alone(
         self: &Arc<Self>,
         command: Command,

@@ -2,13 +2,11 @@
 
 use std::collections::{BTreeSet, VecDeque};
 use std::io;
-use std::sync::Arc;
 use std::time::Duration;
 
 use crossbeam_channel::Receiver;
 use foldhash::{HashMap, HashSet};
 use npud_ring::Spinner;
-use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
 use super::feeds::Feeds;
@@ -19,7 +17,6 @@ use super::signals::updates::Updates;
 use super::signals::waits::Waits;
 use crate::device::chip;
 use crate::device::command::Command;
-use crate::limits;
 
 /// The worker busy-polls for this long after its last progress, and then sleeps. This is longer than
 /// a gRPC round trip, so that consecutive calls do not each have to wake the worker.
@@ -72,8 +69,6 @@ struct GroupLanes {
     all: HashSet<u64>,
     ready: VecDeque<u64>,
     in_rotation: bool,
-    launch_slots: Arc<Semaphore>,
-    copy_slots: Arc<Semaphore>,
 }
 
 impl Worker {
@@ -130,13 +125,13 @@ impl Worker {
             Message::RunAlone { chip, group, job } => {
                 // Only a kernel can hold a stream for long, so launches have limits of their own.
                 // A chip runs one reduce at a time, and that needs no limit.
-                let (lease, budget) = (self.lanes_of(group.owner.id), &chip.streams);
+                let (lease, budget) = (group.pooled_slots(chip.id), &chip.streams);
                 let limits = match *job.run.command {
                     Command::Launch(_) => {
-                        vec![&lease.launch_slots, &budget.launches, &budget.named_or_launches]
+                        vec![&lease.launches, &budget.launches, &budget.named_or_launches]
                     }
                     Command::Reduce(_) => vec![],
-                    _ => vec![&lease.copy_slots, &budget.copies],
+                    _ => vec![&lease.copies, &budget.copies],
                 };
                 let kind = LaneKind::Alone(limits.into_iter().cloned().collect());
                 let id = next_id();
@@ -185,8 +180,6 @@ impl Worker {
             all: HashSet::default(),
             ready: VecDeque::new(),
             in_rotation: false,
-            launch_slots: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),
-            copy_slots: Arc::new(Semaphore::new(limits::LEASE_POOLED_COPIES.most)),
         })
     }
 

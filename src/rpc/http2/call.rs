@@ -19,7 +19,8 @@ use tonic::{Code, Status};
 
 use super::Shared;
 use super::messages::{self, Messages, Receiver};
-use crate::bounds::{Budget, Held};
+use crate::bounds::{Budget, Held, Priority};
+use crate::limits;
 use crate::rpc::routes::{Route, Routes};
 
 /// The memory of an open call, without its messages and its headers.
@@ -28,6 +29,8 @@ const CALL_BYTES: usize = 6 << 10;
 const HEADER_BYTES: usize = 128;
 /// The memory of a frame that h2 has queued, without its bytes.
 const FRAME_BYTES: usize = 512;
+/// A call that waits for other calls keeps a spare place for no longer than this.
+const SPARE_TIME: Duration = Duration::from_secs(1);
 
 /// Whole messages. They are in two parts, so that data is not copied to join it to its header.
 pub type Data = Chain<Bytes, Bytes>;
@@ -44,6 +47,7 @@ pub struct Incoming {
     pub messages: Messages,
     pub connection: Arc<Shared>,
     pub budget: Arc<Budget>,
+    pub priority: Priority,
     /// The call has one of the spare places of its connection, and must not keep it for long.
     pub is_spare: bool,
 }
@@ -58,7 +62,10 @@ pub fn start(
     let (head, stream) = request.into_parts();
     let route = routes.find(head.uri.path());
     let budget = routes.budget_for(route.as_deref(), &head.headers, connection);
-    let terms = Route::terms(route.as_deref());
+    let mut terms = Route::terms(route.as_deref());
+    if terms.priority == Priority::Urgent && connection.peer.is_admin() {
+        terms.priority = Priority::Admin;
+    }
     let headers = head.headers.iter().map(|(key, it)| HEADER_BYTES + key.as_str().len() + it.len());
     let held = match budget.charge(CALL_BYTES + headers.sum::<usize>(), terms.priority) {
         Ok(held) => held,
@@ -81,14 +88,27 @@ pub fn start(
                     late_slot = connection.slots.acquire().await.ok();
                 }
                 let (connection, budget) = (connection.clone(), budget.clone());
-                let incoming = Incoming { head, messages, connection, budget, is_spare };
+                let incoming = Incoming {
+                    head,
+                    messages,
+                    connection,
+                    budget,
+                    priority: terms.priority,
+                    is_spare,
+                };
                 routes.answer(route.as_deref(), incoming).await
             });
+            let may_wait = route.as_ref().is_some_and(|route| route.may_wait);
             let expiry = async {
+                if is_spare && may_wait && timeout.is_none_or(|timeout| timeout > SPARE_TIME) {
+                    tokio::time::sleep(SPARE_TIME).await;
+                    return Status::from(limits::CONNECTION_CALLS.reached());
+                }
                 match timeout {
                     Some(timeout) => tokio::time::sleep(timeout).await,
                     None => pending().await,
                 }
+                Status::cancelled("Timeout expired")
             };
             let (mut answer, mut expiry) = (answer, pin!(expiry));
             poll_fn(|context| {
@@ -100,7 +120,7 @@ pub fn start(
                 if let Poll::Ready(answer) = answer.poll_unpin(context) {
                     return Poll::Ready(Some(answer));
                 }
-                expiry.poll_unpin(context).map(|()| Some(Err(Status::cancelled("Timeout expired"))))
+                expiry.poll_unpin(context).map(|status| Some(Err(status)))
             })
             .await
         };

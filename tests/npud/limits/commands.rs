@@ -254,14 +254,14 @@ async fn conditions_that_a_lease_waits_for() {
     let device = client.physical_device(0);
     let word = device.allocate(4).await.unwrap();
     let (waits, mut pending) = (vec![Wait::until(&word, Comparison::Eq, 1); 4096], Vec::new());
-    for _ in 0..16 {
+    for _ in 0..64 {
         let stream = device.create_stream().await.unwrap();
         pending.push((stream.wait_many(Quorum::All, &waits).await.unwrap(), stream));
     }
-    within(TIMEOUT, "the waits", async || used(&client, "waits").await == 65_536).await;
+    within(TIMEOUT, "the waits", async || used(&client, "waits").await == 262_144).await;
     // An earlier probe would take the room that the last wait needs.
-    tokio::time::sleep(millis(1000)).await;
-    over(65_536, 65_537, client.wait(waits[0])).await;
+    tokio::time::sleep(millis(5000)).await;
+    over(262_144, 262_145, client.wait(waits[0])).await;
     assert_eq!(client.fetch(&word).await.unwrap(), 0);
     client.signal(Signal::set(&word, 1)).await.unwrap();
     for (all, _stream) in pending {

@@ -103,16 +103,66 @@ async fn blocked_streams_share_their_room_and_an_idle_stream_still_runs() {
     })));
     within(TIMEOUT, "the reads", async || {
         stays_pending(&mut consumed).await;
-        device.info().await.unwrap().queued_commands >= 40 + 90
+        device.info().await.unwrap().queued_commands >= 40 + 310
     })
     .await;
     stays_pending(&mut consumed).await;
-    assert!(device.info().await.unwrap().queued_commands < 40 + 128);
+    assert!(device.info().await.unwrap().queued_commands < 40 + 352);
     let produce = async {
         producer.write(&buffer, pattern(1, MIB)).await?;
         producer.signal(Signal::set(&word, 1)).await
     };
     let both = async { tokio::try_join!(consumed, produce) };
     tokio::time::timeout(6 * TIMEOUT, both).await.unwrap().unwrap();
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn calls_that_their_caller_does_not_poll_block_no_later_call() {
+    on_socket_and_tcp(async |_, client| {
+        let device = client.physical_device(0);
+        let buffer = device.allocate(3 * MIB).await.unwrap();
+        // `buffered` polls none of its calls while the body of the loop runs.
+        let pipelines = async {
+            for (size, count) in [(2 * MIB, 40), (3 * MIB, 12)] {
+                let mut reads = stream::iter(0..count).map(|_| buffer.read(0, size)).buffered(32);
+                while let Some(data) = reads.next().await {
+                    buffer.write(0, data.unwrap()).await.unwrap();
+                    buffer.read(0, size).await.unwrap();
+                }
+            }
+            let mut events = stream::iter(0..200).map(|_| device.create_event()).buffered(200);
+            let mut listings = stream::iter(0..200).map(|_| client.devices()).buffered(200);
+            while let Some(event) = events.next().await {
+                assert_eq!(listings.next().await.unwrap().unwrap().len(), 2);
+                drop((event.unwrap(), device.allocate(4).await.unwrap()));
+            }
+        };
+        tokio::time::timeout(3 * TIMEOUT, pipelines).await.unwrap();
+    })
+    .await;
+}
+
+#[tokio::test]
+async fn one_task_can_fill_many_streams_behind_a_wait_and_then_signal() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    let device = client.physical_device(0);
+    let (word, buffer) =
+        (device.allocate(4).await.unwrap(), device.allocate(15 * MIB).await.unwrap());
+    let (streams, data) = (
+        try_join_all((0..8).map(|_| device.create_stream())).await.unwrap(),
+        Bytes::from(pattern(1, 15 * MIB)),
+    );
+    let fill = async {
+        for stream in &streams {
+            drop(stream.wait(Wait::until(&word, Comparison::Eq, 1)).await.unwrap());
+            stream.write(&buffer, data.clone()).await.unwrap();
+        }
+    };
+    tokio::time::timeout(TIMEOUT, fill).await.unwrap();
+    client.signal(Signal::set(&word, 1)).await.unwrap();
+    try_join_all(streams.iter().map(|stream| stream.synchronize())).await.unwrap();
+    assert_same(&buffer.read(0, 15 * MIB).await.unwrap(), &data, "the buffer");
     daemon.stop().await;
 }

@@ -92,3 +92,16 @@ async fn an_allocation_does_not_wait_for_the_modules_of_a_dead_client() {
     within(TIMEOUT, "the last unload", async || daemon.live("module") == 0).await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn kernels_that_cannot_be_aborted_keep_their_leases_share_of_the_pooled_streams() {
+    let mut daemon = Setup::default().env("NPUD_SIM_SOC", "310P").start().await;
+    let client = daemon.client().await;
+    let (kernels, idle) = (Kernels::load(&client.physical_device(0)).await, daemon.live("stream"));
+    let hang = || client.launch(kernels.plain("hang").timeout(millis(10)));
+    let first = futures_util::future::join_all((0..16).map(|_| hang())).await;
+    assert!(first.iter().all(|it| it.as_ref().is_err_and(|it| it.reason() == "KERNEL_TIMEOUT")));
+    assert!(tokio::time::timeout(millis(1000), hang()).await.is_err());
+    assert_eq!(daemon.live("stream"), idle + 16);
+    daemon.kill().await;
+}

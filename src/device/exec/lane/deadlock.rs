@@ -40,7 +40,7 @@ impl Lane {
         if freed().next().is_none()
             || (*quorum == Quorum::Any && freed().count() < conditions.len())
         {
-            return;
+            return check.blocked.clear();
         }
         let mut writes: HashMap<u64, (&Arc<Buffer>, usize)> =
             freed().map(|it| (it.word.buffer.address(), (&it.word.buffer, 0))).collect();
@@ -53,16 +53,22 @@ impl Lane {
                 }
             });
         }
-        check.blocked.retain(|address, _| writes.contains_key(address));
-        for (address, (buffer, count)) in writes {
-            let earlier = check.blocked.remove(&address).and_then(|(_, found)| found);
+        let earlier: HashMap<_, _> =
+            check.blocked.drain().map(|(address, (_, found))| (address, found)).collect();
+        for (&address, &(buffer, count)) in &writes {
             let blocked = BlockedWriters::new(buffer.clone(), count);
             let found = blocked.all_writers();
-            // Another lane's wait may have been satisfied just now, so one finding is not enough.
-            if found.is_some() && found == earlier {
-                buffer.mark_deadlocked();
-            }
             check.blocked.insert(address, (blocked, found));
+        }
+        // If one of its buffers has a writer that can run, a wait for any word blocks nothing for ever.
+        if *quorum == Quorum::Any && check.blocked.values().any(|(_, found)| found.is_none()) {
+            return check.blocked.clear();
+        }
+        for (address, (_, found)) in &check.blocked {
+            // Another lane's wait may have been satisfied just now, so one finding is not enough.
+            if found.is_some() && earlier.get(address) == Some(found) {
+                writes[address].0.mark_deadlocked();
+            }
         }
     }
 }

@@ -343,7 +343,11 @@ impl Lane {
                 let job = self.pop_head();
                 self.issued.extend(job);
             }
-            Step::NeedsQueue(needs) => self.host_step = Some(self.fetch_queue(needs)),
+            Step::NeedsQueue(needs) => {
+                // A copy that has started runs to its end.
+                let ends_with_caller = !self.head_started;
+                self.host_step = Some(HostStep { ends_with_caller, ..self.fetch_queue(needs) });
+            }
             Step::Host(step) => {
                 run.release_conditions();
                 // The step itself may need one of the pooled streams.
@@ -389,7 +393,7 @@ impl Lane {
             }
             Poll::Pending => {
                 if let (LaneKind::Alone(_), Reply::Call(reply, _)) = (&self.kind, &mut head.reply)
-                    && (step.only_waits || step.stop.is_some())
+                    && step.ends_with_caller
                     && reply.poll_closed(&mut context).is_ready()
                 {
                     // A piece may be running, so the failure must wait for the step.
