@@ -14,7 +14,7 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use async_task::Runnable;
 use futures_util::FutureExt;
@@ -34,6 +34,10 @@ use crate::limits::{CONNECTION_CALLS, HEADER_BYTES, SPARE_CALLS};
 
 /// h2 takes more of a stream's replies only while it holds less than this of them.
 const SEND_BUFFER_BYTES: usize = 400 << 10;
+/// The socket is read at least this often, so that a busy connection still answers its peer's pings.
+const LONGEST_ROUND: Duration = Duration::from_millis(250);
+/// The wait for a pong has this many steps. A delay in the daemon then costs the peer only one step.
+const PONG_STEPS: u32 = 8;
 
 /// What the calls of one connection share.
 pub struct Shared {
@@ -125,10 +129,6 @@ impl Calls {
             if drain.poll_unpin(context).is_ready() {
                 connection.graceful_shutdown();
             }
-            if silence.poll_unpin(context).is_ready() {
-                tracing::debug!("a peer did not answer a ping");
-                return Poll::Ready(Ok(false));
-            }
             let wanted = window_beside(shared.parked_bytes.load(Relaxed));
             if std::mem::replace(&mut window, wanted) != wanted {
                 connection.set_target_window_size(wanted);
@@ -142,6 +142,10 @@ impl Calls {
                 }
             }
             let has_more = pace.end_round();
+            if silence.poll_unpin(context).is_ready() {
+                tracing::debug!("a peer did not answer a ping");
+                return Poll::Ready(Ok(false));
+            }
             let is_busy = calls.poll_ready(context).is_ready() || has_more;
             if is_busy { Poll::Ready(Ok::<_, h2::Error>(true)) } else { Poll::Pending }
         };
@@ -171,11 +175,14 @@ impl Calls {
 
     /// A call that becomes ready meanwhile waits for the next round.
     async fn run_ready(&mut self) {
-        let turns = &self.shared.turns;
+        let (turns, began) = (&self.shared.turns, Instant::now());
         for _ in 0..=self.ready.len() {
             turns.wait().await;
             if let Some(runnable) = self.next.take().or_else(|| self.ready.try_recv().ok()) {
                 turns.timed(|| runnable.run());
+            }
+            if began.elapsed() > LONGEST_ROUND {
+                break;
             }
         }
     }
@@ -189,7 +196,7 @@ fn window_beside(parked_bytes: usize) -> u32 {
     parked.saturating_add(http2::CONNECTION_WINDOW / 2).clamp(http2::CONNECTION_WINDOW, LARGEST)
 }
 
-/// Pings a peer that has sent nothing for `time`, and returns if it does not answer within `time`.
+/// Pings a peer that has sent nothing for `time`, and returns if it then sends nothing for `time` again.
 async fn until_silent(pings: Option<PingPong>, pace: &Pace, time: Duration) {
     let Some(mut pings) = pings else { return pending().await };
     loop {
@@ -198,11 +205,17 @@ async fn until_silent(pings: Option<PingPong>, pace: &Pace, time: Duration) {
             tokio::time::sleep(time - silent_for).await;
             continue;
         }
-        match tokio::time::timeout(time, pings.ping(Ping::opaque())).await {
-            Ok(Ok(_)) => {}
-            // The connection is closing by itself.
-            Ok(Err(_)) => return pending().await,
-            Err(_) => return,
+        let (mut pong, mut silent_steps) = (pin!(pings.ping(Ping::opaque())), 0);
+        loop {
+            match tokio::time::timeout(time / PONG_STEPS, &mut pong).await {
+                Ok(Ok(_)) => break,
+                // The connection is closing by itself.
+                Ok(Err(_)) => return pending().await,
+                // The pong may be behind the peer's other frames.
+                Err(_) if pace.silent_for() < time => silent_steps = 0,
+                Err(_) if silent_steps + 1 == PONG_STEPS => return,
+                Err(_) => silent_steps += 1,
+            }
         }
     }
 }

@@ -95,9 +95,9 @@ async fn a_user_who_fills_every_budget_can_still_release_and_fails_no_light_leas
         clients.push(stall_messages(&daemon, rude.last().unwrap().lease).await);
     }
     let polite = Tenant::new(daemon.channel().await, 2 * MIB).await;
-    let error = over_limit(polite.call(0, Kind::Read(polite.read(2 * MIB))).await);
+    let error = over_limit(rude[3].call(0, Kind::Read(rude[3].read(2 * MIB))).await);
     says(&error, &["memory for one user"]);
-    polite.call(0, Kind::Read(polite.read(64 << 10))).await.unwrap();
+    polite.call(0, Kind::Read(polite.read(2 * MIB))).await.unwrap();
     for tenant in &rude {
         let free = under(tenant.lease, pb::FreeRequest { buffer: tenant.buffer });
         MemoryServiceClient::new(tenant.channel.clone()).free(free).await.unwrap();
