@@ -83,6 +83,18 @@ impl<T> FairQueue<T> {
         item
     }
 
+    /// Puts an owner first in the rotation, or last. This does nothing if it has no items.
+    pub fn move_owner(&mut self, owner: u64, to_front: bool) {
+        if let Some(index) = self.rotation.iter().rposition(|&other| other == owner) {
+            self.rotation.remove(index);
+            self.rotation.insert(if to_front { 0 } else { self.rotation.len() }, owner);
+        }
+    }
+
+    pub fn next_owner(&self) -> Option<u64> {
+        self.rotation.front().copied()
+    }
+
     pub fn is_empty(&self) -> bool {
         self.rotation.is_empty()
     }
@@ -101,4 +113,20 @@ fn an_item_waits_for_one_item_of_each_other_owner() {
     let order: Vec<_> = std::iter::from_fn(|| queue.pop()).collect();
     assert_eq!(order, ["a1", "b1", "c1", "a2", "b2", "a3"]);
     assert!(queue.is_empty() && queue.by_owner.is_empty());
+}
+
+#[test]
+fn an_owner_can_continue_its_turn_or_yield_to_later_arrivals() {
+    let mut queue = FairQueue::default();
+    for item in ["a1", "a2", "a3"] {
+        queue.push(1, item);
+    }
+    assert_eq!(queue.pop(), Some("a1"));
+    for item in ["b1", "b2"] {
+        queue.push(2, item);
+    }
+    queue.move_owner(1, false);
+    assert_eq!((queue.next_owner(), queue.pop()), (Some(2), Some("b1")));
+    queue.move_owner(2, true);
+    assert_eq!([queue.pop(), queue.pop()], [Some("b2"), Some("a2")]);
 }

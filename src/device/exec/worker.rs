@@ -23,6 +23,11 @@ use crate::device::command::Command;
 const SPIN: Duration = Duration::from_micros(250);
 /// After that, the poll interval is an eighth of the quiet time so far, but never longer than this.
 const LONGEST_POLL_INTERVAL: Duration = Duration::from_millis(1);
+/// A scheduling group's lanes take turns for this long.
+const TURN: Duration = Duration::from_micros(200);
+/// One step can take longer than this, for example a copy into new host memory.
+const LONG_TURN: Duration = Duration::from_millis(1);
+const LONGEST_REST: Duration = Duration::from_millis(3);
 /// A flood of messages must not delay the lanes' turns.
 const MESSAGES_PER_ROUND: usize = 64;
 /// A listing of who holds memory looks at no more than this many of the jobs' buffers.
@@ -41,7 +46,8 @@ impl Workers {
             let updates = Updates::new(&workers);
             chip::spawn(device, "worker", move || {
                 let (lanes, groups, rotation, timers, waits, feeds) = Default::default();
-                Worker { lanes, groups, rotation, timers, updates, waits, feeds }.run(&messages);
+                Worker { lanes, groups, rotation, timers, updates, waits, feeds, rest: None }
+                    .run(&messages);
             })?;
         }
         Ok(workers)
@@ -57,6 +63,15 @@ struct Worker {
     updates: Updates,
     waits: Waits,
     feeds: Feeds,
+    rest: Option<Rest>,
+}
+
+/// After a long turn, a group leaves the worker to the others for as long, if they make progress.
+/// A command takes several short turns, and would otherwise wait for a long turn before each.
+struct Rest {
+    group: u64,
+    end: Instant,
+    others_have_moved: bool,
 }
 
 struct Scheduled {
@@ -211,8 +226,9 @@ impl Worker {
             Next::Turn => {
                 let lanes = self.lanes_of(group);
                 lanes.ready.push_back(id);
+                // A group that had nothing to do goes before those that have just had their turns.
                 if !std::mem::replace(&mut lanes.in_rotation, true) {
-                    self.rotation.push_back(group);
+                    self.rotation.push_front(group);
                 }
             }
             Next::Wake(due) => self.timers.extend(due.map(|due| (due, id))),
@@ -238,7 +254,13 @@ impl Worker {
         let mut moved = false;
         for _ in 0..self.rotation.len() {
             let Some(group) = self.rotation.pop_front() else { break };
-            moved |= self.give_turn(group);
+            let start = Instant::now();
+            let rest = self.rest.as_ref().filter(|it| it.group == group && it.others_have_moved);
+            let is_resting = rest.is_some_and(|it| start < it.end) && !self.rotation.is_empty();
+            if !is_resting && self.give_turn(group, start) {
+                self.note_progress(group, start);
+                moved = true;
+            }
             let lanes = self.lanes_of(group);
             lanes.in_rotation = !lanes.ready.is_empty();
             if lanes.in_rotation {
@@ -250,21 +272,34 @@ impl Worker {
         moved
     }
 
-    /// Tries a group's lanes until one makes progress, so that more streams do not give more turns.
-    fn give_turn(&mut self, group: u64) -> bool {
-        for _ in 0..self.lanes_of(group).ready.len() {
+    fn note_progress(&mut self, group: u64, start: Instant) {
+        let time = start.elapsed();
+        if time > LONG_TURN {
+            let end = start + time + time.min(LONGEST_REST);
+            self.rest = Some(Rest { group, end, others_have_moved: false });
+        } else if let Some(rest) = &mut self.rest {
+            rest.others_have_moved |= rest.group != group;
+        }
+    }
+
+    /// Tries a group's lanes until its time is over, so that more streams do not give it more time.
+    fn give_turn(&mut self, group: u64, start: Instant) -> bool {
+        let mut has_moved = false;
+        for index in 0..self.lanes_of(group).ready.len() {
+            let now = if index == 0 { start } else { Instant::now() };
+            if has_moved && now - start > TURN {
+                break;
+            }
             let Some(id) = self.lanes_of(group).ready.pop_front() else { break };
             let Some(scheduled) = self.lanes.get_mut(&id) else { continue };
-            let (moved, next) = scheduled.lane.turn(Instant::now());
+            let (moved, next) = scheduled.lane.turn(now);
             if next == Next::Turn {
                 self.lanes_of(group).ready.push_back(id);
             } else {
                 self.reschedule(id, next);
             }
-            if moved {
-                return true;
-            }
+            has_moved |= moved;
         }
-        false
+        has_moved
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::{oneshot, watch};
@@ -15,6 +16,9 @@ use crate::error::{Error, Result};
 
 /// A caller that leaves takes its task out again, and only the empty slot stays in the queue.
 type Task = Arc<Mutex<Option<Box<dyn FnOnce() + Send>>>>;
+
+/// An owner starts tasks for this long, so that its quick tasks do not each wait for a slow one.
+const TURN: Duration = Duration::from_millis(1);
 
 /// Runs one task at a time. The owners take turns, and each owner's tasks run in their order.
 pub struct SideThread {
@@ -35,13 +39,19 @@ struct Shared {
 }
 
 impl Shared {
-    fn next_task(&self) -> Task {
+    /// `turn` is the owner of the last task, and the time at which its turn began.
+    fn next_task(&self, turn: &mut (u64, Instant)) -> Task {
         let mut queue = self.queue.lock();
+        let continues = turn.1.elapsed() < TURN;
+        queue.move_owner(turn.0, continues);
         loop {
-            match queue.pop() {
-                Some(task) => return task,
-                None => self.filled.wait(&mut queue),
+            if let (Some(owner), Some(task)) = (queue.next_owner(), queue.pop()) {
+                if owner != turn.0 || !continues {
+                    *turn = (owner, Instant::now());
+                }
+                return task;
             }
+            self.filled.wait(&mut queue);
         }
     }
 }
@@ -51,8 +61,9 @@ impl SideThread {
         let shared = Arc::new(Shared::default());
         let side = Self { shared: shared.clone(), health, daemon: WorkOwner::new() };
         spawn(device, "side", move || {
+            let mut turn = (0, Instant::now());
             loop {
-                let Some(task) = shared.next_task().lock().take() else { continue };
+                let Some(task) = shared.next_task(&mut turn).lock().take() else { continue };
                 shared.heartbeat.watch(|| (task(), npud_acl::leave_context()));
             }
         })

@@ -229,10 +229,14 @@ impl Lane {
             match queue.poll(now) {
                 Ok(Polled::Running) => break,
                 Ok(Polled::Completed { jobs, mut data }) => {
+                    let has_copied = data.is_some();
                     for job in self.issued.drain(..jobs) {
                         let data =
                             data.take_if(|_| matches!(*job.run.command, Command::Read { .. }));
                         self.reporter.complete(job, data.map_or(Output::Nothing, Output::Data));
+                    }
+                    if has_copied && now.elapsed() > TURN {
+                        return true;
                     }
                 }
                 // A repeated launch can time out in a segment in which no job ends.
