@@ -116,6 +116,7 @@ impl Stream {
     /// # Safety
     ///
     /// Use the result on one thread, and only for bytes that no unfinished task of the stream uses.
+    /// The memory starts uninitialised, so read only bytes that a write or a download has set.
     pub unsafe fn staging(&mut self) -> Result<&HostBytes> {
         self.staging_bytes()
     }

@@ -22,8 +22,8 @@ fn is_after_5_10(release: &str) -> bool {
     (numbers.next().flatten(), numbers.next().flatten()) > (Some(5_u32), Some(10))
 }
 
-/// Initialised bytes, which their owner keeps mapped. The owner also prevents concurrent access:
-/// see [`Stream::staging`](crate::Stream::staging) and [`SharedMemory`].
+/// Bytes that their owner keeps mapped. The owner also prevents concurrent access, and reads of
+/// uninitialised bytes: see [`Stream::staging`](crate::Stream::staging) and [`SharedMemory`].
 pub struct HostBytes {
     start: Raw,
     size: usize,
@@ -79,8 +79,6 @@ impl PinnedMemory {
         let mut address = ptr::null_mut();
         // SAFETY: the output is a live local.
         unsafe { call!(acl, aclrtMallocHost(&mut address, size)) }?;
-        // SAFETY: the block has `size` bytes, and nothing else knows it yet.
-        unsafe { address.cast::<u8>().write_bytes(0, size) };
         Ok(Self { context: context.clone(), bytes: HostBytes { start: Raw(address), size } })
     }
 }
