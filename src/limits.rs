@@ -72,6 +72,8 @@ pub const CHIP_POOLED_LAUNCHES: Limit = limit(256, "launches with no stream on o
 pub const LEASE_POOLED_LAUNCHES: Limit =
     limit(16, "launches with no stream of one lease on one chip");
 pub const LEASE_POOLED_COPIES: Limit = limit(4, "copies with no stream of one lease on one chip");
+pub const LEASE_COPYING_STREAMS: Limit =
+    limit(4, "streams of one lease that run large copies at once on one chip");
 pub const CHIP_POOLED_COPIES: Limit = limit(16, "copies with no stream on one chip");
 
 pub const CONDITIONS: Limit = limit(4096, "conditions in one wait or test");

@@ -12,7 +12,7 @@ use futures_util::future::BoxFuture;
 use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, StreamExt, TryFutureExt};
 use npud_proto::v1::Satisfied;
-use tokio::sync::oneshot;
+use tokio::sync::{OwnedSemaphorePermit, oneshot};
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -47,6 +47,7 @@ pub enum Resumed {
     /// The job continues from its cursor. The variants below also give it what it waited for.
     Continue,
     WithQueue(Box<DeviceQueue>),
+    WithCopyTurn(OwnedSemaphorePermit),
     WithWorkspace(Arc<Buffer>),
     WithDedupGuard(DedupGuard),
 }

@@ -147,6 +147,8 @@ pub struct SchedulingGroup {
 pub(super) struct PooledSlots {
     pub launches: Arc<Semaphore>,
     pub copies: Arc<Semaphore>,
+    /// The turns of its named streams at large copies.
+    pub copying_streams: Arc<Semaphore>,
 }
 
 impl SchedulingGroup {
@@ -165,6 +167,7 @@ impl SchedulingGroup {
         let new = || PooledSlots {
             launches: Arc::new(Semaphore::new(limits::LEASE_POOLED_LAUNCHES.most)),
             copies: Arc::new(Semaphore::new(limits::LEASE_POOLED_COPIES.most)),
+            copying_streams: Arc::new(Semaphore::new(limits::LEASE_COPYING_STREAMS.most)),
         };
         self.pooled_slots.lock().entry(device).or_insert_with(new).clone()
     }

@@ -105,3 +105,26 @@ async fn kernels_that_cannot_be_aborted_keep_their_leases_share_of_the_pooled_st
     assert_eq!(daemon.live("stream"), idle + 16);
     daemon.kill().await;
 }
+
+#[tokio::test]
+async fn a_lease_has_large_copies_on_the_chip_from_only_four_of_its_streams() {
+    let daemon = Setup::default().env("NPUD_SIM_LATENCY", "300ms").start().await;
+    let device = daemon.client().await.physical_device(0);
+    let buffer = device.allocate(2 * MIB).await.unwrap();
+    let mut streams = Vec::new();
+    for _ in 0..12 {
+        streams.push(device.create_stream().await.unwrap());
+    }
+    daemon.inject("aclrtMemcpyAsync:1+:delay=1ms");
+    let copy = Transfer::new(&buffer, buffer.at(MIB), MIB);
+    let mut copies = JoinSet::new();
+    for stream in &streams {
+        let (stream, copy) = (stream.clone(), copy.clone());
+        copies.spawn(async move { stream.copy(&[copy]).await });
+    }
+    copies.join_next().await.unwrap().unwrap().unwrap();
+    // The first four copies end together, and four more start in their places.
+    assert!(daemon.disarm()["aclrtMemcpyAsync"] <= 8);
+    copies.join_all().await.into_iter().for_each(Result::unwrap);
+    daemon.stop().await;
+}

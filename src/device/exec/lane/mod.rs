@@ -3,6 +3,7 @@
 //!
 //! A call that names no stream gets a lane of its own, which borrows a CANN stream only if needed.
 
+mod copy_turns;
 mod deadlock;
 mod failure;
 mod meter;
@@ -21,6 +22,7 @@ use npud_acl::StreamConfig;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use self::copy_turns::CopyTurn;
 use self::deadlock::DeadlockCheck;
 use self::failure::{Blame, UnreportedFailure, unacknowledged};
 use self::meter::LaneMeter;
@@ -43,7 +45,7 @@ const LAUNCHES_PER_CLOCK_READ: usize = 32;
 /// When more jobs than this are waiting, throughput matters more than the exact end of each.
 const BURST_JOBS: usize = 32;
 
-/// A call with no stream queues this much before it gives its pooled stream to a waiting call.
+/// A lane queues this much before it gives its pooled stream, or its copy turn, to a waiting lane.
 const POOLED_TURN_BYTES: usize = 8 << 20;
 /// It never has more than this in unfinished copies, so that it can give up the stream soon.
 const POOLED_COPYING_BYTES: usize = 48 << 20;
@@ -79,6 +81,7 @@ pub struct Lane {
     deadlock_check: Option<DeadlockCheck>,
     issued: VecDeque<Job>,
     queue: Option<Box<DeviceQueue>>,
+    copy_turn: Option<CopyTurn>,
     workspace: Option<Arc<Buffer>>,
     failure: Option<Error>,
     unreported: Option<UnreportedFailure>,
@@ -109,6 +112,7 @@ impl Lane {
             deadlock_check: None,
             issued: VecDeque::new(),
             queue: stream.map(DeviceQueue::new),
+            copy_turn: None,
             workspace: None,
             failure: None,
             unreported: None,
@@ -162,7 +166,9 @@ impl Lane {
     /// Returns whether the lane made progress, and what it needs next.
     pub fn turn(&mut self, now: Instant) -> (bool, Next) {
         let retired = self.retire(now);
+        self.copy_turn = self.copy_turn.take().filter(|_| !(retired && self.is_idle()));
         let advanced = self.has_stopped() && self.advance(now);
+        self.end_unused_copy_turn();
         if let Some(due) = self.unreported.as_ref().map(|failure| failure.due)
             && (self.has_stopped() || due <= now)
         {
@@ -318,6 +324,9 @@ impl Lane {
         if !self.share_pooled_stream() {
             return Ok(false);
         }
+        if !self.has_copy_turn() {
+            return Ok(self.host_step.is_some());
+        }
         if let Some(queue) = &mut self.queue {
             queue.is_in_burst = self.waiting.len() > BURST_JOBS;
         }
@@ -390,6 +399,7 @@ impl Lane {
             Poll::Ready(Resumed::Finish(output)) => self.finish_head(output),
             Poll::Ready(Resumed::Continue) => {}
             Poll::Ready(Resumed::WithQueue(queue)) => self.queue = Some(queue),
+            Poll::Ready(Resumed::WithCopyTurn(permit)) => self.begin_copy_turn(permit),
             Poll::Ready(Resumed::WithWorkspace(workspace)) => self.workspace = Some(workspace),
             Poll::Ready(Resumed::WithDedupGuard(guard)) => head.run.cursor.dedup = Some(guard),
             Poll::Pending if step.deadline.is_some_and(|deadline| deadline <= now) => {

@@ -157,6 +157,10 @@ impl DeviceQueue {
         self.segments.is_empty()
     }
 
+    pub fn has_launches(&self) -> bool {
+        self.segments.iter().any(|segment| segment.launches > 0)
+    }
+
     /// Whether a task can be queued now. A task that is `alone` shares its segment with no other.
     pub fn has_room(&self, alone: bool) -> bool {
         let Some(newest) = self.segments.back() else { return true };
