@@ -106,12 +106,14 @@ reasons! {
     Dropped "DROPPED" Aborted "An earlier command on the same stream failed.";
     EventFailed "EVENT_FAILED" Aborted "The stream that was to record the event failed.";
     LeaseEnded "LEASE_ENDED" Aborted "The caller's lease ended during the call.";
-    DeviceReset "DEVICE_RESET" Aborted "An admin's forced reset destroyed the object.";
+    DeviceReset "DEVICE_RESET" Aborted
+        "An admin's forced reset, or a reset after a fault of the whole chip, destroyed the object.";
     StreamDestroyed "STREAM_DESTROYED" Aborted "The stream was destroyed.";
     EventDestroyed "EVENT_DESTROYED" Aborted "The event was destroyed before it was recorded.";
     BufferFreed "BUFFER_FREED" Aborted | FailedPrecondition
         "The memory of an awaited word was freed; or a draft's buffer was freed before the commit.";
     OwnerGone "OWNER_GONE" Aborted "The process that owns the memory has ended or lost its lease.";
+    KeeperGone "KEEPER_GONE" Aborted "The keeper that held the memory has ended.";
     PeGone "PE_GONE" Aborted "A PE of the team has left or died.";
     Revoked "REVOKED" Aborted "The owner revoked access, which destroyed the IPC name.";
     Evicted "EVICTED" Aborted "The set was evicted.";
@@ -120,6 +122,7 @@ reasons! {
     DeviceUnavailable "DEVICE_UNAVAILABLE" Unavailable "The chip is failed, lost or being reset.";
     DeviceStuck "DEVICE_STUCK" Unavailable "A call to the chip's driver has not returned.";
     DeviceDrained "DEVICE_DRAINED" Unavailable "The chip is drained, and takes nothing new.";
+    KeeperUnavailable "KEEPER_UNAVAILABLE" Unavailable "The chip's keeper cannot be used.";
     Stopping "STOPPING" Unavailable "The daemon is stopping.";
     Unsupported "UNSUPPORTED" Unimplemented "This chip or this CANN cannot do it.";
     LaunchPath "LAUNCH_PATH" Unimplemented "The daemon's launch path cannot carry the launch.";
