@@ -3,7 +3,7 @@
 use std::cell::Cell;
 use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
 use crate::error::{OrIfMissing, report_release};
@@ -54,6 +54,7 @@ pub struct Device {
     pub(crate) id: VisibleDeviceId,
     /// Each thread that is in one of the chip's contexts also holds a reference to this.
     default_context: Arc<DefaultContext>,
+    resets_by_force: AtomicBool,
 }
 
 impl Device {
@@ -72,7 +73,17 @@ impl Device {
             tracing::info!(%error, "no default context, so the chip may stay open until exit");
         });
         let default_context = Arc::new(DefaultContext { acl: acl.clone(), handle: handle.ok() });
-        Ok(Arc::new(Self { acl: acl.clone(), id, default_context }))
+        let resets_by_force = AtomicBool::new(false);
+        Ok(Arc::new(Self { acl: acl.clone(), id, default_context, resets_by_force }))
+    }
+
+    /// Makes the drop call `aclrtResetDeviceForce`, which clears a failure of the whole chip in
+    /// this process. Other processes are not affected.
+    ///
+    /// That call ignores how often the chip was opened, so this must be the process's only
+    /// `Device` for the chip.
+    pub fn reset_by_force_on_close(&self) {
+        self.resets_by_force.store(true, Ordering::Relaxed);
     }
 }
 
@@ -89,7 +100,13 @@ impl Drop for Device {
         }
         CURRENT.set(0);
         // SAFETY: no pointers; this balances `open`.
-        report_release(unsafe { call!(self.acl, aclrtResetDevice(self.id.0)) });
+        let reset = || unsafe { call!(self.acl, aclrtResetDevice(self.id.0)) };
+        report_release(if self.resets_by_force.load(Ordering::Relaxed) {
+            // SAFETY: as above.
+            unsafe { call!(self.acl, aclrtResetDeviceForce(self.id.0)) }.or_if_missing(reset)
+        } else {
+            reset()
+        });
     }
 }
 

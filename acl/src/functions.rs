@@ -111,6 +111,7 @@ functions! {
     fn aclrtGetDeviceCount(count: *mut u32) -> i32;
     fn aclrtSetDevice(device: i32) -> i32;
     fn aclrtResetDevice(device: i32) -> i32;
+    fn aclrtResetDeviceForce(device: i32) -> i32;
     fn aclrtDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32) -> i32;
     fn aclrtDeviceEnablePeerAccess(peer: i32, flags: u32) -> i32;
     fn aclrtDeviceDisablePeerAccess(peer: i32) -> i32;

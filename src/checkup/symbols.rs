@@ -35,7 +35,7 @@ const ESSENTIAL: &[&str] = &[
     "aclrtQueryEventStatus",
 ];
 
-const FEATURES: [(&str, &[&str]); 7] = [
+const FEATURES: [(&str, &[&str]); 8] = [
     (
         "sharing",
         &[
@@ -49,6 +49,7 @@ const FEATURES: [(&str, &[&str]); 7] = [
     ),
     ("sharing across a super pod", &["aclrtIpcMemImportPidInterServer|rtSetIpcMemorySuperPodPid"]),
     ("stopping a hung kernel", &["aclrtStreamAbort"]),
+    ("recovering a chip that has failed", &["aclrtResetDeviceForce"]),
     ("direct copies between chips", &["aclrtDeviceCanAccessPeer", "aclrtDeviceEnablePeerAccess"]),
     ("memory figures", &["aclrtGetMemInfo"]),
     ("timings", &["aclrtEventElapsedTime"]),

@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 
 use crate::error::{Failure, Result};
 use crate::ffi;
+use crate::runtime::device::ChipFailure;
 use crate::sim::Sim;
 
 const QUEUEING_FUNCTIONS: [&str; 12] = [
@@ -41,7 +42,7 @@ enum Action {
     Hang,
     Crash,
     Skip,
-    Lose(u32),
+    FailChip(u32, ChipFailure),
 }
 
 struct Rule {
@@ -56,7 +57,7 @@ struct Rule {
 #[derive(Default)]
 pub(crate) struct Plan {
     rules: Vec<Rule>,
-    lose_now: Vec<u32>,
+    failing_now: Vec<(u32, ChipFailure)>,
 }
 
 impl Plan {
@@ -70,10 +71,13 @@ impl Plan {
 
     fn add(&mut self, item: &str, devices: u32) -> std::result::Result<(), &'static str> {
         let [function, count, action] = item.split(':').collect::<Vec<_>>()[..] else {
-            let Some(Action::Lose(chip)) = parse_action(item, devices) else {
-                return Err("expected FUNCTION:N:ACTION, or lose=DEVICE with a device of the host");
+            let Some(Action::FailChip(chip, failure)) = parse_action(item, devices) else {
+                return Err(
+                    "expected FUNCTION:N:ACTION, or else lose=DEVICE, fail-work=DEVICE/CODE \
+                            or fail-allocations=DEVICE/CODE with a device of the host",
+                );
             };
-            self.lose_now.push(chip);
+            self.failing_now.push((chip, failure));
             return Ok(());
         };
         if !ffi::takes_faults(function) {
@@ -83,7 +87,8 @@ impl Plan {
         let nth = nth.filter(|&n| n > 0).ok_or("calls count from 1: N or N+")?;
         let action = parse_action(action, devices).ok_or(
             "the actions are fail=CODE, fault, delay=DURATION, busy=DURATION, hang, \
-             crash, skip, and lose=DEVICE with a device of the host",
+             crash and skip, and lose=DEVICE, fail-work=DEVICE/CODE and \
+             fail-allocations=DEVICE/CODE with a device of the host",
         )?;
         if matches!(action, Action::Fault) && !QUEUEING_FUNCTIONS.contains(&function) {
             return Err("this function queues no task that could fault");
@@ -100,15 +105,23 @@ impl Plan {
 }
 
 fn parse_action(text: &str, devices: u32) -> Option<Action> {
+    let code = |text: &str| text.parse().ok().filter(|&code| code != 0);
+    let chip = |text: &str| text.parse().ok().filter(|&chip| chip < devices);
+    let until_forced = |text: &str, failure: fn(i32) -> ChipFailure| {
+        let (id, number) = text.split_once('/')?;
+        Some(Action::FailChip(chip(id)?, failure(code(number)?)))
+    };
     Some(match text.split_once('=') {
         None if text == "fault" => Action::Fault,
         None if text == "hang" => Action::Hang,
         None if text == "crash" => Action::Crash,
         None if text == "skip" => Action::Skip,
-        Some(("fail", code)) => Action::Fail(code.parse().ok().filter(|&code| code != 0)?),
+        Some(("fail", number)) => Action::Fail(code(number)?),
         Some(("delay", time)) => Action::Delay(humantime::parse_duration(time).ok()?),
         Some(("busy", time)) => Action::Busy(humantime::parse_duration(time).ok()?),
-        Some(("lose", chip)) => Action::Lose(chip.parse().ok().filter(|&chip| chip < devices)?),
+        Some(("lose", id)) => Action::FailChip(chip(id)?, ChipFailure::Lost),
+        Some(("fail-work", rest)) => until_forced(rest, ChipFailure::Work)?,
+        Some(("fail-allocations", rest)) => until_forced(rest, ChipFailure::Allocations)?,
         _ => return None,
     })
 }
@@ -164,8 +177,8 @@ impl Sim {
             self.faults.rules.lock().extend(plan.rules);
             self.faults.start_counting();
         }
-        for chip in plan.lose_now {
-            self.lose_chip(chip);
+        for (chip, failure) in plan.failing_now {
+            self.fail_chip(chip, failure);
         }
     }
 
@@ -190,7 +203,7 @@ impl Sim {
                     thread::park();
                 },
                 Action::Crash => std::process::abort(),
-                Action::Lose(chip) => self.lose_chip(chip),
+                Action::FailChip(chip, failure) => self.fail_chip(chip, failure),
             }
         }
         let outcome = replacement.unwrap_or_else(call);

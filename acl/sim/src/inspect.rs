@@ -36,8 +36,8 @@ pub fn inject(dir: &Path, tgid: u32, spec: &str) -> io::Result<()> {
     host::ask_process(dir, tgid, &Request::Inject(spec.to_owned())).map(drop)
 }
 
-/// Removes a live process's faults. A lost chip stays lost. Returns how often the process has
-/// called each function since counting began. Any [`inject`], even an empty one, starts the count.
+/// Removes a live process's faults. A lost or failed chip stays so. Returns how often the process
+/// has called each function since counting began. Any [`inject`], even an empty one, starts the count.
 pub fn disarm(dir: &Path, tgid: u32) -> io::Result<BTreeMap<String, u64>> {
     ask_for_counts(dir, tgid, &Request::Disarm)
 }

@@ -3,7 +3,7 @@
 //! The current `aclrtIpcMem*` calls and CANN 8.1's `rtIpc*` calls work on the same driver objects.
 
 use std::ffi::{CStr, CString};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::{fmt, ptr};
 
 use crate::error::{OrIfMissing, report_release};
@@ -15,6 +15,13 @@ use crate::{Acl, Context, DeviceMemory, Error, Result, code};
 const NAME_BUFFER: usize = 65;
 /// No flag: an export keeps its whitelist, and an import stays on its own device.
 const NO_FLAGS: u64 = 0;
+
+/// CANN 8.5 and 9.0 keep one map of names for the whole process, and `aclrtIpcMemClose` walks it
+/// without a lock. So each call that opens, closes or destroys a name holds this lock.
+fn lock_names() -> MutexGuard<'static, ()> {
+    static NAMES: Mutex<()> = Mutex::new(());
+    NAMES.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// The driver's name for exported memory. It need not be text, and it stays out of `Debug`.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -52,6 +59,7 @@ impl IpcName {
 
     pub(crate) fn close(&self, acl: &Acl, mapping: Raw) -> Result<()> {
         let name = self.padded();
+        let _names = lock_names();
         // SAFETY: the name is a C string, and `mapping` came from opening it.
         unsafe {
             call!(acl, aclrtIpcMemClose(name.as_ptr().cast()))
@@ -135,6 +143,7 @@ impl Export {
         }
         let (acl, name) = (self.memory.context.enter()?, self.name.padded());
         let name = name.as_ptr().cast();
+        let _names = lock_names();
         // SAFETY: the name is a C string.
         unsafe {
             call!(acl, aclrtIpcMemClose(name))
@@ -179,6 +188,7 @@ impl DeviceMemory {
         let (acl, padded) = (context.enter()?, name.padded());
         let mut address = ptr::null_mut();
         let (output, key) = (&raw mut address, padded.as_ptr().cast());
+        let _names = lock_names();
         // SAFETY: the name is a C string, and the output is a live local.
         unsafe {
             call!(acl, aclrtIpcMemImportByKey(output, key, NO_FLAGS))

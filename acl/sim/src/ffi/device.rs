@@ -48,6 +48,10 @@ exports!(
         sim.reset_device(device)
     }
 
+    fn aclrtResetDeviceForce(sim: &Sim, device: i32) -> Result {
+        sim.reset_device_by_force(device)
+    }
+
     fn aclrtGetDevice(sim: &Sim, device: Out<'_, i32>) -> Result {
         output(device, ACL, || Ok(sim.devices.visible_id(sim.current_context()?.chip.id)))
     }

@@ -152,7 +152,7 @@ impl Sim {
         };
         let context = self.current_context().ok();
         let chip = context.as_ref().map(|context| context.chip.id);
-        chip.map_or(Ok(()), |chip| self.devices.check_present(chip))?;
+        chip.map_or(Ok(()), |chip| self.devices.check_working(chip))?;
         Ok(self.kernels.modules.add(Arc::new(Module {
             context: context.map(|context| context.handle),
             chip,

@@ -81,7 +81,7 @@ impl Sim {
         stream: Handle,
     ) -> Result {
         let stream = self.own_stream(stream)?;
-        self.devices.check_present(stream.chip.id)?;
+        self.devices.check_working(stream.chip.id)?;
         let (to, from) = (self.operand(to)?, self.operand(from)?);
         let on_host = (to.home() == Home::Host, from.home() == Home::Host);
         ensure!(
@@ -96,7 +96,7 @@ impl Sim {
         );
         for region in [&to, &from] {
             if let Home::Chip(chip) = region.home() {
-                self.devices.check_present(chip)?;
+                self.devices.check_working(chip)?;
             }
             region.check_path(self, stream.chip.id)?;
         }

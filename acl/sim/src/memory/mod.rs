@@ -33,6 +33,7 @@ impl Sim {
     pub fn malloc(&self, size: usize, policy: u32, padded: bool) -> Result<usize> {
         let context = self.working_context()?;
         let (chip, capacity) = (&context.chip, self.machine.memory);
+        self.devices.check_allocating(chip.id)?;
         let exhausted = || {
             let (id, free) = (chip.id, self.free_memory(chip.id));
             failure!(
@@ -120,7 +121,9 @@ impl Sim {
     /// Free and total bytes. A chip has one pool. A 310P's pool is DDR, and is also reported as
     /// HBM.
     pub fn memory_info(&self, attribute: u32) -> Result<(usize, usize)> {
-        let chip = self.working_context()?.chip.id;
+        // The driver answers this, so a chip that only the runtime has failed still does.
+        let chip = self.current_context()?.chip.id;
+        self.devices.check_present(chip)?;
         let known = attribute <= 17;
         ensure!(known, RT_INVALID_MEMORY_TYPE, "no memory attribute {attribute}");
         let is_ddr = matches!(attribute, 0 | 2 | 3 | 6 | 7);

@@ -68,7 +68,7 @@ impl<'a> Region<'a> {
     /// Fails if the memory is on a lost chip, or is an import that has been unmapped.
     pub fn check_alive(&self, sim: &Sim) -> Result {
         if let Home::Chip(chip) = self.home() {
-            sim.devices.check_present(chip)?;
+            sim.devices.check_working(chip)?;
         }
         match &self.backing {
             Backing::Imported(import) => import.check_mapped(sim.machine.soc),

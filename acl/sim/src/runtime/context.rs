@@ -58,10 +58,10 @@ impl Sim {
         context.ok_or_else(|| failure!(RT_CONTEXT_NULL, "this thread has no current context"))
     }
 
-    /// The current context, for a call that fails if the device is lost.
+    /// The current context, for a call that fails if the device is lost or has failed.
     pub fn working_context(&self) -> Result<Arc<Context>> {
         let context = self.current_context()?;
-        self.devices.check_present(context.chip.id)?;
+        self.devices.check_working(context.chip.id)?;
         Ok(context)
     }
 
@@ -124,6 +124,18 @@ impl Sim {
         CURRENT.set(handle);
         self.hold_chip(Some(id));
         Ok(handle)
+    }
+
+    /// Also destroys the context's streams, and drops their work. Its memory and events stay.
+    pub fn destroy_primary_context(&self, handle: Handle) -> Result {
+        let context = self.context(handle)?;
+        self.contexts.remove(handle)?;
+        let streams = self.streams.remove_where(|s| s.context == handle);
+        for stream in streams.iter().chain([&context.default_stream]) {
+            self.retire_stream(stream);
+        }
+        context.health.destroyed.store(true, SeqCst);
+        Ok(())
     }
 
     /// Also destroys the context's streams, once their work is done. Its memory and events stay.

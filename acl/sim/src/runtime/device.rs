@@ -1,14 +1,14 @@
-//! Chips: their ids, opening and closing, peer links, and the loss of a chip.
+//! Chips: their ids, opening and closing, peer links, and the failures of a whole chip.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU32, AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use parking_lot::{Mutex, RwLock};
 
 use crate::MAX_DEVICES;
 use crate::engine::Engine;
-use crate::error::{Result, ensure, failure};
+use crate::error::{Failure, Result, ensure, failure};
 use crate::memory::Heap;
 use crate::runtime::handles::Handle;
 use crate::sim::Sim;
@@ -42,6 +42,23 @@ struct ChipSlot {
     links: AtomicU32,
     /// The threads, live or ended, whose current context was created on this chip.
     holders: AtomicUsize,
+    /// The code with which all work fails, or 0.
+    work_failure: AtomicI32,
+    /// The code with which allocations fail, or 0.
+    allocation_failure: AtomicI32,
+    /// Whether the chip was reset by force since it opened. Closing it then clears both codes.
+    was_forced: AtomicBool,
+}
+
+/// How a whole chip fails for this process.
+#[derive(Clone, Copy)]
+pub(crate) enum ChipFailure {
+    /// Nothing cures this.
+    Lost,
+    /// All work fails with this code, until a reset by force.
+    Work(i32),
+    /// Allocations fail with this code, until a reset by force.
+    Allocations(i32),
 }
 
 pub(crate) struct Devices {
@@ -99,6 +116,21 @@ impl Devices {
         Ok(())
     }
 
+    pub fn check_working(&self, chip: u32) -> Result {
+        self.check_present(chip)?;
+        match self.slot(chip).work_failure.load(SeqCst) {
+            0 => Ok(()),
+            code => Err(Failure::new(code, format_args!("device {chip} has failed"))),
+        }
+    }
+
+    pub fn check_allocating(&self, chip: u32) -> Result {
+        match self.slot(chip).allocation_failure.load(SeqCst) {
+            0 => Ok(()),
+            code => Err(Failure::new(code, format_args!("device {chip} can no longer allocate"))),
+        }
+    }
+
     pub fn check_link(&self, chip: u32, peer: u32) -> Result {
         ensure!(
             chip == peer || self.slot(chip).links.load(SeqCst) & (1 << peer) != 0,
@@ -135,6 +167,21 @@ impl Sim {
         Ok(())
     }
 
+    /// Destroys only the default context. Created contexts stay usable, and keep the chip open.
+    pub fn reset_device_by_force(&self, visible_id: i32) -> Result {
+        let id = self.devices.physical_id(visible_id)?;
+        let mut users = self.devices.users(id).lock();
+        let is_set = users.sets > 0;
+        ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {visible_id} is not set");
+        users.sets = 0;
+        self.devices.slot(id).was_forced.store(true, SeqCst);
+        if users.created_contexts > 0 {
+            return self.destroy_primary_context(users.primary_context);
+        }
+        self.close_if_unused(id, &users);
+        Ok(())
+    }
+
     /// The caller must hold the lock on the chip's [`Users`].
     pub fn open(&'static self, id: u32) -> Result<Arc<Chip>> {
         self.devices.check_present(id)?;
@@ -151,6 +198,9 @@ impl Sim {
             group: Mutex::default(),
         });
         *self.devices.slot(id).chip.write() = Some(chip.clone());
+        if self.devices.check_working(id).is_err() {
+            chip.engine.stop();
+        }
         Ok(chip)
     }
 
@@ -172,14 +222,24 @@ impl Sim {
         self.imports.write().close_chip(id);
         *self.devices.slot(id).chip.write() = None;
         self.host.release_chip(id);
-        self.devices.slot(id).links.store(0, SeqCst);
+        let closed = self.devices.slot(id);
+        if closed.was_forced.swap(false, SeqCst) {
+            closed.work_failure.store(0, SeqCst);
+            closed.allocation_failure.store(0, SeqCst);
+        }
+        closed.links.store(0, SeqCst);
         for slot in &self.devices.slots {
             slot.links.fetch_and(!(1 << id), SeqCst);
         }
     }
 
-    pub fn lose_chip(&self, id: u32) {
-        self.devices.lost.fetch_or(1 << id, SeqCst);
+    pub fn fail_chip(&self, id: u32, failure: ChipFailure) {
+        let slot = self.devices.slot(id);
+        match failure {
+            ChipFailure::Lost => drop(self.devices.lost.fetch_or(1 << id, SeqCst)),
+            ChipFailure::Work(code) => slot.work_failure.store(code, SeqCst),
+            ChipFailure::Allocations(code) => return slot.allocation_failure.store(code, SeqCst),
+        }
         if let Some(chip) = self.devices.open_chip(id) {
             chip.engine.stop();
         }
@@ -207,8 +267,8 @@ impl Sim {
     }
 
     pub fn link(&self, chip: u32, peer: u32) -> Result {
-        self.devices.check_present(chip)?;
-        self.devices.check_present(peer)?;
+        self.devices.check_working(chip)?;
+        self.devices.check_working(peer)?;
         ensure!(
             self.machine.soc.connects(chip, peer),
             RT_FEATURE_NOT_SUPPORT,

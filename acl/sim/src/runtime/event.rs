@@ -90,7 +90,7 @@ impl Sim {
         let latest = event.latest.lock();
         // Read this first, because a fault is published before the progress that it causes.
         let complete = latest.as_ref().is_none_or(|r| r.end.get().is_some());
-        self.devices.check_present(event.chip)?;
+        self.devices.check_working(event.chip)?;
         event.creator.check()?;
         latest.as_ref().map_or(Ok(()), |r| r.recorder.check())?;
         Ok(complete)
@@ -100,7 +100,7 @@ impl Sim {
         let (start, end) = (self.events.get(start)?, self.events.get(end)?);
         let same_chip = start.chip == end.chip;
         ensure!(same_chip, RT_PARAM_INVALID, "the events are on two devices");
-        self.devices.check_present(start.chip)?;
+        self.devices.check_working(start.chip)?;
         let (start, end) = (start.time()?, end.time()?);
         let forward = end.saturating_duration_since(start).as_secs_f32();
         let backward = start.saturating_duration_since(end).as_secs_f32();

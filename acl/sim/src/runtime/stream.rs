@@ -123,19 +123,19 @@ impl Sim {
         Ok(())
     }
 
-    /// Reports a lost device in place of any error that the loss caused.
-    fn unless_lost<T>(&self, stream: &Stream, outcome: Result<T>) -> Result<T> {
-        self.devices.check_present(stream.chip.id)?;
+    /// Reports the failure of the whole chip in place of any error that it caused.
+    fn unless_chip_failed<T>(&self, stream: &Stream, outcome: Result<T>) -> Result<T> {
+        self.devices.check_working(stream.chip.id)?;
         outcome
     }
 
     pub fn submit(&self, stream: &Stream, work: Work) -> Result {
         let task = Task::new(work, faults::current_call_must_fault());
-        self.unless_lost(stream, stream.chip.engine.submit(&stream.queue, task))
+        self.unless_chip_failed(stream, stream.chip.engine.submit(&stream.queue, task))
     }
 
     pub fn wait_for(&self, stream: &Stream) -> Result {
-        self.unless_lost(stream, stream.chip.engine.synchronize(&stream.queue))
+        self.unless_chip_failed(stream, stream.chip.engine.synchronize(&stream.queue))
     }
 
     pub fn synchronize_stream(&self, handle: Handle) -> Result {
@@ -146,12 +146,12 @@ impl Sim {
         let (stream, _) = self.any_stream(handle)?;
         // Read this first, because a fault is published before the progress that it causes.
         let idle = stream.queue.is_idle();
-        self.unless_lost(&stream, stream.queue.health.check().map(|()| idle))
+        self.unless_chip_failed(&stream, stream.queue.health.check().map(|()| idle))
     }
 
     pub fn abort_stream(&self, handle: Handle) -> Result {
         let stream = self.own_stream(handle)?;
-        self.devices.check_present(stream.chip.id)?;
+        self.devices.check_working(stream.chip.id)?;
         let possible = self.machine.soc != Soc::Ascend310P;
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot abort a stream");
         // Work continues during the abort, so no memory is safe to free until the call returns.
@@ -163,7 +163,7 @@ impl Sim {
     pub fn set_failure_mode(&self, handle: Handle, mode: u64) -> Result {
         ensure!(mode <= 1, RT_PARAM_INVALID, "{mode} is not a failure mode");
         let stream = self.own_stream(handle)?;
-        self.devices.check_present(stream.chip.id)?;
+        self.devices.check_working(stream.chip.id)?;
         if mode == 1 {
             stream.queue.stop_on_failure();
         }

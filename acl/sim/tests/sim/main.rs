@@ -9,6 +9,7 @@ mod faults;
 mod ipc;
 mod memory;
 mod profiler;
+mod recovery;
 mod support;
 mod violations;
 

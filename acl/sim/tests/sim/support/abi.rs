@@ -27,6 +27,7 @@ unsafe extern "C" {
     pub safe fn aclrtGetDeviceCount(count: *mut u32) -> i32;
     pub safe fn aclrtSetDevice(device: i32) -> i32;
     pub safe fn aclrtResetDevice(device: i32) -> i32;
+    pub safe fn aclrtResetDeviceForce(device: i32) -> i32;
     pub safe fn aclrtGetDevice(device: *mut i32) -> i32;
     pub safe fn aclrtDeviceCanAccessPeer(can: *mut i32, device: i32, peer: i32) -> i32;
     pub safe fn aclrtDeviceEnablePeerAccess(peer: i32, flags: u32) -> i32;
