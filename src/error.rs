@@ -43,6 +43,11 @@ impl Error {
         self.0.reason
     }
 
+    /// Whether a call to CANN returned this error.
+    pub fn is_from_cann(&self) -> bool {
+        self.0.metadata.iter().any(|(key, _)| *key == "cann_code")
+    }
+
     /// This is for the few reasons that occur with a second code.
     pub fn with_code(mut self, code: Code) -> Self {
         Arc::make_mut(&mut self.0).code = code;
@@ -66,7 +71,7 @@ impl Error {
         if self.reason() == Reason::CannError { self.explained(reason) } else { self }
     }
 
-    fn explained(mut self, reason: Reason) -> Self {
+    pub fn explained(mut self, reason: Reason) -> Self {
         Arc::make_mut(&mut self.0).reason = reason;
         self.with_code(reason.code())
     }

@@ -17,6 +17,7 @@ mod logging;
 mod metrics;
 mod procfs;
 mod quota;
+mod records;
 mod rpc;
 mod systemd;
 #[cfg(test)]

@@ -111,6 +111,18 @@ impl Account {
         self.used[resource as usize].fetch_update(Ordering::AcqRel, Ordering::Relaxed, add)?;
         Ok(Charge { account: self.clone(), resource, amount, limit, is_releasing: false.into() })
     }
+
+    /// Charges for something that already exists.
+    pub fn force(self: &Arc<Self>, resource: Resource, amount: u64) -> Charge {
+        self.used[resource as usize].fetch_add(amount, Ordering::AcqRel);
+        Charge {
+            account: self.clone(),
+            resource,
+            amount,
+            limit: u64::MAX,
+            is_releasing: false.into(),
+        }
+    }
 }
 
 impl Charge {

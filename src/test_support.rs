@@ -18,7 +18,7 @@ pub fn host() -> Arc<Host> {
         let acl = Acl::init(npud_sim::functions()).unwrap();
         (acl.clone(), Device::open(&acl, acl.devices().unwrap()[0]).unwrap())
     });
-    Arc::new(Host::start(ACL.0.clone()).unwrap())
+    Arc::new(Host::start(ACL.0.clone(), None).unwrap())
 }
 
 pub async fn open(host: &Host) -> Arc<OpenChip> {
@@ -44,6 +44,7 @@ pub async fn launch(host: &Host, name: &str, timeout: Duration) -> Launch {
         function: loaded.await.unwrap().remove(0),
         call: CallBuilder::new(path, 1, 0).finish(false).unwrap(),
         buffers: Vec::new(),
+        kept_pointers: Vec::new(),
         workspace_payer: None,
         timeout,
         has_exact_timeout: false,

@@ -92,7 +92,7 @@ macro_rules! functions {
                 }
             }
 
-            pub(crate) fn presence(&self) -> impl Iterator<Item = (&'static str, bool)> {
+            pub fn presence(&self) -> impl Iterator<Item = (&'static str, bool)> {
                 [$((stringify!($name), self.$name.is_some())),*].into_iter()
             }
         }

@@ -235,7 +235,27 @@ impl Stream {
         workspace: u64,
         offset: usize,
     ) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with_bases(kernel, call, workspace, offset, &[]) }
+    }
+
+    /// Also adds each of `bases`, a device address, to the argument at that position of the block.
+    ///
+    /// # Safety
+    ///
+    /// As for [`launch`](Self::launch).
+    pub unsafe fn launch_with_bases(
+        &mut self,
+        kernel: &Kernel,
+        call: &KernelCall,
+        workspace: u64,
+        offset: usize,
+        bases: &[(usize, u64)],
+    ) -> Result<()> {
         self.block.clone_from(&call.block);
+        for &(at, base) in bases {
+            self.relocate(at, base);
+        }
         for &at in &call.workspace_pointers {
             self.relocate(at, workspace);
         }

@@ -22,13 +22,14 @@ use std::time::Duration;
 use bytes::Bytes;
 use npud_acl::LaunchPath;
 use npud_proto::v1::{self as pb, grant_request, revoke_request};
+use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use access::{Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit};
 pub use lease::Call;
 pub use sets::Manifest;
 
 use self::fields::required;
-use crate::device::Host;
+use crate::device::{Host, KeeperEvent};
 use crate::error::{Error, Result};
 
 pub struct Settings {
@@ -51,7 +52,7 @@ pub struct Settings {
 
 pub struct Broker {
     pub host: Arc<Host>,
-    pub accounts: access::Accounts,
+    pub accounts: Arc<access::Accounts>,
     pub leases: Arc<lease::Leases>,
     pub memory: Arc<memory::Memory>,
     pub kernels: kernels::Kernels,
@@ -80,7 +81,7 @@ impl Broker {
         );
         let Settings { launch_path, launch_timeout, .. } = settings;
         Arc::new(Self {
-            accounts: access::Accounts::new(policy),
+            accounts: Arc::new(access::Accounts::new(policy)),
             kernels: kernels::Kernels { host: host.clone(), launch_path, launch_timeout },
             sets: sets::Sets::new(shares.clone()),
             commands: command::Commands {
@@ -94,6 +95,12 @@ impl Broker {
             shares,
             admin,
         })
+    }
+
+    /// Takes over the resident sets that the keepers hold. Call this once, before serving.
+    pub async fn recover(&self, events: UnboundedReceiver<KeeperEvent>) -> anyhow::Result<()> {
+        let recovery = sets::Recovery::new(&self.host, &self.leases, &self.accounts, &self.sets);
+        self.admin.follow_keepers(recovery, events).await
     }
 
     /// The new policy also applies to open connections, from their next command on.
@@ -125,6 +132,7 @@ impl Broker {
     }
 
     /// Tells the importers, ends every lease, wait, attachment and set, and refuses new calls.
+    /// The sets and attachments that keepers hold stay there for the next daemon.
     pub async fn stop(&self) {
         self.shares.dismiss_importers().await;
         self.leases.stopping.cancel();

@@ -3,6 +3,7 @@
 mod cann;
 mod deadline;
 mod demo;
+mod keeper;
 pub mod kernels;
 mod manual;
 mod operator;
@@ -35,6 +36,8 @@ struct Cli {
 enum Command {
     /// Run the daemon
     Serve(serve::Args),
+    /// Hold a chip's resident sets, so that they outlive the daemon
+    Keeper(keeper::Args),
     /// Show the main job on simulated chips, and check every value
     Demo(demo::Args),
     /// List the chips, with their state and memory
@@ -97,7 +100,7 @@ fn parse() -> Cli {
 pub fn run() -> ExitCode {
     let command = npud_process::child::die_with_parent().map(|()| parse().command);
     // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
-    let is_daemon = matches!(command, Ok(Command::Serve(_)));
+    let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));
     scopeguard::defer!(logging::flush());
     let Err(error) = command.and_then(run_subcommand) else {
         return ExitCode::SUCCESS;
@@ -113,6 +116,7 @@ pub fn run() -> ExitCode {
 fn run_subcommand(command: Command) -> anyhow::Result<()> {
     match command {
         Command::Serve(args) => serve::run(args),
+        Command::Keeper(args) => keeper::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
         Command::Devices(args) => as_client(devices::run(args)),
         Command::Ps(args) => as_client(ps::run(args)),

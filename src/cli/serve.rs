@@ -2,24 +2,25 @@
 
 use std::io::{self, Write};
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 use std::{fs, thread};
 
-use anyhow::{Context, anyhow, ensure};
+use anyhow::{Context, ensure};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
-use npud_acl::{Acl, Functions, LaunchPath};
+use npud_acl::{Acl, LaunchPath};
 use npud_process::StopSignals;
 use npud_text::table;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::watch;
+use tokio::sync::{mpsc, watch};
 
-use super::deadline;
+use super::cann::{self, SimulatedHost};
+use super::{deadline, keeper};
 use crate::broker::{Broker, Policy, Settings};
-use crate::config::{Access, Config, Flags, Options, Stated};
-use crate::device::Host;
+use crate::config::{Access, Config, Flags, Stated};
+use crate::device::{Host, KeeperSettings};
 use crate::rpc::{self, Listeners, Monitoring, Tls};
 use crate::{logging, systemd};
 
@@ -117,7 +118,8 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
     let mut stop = StopSignals::catch()?;
     let mut hangup = signal(SignalKind::hangup())?;
     let _deadline = deadline::enforce_on_signal()?;
-    let cann = if options.sim { None } else { Some(load_cann(options.cann_dir.as_deref())?) };
+    let cann =
+        if options.sim { None } else { Some(cann::load_or_advise(options.cann_dir.as_deref())?) };
     let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
     let secure = options.listen.zip(tls.as_ref().map(watch::Sender::subscribe));
     let listeners =
@@ -149,7 +151,14 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
             "this CANN lacks some functions; older ones stand in where they can"
         );
     }
-    let host = Host::start(acl).context("could not list the NPUs")?;
+    let (events, keeper_events) = mpsc::unbounded_channel();
+    let folder = options.keeper_dir.as_deref().map(std::path::absolute).transpose()?;
+    let keepers = folder.map(|folder| {
+        let simulator = simulator.as_ref().map(|host| &*host.dir);
+        let starter = keeper::detached_starter(&folder, cann_dir.as_deref(), simulator);
+        KeeperSettings { folder, starter, events }
+    });
+    let host = Host::start(acl, keepers.as_ref())?;
     ensure!(!host.chips.is_empty(), "CANN sees no NPU; {}", advice_on_no_chips());
     let first = host.chips[0].facts.clone();
     let devices: Vec<_> = host.chips.iter().map(|chip| chip.id).collect();
@@ -170,6 +179,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
             .unwrap_or_default(),
     };
     let broker = Broker::start(host, settings, access.policy);
+    broker.recover(keeper_events).await?;
     if let Err(error) = broker.host.check_pid_namespace() {
         tracing::warn!("sharing is off: {error}");
     }
@@ -207,47 +217,5 @@ fn advice_on_no_chips() -> String {
     match std::env::var_os(variable) {
         Some(ids) => format!("{variable} is {ids:?}, and its ids must exist and ascend"),
         None => "`npud serve --sim` needs none".to_owned(),
-    }
-}
-
-fn load_cann(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {
-    let (functions, folder) = crate::cli::cann::load(folder).map_err(|error| {
-        anyhow!("{error}. Name CANN's folder with --cann-dir, or run on simulated chips with --sim")
-    })?;
-    tracing::info!(folder = %folder.display(), "loaded CANN");
-    Ok((functions, folder))
-}
-
-/// The folder through which other processes share the simulated chips.
-struct SimulatedHost {
-    dir: PathBuf,
-    /// The user did not name the folder, so the daemon removes it if no other process is left.
-    temporary: bool,
-}
-
-impl SimulatedHost {
-    fn start(options: &Options) -> anyhow::Result<(Functions, Self)> {
-        let mut config = npud_sim::Config::from_env()?;
-        let temporary = config.dir.is_none();
-        let dir = std::path::absolute(
-            config.dir.take().unwrap_or_else(|| options.socket.with_added_extension("sim")),
-        )?;
-        config.dir = Some(dir.clone());
-        config.devices = options.sim_devices.or(config.devices);
-        config.twins = options.sim_twins.clone().or(config.twins);
-        npud_sim::install(config)?;
-        Ok((npud_sim::functions(), Self { dir, temporary }))
-    }
-}
-
-impl Drop for SimulatedHost {
-    fn drop(&mut self) {
-        // A process can never leave its host, so the next daemon must join the same one.
-        if self.temporary
-            && !npud_sim::has_other_processes()
-            && npud_sim::inspect::violations(&self.dir).is_ok_and(|found| found.is_empty())
-        {
-            let _ = fs::remove_dir_all(&self.dir);
-        }
     }
 }

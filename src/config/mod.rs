@@ -80,6 +80,23 @@ enum Source {
 
 impl Config {
     pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<(Self, Access)> {
+        let (config, policy) = Self::read(path, flags, rules::policy)?;
+        let mut warnings = misspelled_variables();
+        let tls = config.load_tls(&mut warnings)?;
+        Ok((config, Access { policy, tls, warnings }))
+    }
+
+    /// Reads no rule and no certificate, because a keeper must start whatever is wrong with those.
+    pub fn load_options(path: Option<&Path>, flags: &[OsString]) -> anyhow::Result<Options> {
+        let flags = Flags(parser().try_get_matches_from(flags)?);
+        Self::read(path, &flags, |_, _| Ok(())).map(|(config, ())| config.options)
+    }
+
+    fn read<Rules>(
+        path: Option<&Path>,
+        flags: &Flags,
+        read_rules: impl FnOnce(&[Node<'_>], &[&str]) -> anyhow::Result<Rules>,
+    ) -> anyhow::Result<(Self, Rules)> {
         let parser = parser();
         let file = path.map(File::read).transpose()?;
         let table = file.as_ref().map(File::parse).transpose()?;
@@ -103,13 +120,10 @@ impl Config {
             };
             stated.extend(setting.map(|setting| (key(arg).to_owned(), setting)));
         }
-        let policy = rules::policy(&entries, &keys)?;
+        let rules = read_rules(&entries, &keys)?;
         resolve_conflicts(&parser, &mut stated)?;
         let config = Self { options: parse(parser, &stated)?, stated };
-        config.check()?;
-        let mut warnings = misspelled_variables();
-        let tls = config.load_tls(&mut warnings)?;
-        Ok((config, Access { policy, tls, warnings }))
+        config.check().map(|()| (config, rules))
     }
 
     fn load_tls(&self, warnings: &mut Vec<String>) -> anyhow::Result<Option<Tls>> {

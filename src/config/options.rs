@@ -48,6 +48,9 @@ pub struct Options {
     /// CANN's toolkit folder, or its lib64 [default: the usual install places]
     #[arg(long, value_name = "DIR")]
     pub cann_dir: Option<PathBuf>,
+    /// Hold shareable memory in keepers, whose sockets are in this folder, so that resident sets outlive the daemon
+    #[arg(long, value_name = "DIR")]
+    pub keeper_dir: Option<PathBuf>,
     /// Launch kernels with this CANN function [default: the best that is present]
     #[arg(long, value_name = "FUNCTION", value_parser = launch_paths())]
     pub launch_path: Option<LaunchPath>,

@@ -7,9 +7,11 @@ use anyhow::Context;
 use futures_util::future::join_all;
 use npud_acl::Acl;
 
-use super::chip::{Chip, SharedChipState};
+use super::chip::{Chip, KeeperSettings, SharedChipState};
 use super::exec::Workers;
 use crate::error::{Because, Error, Reason, Result};
+
+const NO_LIST: &str = "could not list the NPUs";
 
 pub struct Host {
     pub acl: Arc<Acl>,
@@ -21,14 +23,20 @@ pub struct Host {
 
 impl Host {
     /// Starts each chip's threads, but opens no chip.
-    pub fn start(acl: Arc<Acl>) -> anyhow::Result<Self> {
-        let (devices, shared) = (acl.devices()?, Arc::new(SharedChipState::default()));
-        let ids: Vec<_> =
-            devices.iter().map(|&id| acl.physical_id(id)).collect::<npud_acl::Result<_>>()?;
+    pub fn start(acl: Arc<Acl>, keepers: Option<&KeeperSettings>) -> anyhow::Result<Self> {
+        let (devices, shared) =
+            (acl.devices().context(NO_LIST)?, Arc::new(SharedChipState::default()));
+        let ids = devices.iter().map(|&id| acl.physical_id(id));
+        let ids: Vec<_> = ids.collect::<npud_acl::Result<_>>().context(NO_LIST)?;
         let workers = Workers::start(&ids).context("could not start a thread")?;
-        let start = |&id| Chip::start(&acl, id, &devices, shared.clone(), workers.on_close());
+        let start =
+            |&id| Chip::start(&acl, id, &devices, shared.clone(), keepers, workers.on_close());
         let chips = devices.iter().map(start).collect::<anyhow::Result<_>>()?;
         Ok(Self { bare_tgid: acl.bare_tgid().map_err(Error::from), acl, chips, workers })
+    }
+
+    pub fn has_keepers(&self) -> bool {
+        self.chips.iter().any(|chip| chip.keeper.is_some())
     }
 
     /// Finds the chip that a request names.

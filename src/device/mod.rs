@@ -12,9 +12,11 @@ mod memory;
 mod tests;
 mod turns;
 
-pub use chip::{Chip, OpenChip, Profiler};
+pub use chip::{
+    Chip, Failure as ChipFailure, KeeperEvent, KeeperSettings, OpenChip, Profiler, Session, Starter,
+};
 pub use command::*;
 pub use exec::*;
 pub use host::Host;
-pub use memory::{Buffer, BufferKind, Event, Function, HostBuffer, Importer, Writer};
+pub use memory::{Buffer, BufferKind, Event, Function, HostBuffer, Importer, Kept, Writer};
 pub use turns::WorkOwner;

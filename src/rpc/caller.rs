@@ -14,6 +14,9 @@ use crate::error::{Error, Result};
 use crate::metrics::Method;
 use crate::trace::{self, Activity, Kind, Name, Origin};
 
+/// A keeper's attachments keep their ids when the daemon restarts.
+const FOR_ANY_RUN: [&str; 3] = ["check_attachment", "detach", "renew_attachment"];
+
 pub struct Api(pub Arc<Broker>);
 
 /// A request's caller, who may or may not need a lease.
@@ -45,7 +48,7 @@ impl Api {
         work: impl FnOnce(Caller<'a>, Messages) -> Work,
     ) -> std::result::Result<Response<Body>, Status> {
         let began = method.begin();
-        let caller = self.identify(connection.peer.clone(), &head.headers);
+        let caller = self.identify(connection.peer.clone(), &head.headers, method.name);
         drop(head);
         let caller = caller.inspect_err(|error| method.end(began, Some(error)))?;
         let exit = caller.enter(method.name);
@@ -57,9 +60,11 @@ impl Api {
         exit.reply(outcome)
     }
 
-    fn identify(&self, peer: Arc<Peer>, headers: &HeaderMap) -> Result<Caller<'_>> {
+    fn identify(&self, peer: Arc<Peer>, headers: &HeaderMap, method: &str) -> Result<Caller<'_>> {
         let number = |key| number_in(headers, key);
-        number(RUN_KEY)?.map_or(Ok(()), |run| self.0.leases.handles.check_run(run))?;
+        let has_keepers = self.0.host.has_keepers();
+        let run = number(RUN_KEY)?.filter(|_| !(has_keepers && FOR_ANY_RUN.contains(&method)));
+        run.map_or(Ok(()), |run| self.0.leases.handles.check_run(run, has_keepers))?;
         Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
     }
 

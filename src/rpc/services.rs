@@ -196,9 +196,11 @@ service!(share_service_server, |broker, caller| {
     fn attach(request: AttachRequest) -> AttachResponse =
         broker.shares.attach(&caller.call()?, request).await?;
     fn detach(request: DetachRequest) -> DetachResponse =
-        broker.shares.detach(&caller.peer, request.attachment).map(empty)?;
+        broker.shares.detach(&caller.peer, request.attachment)?.await.map(empty)?;
     fn renew_attachment(request: RenewAttachmentRequest) -> RenewAttachmentResponse =
-        broker.shares.renew_attachment(&caller.peer, request).map(empty)?;
+        broker.shares.renew_attachment(&caller.peer, request)?.await.map(empty)?;
+    fn check_attachment(request: CheckAttachmentRequest) -> CheckAttachmentResponse =
+        CheckAttachmentResponse { loss: broker.shares.check_attachment(&caller.peer, request.attachment)? };
     fn grant(request: GrantRequest) -> GrantResponse =
         broker.grant(&caller.call()?, request).await?;
     fn revoke(request: RevokeRequest) -> RevokeResponse =

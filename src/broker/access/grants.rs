@@ -51,6 +51,12 @@ impl Grants {
         who(grantee).map(|who| self.0.write().retain(|(other, _)| *other != who))
     }
 
+    /// The grants cannot change while `look` runs, so records that it writes keep their order.
+    pub fn with_list(&self, look: impl FnOnce(Vec<pb::Grant>)) {
+        let grants = self.0.read();
+        look(grants.iter().map(|&(who, access)| pb::Grant::new(who, access)).collect());
+    }
+
     pub fn clear(&self) {
         self.0.write().clear();
     }

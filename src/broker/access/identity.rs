@@ -53,11 +53,11 @@ impl Subject {
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Identity {
     pub user: User,
-    container: Container,
+    pub(super) container: Container,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-enum Container {
+pub(super) enum Container {
     /// The daemon's own pid and mount namespaces.
     Daemons,
     /// Mount ids are reused, so the cgroup distinguishes a later container from an earlier one.
@@ -71,10 +71,10 @@ enum Container {
 /// This comes from files that anyone may read, because only root can read the links in another
 /// user's `/proc/PID/ns`.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
-struct Namespaces {
+pub(super) struct Namespaces {
     /// A mount's id belongs to one mount namespace.
-    first_mount: Vec<u8>,
-    pid_depth: usize,
+    pub first_mount: Vec<u8>,
+    pub pid_depth: usize,
 }
 
 impl Namespaces {

@@ -7,6 +7,7 @@ mod peer;
 mod policy;
 mod process;
 mod rights;
+mod stored;
 
 pub use grants::{Grantee, Grants};
 pub use identity::{Credentials, Identity, Subject, User};

@@ -46,6 +46,15 @@ struct State {
     prune_at: usize,
 }
 
+impl State {
+    fn account_of(&mut self, user: User) -> Arc<Account> {
+        let entry = self.accounts.entry(user).or_default();
+        let account = entry.upgrade().unwrap_or_default();
+        *entry = Arc::downgrade(&account);
+        account
+    }
+}
+
 impl Accounts {
     pub fn new(policy: Policy) -> Self {
         Self(Mutex::new(State { policy, ..State::default() }))
@@ -60,9 +69,7 @@ impl Accounts {
             state.accounts.retain(|_, account| account.upgrade().is_some());
             state.prune_at = 2 * state.peers.len() + 64;
         }
-        let entry = state.accounts.entry(subject.user).or_default();
-        let account = entry.upgrade().unwrap_or_default();
-        *entry = Arc::downgrade(&account);
+        let account = state.account_of(subject.user);
         let (audience, (rights, limits, refusal, disconnect)) =
             (identity.audience(), Default::default());
         let mut peer = Peer {
@@ -83,6 +90,11 @@ impl Accounts {
         let peer = Arc::new(peer);
         state.peers.push(Arc::downgrade(&peer));
         (peer, charge.ok())
+    }
+
+    /// Charges a user for what an earlier daemon has given them, even if that passes their quota now.
+    pub fn restore(&self, user: User, resource: Resource, amount: u64) -> Charge {
+        self.0.lock().account_of(user).force(resource, amount)
     }
 
     /// `then` gets a function that says whether a subject now has no rights at all.

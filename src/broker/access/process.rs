@@ -23,7 +23,7 @@ const POLL_INTERVAL: Duration = Duration::from_millis(250);
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct ProcessKey {
     pub pid: u32,
-    start_time: u64,
+    pub(super) start_time: u64,
 }
 
 /// Each watched process by its pid. All its connections and attachments share one pidfd and one task.
@@ -60,7 +60,18 @@ impl Process {
             return Ok(None);
         }
         let pidfd = pidfd.and_then(|pidfd| Some((register(pidfd)?, descriptors::spare()?)));
-        let pin = Arc::new(Pin { key: ProcessKey { pid, start_time }, pidfd });
+        Ok(Some(Self::watch(Pin { key: ProcessKey { pid, start_time }, pidfd })))
+    }
+
+    /// Watches a process that an earlier daemon has recorded. Returns `None` if it has ended.
+    pub fn resume(key: ProcessKey) -> Option<Arc<Self>> {
+        let pinned = Self::pin(key.pid, None)
+            .unwrap_or_else(|_| Some(Self::watch(Pin { key, pidfd: None })));
+        pinned.filter(|process| process.key() == key)
+    }
+
+    fn watch(pin: Pin) -> Arc<Self> {
+        let (pid, pin) = (pin.key.pid, Arc::new(pin));
         let (ended, unwatched) = (CancellationToken::new(), CancellationToken::new());
         let process = Arc::new(Self {
             pin: pin.clone(),
@@ -72,7 +83,7 @@ impl Process {
             ended.cancel();
         }));
         WATCHED.lock().insert(pid, Arc::downgrade(&process));
-        Ok(Some(process))
+        process
     }
 
     pub fn key(&self) -> ProcessKey {

@@ -7,7 +7,8 @@ use npud_proto::v1 as pb;
 
 use super::Admin;
 use crate::broker::fields::duration;
-use crate::broker::lease::{Call, Ending, Owner};
+use crate::broker::lease::{Call, Ending, Entry, Owner};
+use crate::device::{Chip, ChipFailure};
 use crate::error::{Because, Error, Reason, Result};
 
 /// A reset waits this long for the frees that are already queued.
@@ -90,12 +91,37 @@ impl Admin {
             share.end(cause);
             tokio::spawn(share.destroy_name());
         }
-        let mut on_chip = Vec::new();
-        self.leases.handles.for_each(|handle, entry| {
-            on_chip.extend(entry.object.is_on(device).then_some((handle, entry.owner)));
-        });
         self.leases.all().iter().for_each(|lease| lease.group.end_work_on(device, cause));
-        for (handle, owner) in on_chip {
+        self.destroy_where(cause, |entry| entry.object.is_on(device));
+    }
+
+    /// Ends all that needs the daemon's own contexts on a chip. What its keeper holds for resident
+    /// sets and for attachments stays.
+    fn clear_contexts(&self, chip: &Chip, failure: &Error) {
+        let message = format!("{failure}; only resident sets and attachments stay there");
+        let cause = &Reason::DeviceReset.because(message).with("device", chip.id);
+        chip.cleared.send_replace(Some(cause.clone()));
+        for share in self.shares.on(Some(chip.id)) {
+            if let Some(kept) = share.kept() {
+                kept.unmap();
+            } else {
+                share.end(cause);
+                tokio::spawn(share.destroy_name());
+            }
+        }
+        self.leases.all().iter().for_each(|lease| lease.group.end_work_on(chip.id, cause));
+        self.destroy_where(cause, |it| {
+            matches!(it.owner, Owner::Lease(_)) && it.object.is_on(chip.id)
+        });
+    }
+
+    /// A later use of such a handle fails with `cause`.
+    pub(super) fn destroy_where(&self, cause: &Error, applies: impl Fn(&Entry) -> bool) {
+        let mut doomed = Vec::new();
+        self.leases.handles.for_each(|handle, entry| {
+            doomed.extend(applies(entry).then_some((handle, entry.owner)));
+        });
+        for (handle, owner) in doomed {
             match owner {
                 Owner::Lease(id) => {
                     self.leases.find(id).iter().for_each(|it| it.destroy_by_reset(handle, cause))
@@ -110,11 +136,14 @@ impl Admin {
         for chip in &self.host.chips {
             let (admin, chip) = (self.clone(), chip.clone());
             tokio::spawn(self.leases.stopping.clone().run_until_cancelled_owned(async move {
-                let tell_importers = |cause: &Error| {
-                    admin.shares.on(Some(chip.id)).iter().for_each(|share| share.end(cause));
+                let on_failure = |failure: &ChipFailure| match failure {
+                    ChipFailure::OfChip(cause) => {
+                        admin.shares.on(Some(chip.id)).iter().for_each(|share| share.end(cause));
+                    }
+                    ChipFailure::OfDaemon(failure) => admin.clear_contexts(&chip, failure),
                 };
                 let threads = chip.watch_threads(stuck_time, || admin.host.workers.ping(chip.id));
-                tokio::join!(threads, chip.monitor(idle_time, tell_importers));
+                tokio::join!(threads, chip.monitor(idle_time, on_failure));
             }));
         }
     }

@@ -1,7 +1,8 @@
-//! What operators use: listings, metrics, drain and reset, the profiler, and trace subscriptions.
+//! What operators use: listings, metrics, drain and reset, keepers, the profiler, and trace subscriptions.
 
 mod controls;
 mod gauges;
+mod keepers;
 mod lifecycle;
 mod process_info;
 mod status;

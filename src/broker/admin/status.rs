@@ -64,6 +64,7 @@ impl Admin {
             checkup::libraries(self.folders.cann_dir.as_deref()),
             checkup::symbols(host.acl.functions()),
         ];
+        findings.extend(self.check_keepers());
         findings.extend(checkup::environment(runtime));
         Ok(findings)
     }

@@ -19,15 +19,15 @@ impl WorkMemory {
         let before: HashMap<_, _> =
             allocations(host).map(|(device, owner, bytes)| ((device, owner.id), bytes)).collect();
         let borrowed =
-            borrowed.into_iter().map(|it| ((it.0.chip().id, it.0.address()), it)).collect();
+            borrowed.into_iter().map(|it| ((it.0.chip().id, it.0.position()), it)).collect();
         Self { bytes: before.clone(), before, borrowed }
     }
 
     pub fn exclude(&mut self, buffer: &Buffer) {
         let chip = buffer.chip();
-        self.borrowed.remove(&(chip.id, buffer.address()));
+        self.borrowed.remove(&(chip.id, buffer.position()));
         self.bytes
-            .entry((chip.id, chip.owner.id))
+            .entry((chip.id, buffer.owner().id))
             .and_modify(|it| *it = it.saturating_sub(buffer.allocated_bytes()));
     }
 

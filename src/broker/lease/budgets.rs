@@ -42,7 +42,11 @@ impl Default for Budgets {
 impl Budgets {
     /// Makes the budget of a new lease or connection.
     pub fn new_for(&self, peer: &Peer) -> Arc<Budget> {
-        self.users.find(peer.user(), || self.daemon.child(USER_MEMORY)).child(LEASE_MEMORY)
+        self.of_user(peer.user()).child(LEASE_MEMORY)
+    }
+
+    pub fn of_user(&self, user: User) -> Arc<Budget> {
+        self.users.find(user, || self.daemon.child(USER_MEMORY))
     }
 
     /// A request takes memory before its call begins the default lease, so this budget exists first.

@@ -93,6 +93,16 @@ impl Handles {
         self.next.fetch_add(1, Ordering::Relaxed)
     }
 
+    /// Keeps later handles above one of an earlier run, even if the clock has been set back.
+    pub fn skip_past(&self, handle: u64) {
+        self.next.fetch_max(handle.saturating_add(1), Ordering::Relaxed);
+    }
+
+    /// Adds an object that a user has had since an earlier run.
+    pub fn restore(&self, handle: u64, user: User, object: Arc<dyn Object>, _charge: Charge) {
+        self.entries.insert(handle, Entry { owner: Owner::User(user), object, _charge });
+    }
+
     /// Looks at an entry, whoever owns it.
     #[inline]
     pub fn peek<T>(&self, handle: u64, look: impl FnOnce(&Entry) -> Option<T>) -> Option<T> {
@@ -132,14 +142,17 @@ impl Handles {
     }
 
     /// Refuses a call that was meant for another run of the daemon.
-    pub fn check_run(&self, run: u64) -> Result<()> {
+    pub fn check_run(&self, run: u64, has_keepers: bool) -> Result<()> {
         if run == self.first {
             return Ok(());
         }
         let started = humantime::format_rfc3339_seconds(self.started);
+        let (what, next) = match has_keepers {
+            true => ("lease and handle", ", and look up your resident sets again"),
+            false => ("lease, handle and resident set", ""),
+        };
         let message = format!(
-            "the daemon restarted at {started}, and every earlier lease, handle and resident set \
-             has gone; connect again"
+            "the daemon restarted at {started}, and every earlier {what} has gone; connect again{next}"
         );
         Err(Reason::DaemonRestarted.because(message).with("daemon_start_time", started))
     }

@@ -12,7 +12,7 @@ mod state;
 mod tests;
 
 pub use call::Call;
-pub use handles::{Ending, Handles, Holding, Object, Owner, unknown_handle};
+pub use handles::{Ending, Entry, Handles, Holding, Object, Owner, unknown_handle};
 pub use notices::NoticeBoard;
 pub use registry::{Leases, lease_ended, unknown_lease};
 pub use request_ids::fingerprint;

@@ -69,6 +69,10 @@ impl Object for BufferEntry {
         if let Ending::Reset(cause) = ending {
             self.buffer.mark_lost(cause.clone());
         }
+        // When the daemon stops, a resident set's buffers stay in their keepers.
+        if !matches!(ending, Ending::Abandoned) {
+            self.buffer.kept().inspect(|kept| kept.set_resident(false));
+        }
         self.sharing.get().inspect(|sharing| sharing.on_handle_end(ending));
         self.buffer.end();
     }

@@ -38,7 +38,12 @@ impl Memory {
         let chip = call.peer.chip(&self.host, device)?;
         check_not_empty(size_bytes)?;
         let (chip, payer) = (chip.open(call.owner()).await?, call.peer.clone());
-        let buffer = Buffer::allocate(chip, Some(payer), size_bytes, shareable).await?;
+        let buffer = match shareable && chip.keeper.is_some() {
+            true => {
+                Buffer::allocate_kept(chip, payer, call.peer.user().to_string(), size_bytes).await?
+            }
+            false => Buffer::allocate(chip, Some(payer), size_bytes, shareable).await?,
+        };
         buffer.trace_as(&call.origin);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))
     }

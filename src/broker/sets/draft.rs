@@ -1,9 +1,10 @@
 //! A set that its lease is still filling, and the single step that commits it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::{join, try_join_all};
 use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 
@@ -21,6 +22,7 @@ use crate::device::BufferKind;
 use crate::error::{Because, Code, Error, Reason, Result};
 use crate::limits;
 use crate::quota::{Payer, Resource};
+use crate::records::Key;
 
 /// The contents are `None` after a commit or a discard.
 pub struct Draft(Mutex<Option<Contents>>);
@@ -32,6 +34,27 @@ pub fn find(call: &Call, handle: u64) -> Result<Arc<Draft>> {
         );
     }
     call.get(handle)
+}
+
+pub fn metadata_memory(metadata: &BTreeMap<String, String>) -> usize {
+    npud_proto::metadata_bytes(metadata) + metadata.len() * wire::MAP_ENTRY_BYTES
+}
+
+/// One write to the keeper of its first buffer commits a set. The other keepers must first learn
+/// where that is, so that no later daemon frees their part. Returns the draft's number of buffers.
+async fn prepare_keepers(call: &Call, handle: u64) -> Result<usize> {
+    let draft = find(call, handle)?;
+    let buffers = draft.0.lock().as_ref().map(|it| it.buffers.clone()).unwrap_or_default();
+    let mut saves = HashMap::new();
+    for other in buffers.iter().filter(|it| it.device != buffers[0].device) {
+        if let Some(kept) =
+            call.find::<BufferEntry>(other.buffer).and_then(|it| it.buffer.kept().cloned())
+        {
+            kept.write(&Key::Home(buffers[0].device), &());
+            saves.insert(other.device, kept);
+        }
+    }
+    try_join_all(saves.values().map(|kept| kept.save(call.owner()))).await.map(|_| buffers.len())
 }
 
 impl Sets {
@@ -93,30 +116,51 @@ impl Sets {
 
     pub async fn commit(&self, call: &Call, request: pb::CommitSetRequest) -> Result<()> {
         limits::METADATA_BYTES.check(npud_proto::metadata_bytes(&request.metadata))?;
-        let set =
-            self.give_to_user(call, request.set, request.metadata, Grants::new(&request.grants)?)?;
+        let (mut metadata, grants) = (request.metadata, Grants::new(&request.grants)?);
+        let set = loop {
+            let prepared = prepare_keepers(call, request.set).await?;
+            if let Some(set) =
+                self.give_to_user(call, request.set, prepared, &mut metadata, &grants)?
+            {
+                break set;
+            }
+        };
         call.peer.audit_grants(("set", set.handle), &request.grants);
         self.names.announce_change();
         set.log("set committed");
         // The set's grants have replaced the grants of its buffers.
-        enforce(&set.grants, &set.shares).await
+        let (enforced, saved) =
+            join(enforce(&set.grants, &set.shares), set.save(call.owner())).await;
+        // A keeper that has ended just now may have been noticed before the set existed.
+        let alive = set
+            .shares
+            .iter()
+            .filter_map(|it| it.kept())
+            .try_for_each(|it| it.session.check_alive());
+        alive.inspect_err(|cause| set.handles.remove(set.handle, Ending::Reset(cause)))?;
+        saved.and(enforced)
     }
 
+    /// Returns `None` if the draft no longer has exactly the `prepared` number of buffers.
     fn give_to_user(
         &self,
         call: &Call,
         handle: u64,
-        metadata: BTreeMap<String, String>,
-        grants: Arc<Grants>,
-    ) -> Result<Arc<ResidentSet>> {
+        prepared: usize,
+        metadata: &mut BTreeMap<String, String>,
+        grants: &Arc<Grants>,
+    ) -> Result<Option<Arc<ResidentSet>>> {
         let draft = find(call, handle)?;
         let mut slot = draft.0.lock();
         let buffers = &slot.as_ref().ok_or_else(|| unknown_handle("set", handle))?.buffers;
         if buffers.is_empty() {
             return Err(Reason::EmptySet.because("the draft has no buffer"));
         }
+        if buffers.len() != prepared {
+            return Ok(None);
+        }
         let buffers: Vec<_> = buffers.iter().map(|info| info.buffer).collect();
-        let bytes = npud_proto::metadata_bytes(&metadata) + metadata.len() * wire::MAP_ENTRY_BYTES;
+        let bytes = metadata_memory(metadata);
         let memory = call.lease.budget.charge(bytes, Priority::Small.for_size(bytes))?;
         // The lease's lock keeps a `Free`, or the lease's end, from happening in between.
         let mut owned = call.lock_handles(handle, &buffers).map_err(|missing| match missing {
@@ -149,13 +193,14 @@ impl Sets {
             handle,
             handles,
             contents,
-            metadata,
+            metadata: std::mem::take(metadata),
             commit_time,
-            grants,
+            grants: grants.clone(),
             shares,
         });
+        set.record();
         owned.give_to_user(handle, set.clone());
-        Ok(set)
+        Ok(Some(set))
     }
 
     pub fn discard(&self, call: &Call, handle: u64) -> Result<()> {

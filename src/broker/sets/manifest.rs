@@ -52,6 +52,25 @@ impl Manifest {
         Ok(())
     }
 
+    /// Takes the tensors of a set that an earlier daemon has checked and committed.
+    pub fn of_record(tensors: Vec<Vec<u8>>) -> Self {
+        let encoded_bytes = tensors.iter().map(Vec::len).sum();
+        Self {
+            tensors: tensors.into_iter().map(Into::into).collect(),
+            encoded_bytes,
+            ..Self::default()
+        }
+    }
+
+    pub fn to_record(&self) -> Vec<Vec<u8>> {
+        self.tensors.iter().map(|tensor| tensor.to_vec()).collect()
+    }
+
+    /// The host memory that the manifest is charged for.
+    pub fn memory_bytes(&self) -> usize {
+        self.encoded_bytes + self.tensors.len() * TENSOR_BYTES
+    }
+
     pub fn finish(&mut self) {
         self.names = HashSet::new();
     }

@@ -2,6 +2,7 @@
 
 mod draft;
 mod manifest;
+mod recovery;
 mod resident;
 
 use std::sync::Arc;
@@ -11,6 +12,7 @@ use futures_util::future::join_all;
 use npud_proto::v1::{self as pb, Access};
 
 pub use manifest::Manifest;
+pub use recovery::Recovery;
 pub use resident::ResidentSet;
 
 use super::fields::{duration, within};
@@ -47,6 +49,8 @@ impl Sets {
             .names
             .look_up(call, &name, "committed set", wait, |it| visible_set(call, it))
             .await?;
+        // A caller must not rely on a set that a crash could still undo.
+        set.save(call.owner()).await?;
         let (buffers, metadata) = (set.contents.buffers.clone(), set.metadata.clone());
         Ok(pb::LookupSetResponse { summary: Some(set.summary()), buffers, metadata })
     }
@@ -73,7 +77,13 @@ impl Sets {
     pub fn grant_target(&self, call: &Call, handle: u64) -> Result<GrantTarget<'_>> {
         let set = call.get::<ResidentSet>(handle)?;
         let (grants, shares) = (set.grants.clone(), set.shares.clone());
-        Ok(GrantTarget { named: ("set", handle), grants, shares, names: &self.names })
+        Ok(GrantTarget {
+            named: ("set", handle),
+            grants,
+            shares,
+            names: &self.names,
+            home: set.home(),
+        })
     }
 
     pub async fn evict(&self, call: &Call, request: pb::EvictSetRequest) -> Result<()> {

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
+use futures_util::future::OptionFuture;
 use npud_proto::v1 as pb;
 use tokio::task::JoinHandle;
 
@@ -11,9 +12,11 @@ use super::manifest::Manifest;
 use crate::bounds::Held;
 use crate::broker::access::{Grants, Peer};
 use crate::broker::lease::{Ending, Handles, Holding, Object};
-use crate::broker::share::{Listing, Name, Share};
-use crate::error::{Error, Result};
+use crate::broker::share::{Listing, Name, Share, record_grants};
+use crate::device::{Kept, WorkOwner};
+use crate::error::{Error, Reason, Result};
 use crate::quota::Charge;
+use crate::records::{self, Key};
 
 /// What a draft collects, and a committed set keeps.
 pub struct Contents {
@@ -37,10 +40,43 @@ pub struct ResidentSet {
 }
 
 impl ResidentSet {
-    /// Removes the set and its buffers' handles. With `force`, it also destroys their IPC names, in
-    /// tasks that finish even if nobody waits for them.
+    /// Returns the block whose records hold the set, if keepers hold the set.
+    pub(super) fn home(&self) -> Option<Arc<Kept>> {
+        self.shares.first()?.kept()
+    }
+
+    /// Notes the one write that commits the set for later daemons.
+    pub(super) fn record(&self) {
+        let blocks: Vec<_> = self.shares.iter().filter_map(|share| share.kept()).collect();
+        let Some(home) = blocks.first() else { return };
+        blocks.iter().for_each(|block| block.set_resident(true));
+        let Name { owner, namespace, name } = self.contents.listing.name.clone();
+        let record = records::Set {
+            user: owner.to_string(),
+            namespace,
+            name,
+            buffers: blocks.iter().map(|block| block.block_id()).collect(),
+            tensors: self.contents.manifest.to_record(),
+            metadata: self.metadata.clone(),
+            commit_time: self.commit_time.into(),
+        };
+        record_grants(home, &self.grants);
+        home.write(&Key::Set, &record);
+    }
+
+    /// Waits until a later daemon would find the set as it is now.
+    pub(super) async fn save(&self, owner: &WorkOwner) -> Result<()> {
+        OptionFuture::from(self.home().map(|home| home.save(owner))).await.unwrap_or(Ok(()))
+    }
+
+    /// Removes the set and its buffers' handles. With `force`, it also destroys their IPC names. The
+    /// tasks finish even if nobody waits for them.
     pub(super) fn evict(&self, cause: &Error, force: bool) -> Vec<JoinHandle<Result<()>>> {
         let mut destructions = Vec::new();
+        if let Some(home) = self.home() {
+            home.erase(&Key::Set);
+            destructions.push(tokio::spawn(home.save(&home.owner)));
+        }
         for share in &self.shares {
             if force {
                 share.end(cause);
@@ -57,6 +93,11 @@ impl ResidentSet {
     pub(super) fn log(&self, event: &str) {
         let Name { owner, namespace, name } = &self.contents.listing.name;
         tracing::info!(%owner, namespace, name, "{event}");
+    }
+
+    fn log_loss(&self, cause: &Error) {
+        let Name { owner, namespace, name } = &self.contents.listing.name;
+        tracing::error!(%owner, namespace, name, %cause, "set lost");
     }
 
     pub(super) fn is_administered_by(&self, peer: &Peer) -> bool {
@@ -96,6 +137,9 @@ impl Object for ResidentSet {
 
     fn end(&self, ending: Ending<'_>) {
         if let Ending::Reset(cause) = ending {
+            if cause.reason() == Reason::KeeperGone {
+                self.log_loss(cause);
+            }
             self.evict(cause, true);
         }
         self.contents.listing.release();

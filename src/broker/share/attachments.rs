@@ -4,6 +4,8 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
+use futures_util::FutureExt;
+use futures_util::future::OptionFuture;
 use npud_proto::v1::{self as pb, attach_response::Name};
 use scopeguard::ScopeGuard;
 use tokio::sync::watch;
@@ -12,13 +14,14 @@ use tokio::time::Instant;
 use super::Shares;
 use super::state::{AttachRequest, Share, not_shareable};
 use super::tally::Counted;
-use crate::broker::access::{Identity, Peer, Process, ProcessKey};
+use crate::broker::access::{Accounts, Identity, Peer, Process, ProcessKey};
 use crate::broker::fields::duration;
 use crate::broker::lease::{Call, unknown_handle};
 use crate::broker::memory::BufferEntry;
-use crate::device::{Importer, Writer};
+use crate::device::{Buffer, Importer, Writer};
 use crate::error::{Because, Error, Reason, Result};
 use crate::quota::{Charge, Payer, Resource};
+use crate::records::{self, Key, StoredBlock};
 use crate::trace::{self, Kind, Origin};
 
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
@@ -35,6 +38,28 @@ pub struct Attachment {
     /// The chip and the origin for the trace record of the detach.
     traced: (u32, Origin),
     _charge: (Charge, Counted),
+}
+
+impl Attachment {
+    fn record(&self, id: u64, time_limit: Duration) {
+        let Some(kept) = self.share.kept() else { return };
+        let record = records::Attachment {
+            process: self.process.map(Into::into),
+            caller: (&self.caller).into(),
+            is_for_another: self.is_for_another,
+            time_limit_millis: time_limit.as_millis().try_into().unwrap_or(u64::MAX),
+        };
+        kept.write(&Key::Attachment(id), &record);
+    }
+}
+
+/// Sends a share's changed records to its keeper, if it has one. A keeper that has ended needs none.
+fn save(share: &Share) -> impl Future<Output = Result<()>> + use<> {
+    OptionFuture::from(share.kept().map(|kept| kept.save(&kept.owner))).map(|outcome| match outcome
+    {
+        Some(Err(error)) if error.reason() != Reason::KeeperGone => Err(error),
+        _ => Ok(()),
+    })
 }
 
 impl Shares {
@@ -67,8 +92,9 @@ impl Shares {
             let message = "that process published the buffer, and the driver lets no process open its own name";
             return Err(Reason::OwnPublication.because(message));
         }
-        let (expiry, renewals) =
-            watch::channel(importer.sdid.map(|_| expiry_after(request.time_limit)).transpose()?);
+        let time_limit = importer.sdid.map(|_| time_limit(request.time_limit)).transpose()?;
+        let (expiry, renewals) = watch::channel(time_limit.map(|limit| Instant::now() + limit));
+        let keeper_bare_tgid = buffer.kept().map(|kept| kept.session.welcome.bare_tgid);
         let counted = self.tally.count(call.peer.user(), process.map(|process| process.pid))?;
         let _charge = (call.peer.charge(Resource::Handles, 1)?, counted);
 
@@ -78,10 +104,12 @@ impl Shares {
             share.attach(call, AttachRequest { attachment, buffer, importer, process, grants })?;
         let (caller, traced) = (call.peer.identity.clone(), (device, call.origin));
         let entry = Attachment { share, process, caller, is_for_another, expiry, traced, _charge };
+        // The request that whitelists the importer also carries this record.
+        entry.record(attachment, time_limit.unwrap_or_default());
         self.attachments.insert(attachment, entry);
         tokio::spawn(self.clone().watch_attachment(attachment, watched, renewals));
         // A call that fails or is cancelled must leave no attachment.
-        let unconfirmed = scopeguard::guard(attachment, |it| self.end_attachment(it));
+        let unconfirmed = scopeguard::guard(attachment, |it| drop(self.end_attachment(it)));
         let name = Some(Name::IpcName(Bytes::copy_from_slice(name.await?.as_bytes())));
         ScopeGuard::into_inner(unconfirmed);
 
@@ -94,7 +122,56 @@ impl Shares {
         trace::note(Kind::Ipc, "attach", Some(device), &call.origin, |it| {
             it.size_bytes = size_bytes
         });
-        Ok(pb::AttachResponse { attachment, name, bare_tgid, device, offset_bytes: 0, size_bytes })
+        Ok(pb::AttachResponse {
+            attachment,
+            name,
+            bare_tgid,
+            device,
+            offset_bytes: 0,
+            size_bytes,
+            keeper_bare_tgid,
+        })
+    }
+
+    /// Takes over the attachments and admissions of a block that an earlier daemon has left.
+    pub fn restore(
+        self: &Arc<Self>,
+        share: &Arc<Share>,
+        buffer: &Arc<Buffer>,
+        stored: &mut StoredBlock,
+        accounts: &Accounts,
+    ) {
+        share.restore_admissions(&stored.admissions);
+        for (id, record) in stored.attachments.drain(..) {
+            self.leases.handles.skip_past(id);
+            let (process, caller) =
+                (record.process.map(ProcessKey::from), Identity::from(record.caller));
+            share.restore_attachment(
+                id,
+                Writer::new(buffer.clone()),
+                process,
+                stored.losses.get(&id).cloned(),
+            );
+            let limit = Duration::from_millis(record.time_limit_millis).min(LONGEST_TIME_LIMIT);
+            let (expiry, renewals) =
+                watch::channel(process.is_none().then(|| Instant::now() + limit));
+            let counted = self.tally.restore(caller.user, process.map(|process| process.pid));
+            let _charge = (accounts.restore(caller.user, Resource::Handles, 1), counted);
+            let (share, is_for_another) = (share.clone(), record.is_for_another);
+            let traced = (buffer.chip().id, Origin::default());
+            self.attachments.insert(
+                id,
+                Attachment { share, process, caller, is_for_another, expiry, traced, _charge },
+            );
+            match process.map(Process::resume) {
+                Some(None) => drop(self.end_attachment(id)),
+                watched => drop(tokio::spawn(self.clone().watch_attachment(
+                    id,
+                    watched.flatten(),
+                    renewals,
+                ))),
+            }
+        }
     }
 
     /// Returns the importer to whitelist, and its process if that is on this host.
@@ -125,18 +202,38 @@ impl Shares {
         Ok((Importer { bare_tgid: process.key().pid, sdid: None }, Some(process)))
     }
 
-    pub fn detach(&self, peer: &Peer, attachment: u64) -> Result<()> {
+    /// The attachment ends now. The future ends when the next daemon would know that too.
+    pub fn detach(
+        &self,
+        peer: &Peer,
+        attachment: u64,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
         self.with_attachment(peer, attachment, |_| ()).map(|()| self.end_attachment(attachment))
     }
 
-    pub fn renew_attachment(&self, peer: &Peer, request: pb::RenewAttachmentRequest) -> Result<()> {
-        let expiry = expiry_after(request.time_limit)?;
-        let renew =
-            |it: &Attachment| it.process.is_none().then(|| it.expiry.send_replace(Some(expiry)));
-        self.with_attachment(peer, request.attachment, renew)?.map(drop).ok_or_else(|| {
+    pub fn renew_attachment(
+        &self,
+        peer: &Peer,
+        request: pb::RenewAttachmentRequest,
+    ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        let limit = time_limit(request.time_limit)?;
+        let renew = |it: &Attachment| {
+            it.process.is_none().then(|| {
+                it.expiry.send_replace(Some(Instant::now() + limit));
+                it.record(request.attachment, limit);
+                save(&it.share)
+            })
+        };
+        self.with_attachment(peer, request.attachment, renew)?.ok_or_else(|| {
             Reason::NoTimeLimit
                 .because("the attachment is of a local process, and lasts as long as that does")
         })
+    }
+
+    /// Returns why the attachment's memory is no longer valid, if that is so.
+    pub fn check_attachment(&self, peer: &Peer, attachment: u64) -> Result<Option<pb::Error>> {
+        self.with_attachment(peer, attachment, |it| it.share.clone())
+            .map(|it| it.loss_of(attachment))
     }
 
     /// Returns each attachment's handle, share, process and caller, with the oldest first.
@@ -164,9 +261,25 @@ impl Shares {
         Err(peer.refused("reach another's attachment", not_found()))
     }
 
-    fn end_attachment(&self, handle: u64) {
-        if let Some((_, Attachment { share, traced, .. })) = self.attachments.remove(&handle) {
-            trace::note(Kind::Ipc, "detach", Some(traced.0), &traced.1, |_| ());
+    fn end_attachment(&self, handle: u64) -> impl Future<Output = Result<()>> + use<> {
+        let saving =
+            self.attachments.remove(&handle).map(|(_, Attachment { share, traced, .. })| {
+                trace::note(Kind::Ipc, "detach", Some(traced.0), &traced.1, |_| ());
+                let buffer = share.buffer();
+                share.detach(handle);
+                if let Some(kept) = buffer.as_ref().and_then(|buffer| buffer.kept()) {
+                    kept.erase(&Key::Attachment(handle));
+                    kept.erase(&Key::Loss(handle));
+                }
+                save(&share)
+            });
+        OptionFuture::from(saving).map(|outcome| outcome.unwrap_or(Ok(())))
+    }
+
+    /// The daemon is stopping. A keeper's memory stays attached, and its records stay too.
+    fn leave_attachment(&self, handle: u64) {
+        if let Some((_, Attachment { share, .. })) = self.attachments.remove(&handle) {
+            share.kept().inspect(|kept| kept.leave_to_keeper());
             share.detach(handle);
         }
     }
@@ -189,7 +302,10 @@ impl Shares {
             tokio::select! {
                 biased;
                 renewal = renewals.changed() => if renewal.is_err() { return },
-                _ = self.leases.stopping.run_until_cancelled(over) => return self.end_attachment(handle),
+                over = self.leases.stopping.run_until_cancelled(over) => return match over {
+                    Some(()) => drop(self.end_attachment(handle)),
+                    None => self.leave_attachment(handle),
+                },
             }
         }
     }
@@ -213,11 +329,11 @@ fn named_process(tgid: u32) -> Result<Arc<Process>> {
     Err(reason.because(message).with("value", tgid))
 }
 
-fn expiry_after(time_limit: Option<prost_types::Duration>) -> Result<Instant> {
-    let limit = duration(time_limit, "time_limit")?.unwrap_or(DEFAULT_TIME_LIMIT);
+fn time_limit(stated: Option<prost_types::Duration>) -> Result<Duration> {
+    let limit = duration(stated, "time_limit")?.unwrap_or(DEFAULT_TIME_LIMIT);
     if limit.is_zero() || limit > LONGEST_TIME_LIMIT {
         let problem = format!("is {limit:?}; it must be above zero, and an hour at most");
         return Err(Error::invalid("time_limit", problem));
     }
-    Ok(Instant::now() + limit)
+    Ok(limit)
 }

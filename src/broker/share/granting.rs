@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use futures_util::future::join_all;
+use futures_util::FutureExt;
+use futures_util::future::{OptionFuture, join_all};
 use npud_proto::v1::{self as pb, Access};
 
 use super::Shares;
@@ -11,7 +12,9 @@ use super::state::{Share, not_shareable};
 use crate::broker::access::Grants;
 use crate::broker::lease::{Call, Owner};
 use crate::broker::memory::{BufferEntry, in_a_set};
+use crate::device::Kept;
 use crate::error::Result;
+use crate::records::{self, Key};
 
 /// A buffer or a set, with all the memory that its grants give access to.
 pub struct GrantTarget<'a> {
@@ -21,6 +24,8 @@ pub struct GrantTarget<'a> {
     pub shares: Vec<Arc<Share>>,
     /// A new grant may satisfy a look-up that is waiting in this directory.
     pub names: &'a Directory,
+    /// The block whose records hold the grants. Only a resident set in a keeper has one.
+    pub home: Option<Arc<Kept>>,
 }
 
 impl Shares {
@@ -33,6 +38,7 @@ impl Shares {
                 grants: entry.grants.clone(),
                 shares: Vec::from_iter(self.share_of(entry)),
                 names: &self.publication_names,
+                home: None,
             }),
         })?
     }
@@ -47,7 +53,7 @@ impl GrantTarget<'_> {
         call.peer.audit_grants(self.named, &[grant]);
         self.names.announce_change();
         // The grant may have replaced a wider one.
-        enforce(&self.grants, &self.shares).await?;
+        self.apply(call).await?;
         Ok(pb::GrantResponse { publication_ended: self.is_ended_publication() })
     }
 
@@ -64,8 +70,18 @@ impl GrantTarget<'_> {
         if destroy_name {
             self.shares.iter().for_each(|share| share.require_new_name());
         }
-        enforce(&self.grants, &self.shares).await?;
+        self.apply(call).await?;
         Ok(pb::RevokeResponse { publication_ended: self.is_ended_publication() })
+    }
+
+    /// Records the grants, and then enforces them. Both go on if the caller leaves.
+    async fn apply(&self, call: &Call) -> Result<()> {
+        let saving = self.home.as_ref().map(|home| {
+            record_grants(home, &self.grants);
+            home.save(call.owner())
+        });
+        enforce(&self.grants, &self.shares).await?;
+        OptionFuture::from(saving).await.unwrap_or(Ok(()))
     }
 
     fn is_ended_publication(&self) -> bool {
@@ -74,7 +90,12 @@ impl GrantTarget<'_> {
 }
 
 /// Takes access away from the processes that were whitelisted through grants that no longer exist.
-pub async fn enforce(grants: &Grants, shares: &[Arc<Share>]) -> Result<()> {
+/// This begins at once, and goes on if the future is dropped.
+pub fn enforce(grants: &Grants, shares: &[Arc<Share>]) -> impl Future<Output = Result<()>> + use<> {
     let destructions: Vec<_> = shares.iter().filter_map(|share| share.enforce(grants)).collect();
-    join_all(destructions).await.into_iter().collect()
+    join_all(destructions).map(|outcomes| outcomes.into_iter().collect())
+}
+
+pub fn record_grants(home: &Kept, grants: &Grants) {
+    grants.with_list(|grants| home.write(&Key::Grants, &records::Grants { grants }));
 }

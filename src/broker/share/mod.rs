@@ -19,7 +19,7 @@ use std::time::Duration;
 use dashmap::DashMap;
 use futures_util::future::join_all;
 
-pub use granting::{GrantTarget, enforce};
+pub use granting::{GrantTarget, enforce, record_grants};
 pub use names::{Directory, Listing, Name};
 pub use state::{Share, not_shareable};
 
@@ -70,9 +70,11 @@ impl Shares {
     }
 
     /// This is the first step of a stop. It tells the importers, waits briefly for them to detach,
-    /// and then destroys each name, even if a hung kernel still holds the memory.
+    /// and then destroys each name, even if a hung kernel still holds the memory. A keeper's memory
+    /// is not affected.
     pub async fn dismiss_importers(&self) {
-        let shares = self.on(None);
+        let mut shares = self.on(None);
+        shares.retain(|share| share.kept().is_none());
         shares.iter().for_each(|share| share.end(&Error::stopping()));
         let _ = tokio::time::timeout(
             IMPORTERS_TIME,

@@ -14,9 +14,10 @@ use super::relay::{Publication, owner_gone};
 use crate::broker::access::{Grantee, Grants, ProcessKey, Subject};
 use crate::broker::lease::{Call, Ending, NoticeBoard};
 use crate::broker::memory::{BufferEntry, Sharing};
-use crate::device::{Buffer, Importer, Writer};
+use crate::device::{Buffer, Importer, Kept, Writer};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
+use crate::records::{self, Key};
 
 pub struct Share {
     pub handle: u64,
@@ -51,6 +52,8 @@ struct Attached {
     process: Option<ProcessKey>,
     /// This is `None` after the driver has unmapped the importer.
     buffer: Option<Writer>,
+    /// The first reason why the importer had to stop using the memory.
+    loss: Option<pb::Error>,
 }
 
 pub struct AttachRequest<'a> {
@@ -96,17 +99,40 @@ impl Share {
         limits::ATTACHMENTS.check(state.attached.len() + 1)?;
         if let (Some(process), Some(_)) = (process, grants) {
             if state.whitelisted.len() >= state.prune_at {
-                state.whitelisted.retain(|(process, _), _| process.is_alive());
+                self.forget_admissions(&mut state, |process| !process.is_alive());
                 state.prune_at = 2 * state.whitelisted.len() + 64;
             }
-            state.whitelisted.insert((process, call.lease.id), call.peer.subject.clone());
+            let (lease, subject) = (call.lease.id, &call.peer.subject);
+            state.whitelisted.insert((process, lease), subject.clone());
+            let key = Key::Admission(process.into(), lease);
+            buffer.kept().inspect(|kept| kept.write(&key, &subject.admission(process, lease)));
         }
         let name = match &self.publication {
             Some(publication) => publication.whitelist(importer).boxed(),
             None => buffer.whitelist(call.owner(), importer).boxed(),
         };
-        state.attached.insert(attachment, Attached { process, buffer: Some(buffer) });
+        state.attached.insert(attachment, Attached { process, buffer: Some(buffer), loss: None });
         Ok(name)
+    }
+
+    /// Takes over the admissions that an earlier daemon has recorded.
+    pub fn restore_admissions(&self, admissions: &[records::Admission]) {
+        let entry =
+            |it: &records::Admission| ((it.process.into(), it.lease), Subject::of_admission(it));
+        self.state.lock().whitelisted.extend(admissions.iter().map(entry));
+    }
+
+    /// Takes over an attachment of an earlier daemon. Its process is told of a loss again.
+    pub fn restore_attachment(
+        &self,
+        attachment: u64,
+        buffer: Writer,
+        process: Option<ProcessKey>,
+        loss: Option<pb::Error>,
+    ) {
+        let attached = Attached { process, buffer: Some(buffer), loss };
+        self.post_notice(attachment, &attached);
+        self.state.lock().attached.insert(attachment, attached);
     }
 
     pub fn detach(&self, attachment: u64) {
@@ -128,20 +154,30 @@ impl Share {
         if !state.must_destroy_name && !state.whitelisted.iter().any(has_lost_access) {
             return None;
         }
-        state.whitelisted.clear();
         let cause = Reason::Revoked
             .because("the owner revoked access, which destroys the buffer's IPC name");
         if self.publication.is_some() {
             // Destroying the name also unmaps the daemon, so the publication ends.
+            state.whitelisted.clear();
             self.close(&mut state, &cause);
             return None;
         }
-        self.tell_importers(&state, &cause);
+        // The revoke is recorded first, so a daemon that is killed here leaves no admission forgotten.
+        let (share, destruction) = (self.clone(), self.buffer().map(|it| it.destroy_name()));
+        self.tell_importers(&mut state, &cause);
+        self.forget_admissions(&mut state, |_| true);
         state.must_destroy_name = true;
-        let (share, destruction) = (self.clone(), self.buffer()?.destroy_name());
+        let destruction = destruction?;
         Some(
             async move { destruction.await.map(|()| share.state.lock().must_destroy_name = false) },
         )
+    }
+
+    fn forget_admissions(&self, state: &mut State, applies: impl Fn(ProcessKey) -> bool) {
+        let kept = self.kept();
+        for ((process, lease), _) in state.whitelisted.extract_if(|(it, _), _| applies(*it)) {
+            kept.iter().for_each(|kept| kept.erase(&Key::Admission(process.into(), lease)));
+        }
     }
 
     /// Makes the next [`enforce`](Self::enforce) take access away from all importers.
@@ -168,8 +204,10 @@ impl Share {
     /// Destroys the name while importers may still use it. Call [`end`](Self::end) first. On chips
     /// where this unmaps the importers, they no longer hold the memory.
     pub fn destroy_name(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
-        let destroy =
-            |it: Arc<Buffer>| (it.destroy_name(), unmaps_importers(&it.chip().facts.soc_name));
+        let is_gone = self.kept().is_some_and(|kept| kept.session.check_alive().is_err());
+        let destroy = |it: Arc<Buffer>| {
+            (it.destroy_name(), is_gone || unmaps_importers(&it.chip().facts.soc_name))
+        };
         let (share, destruction) = (self.clone(), self.buffer().map(destroy));
         async move {
             let Some((destruction, unmaps)) = destruction else { return Ok(()) };
@@ -185,9 +223,18 @@ impl Share {
         self.buffer.upgrade()
     }
 
+    /// Returns `None` unless a keeper holds the buffer.
+    pub fn kept(&self) -> Option<Arc<Kept>> {
+        self.buffer()?.kept().cloned()
+    }
+
     /// Returns the buffer, if that attachment still holds it.
     pub fn held_by(&self, attachment: u64) -> Option<Arc<Buffer>> {
         self.state.lock().attached.get(&attachment)?.buffer.as_deref().cloned()
+    }
+
+    pub fn loss_of(&self, attachment: u64) -> Option<pb::Error> {
+        self.state.lock().attached.get(&attachment)?.loss.clone()
     }
 
     pub fn is_closed(&self) -> bool {
@@ -219,10 +266,19 @@ impl Share {
         self.tell_importers(state, cause);
     }
 
-    fn tell_importers(&self, state: &State, cause: &Error) {
-        for (&attachment, attached) in &state.attached {
-            let notice = pb::Notice { buffer: self.handle, attachment, cause: Some(cause.into()) };
-            attached.process.inspect(|&process| self.notices.post(process, notice));
+    fn tell_importers(&self, state: &mut State, cause: &Error) {
+        let (loss, kept) = (pb::Error::from(cause), self.kept());
+        for (&attachment, attached) in state.attached.iter_mut().filter(|(_, it)| it.loss.is_none())
+        {
+            attached.loss = Some(loss.clone());
+            kept.iter().for_each(|kept| kept.write(&Key::Loss(attachment), &loss));
+            self.post_notice(attachment, attached);
+        }
+    }
+
+    fn post_notice(&self, attachment: u64, attached: &Attached) {
+        if let (Some(process), cause @ Some(_)) = (attached.process, attached.loss.clone()) {
+            self.notices.post(process, pb::Notice { buffer: self.handle, attachment, cause });
         }
     }
 }

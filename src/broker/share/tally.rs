@@ -31,13 +31,20 @@ impl Tally {
         let mut users = self.0.lock();
         let held = users.entry(user).or_default();
         USER_ATTACHMENTS.check(held.attachments + 1)?;
-        if let Some(pid) = pid {
-            let is_new = !held.importers.contains_key(&pid);
-            USER_IMPORTERS.check(held.importers.len() + usize::from(is_new))?;
-            *held.importers.entry(pid).or_default() += 1;
-        }
+        let is_new = pid.is_some_and(|pid| !held.importers.contains_key(&pid));
+        USER_IMPORTERS.check(held.importers.len() + usize::from(is_new))?;
+        Ok(self.add(held, user, pid))
+    }
+
+    /// Counts an attachment of an earlier daemon, whatever the limits.
+    pub fn restore(self: &Arc<Self>, user: User, pid: Option<u32>) -> Counted {
+        self.add(self.0.lock().entry(user).or_default(), user, pid)
+    }
+
+    fn add(self: &Arc<Self>, held: &mut Held, user: User, pid: Option<u32>) -> Counted {
+        pid.inspect(|&pid| *held.importers.entry(pid).or_default() += 1);
         held.attachments += 1;
-        Ok(Counted { tally: self.clone(), user, pid })
+        Counted { tally: self.clone(), user, pid }
     }
 }
 

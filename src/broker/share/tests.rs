@@ -72,7 +72,7 @@ impl Rig {
     }
 
     fn detach(&self, attached: &pb::AttachResponse) {
-        self.shares.detach(&self.importer.call.peer, attached.attachment).unwrap();
+        drop(self.shares.detach(&self.importer.call.peer, attached.attachment).unwrap());
     }
 
     fn free(&self) {

@@ -11,7 +11,7 @@ use crate::cli::options::Target;
 #[derive(clap::Args)]
 #[command(after_help = "\
 A chip is closed until its first use, and its memory is known only while it is open. \
-USED counts all processes, and NPUD counts only the daemon's buffers.")]
+USED counts all processes, and NPUD counts only the buffers of the daemon and its keepers.")]
 pub struct Args {
     /// Print a JSON array, which also has core counts, peers and super-pod ids
     #[arg(long)]
@@ -35,9 +35,26 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
             ]
         };
         let header = ["DEVICE", "PRODUCT", "STATE", "NPUD", "USED", "TOTAL", "QUEUED"];
-        table::write(output, header, devices.iter().map(cells))?;
+        if devices.iter().all(|device| device.keeper.is_none()) {
+            table::write(output, header, devices.iter().map(cells))?;
+        } else {
+            let with_keeper = |device| appended(cells(device), keeper_cell(device));
+            table::write(output, appended(header, "KEEPER"), devices.iter().map(with_keeper))?;
+        }
         write_errors(output, &devices)
     })
+}
+
+fn appended<T: Clone>(cells: [T; 7], last: T) -> [T; 8] {
+    std::array::from_fn(|index| cells.get(index).unwrap_or(&last).clone())
+}
+
+fn keeper_cell(device: &DeviceInfo) -> String {
+    match device.keeper.as_ref().map(|keeper| (keeper.bare_tgid, &keeper.error)) {
+        Some((Some(pid), _)) => format!("pid {pid}"),
+        Some((None, Some(_))) => "unavailable".to_owned(),
+        _ => or_dash(None::<String>),
+    }
 }
 
 pub fn product(device: &DeviceInfo) -> String {
@@ -55,6 +72,9 @@ pub fn write_errors(output: &mut impl Write, devices: &[DeviceInfo]) -> io::Resu
         {
             writeln!(output, "{} ago: {}", table::age(age), table::printable(&error.message))?;
         }
+        if let Some(error) = device.keeper.as_ref().and_then(|keeper| keeper.error.as_ref()) {
+            writeln!(output, "{}", table::printable(&error.message))?;
+        }
     }
     Ok(())
 }
@@ -63,6 +83,10 @@ pub fn to_json(device: &DeviceInfo) -> Value {
     let error = device.error.as_ref().map(|error| {
         let time = table::time_and_age(device.error_time).map(|(time, _)| time);
         json!({"reason": error.reason, "message": error.message, "metadata": error.metadata, "time": time})
+    });
+    let keeper = device.keeper.as_ref().map(|it| {
+        let (version, error) = (it.bare_tgid.map(|_| &it.version), it.error.as_ref().map(|it| &it.message));
+        json!({"pid": it.bare_tgid, "version": version, "held_bytes": it.held_bytes, "error": error})
     });
     json!({
         "device": device.id,
@@ -84,5 +108,6 @@ pub fn to_json(device: &DeviceInfo) -> Value {
         "sdid": device.sdid,
         "server_id": device.server_id,
         "super_pod_id": device.super_pod_id,
+        "keeper": keeper,
     })
 }

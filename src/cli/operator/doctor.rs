@@ -105,7 +105,7 @@ fn describe_daemon(client: &Client) -> Finding {
         own if own == version => check.ok(detail),
         own => check.warning(
             format!("{detail}; this command is version {own}"),
-            "Restart the daemon when its resident sets can go.",
+            "Restart the daemon. Without keepers, that drops its resident sets.",
         ),
     }
 }
@@ -126,8 +126,8 @@ fn check_chips(devices: &[DeviceInfo]) -> Vec<Finding> {
             continue;
         };
         let remedy = match device.state() {
-            DeviceState::Stuck => "If the driver's call does not return, restart the daemon. That \
-                                   drops every chip's resident sets."
+            DeviceState::Stuck => "If the driver's call does not return, restart the daemon. \
+                                   Without keepers, that drops every chip's resident sets."
                 .to_owned(),
             DeviceState::Lost if device.open => format!(
                 "It is retried once nothing is on it: see `npud ps --device {id}`, or run \

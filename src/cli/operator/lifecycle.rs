@@ -20,7 +20,7 @@ pub struct Chip {
 #[derive(clap::Args)]
 #[command(after_help = "\
 Everything on the chip keeps working, including resident sets. A drain lasts until `npud undrain`, or \
-until the daemon restarts.")]
+until the daemon restarts. A chip counts as closed only when its keeper has exited too.")]
 pub struct DrainArgs {
     /// Wait this long for the chip to close, and fail if it is still open; the chip stays drained
     #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]

@@ -23,6 +23,8 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(60);
 
 pub struct Health {
     device: u32,
+    /// With keepers a reset costs no set, so the chip is probed after any error from CANN.
+    suspects_any_code: bool,
     /// Whether the chip is lost or stuck. A command takes the lock only if this is set.
     unusable: AtomicBool,
     record: Mutex<Record>,
@@ -51,9 +53,10 @@ pub struct Trouble {
 }
 
 impl Health {
-    pub(super) fn new(device: u32) -> Arc<Self> {
+    pub(super) fn new(device: u32, suspects_any_code: bool) -> Arc<Self> {
         Arc::new(Self {
             device,
+            suspects_any_code,
             unusable: AtomicBool::new(false),
             record: Mutex::new(Record {
                 failure: None,
@@ -116,6 +119,14 @@ impl Health {
         Err(reason.because(message).with("device", self.device))
     }
 
+    /// Fails if only the monitor may try to open the chip now.
+    pub(super) fn check_may_open(&self) -> Result<()> {
+        self.check()?;
+        let record = self.record.lock();
+        let failure = record.failure.as_ref().filter(|_| record.pause > SHORTEST_PAUSE);
+        failure.map_or(Ok(()), |failure| Err(failure.error.clone()))
+    }
+
     /// Waits for an answer from one of the chip's threads, and fails if the chip gets stuck first.
     pub fn unless_stuck<T, F: Future<Output = Result<T>>>(
         self: &Arc<Self>,
@@ -144,7 +155,9 @@ impl Health {
 
     /// Asks the monitor to probe the chip, if `error` is one that a lost chip gives.
     pub fn suspect(&self, error: &Error) {
-        if error.reason() == Reason::DeviceUnavailable && !self.unusable.load(Ordering::Relaxed) {
+        let is_suspicious = error.reason() == Reason::DeviceUnavailable
+            || (self.suspects_any_code && error.is_from_cann());
+        if is_suspicious && !self.unusable.load(Ordering::Relaxed) {
             self.record.lock().suspicion.get_or_insert_with(|| error.clone());
             self.needs_check.notify_one();
         }
@@ -162,15 +175,16 @@ impl Health {
         self.record.lock().is_lost()
     }
 
-    pub(super) fn retry_is_due(&self) -> bool {
+    /// A drained chip is retried only if it still `has_memory`.
+    pub(super) fn retry_is_due(&self, has_memory: bool) -> bool {
         let record = self.record.lock();
         record.failure.is_some()
-            && !(record.drained || record.resetting)
+            && (has_memory || !record.drained)
+            && !record.resetting
             && record.retry_time <= Instant::now()
     }
 
     pub(super) fn note_lost(&self, error: Error) {
-        let error = error.during(format_args!("device {} is lost", self.device));
         self.change(|record| record.failure = Some(self.begin(DeviceState::Lost, error)));
     }
 

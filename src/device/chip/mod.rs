@@ -1,9 +1,10 @@
-//! One NPU: opening and closing it, its health, its peers and its side thread.
+//! One NPU: opening and closing it, its health, its peers, its keeper and its side thread.
 
 mod controls;
 mod facts;
 mod health;
 mod import_guard;
+mod keeper;
 mod open;
 mod peers;
 mod state;
@@ -13,7 +14,8 @@ mod undestroyed;
 
 pub use controls::Profiler;
 pub use import_guard::{Loss, overstated};
+pub use keeper::{KeeperEvent, KeeperSettings, Session, Starter};
 pub use open::{DropOnSideThread, OpenChip};
 pub use state::{Chip, SharedChipState};
 pub use streams::{PooledStream, Slot};
-pub use threads::spawn;
+pub use threads::{Failure, spawn};

@@ -7,7 +7,7 @@ use npud_acl::Context;
 
 use super::state::{Chip, Resources, UseGuard};
 use crate::device::turns::WorkOwner;
-use crate::error::{Code, Error, Result};
+use crate::error::{Code, Result};
 use crate::quota::Charge;
 
 /// This keeps the chip open, so everything that is on a chip holds one.
@@ -28,6 +28,10 @@ impl Deref for OpenChip {
 }
 
 impl OpenChip {
+    pub fn chip(&self) -> &Arc<Chip> {
+        &self.user.0
+    }
+
     pub fn root(&self) -> &Arc<Context> {
         &self.resources.root
     }
@@ -73,16 +77,6 @@ impl OpenChip {
         }
         self.side.finish_releases().await?;
         self.on_side_thread(task).await
-    }
-
-    /// The future ends, with the cause, when a forced reset clears the chip. Whatever holds the chip
-    /// without a handle must then let go of it.
-    pub fn cleared(&self) -> impl Future<Output = Error> + use<> {
-        let mut cleared = self.cleared.subscribe();
-        async move {
-            let _ = cleared.changed().await;
-            cleared.borrow().clone().unwrap_or_else(Error::stopping)
-        }
     }
 
     /// Runs `work` until it ends, or until a forced reset clears the chip.

@@ -15,6 +15,7 @@ use tokio::sync::watch;
 use super::facts::read_facts;
 use super::health::Health;
 use super::import_guard::ImportGuard;
+use super::keeper::{KeeperLink, KeeperNames, KeeperSettings};
 use super::open::OpenChip;
 use super::peers::PeerLinks;
 use super::streams::{CannStream, DeviceClock, StreamBudget};
@@ -36,6 +37,7 @@ const OPEN_RETRY_PAUSES: [Duration; 2] = [Duration::from_millis(50), Duration::f
 pub struct SharedChipState {
     pub links: PeerLinks,
     pub addresses: ImportGuard,
+    pub keeper_names: KeeperNames,
 }
 
 pub struct Chip {
@@ -51,6 +53,10 @@ pub struct Chip {
     memory: Mutex<Option<MemoryInfo>>,
     memory_query_queued: AtomicBool,
     pub undestroyed_names: UndestroyedNames,
+    /// This is `None` if the daemon holds the shareable memory itself.
+    pub keeper: Option<Arc<KeeperLink>>,
+    /// The runtime has failed the chip for the daemon alone, and the daemon must close it by force.
+    pub(super) needs_forced_reset: AtomicBool,
     /// Asks the other threads to leave the chip's contexts, so that the chip can close.
     on_close: Box<dyn Fn(u32) + Send + Sync>,
     pub health: Arc<Health>,
@@ -121,11 +127,12 @@ impl Chip {
         visible_id: VisibleDeviceId,
         all: &[VisibleDeviceId],
         shared: Arc<SharedChipState>,
+        keepers: Option<&KeeperSettings>,
         on_close: impl Fn(u32) + Send + Sync + 'static,
     ) -> anyhow::Result<Arc<Self>> {
         let facts = read_facts(acl, visible_id, all)?;
         let streams = StreamBudget::new(Capacity::of(&facts.soc_name));
-        let (id, health) = (facts.id, Health::new(facts.id));
+        let (id, health) = (facts.id, Health::new(facts.id, keepers.is_some()));
         Ok(Arc::new(Self {
             id,
             facts,
@@ -136,6 +143,8 @@ impl Chip {
             memory: Mutex::default(),
             memory_query_queued: AtomicBool::new(false),
             undestroyed_names: UndestroyedNames::default(),
+            keeper: keepers.map(|settings| KeeperLink::new(settings, acl, id)).transpose()?,
+            needs_forced_reset: AtomicBool::new(false),
             on_close: Box::new(on_close),
             side: SideThread::start(id, health.clone()).context("could not start a thread")?,
             health,
@@ -162,6 +171,41 @@ impl Chip {
             None => self.side.run(owner, move || opener(&chip)).await?,
         };
         Ok(Arc::new(OpenChip { resources, user, owner: owner.clone() }))
+    }
+
+    /// Opens the chip to use memory that its keeper already holds, so a drain does not refuse this.
+    pub async fn open_for_kept(self: &Arc<Self>, owner: &Arc<WorkOwner>) -> Result<Arc<OpenChip>> {
+        self.health.check()?;
+        if let Some(open) = self.use_as(owner) {
+            return Ok(open);
+        }
+        let chip = self.clone();
+        let opening = self.side.run_always(owner, move || {
+            chip.health.check_may_open()?;
+            chip.use_if_open().map_or_else(|| chip.open_now(), Ok)
+        });
+        let (resources, user) = opening.await?;
+        Ok(Arc::new(OpenChip { resources, user, owner: owner.clone() }))
+    }
+
+    /// Returns `None` if the chip is not open.
+    pub fn use_as(self: &Arc<Self>, owner: &Arc<WorkOwner>) -> Option<Arc<OpenChip>> {
+        let (resources, user) = self.use_if_open()?;
+        Some(Arc::new(OpenChip { resources, user, owner: owner.clone() }))
+    }
+
+    /// The future ends, with the cause, when a forced reset clears the chip. Whatever holds the chip
+    /// without a handle must then let go of it.
+    pub fn cleared(&self) -> impl Future<Output = Error> + use<> {
+        let mut cleared = self.cleared.subscribe();
+        async move {
+            let _ = cleared.changed().await;
+            cleared.borrow().clone().unwrap_or_else(Error::stopping)
+        }
+    }
+
+    pub(super) fn keeper_holds_memory(&self) -> bool {
+        self.keeper.as_ref().is_some_and(|keeper| keeper.holds_memory())
     }
 
     /// Opens and probes a chip that a reset has closed, even if no retry is due.
@@ -218,7 +262,9 @@ impl Chip {
         group.map_or(Ok(()), |group| root.select_compute_group(group))?;
         // A chip that the runtime has marked as failed may still open.
         if self.health.has_failed() {
-            root.probe()?;
+            root.probe().inspect_err(|_| {
+                self.keeper.iter().for_each(|_| root.device().reset_by_force_on_close());
+            })?;
         }
         Ok(root)
     }
@@ -240,8 +286,17 @@ impl Chip {
         }
     }
 
-    /// Closes the chip if it has been unused for `idle_time`. Returns whether the chip is closed.
+    /// Closes the chip if it has been unused for `idle_time`, and lets an empty keeper exit. Returns
+    /// whether both have closed the chip.
     pub(super) fn close_now_if_idle(&self, idle_time: Duration) -> bool {
+        let has_no_keeper = self.keeper.as_ref().is_none_or(|it| it.release_if_idle(idle_time));
+        // The daemon keeps the chip open beside a keeper, so that it can watch the chip's health.
+        let may_close =
+            !self.keeper_holds_memory() || self.needs_forced_reset.load(Ordering::Relaxed);
+        may_close && self.close_own_contexts(idle_time) && has_no_keeper
+    }
+
+    fn close_own_contexts(&self, idle_time: Duration) -> bool {
         let keeps_names = !self.undestroyed_names.retry();
         let mut state = self.state.lock();
         match *state {
@@ -257,6 +312,7 @@ impl Chip {
         (self.on_close)(self.id);
         drop(open);
         *self.state.lock() = State::Closed;
+        self.needs_forced_reset.store(false, Ordering::Relaxed);
         tracing::info!(device = self.id, "closed");
         trace::note(Kind::Context, "close", Some(self.id), &Origin::default(), |_| ());
         true
@@ -284,7 +340,8 @@ impl Chip {
 
     /// Describes the chip without calling the driver. The memory figures may be a second old.
     pub fn as_last_seen(&self) -> pb::Device {
-        let (open, trouble) = (!matches!(*self.state.lock(), State::Closed), self.health.trouble());
+        let open = !matches!(*self.state.lock(), State::Closed) || self.keeper_holds_memory();
+        let trouble = self.health.trouble();
         let healthy = if open { DeviceState::Open } else { DeviceState::Closed };
         let memory = *self.memory.lock();
         pb::Device {
@@ -300,6 +357,7 @@ impl Chip {
             error_time: trouble.map(|trouble| trouble.since.into()),
             queued_commands: self.meter.queued.load(Ordering::Relaxed),
             completed_commands: self.meter.completed.get(),
+            keeper: self.keeper.as_ref().map(|keeper| keeper.describe()),
             ..self.facts.clone()
         }
     }

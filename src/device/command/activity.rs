@@ -41,7 +41,7 @@ impl Command {
             Self::WaitEvent(_) => (Kind::Wait, Fixed("wait for event"), 0),
             Self::Barrier(_) => (Kind::Wait, Fixed("barrier"), 0),
             Self::Mark { text, .. } => (Kind::Marker, Shared(text.clone()), 0),
-            Self::RecordEvent(_) | Self::Reduce(_) | Self::Synchronize | Self::Refused(_) => {
+            Self::RecordEvent(_) | Self::Reduce(..) | Self::Synchronize | Self::Refused(_) => {
                 return None;
             }
         };
@@ -67,5 +67,5 @@ impl Command {
 /// The id is the same for every caller who uses the word, and does not reveal the word's address.
 fn word_id(word: &Place) -> u64 {
     static KEY: LazyLock<RandomState> = LazyLock::new(RandomState::new);
-    KEY.hash_one(word.address())
+    KEY.hash_one(word.position())
 }

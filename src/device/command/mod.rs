@@ -17,8 +17,8 @@ use tokio::sync::Mutex;
 
 pub use place::Place;
 
-use super::chip::OpenChip;
-use super::memory::{Buffer, Event, Function, HostBuffer};
+use super::chip::{Chip, OpenChip};
+use super::memory::{Buffer, Event, Function, HostBuffer, Pin};
 use crate::error::{Error, Result};
 use crate::quota::{Charge, Payer};
 
@@ -40,7 +40,7 @@ pub enum Command {
     HostCopy(HostCopy),
     Launch(Launch),
     /// Adds the chip's addend to a word. Only a worker makes this command.
-    Reduce(Place),
+    Reduce(Place, Pin),
     Wait {
         conditions: Vec<Arc<Condition>>,
         quorum: Quorum,
@@ -91,6 +91,9 @@ pub struct Launch {
     pub call: KernelCall,
     /// The buffers that the arguments point into.
     pub buffers: Vec<Arc<Buffer>>,
+    /// Where the arguments point into a keeper's buffer, and that buffer's index in `buffers`. The
+    /// argument holds an offset until the launch is issued.
+    pub kept_pointers: Vec<(usize, usize)>,
     /// This is present if the call needs a workspace.
     pub workspace_payer: Option<Arc<dyn Payer>>,
     pub timeout: Duration,
@@ -167,25 +170,35 @@ pub(in crate::device) enum Use {
 
 impl Command {
     /// The chip that runs the command if the call names no stream.
-    pub fn default_chip(&self) -> Option<&Arc<OpenChip>> {
-        match self {
+    pub fn default_chip(&self) -> Option<&Arc<Chip>> {
+        self.default_open_chip().map(|open| open.map_or_else(|chip| chip, |open| open.chip()))
+    }
+
+    /// The error is a chip that the command does not hold open, because its buffer is in a keeper.
+    pub(in crate::device) fn default_open_chip(
+        &self,
+    ) -> Option<std::result::Result<&Arc<OpenChip>, &Arc<Chip>>> {
+        let place = match self {
             Self::Write { dst: place, .. }
             | Self::Read { src: place, .. }
             | Self::Fill { dst: place, .. }
             | Self::HostCopy(HostCopy { device: place, .. })
-            | Self::Reduce(place) => Some(place.chip()),
-            Self::Wait { conditions, .. } => conditions.first().map(|it| it.word.chip()),
+            | Self::Reduce(place, _) => place,
+            Self::Wait { conditions, .. } => &conditions.first()?.word,
             Self::Put(Put { writes, transfers, signal, .. }) => {
                 let source = transfers.first().map(|transfer| &transfer.src);
                 let written = writes.first().map(|(dst, _)| dst);
-                source.or(written).or(signal.as_ref().map(|it| &it.word)).map(Place::chip)
+                source.or(written).or(signal.as_ref().map(|it| &it.word))?
             }
-            Self::Launch(launch) => Some(launch.function.chip()),
+            Self::Launch(launch) => return Some(Ok(launch.function.chip())),
             Self::RecordEvent(event) | Self::WaitEvent(WaitEvent { event, .. }) => {
-                Some(&event.chip)
+                return Some(Ok(&event.chip));
             }
-            Self::Barrier(_) | Self::Mark { .. } | Self::Synchronize | Self::Refused(_) => None,
-        }
+            Self::Barrier(_) | Self::Mark { .. } | Self::Synchronize | Self::Refused(_) => {
+                return None;
+            }
+        };
+        Some(place.buffer.own_chip().ok_or(place.chip()))
     }
 
     #[inline]
@@ -198,7 +211,7 @@ impl Command {
             Self::Write { dst, .. }
             | Self::Fill { dst, .. }
             | Self::HostCopy(HostCopy { device: dst, .. })
-            | Self::Reduce(dst) => visit(&dst.buffer, Use::Write),
+            | Self::Reduce(dst, _) => visit(&dst.buffer, Use::Write),
             Self::Put(Put { writes, transfers, signal, .. }) => {
                 for Transfer { dst, src, .. } in transfers {
                     visit(&dst.buffer, Use::Write);

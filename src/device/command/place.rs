@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use npud_acl::DeviceRange;
 
-use crate::device::chip::OpenChip;
-use crate::device::memory::{Buffer, BufferKind};
+use crate::device::chip::Chip;
+use crate::device::memory::{Buffer, BufferKind, Pin};
 use crate::error::Result;
 
 #[derive(Clone)]
@@ -15,12 +15,13 @@ pub struct Place {
 }
 
 impl Place {
-    pub fn chip(&self) -> &Arc<OpenChip> {
+    pub fn chip(&self) -> &Arc<Chip> {
         self.buffer.chip()
     }
 
-    pub fn address(&self) -> u64 {
-        self.buffer.address() + self.offset
+    /// See [`Buffer::position`]. It has the same alignment as the device address.
+    pub fn position(&self) -> u64 {
+        self.buffer.position() + self.offset
     }
 
     pub fn advanced(&self, bytes: u64) -> Self {
@@ -31,24 +32,32 @@ impl Place {
         self.buffer.kind == BufferKind::Remote
     }
 
-    pub(in crate::device) fn range(&self, skipped: u64, size: u64) -> Result<DeviceRange<'_>> {
-        self.buffer.check_usable()?;
-        Ok(self.buffer.memory().range(self.offset + skipped, size)?)
+    pub(in crate::device) fn range<'a>(
+        &'a self,
+        pin: &'a Pin,
+        skipped: u64,
+        size: u64,
+    ) -> Result<DeviceRange<'a>> {
+        Ok(self.buffer.memory(pin)?.range(self.offset + skipped, size)?)
     }
 
     /// Makes a synchronous copy. Use it only for a few bytes that no queued task is about to write.
-    pub(in crate::device) fn read_now(&self, data: &mut [u8]) -> Result<()> {
-        self.buffer.check_usable()?;
-        self.buffer.memory().read(self.offset, data).map_err(|it| self.buffer.access_failure(it))
+    pub(in crate::device) fn read_now(&self, pin: &Pin, data: &mut [u8]) -> Result<()> {
+        self.buffer
+            .memory(pin)?
+            .read(self.offset, data)
+            .map_err(|it| self.buffer.access_failure(it))
     }
 
-    pub(in crate::device) fn read_word(&self) -> Result<i32> {
+    pub(in crate::device) fn read_word(&self, pin: &Pin) -> Result<i32> {
         let mut bytes = [0; 4];
-        self.read_now(&mut bytes).map(|()| i32::from_le_bytes(bytes))
+        self.read_now(pin, &mut bytes).map(|()| i32::from_le_bytes(bytes))
     }
 
-    pub(in crate::device) fn write_now(&self, data: &[u8]) -> Result<()> {
-        self.buffer.check_usable()?;
-        self.buffer.memory().write(self.offset, data).map_err(|it| self.buffer.access_failure(it))
+    pub(in crate::device) fn write_now(&self, pin: &Pin, data: &[u8]) -> Result<()> {
+        self.buffer
+            .memory(pin)?
+            .write(self.offset, data)
+            .map_err(|it| self.buffer.access_failure(it))
     }
 }

@@ -23,7 +23,7 @@ use super::signals::updates::Pending;
 use super::signals::waits::Waiter;
 use crate::device::chip::OpenChip;
 use crate::device::command::*;
-use crate::device::memory::Buffer;
+use crate::device::memory::{Buffer, Pin};
 use crate::error::{Code, Result};
 use crate::limits::LEASE_CONDITIONS;
 
@@ -85,7 +85,7 @@ pub fn lock_dedup_slot(slot: DedupSlot) -> HostStep {
     }))
 }
 
-pub fn signal(update: &Update, dedup: Option<DedupGuard>, group: &Group) -> HostStep {
+pub fn signal(update: &Update, pin: Pin, dedup: Option<DedupGuard>, group: &Group) -> HostStep {
     if update.word.is_remote() {
         let value = Bytes::copy_from_slice(&update.value.to_le_bytes());
         return HostStep::finishing(write(update.word.clone(), value, group.clone()).inspect(
@@ -97,7 +97,7 @@ pub fn signal(update: &Update, dedup: Option<DedupGuard>, group: &Group) -> Host
         ));
     }
     let ((reply, outcome), chip) = (oneshot::channel(), update.word.chip());
-    let pending = Pending { owner: group.owner.clone(), update: update.clone(), dedup, reply };
+    let pending = Pending { owner: group.owner.clone(), update: update.clone(), pin, dedup, reply };
     group.workers.send(chip.id, Message::Update(pending));
     HostStep::finishing(
         chip.health.unless_stuck(async { outcome.await?.map(|()| Output::Nothing) }),
@@ -162,6 +162,13 @@ pub fn wait_for(
 ) -> HostStep {
     let deadline = timeout.and_then(|timeout| Instant::now().checked_add(timeout));
     HostStep { deadline, ..HostStep::waiting(until.map_ok(|()| Resumed::Finish(Output::Nothing))) }
+}
+
+/// The job pins the mapping in its next step.
+pub fn map(buffer: &Arc<Buffer>, group: &Group) -> HostStep {
+    let (buffer, owner) = (buffer.clone(), group.owner.clone());
+    let mapped = async move { buffer.map(&owner).await.map(|_| Resumed::Continue) };
+    HostStep { ends_with_caller: false, ..HostStep::waiting(mapped) }
 }
 
 pub fn enable_peer_access(one: &Arc<OpenChip>, other: Arc<OpenChip>, group: &Group) -> HostStep {
@@ -235,7 +242,7 @@ pub fn copy(
 
 /// Only a device copy reaches another server's memory, so host data passes through the chip.
 async fn bounce_buffer(beside: &Place, size: u64, group: &Group) -> Result<Place> {
-    let chip = beside.chip().on_behalf_of(&group.owner);
+    let chip = beside.buffer.open_chip(&Pin::default())?.on_behalf_of(&group.owner);
     Ok(Place { buffer: Buffer::allocate(chip, None, size, false).await?, offset: 0 })
 }
 

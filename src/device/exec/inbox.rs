@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Wake, Waker};
 
 use crossbeam_channel::Sender;
+use futures_util::FutureExt;
 use parking_lot::Mutex;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 
@@ -185,7 +186,7 @@ impl SchedulingGroup {
 
     /// Fails the waits, of any group, that are now pending on the words in `range`.
     pub fn end_waits(&self, buffer: &Buffer, range: Range<u64>, cause: Error) {
-        let addresses = buffer.address() + range.start..buffer.address() + range.end;
+        let addresses = buffer.position() + range.start..buffer.position() + range.end;
         self.workers.send(buffer.chip().id, Message::EndWaits(addresses, cause));
     }
 
@@ -200,13 +201,26 @@ impl SchedulingGroup {
         command: Command,
         permit: JobPermit,
     ) -> impl Future<Output = Result<Output>> + use<> {
-        let outcome = command.default_chip().cloned().map(|chip| {
+        let (group, owner) = (self.clone(), &self.owner);
+        let chip = command.default_open_chip().map(|open| {
+            open.cloned().or_else(|chip| chip.use_as(owner).ok_or_else(|| chip.clone()))
+        });
+        let start = move |chip: Arc<OpenChip>| {
             let (job, outcome) = Job::call(&chip, command, permit);
             if let Some(job) = job {
-                self.workers.send(chip.id, Message::RunAlone { chip, group: self.clone(), job });
+                group.workers.send(chip.id, Message::RunAlone { chip, group: group.clone(), job });
             }
             outcome
-        });
-        async move { outcome.ok_or_else(|| Error::missing("stream"))?.await }
+        };
+        let closed = match chip {
+            Some(Ok(open)) => return start(open).left_future(),
+            closed => closed.and_then(std::result::Result::err),
+        };
+        let owner = owner.clone();
+        let outcome = async move {
+            let chip = closed.ok_or_else(|| Error::missing("stream"))?;
+            start(chip.open_for_kept(&owner).await?).await
+        };
+        outcome.boxed().right_future()
     }
 }

@@ -145,7 +145,7 @@ impl Worker {
                     Command::Launch(_) => {
                         vec![&lease.launches, &budget.launches, &budget.named_or_launches]
                     }
-                    Command::Reduce(_) => vec![],
+                    Command::Reduce(..) => vec![],
                     _ => vec![&lease.copies, &budget.copies],
                 };
                 let kind = LaneKind::Alone(limits.into_iter().cloned().collect());

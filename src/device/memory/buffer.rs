@@ -1,4 +1,4 @@
-//! Device memory that the daemon holds.
+//! A buffer: device memory that the daemon or a keeper holds.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -11,8 +11,9 @@ use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
 use super::ipc_name::Naming;
+use super::kept::Kept;
 use super::writers::Writers;
-use crate::device::chip::{DropOnSideThread, Loss, OpenChip, overstated};
+use crate::device::chip::{Chip, DropOnSideThread, Loss, OpenChip, overstated};
 use crate::device::turns::WorkOwner;
 use crate::error::{Error, Reason, Result};
 use crate::quota::{Charge, Payer, Resource};
@@ -36,7 +37,7 @@ pub enum BufferKind {
 
 /// Handles, attachments and queued commands hold a buffer. Its memory is freed after the last of them.
 pub struct Buffer {
-    pub(super) backing: DropOnSideThread<Backing>,
+    pub(super) storage: Storage,
     pub size: u64,
     pub kind: BufferKind,
     /// The owner in a trace. The daemon's own scratch buffers have none.
@@ -44,6 +45,11 @@ pub struct Buffer {
     pub(super) writers: Writers,
     /// Once this is set, each wait on the buffer that is not yet satisfied fails with it.
     pub waits_ended: OnceLock<Error>,
+}
+
+pub(super) enum Storage {
+    Own(DropOnSideThread<Backing>),
+    Kept(Arc<Kept>),
 }
 
 pub(super) struct Backing {
@@ -83,7 +89,7 @@ impl Buffer {
             OptionFuture::from(charge.transpose()?.map(Charge::until_covered)).await.transpose()?;
         let allocation = chip.acquire(move |chip| {
             let memory = DeviceMemory::allocate(chip.root(), size, pages)
-                .map_err(|error| allocation_failure(&chip, size, error))?;
+                .map_err(|error| allocation_failure(&chip, size, error.into()))?;
             let padding = if shareable { memory.size() } else { taken_for(size) } - size;
             let padding =
                 payer.map(|payer| payer.charge(Resource::DeviceMemory, padding)).transpose();
@@ -114,11 +120,14 @@ impl Buffer {
         reservation: Reservation,
     ) -> Result<Arc<Self>> {
         let import = chip.on_side_thread(move |chip| {
+            chip.shared.keeper_names.check_is_none(&name)?;
             let memory = DeviceMemory::import(chip.root(), &name, size).map_err(|error| {
                 Error::from(error).or_explained(Reason::ImportRefused).during(
                     "the name is unknown or of another chip, or the daemon is not on its whitelist",
                 )
             })?;
+            // Another chip's keeper may have made the name during the call.
+            chip.shared.keeper_names.check_is_none(&name)?;
             match memory.mapped_size() {
                 Ok(mapped) if mapped < size => Err(overstated(size).with("limit", mapped)),
                 _ => Self::new(chip, memory, size, kind, Some(reservation), vec![]),
@@ -145,8 +154,16 @@ impl Buffer {
             loss,
             released: OnceLock::new(),
         };
+        Ok(Self::with_storage(
+            Storage::Own(DropOnSideThread::new(chip, backing, charges)),
+            size,
+            kind,
+        ))
+    }
+
+    pub(super) fn with_storage(storage: Storage, size: u64, kind: BufferKind) -> Arc<Self> {
         let buffer = Self {
-            backing: DropOnSideThread::new(chip, backing, charges),
+            storage,
             size,
             kind,
             origin: OnceLock::new(),
@@ -154,7 +171,7 @@ impl Buffer {
             waits_ended: OnceLock::new(),
         };
         buffer.count(true);
-        Ok(Arc::new(buffer))
+        Arc::new(buffer)
     }
 
     /// Whether the memory belongs to another process.
@@ -179,26 +196,44 @@ impl Buffer {
         });
     }
 
-    pub fn chip(&self) -> &Arc<OpenChip> {
-        &self.backing.chip
+    pub fn chip(&self) -> &Arc<Chip> {
+        match &self.storage {
+            Storage::Own(backing) => backing.chip.chip(),
+            Storage::Kept(kept) => &kept.chip,
+        }
     }
 
-    pub(in crate::device) fn memory(&self) -> &DeviceMemory {
-        &self.backing.memory
+    /// The owner for whom the buffer was made.
+    pub fn owner(&self) -> &Arc<WorkOwner> {
+        match &self.storage {
+            Storage::Own(backing) => &backing.chip.owner,
+            Storage::Kept(kept) => &kept.owner,
+        }
     }
 
-    /// The device address of the first byte.
-    pub fn address(&self) -> u64 {
-        self.memory().address()
+    /// The number of the first byte, among the bytes of all buffers. It is the device address, except
+    /// for a keeper's buffer, whose address changes.
+    pub fn position(&self) -> u64 {
+        match &self.storage {
+            Storage::Own(backing) => backing.memory.address(),
+            Storage::Kept(kept) => kept.position,
+        }
     }
 
     /// Fails every later use of the buffer, and the waits on it.
     pub fn mark_lost(&self, cause: Error) {
-        let _ = self.backing.loss.set(cause);
+        let _ = match &self.storage {
+            Storage::Own(backing) => backing.loss.set(cause),
+            Storage::Kept(kept) => kept.loss.set(cause),
+        };
     }
 
     pub fn check_usable(&self) -> Result<()> {
-        self.backing.loss.get().map_or_else(|| self.chip().health.check(), |it| Err(it.clone()))
+        match &self.storage {
+            Storage::Own(backing) => backing.loss.get().cloned().map_or(Ok(()), Err),
+            Storage::Kept(kept) => kept.check_usable(),
+        }?;
+        self.chip().health.check()
     }
 
     /// The driver unmaps a dying owner's memory before the daemon learns that the owner has died.
@@ -210,9 +245,12 @@ impl Buffer {
         Error::fault(error)
     }
 
-    /// The future ends when the memory is freed or the import is closed. It does not hold the buffer.
+    /// The future ends when an import has been closed. It does not hold the buffer.
     pub fn released(&self) -> impl Future<Output = ()> + use<> {
-        let mut released = self.backing.released.get_or_init(|| watch::Sender::new(())).subscribe();
+        let mut released = match &self.storage {
+            Storage::Own(it) => it.released.get_or_init(|| watch::Sender::new(())).subscribe(),
+            Storage::Kept(_) => watch::channel(()).1,
+        };
         async move { released.changed().await.unwrap_or_default() }
     }
 
@@ -225,12 +263,10 @@ impl Buffer {
         stop: CancellationToken,
     ) -> Result<()> {
         while !range.is_empty() {
-            let (buffer, stop) = (self.clone(), stop.clone());
+            let (buffer, stop, pin) = (self.clone(), stop.clone(), self.map(&owner).await?);
             let turn = self.chip().side.run(&owner, move || match stop.is_cancelled() {
                 true => Err(Error::caller_left()),
-                false => buffer
-                    .check_usable()
-                    .and_then(|()| fill_for_one_turn(buffer.memory(), range, value)),
+                false => fill_for_one_turn(buffer.memory(&pin)?, range, value),
             });
             range = turn.await?;
         }
@@ -239,14 +275,15 @@ impl Buffer {
 
     /// Adds the buffer to the totals of its chip and its owner, or removes it from them.
     fn count(&self, is_new: bool) {
-        let (chip, bytes) = (self.chip(), self.allocated_bytes());
+        let (chip, owner, bytes) = (self.chip(), self.owner(), self.allocated_bytes());
         let change = if is_new { bytes } else { bytes.wrapping_neg() };
         chip.allocated_bytes.fetch_add(change, Ordering::Relaxed);
+        self.kept().inspect(|kept| kept.session.count_bytes(change));
         let mut by_owner = chip.bytes_by_owner.lock();
-        let (_, total) = by_owner.entry(chip.owner.id).or_insert_with(|| (chip.owner.clone(), 0));
+        let (_, total) = by_owner.entry(owner.id).or_insert_with(|| (owner.clone(), 0));
         *total = total.wrapping_add(change);
         if *total == 0 {
-            by_owner.remove(&chip.owner.id);
+            by_owner.remove(&owner.id);
         }
     }
 }
@@ -280,8 +317,8 @@ fn fill_for_one_turn(
     }
 }
 
-fn allocation_failure(chip: &OpenChip, size: u64, error: npud_acl::Error) -> Error {
-    let mut error = Error::from(error).with("value", size);
+pub(super) fn allocation_failure(chip: &OpenChip, size: u64, error: Error) -> Error {
+    let mut error = error.with("value", size);
     let mut room = String::new();
     if let Ok(memory) = chip.root().memory_info() {
         room = format!(", which has {} free", memory.free_bytes);

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
+use futures_util::FutureExt;
 use npud_acl::{Export, IpcName};
 use parking_lot::Mutex;
 
-use super::buffer::Buffer;
+use super::buffer::{Backing, Buffer, Storage};
 use crate::device::turns::WorkOwner;
-use crate::error::{Because, Reason, Result};
+use crate::error::{Because, Error, Reason, Result};
 
 /// A process to whitelist.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -46,34 +47,51 @@ impl Buffer {
         owner: &Arc<WorkOwner>,
         importer: Importer,
     ) -> impl Future<Output = Result<IpcName>> + use<> {
-        let (buffer, generation) =
-            (self.clone(), self.backing.naming.generation.load(Ordering::Relaxed));
-        self.chip().side.run(owner, move || {
-            let naming = &buffer.backing.naming;
+        let generation = match &self.storage {
+            Storage::Kept(kept) => return kept.whitelist(owner, importer).left_future(),
+            Storage::Own(backing) => backing.naming.generation.load(Ordering::Relaxed),
+        };
+        let buffer = self.clone();
+        let whitelisting = self.chip().side.run(owner, move || {
+            let Backing { naming, memory, .. } = buffer.own_backing()?;
             if naming.generation.load(Ordering::Relaxed) != generation {
                 buffer.check_usable()?;
-                return Err(Reason::Revoked.because("the owner revoked access during the attach"));
+                return Err(revoked_during_attach());
             }
             naming.destroy_if_older_than(generation)?;
             let mut slot = naming.export.lock();
             let (export, _) = match &mut *slot {
                 Some(export) => export,
-                empty => empty.insert((Export::new(&buffer.backing.memory)?, generation)),
+                empty => empty.insert((Export::new(memory)?, generation)),
             };
             match importer.sdid {
                 Some(sdid) => export.allow_in_super_pod(sdid, importer.bare_tgid),
                 None => export.allow(importer.bare_tgid),
             }?;
             Ok(export.name().clone())
-        })
+        });
+        whitelisting.right_future()
     }
 
     /// Takes access away from every importer so far. The next importer gets a new name.
     pub fn destroy_name(self: &Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
-        let (buffer, chip) = (self.clone(), self.chip());
-        let generation = self.backing.naming.generation.fetch_add(1, Ordering::Relaxed) + 1;
-        chip.side.run_always(&chip.owner, move || {
-            buffer.backing.naming.destroy_if_older_than(generation)
-        })
+        let generation = match &self.storage {
+            Storage::Kept(kept) => return kept.destroy_name().left_future(),
+            Storage::Own(backing) => backing.naming.generation.fetch_add(1, Ordering::Relaxed) + 1,
+        };
+        let buffer = self.clone();
+        let destroy = move || buffer.own_backing()?.naming.destroy_if_older_than(generation);
+        self.chip().side.run_always(self.owner(), destroy).right_future()
     }
+
+    fn own_backing(&self) -> Result<&Backing> {
+        match &self.storage {
+            Storage::Own(backing) => Ok(backing),
+            Storage::Kept(_) => Err(Error::internal("only its keeper can name this buffer")),
+        }
+    }
+}
+
+pub(super) fn revoked_during_attach() -> Error {
+    Reason::Revoked.because("the owner revoked access during the attach")
 }

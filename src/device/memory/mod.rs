@@ -4,12 +4,16 @@ mod buffer;
 mod event;
 mod host_buffer;
 mod ipc_name;
+mod kept;
 mod module;
+mod pin;
 mod writers;
 
 pub use buffer::{Buffer, BufferKind};
 pub use event::{Event, Recording, Timestamp};
 pub use host_buffer::HostBuffer;
 pub use ipc_name::Importer;
+pub use kept::Kept;
 pub use module::Function;
+pub use pin::Pin;
 pub use writers::{BlockedWriters, Writer};

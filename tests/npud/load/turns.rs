@@ -116,11 +116,10 @@ async fn a_lease_has_large_copies_on_the_chip_from_only_four_of_its_streams() {
         streams.push(device.create_stream().await.unwrap());
     }
     daemon.inject("aclrtMemcpyAsync:1+:delay=1ms");
-    let copy = Transfer::new(&buffer, buffer.at(MIB), MIB);
     let mut copies = JoinSet::new();
-    for stream in &streams {
-        let (stream, copy) = (stream.clone(), copy.clone());
-        copies.spawn(async move { stream.copy(&[copy]).await });
+    for stream in streams {
+        stream.copy(&[Transfer::new(&buffer, buffer.at(MIB), MIB)]).await.unwrap();
+        copies.spawn(async move { stream.synchronize().await });
     }
     copies.join_next().await.unwrap().unwrap().unwrap();
     // The first four copies end together, and four more start in their places.

@@ -5,6 +5,7 @@ pub mod actor_process;
 pub mod bare;
 mod daemon;
 mod fixtures;
+mod keepers;
 mod proxy;
 pub mod raw_ring;
 pub mod rights;
@@ -28,6 +29,8 @@ pub use tls_server::{Authority, TlsServer};
 
 /// This variable is set for a second run of some tests, in which no daemon offers rings.
 pub const SUBMIT_ONLY: &str = "NPUD_TEST_SUBMIT_ONLY";
+/// With this variable, every daemon of the tests has keepers.
+pub const WITH_KEEPERS: &str = "NPUD_TEST_KEEPERS";
 pub const MIB: u64 = 1 << 20;
 /// The uid of a user who is not an admin.
 pub const ALICE: u32 = 60_001;

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use tokio::process::Command;
 
@@ -22,6 +22,7 @@ pub struct Setup {
     args: Vec<String>,
     through_loader: bool,
     without_pidfds: bool,
+    with_keepers: bool,
     open_files: Option<u64>,
     pub(super) expects_warnings: bool,
 }
@@ -39,6 +40,14 @@ impl Setup {
 
     pub fn without_pidfds(self) -> Self {
         Self { without_pidfds: true, ..self }
+    }
+
+    pub fn with_keepers(self) -> Self {
+        Self { with_keepers: true, ..self }
+    }
+
+    pub fn through_loader(self) -> Self {
+        Self { through_loader: true, ..self }
     }
 
     pub fn with_open_files(self, limit: u64) -> Self {
@@ -59,24 +68,40 @@ impl Setup {
         // Some tests act as other users.
         fs::set_permissions(&folder, Permissions::from_mode(0o777)).unwrap();
         let path = |name| folder.path().join(name);
-        let mut command = npud();
-        command
-            .args(["serve", "--socket-mode", "666", "--socket"])
-            .arg(path("npud.sock"))
-            .args(&self.args);
-        if std::env::var_os(super::SUBMIT_ONLY).is_some() {
-            command.arg("--no-shared-memory");
-        }
         let mut client_env = vec![];
         if self.through_loader {
             let library = std::env::current_exe().unwrap().with_file_name("libnpud_sim.so");
             fs::create_dir(path("cann")).unwrap();
             symlink(&library, path("cann/libascendcl.so")).unwrap();
             symlink(&library, path("cann/libruntime.so")).unwrap();
-            command.arg("--cann-dir").arg(path("cann"));
             client_env = vec![("NPUD_CANN_DIR", path("cann")), ("NPUD_SIM_DIR", path("sim"))];
+        }
+        let process = self.command(folder.path()).spawn().unwrap();
+        let mut daemon = Daemon { process, folder, client_env, setup: self, checked: false };
+        daemon.wait_for_start().await.map(|()| daemon)
+    }
+
+    pub fn has_keepers(&self) -> bool {
+        self.with_keepers || std::env::var_os(super::WITH_KEEPERS).is_some()
+    }
+
+    /// Makes the command of a daemon whose files are in `folder`.
+    pub(super) fn command(&self, folder: &Path) -> Command {
+        let mut command = npud();
+        command
+            .args(["serve", "--socket-mode", "666", "--socket"])
+            .arg(folder.join("npud.sock"))
+            .args(&self.args);
+        if std::env::var_os(super::SUBMIT_ONLY).is_some() {
+            command.arg("--no-shared-memory");
+        }
+        if self.through_loader {
+            command.arg("--cann-dir").arg(folder.join("cann"));
         } else {
             command.arg("--sim");
+        }
+        if self.has_keepers() {
+            command.arg("--keeper-dir").arg(folder.join("keepers"));
         }
         system::end_with_this_thread(&mut command);
         if let Some(limit) = self.open_files {
@@ -86,25 +111,25 @@ impl Setup {
             system::act_as_linux_4_19(&mut command);
         }
         command
-            .env("NPUD_SIM_DIR", path("sim"))
+            .env("NPUD_SIM_DIR", folder.join("sim"))
             .envs(self.env.clone())
-            .stderr(File::create(path("log")).unwrap());
-        let mut daemon = Daemon {
-            process: command.spawn().unwrap(),
-            folder,
-            client_env,
-            setup: self,
-            checked: false,
-        };
+            .stderr(File::create(folder.join("log")).unwrap());
+        command
+    }
+}
+
+impl Daemon {
+    /// If the daemon exits with a failure, the error is its log.
+    pub(super) async fn wait_for_start(&mut self) -> Result<(), String> {
         within(TIMEOUT, "the daemon's start", async || {
-            daemon.process.try_wait().unwrap().is_some() || daemon.log().contains("serving")
+            self.process.try_wait().unwrap().is_some() || self.log().contains("serving")
         })
         .await;
-        if daemon.process.try_wait().unwrap().is_none() {
-            return Ok(daemon);
+        if self.process.try_wait().unwrap().is_none() {
+            return Ok(());
         }
-        assert_eq!(daemon.exit().await.code(), Some(1));
-        Err(daemon.log())
+        assert_eq!(self.exit().await.code(), Some(1));
+        Err(self.log())
     }
 }
 
@@ -118,7 +143,7 @@ pub const PROFILES: [(&str, &str); 4] = [
 
 /// Runs `test` on the linked-in simulator, and on its shared library through `--cann-dir`.
 pub async fn on_both_back_ends(test: impl AsyncFn(&Daemon)) {
-    run_on([Setup::default(), Setup { through_loader: true, ..Setup::default() }], test).await;
+    run_on([Setup::default(), Setup::default().through_loader()], test).await;
 }
 
 /// Runs `test` on both of the driver's memory managers, and on CANN 8.1's symbols.

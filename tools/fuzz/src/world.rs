@@ -81,7 +81,7 @@ fn allocation(device: u32, size_bytes: u64) -> pb::AllocateRequest {
 impl World {
     async fn new() -> Self {
         let acl = start_simulator();
-        let (host, mut chips) = (Host::start(acl.clone()).unwrap(), Vec::new());
+        let (host, mut chips) = (Host::start(acl.clone(), None).unwrap(), Vec::new());
         for chip in &host.chips {
             chips.push(chip.open(&chip.side.daemon).await.unwrap());
         }

@@ -39,13 +39,18 @@ pub fn launch(
     if let Some(attributes) = request.attributes {
         builder.set_attributes(&check_attributes(*attributes)?)?;
     }
-    let mut arguments =
-        Arguments { function: &function, builder, buffers: Vec::new(), tilings: (0, 0) };
+    let mut arguments = Arguments {
+        function: &function,
+        builder,
+        buffers: Vec::new(),
+        kept_pointers: Vec::new(),
+        tilings: (0, 0),
+    };
     for (index, argument) in request.arguments.into_iter().enumerate() {
         let appended = arguments.append(call, argument);
         appended.map_err(|error| error.during(format_args!("argument {index}")))?;
     }
-    let Arguments { builder, buffers, .. } = arguments;
+    let Arguments { builder, buffers, kept_pointers, .. } = arguments;
     let kernel_call = builder.finish(function.symbol.takes_sync_address)?;
     let workspace_payer = (kernel_call.workspace_bytes > 0).then(|| call.peer.clone() as _);
     Ok(Launch {
@@ -56,6 +61,7 @@ pub fn launch(
         call: kernel_call,
         function,
         buffers,
+        kept_pointers,
         workspace_payer,
     })
 }
@@ -65,6 +71,7 @@ struct Arguments<'a> {
     builder: CallBuilder,
     /// The buffers that the arguments point into.
     buffers: Vec<Arc<Buffer>>,
+    kept_pointers: Vec<(usize, usize)>,
     /// The number of tiling arguments so far, and their total size.
     tilings: (usize, usize),
 }
@@ -94,7 +101,12 @@ impl Arguments<'_> {
             Value::Address(address) => {
                 let Place { buffer, offset } = place(call, Some(address), 0, "address")?;
                 check_same_chip("the buffer", buffer.chip(), "the function", self.function.chip())?;
-                builder.push_scalar((buffer.address() + offset).to_le_bytes());
+                if buffer.kept().is_some() {
+                    self.kept_pointers
+                        .push((builder.push(&offset.to_le_bytes(), 8), self.buffers.len()));
+                } else {
+                    builder.push_scalar((buffer.position() + offset).to_le_bytes());
+                }
                 self.buffers.push(buffer);
             }
             Value::Special(special) => match pb::SpecialAddress::try_from(special) {

@@ -6,7 +6,7 @@ use crate::broker::fields::{check_bounds, required};
 use crate::broker::lease::Call;
 use crate::broker::memory::BufferEntry;
 use crate::broker::teams::Member;
-use crate::device::{OpenChip, Place};
+use crate::device::{Chip, Place};
 use crate::error::{Because, Error, Reason, Result};
 
 /// Checks `size` bytes at `address`, which is the request's `field`.
@@ -22,7 +22,7 @@ pub fn place(call: &Call, address: Option<pb::Address>, size: u64, field: &str) 
     Ok(Place { buffer, offset })
 }
 
-pub fn check_same_chip(one: &str, its: &OpenChip, other: &str, others: &OpenChip) -> Result<()> {
+pub fn check_same_chip(one: &str, its: &Chip, other: &str, others: &Chip) -> Result<()> {
     if its.id == others.id {
         return Ok(());
     }

@@ -11,6 +11,7 @@ use std::{io, panic, process, thread};
 
 use parking_lot::Mutex;
 
+pub use monitor::Failure;
 pub use side::SideThread;
 
 /// Starts a thread of chip `device`. A panic on that thread aborts the process before it unwinds.

@@ -7,6 +7,7 @@ use super::{COPY_PIECE, Issuer, STAGED_PIECE, Step, piece};
 use crate::device::command::{HostCopy, Output, Place};
 use crate::device::exec::host_step::{self, HostStep};
 use crate::device::exec::queue::{Needs, Readback};
+use crate::device::memory::Pin;
 use crate::error::Result;
 
 /// Up to this size, a synchronous copy on an idle stream is faster than a queued one.
@@ -21,10 +22,11 @@ impl Issuer<'_> {
             let write = host_step::write(dst.clone(), data.clone(), self.group.clone());
             return self.host_step(|_| HostStep::finishing(write));
         }
+        let Some(pin) = self.pin(&dst.buffer) else { return self.map(&dst.buffer) };
         if data.len() <= SYNCHRONOUS_BYTES && self.is_idle() {
-            return dst.write_now(data).map(|()| Step::Finished(Output::Nothing));
+            return dst.write_now(&pin, data).map(|()| Step::Finished(Output::Nothing));
         }
-        let range = dst.range(0, data.len() as u64)?;
+        let range = dst.range(&pin, 0, data.len() as u64)?;
         self.on_queue(Needs::Staging, Step::Issued, |queue, _| {
             queue.upload(range, data.len(), |staging, offset| staging.write(offset, data))
         })
@@ -42,11 +44,14 @@ impl Issuer<'_> {
             let read = host_step::read(src.clone(), size, self.group.clone());
             return self.host_step(|_| HostStep::finishing(read));
         }
+        let Some(pin) = self.pin(&src.buffer) else { return self.map(&src.buffer) };
         if size <= SYNCHRONOUS_BYTES && self.is_idle() {
             let mut data = vec![0; size];
-            return src.read_now(&mut data).map(|()| Step::Finished(Output::Data(data.into())));
+            return src
+                .read_now(&pin, &mut data)
+                .map(|()| Step::Finished(Output::Data(data.into())));
         }
-        let range = src.range(0, size as u64)?;
+        let range = src.range(&pin, 0, size as u64)?;
         self.on_queue(Needs::Staging, Step::Issued, |queue, _| {
             queue.download(range, size, Readback::Output)
         })
@@ -64,14 +69,18 @@ impl Issuer<'_> {
         let start = whole.range.start + piece(done, usize::MAX);
         let (device, host) = (whole.device.advanced(done), whole.host.clone());
         let copy = HostCopy { device, host, range: start..start + size, to_host: whole.to_host };
+        if size == 0 {
+            return Ok(self.all_issued());
+        }
+        let pin = if is_reachable { self.pin(&copy.device.buffer) } else { Some(Pin::default()) };
+        let Some(pin) = pin else { return self.map(&copy.device.buffer) };
         let step = match (is_reachable, is_staged) {
-            _ if size == 0 => return Ok(self.all_issued()),
             (false, _) => self.host_step(|this| host_step::copy_host(copy, this.group)),
             (true, false) => self.on_queue(Needs::Nothing, Step::Advanced, |queue, _| {
-                queue.copy_host(&copy).map(|()| true)
+                queue.copy_host(&copy, &pin).map(|()| true)
             }),
             (true, true) => self.on_queue(Needs::Staging, Step::Advanced, |queue, _| {
-                let (range, host) = (copy.device.range(0, size as u64)?, &copy.host);
+                let (range, host) = (copy.device.range(&pin, 0, size as u64)?, &copy.host);
                 match copy.to_host {
                     true => queue.download(range, size, Readback::Into(host.clone(), start)),
                     // An earlier command's bytes may not have reached the host buffer yet.

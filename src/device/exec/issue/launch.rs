@@ -39,10 +39,16 @@ impl Issuer<'_> {
             };
         }
         launch.buffers.iter().try_for_each(|buffer| buffer.check_usable())?;
+        let mut bases = Vec::new();
+        for &(pointer_at, index) in &launch.kept_pointers {
+            let buffer = &launch.buffers[index];
+            let Some(pin) = self.pin(buffer) else { return self.map(buffer) };
+            bases.push((pointer_at, buffer.memory(&pin)?.address()));
+        }
         let done = if runs + 1 == repeat && !timed { Step::Issued } else { Step::Advanced };
         self.with_queue(needs, done, |queue, cursor| {
-            let queued =
-                queue.launch(launch, cursor.workspace.as_ref().map_or(0, |it| it.address()))?;
+            let workspace = cursor.workspace.as_ref().map_or(0, |it| it.position());
+            let queued = queue.launch(launch, workspace, &bases)?;
             cursor.parts += usize::from(queued);
             Ok(queued)
         })

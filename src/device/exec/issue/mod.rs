@@ -15,7 +15,7 @@ use super::job::Cursor;
 use super::queue::{DeviceQueue, Needs};
 use crate::device::chip::OpenChip;
 use crate::device::command::{Command, Output, Place, WaitEvent};
-use crate::device::memory::Buffer;
+use crate::device::memory::{Buffer, Pin};
 use crate::error::{Error, Result};
 
 /// On a 910B, the thread that queues a fill first fills host memory of the same size.
@@ -43,11 +43,25 @@ pub struct Issuer<'a> {
     pub cursor: &'a mut Cursor,
     /// A lane's launches run one after another, so they share one workspace.
     pub workspace: &'a mut Option<Arc<Buffer>>,
+    /// The mappings that this step has pinned.
+    pub pins: Vec<Pin>,
 }
 
 impl Issuer<'_> {
     /// Each step first waits for what it needs, and has no effect until then.
     pub fn step(&mut self, command: &Command) -> Result<Step> {
+        let step = self.issue(command);
+        // After an error, the runtime may have queued a part of the step.
+        if !self.pins.is_empty()
+            && let (Some(queue), Ok(Step::Advanced | Step::Issued) | Err(_)) =
+                (&mut self.queue, &step)
+        {
+            queue.keep_pinned(&mut self.pins);
+        }
+        step
+    }
+
+    fn issue(&mut self, command: &Command) -> Result<Step> {
         match command {
             Command::Launch(launch) => self.launch(launch),
             Command::Write { dst, data } => self.write(dst, data),
@@ -56,10 +70,10 @@ impl Issuer<'_> {
             Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
             Command::Put(put) => self.put(put),
             Command::Mark { kind, id, .. } => self.mark(*kind, *id),
-            Command::Reduce(word) => {
+            Command::Reduce(word, pin) => {
                 let addend = self.chip.resources.addend.get();
                 let addend = addend.ok_or_else(|| Error::internal("a reduce has no addend"))?;
-                let (word, addend) = (word.range(0, 4)?, addend.range(0, 4)?);
+                let (word, addend) = (word.range(pin, 0, 4)?, addend.range(0, 4)?);
                 self.last_task(|stream| stream.add_i32(word, addend))
             }
             Command::Wait { conditions, quorum } => {
@@ -78,6 +92,21 @@ impl Issuer<'_> {
 
     fn is_idle(&self) -> bool {
         self.queue.as_ref().is_none_or(|queue| queue.is_idle())
+    }
+
+    /// Keeps the buffer mapped until the tasks of this step have ended. If this returns `None`, the
+    /// step must [`map`](Self::map) the buffer instead.
+    #[inline]
+    fn pin(&mut self, buffer: &Buffer) -> Option<Pin> {
+        let pin = buffer.pin()?;
+        if !pin.is_empty() {
+            self.pins.push(pin.clone());
+        }
+        Some(pin)
+    }
+
+    fn map(&mut self, buffer: &Arc<Buffer>) -> Result<Step> {
+        self.host_step(|this| host_step::map(buffer, this.group))
     }
 
     fn all_issued(&self) -> Step {
@@ -160,8 +189,10 @@ impl Issuer<'_> {
         if done == size {
             return Ok(self.all_issued());
         }
-        let range = dst.range(0, size)?;
+        dst.buffer.check_usable()?;
         if size <= QUEUED_FILL_BYTES && self.reaches_from_host(dst) {
+            let Some(pin) = self.pin(&dst.buffer) else { return self.map(&dst.buffer) };
+            let range = dst.range(&pin, 0, size)?;
             return self.last_task(|stream| stream.fill(range, value));
         }
         if !dst.is_remote() {

@@ -20,8 +20,14 @@ impl Issuer<'_> {
         match (self.cursor.parts.checked_sub(writes.len()), signal) {
             (None, _) => self.next_write(&writes[self.cursor.parts..]),
             (Some(done), _) if done < transfers.len() => self.next_transfer(&transfers[done..]),
-            (_, Some(update)) => self
-                .host_step(|this| host_step::signal(update, this.cursor.dedup.take(), this.group)),
+            (_, Some(update)) => {
+                let Some(pin) = update.word.buffer.pin() else {
+                    return self.map(&update.word.buffer);
+                };
+                self.host_step(|this| {
+                    host_step::signal(update, pin, this.cursor.dedup.take(), this.group)
+                })
+            }
             (_, None) => Ok(self.all_issued()),
         }
     }
@@ -59,7 +65,7 @@ impl Issuer<'_> {
         }
         let involves_remote = dst.is_remote() || src.is_remote();
         let is_direct = if dst.chip().id == src.chip().id {
-            match [dst, src].map(|place| (place.address() + done) % ON_CHIP_ALIGNMENT) {
+            match [dst, src].map(|place| (place.position() + done) % ON_CHIP_ALIGNMENT) {
                 _ if involves_remote => true,
                 [0, 0] => true,
                 // Only the bytes up to the next boundary must go through the host.
@@ -69,12 +75,15 @@ impl Issuer<'_> {
                 _ => return self.copy_staged(transfer, left),
             }
         } else {
-            match self.chip.shared.links.is_direct(dst.chip().id, src.chip().id) {
-                _ if involves_remote => false,
-                Some(is_direct) => is_direct,
-                None => {
+            // No source shows that a chip can reach what the daemon has imported on another chip.
+            let owned =
+                dst.buffer.own_chip().zip(src.buffer.own_chip()).filter(|_| !involves_remote);
+            match (owned, self.chip.shared.links.is_direct(dst.chip().id, src.chip().id)) {
+                (None, _) => false,
+                (_, Some(is_direct)) => is_direct,
+                (Some((one, other)), None) => {
                     return self.host_step(|this| {
-                        host_step::enable_peer_access(dst.chip(), src.chip().clone(), this.group)
+                        host_step::enable_peer_access(one, other.clone(), this.group)
                     });
                 }
             }
@@ -86,9 +95,11 @@ impl Issuer<'_> {
                 host_step::copy_through_host(dst.advanced(done), src.advanced(done), size, group)
             });
         }
+        let Some(dst_pin) = self.pin(&dst.buffer) else { return self.map(&dst.buffer) };
+        let Some(src_pin) = self.pin(&src.buffer) else { return self.map(&src.buffer) };
         self.on_queue(Needs::Nothing, Step::Advanced, |queue, cursor| {
             let size = left.min(COPY_PIECE as u64);
-            let (dst, src) = (dst.range(done, size)?, src.range(done, size)?);
+            let (dst, src) = (dst.range(&dst_pin, done, size)?, src.range(&src_pin, done, size)?);
             cursor.advance(size, transfer);
             queue.push_copy(piece(size, COPY_PIECE), |stream| stream.copy(dst, src)).map(|()| true)
         })
@@ -100,7 +111,10 @@ impl Issuer<'_> {
         most: u64,
     ) -> Result<Step> {
         let (done, size) = (self.cursor.bytes, piece(most, STAGED_PIECE));
-        let (dst, src) = (dst.range(done, size as u64)?, src.range(done, size as u64)?);
+        let Some(dst_pin) = self.pin(&dst.buffer) else { return self.map(&dst.buffer) };
+        let Some(src_pin) = self.pin(&src.buffer) else { return self.map(&src.buffer) };
+        let dst = dst.range(&dst_pin, done, size as u64)?;
+        let src = src.range(&src_pin, done, size as u64)?;
         self.on_queue(Needs::Staging, Step::Advanced, |queue, cursor| {
             let Some(offset) = queue.stage(size)? else { return Ok(false) };
             queue.cann.stream.download(offset, src)?;

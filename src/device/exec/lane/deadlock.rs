@@ -43,11 +43,11 @@ impl Lane {
             return check.blocked.clear();
         }
         let mut writes: HashMap<u64, (&Arc<Buffer>, usize)> =
-            freed().map(|it| (it.word.buffer.address(), (&it.word.buffer, 0))).collect();
+            freed().map(|it| (it.word.buffer.position(), (&it.word.buffer, 0))).collect();
         for job in &self.waiting {
             job.run.command.for_each_buffer(|buffer, usage| {
                 if let (Use::Write | Use::Signal, Some((_, count))) =
-                    (usage, writes.get_mut(&buffer.address()))
+                    (usage, writes.get_mut(&buffer.position()))
                 {
                     *count += 1;
                 }

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::Lane;
 use crate::device::command::{Command, Place, Use};
 use crate::device::exec::job::{Job, Reply};
-use crate::device::memory::BufferKind;
+use crate::device::memory::{BufferKind, Pin};
 use crate::error::{Because, Error, Reason};
 use crate::trace::Activity;
 
@@ -110,11 +110,13 @@ impl Lane {
             job.run.command.for_each_buffer(|buffer, usage| {
                 if buffer.kind == BufferKind::Published && matches!(usage, Use::Read | Use::Write) {
                     publications
-                        .insert(buffer.address(), Place { buffer: buffer.clone(), offset: 0 });
+                        .insert(buffer.position(), Place { buffer: buffer.clone(), offset: 0 });
                 }
             });
         }
-        let mut errors = publications.values().filter_map(|start| start.read_now(&mut [0]).err());
+        let mut errors = publications
+            .values()
+            .filter_map(|start| start.read_now(&Pin::default(), &mut [0]).err());
         errors.find(|cause| cause.reason() == Reason::OwnerGone)
     }
 

@@ -212,7 +212,7 @@ impl Lane {
         for job in self.issued.iter().chain(&self.waiting).take(64) {
             job.run.command.for_each_buffer(|buffer, _| {
                 seen += 1;
-                if seen <= 1024 && buffer.chip().owner.id != self.group.owner.id {
+                if seen <= 1024 && buffer.owner().id != self.group.owner.id {
                     visit((buffer.clone(), self.group.owner.clone()));
                 }
             });
@@ -337,6 +337,7 @@ impl Lane {
             queue: self.queue.as_deref_mut(),
             cursor: &mut run.cursor,
             workspace: &mut self.workspace,
+            pins: Vec::new(),
         };
         // One step may do the whole job, so the start is traced first, and undone if nothing happened.
         let starts = activity.as_mut().is_some_and(Activity::submit);

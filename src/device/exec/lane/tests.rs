@@ -193,11 +193,11 @@ async fn a_timeout_fails_its_kernel_drops_later_jobs_and_lasts_until_it_is_ackno
     assert_eq!(rig.failure(), (Reason::KernelTimeout, 1, 2, Some(2)));
     assert_eq!(reason_of(later), Reason::Dropped);
     assert_eq!(reason_of(rig.call(write(&word, 2))), Reason::StreamFailed);
-    assert_eq!(word.read_word().unwrap(), 1);
+    assert_eq!(word.read_word(&Default::default()).unwrap(), 1);
     rig.acknowledge();
     rig.send(write(&word, 3));
     rig.finish();
-    assert_eq!(word.read_word().unwrap(), 3);
+    assert_eq!(word.read_word(&Default::default()).unwrap(), 3);
 }
 
 #[tokio::test(start_paused = true)]
@@ -222,7 +222,7 @@ async fn a_turn_ends_when_its_time_has_passed() {
     let start = Instant::now();
     advance(2 * TURN).await;
     assert_eq!(rig.lane.turn(start), (true, Next::Turn));
-    assert_eq!(word.read_word().unwrap(), 1);
+    assert_eq!(word.read_word(&Default::default()).unwrap(), 1);
     assert_eq!((rig.turn(), rig.completed), (Next::Wake(None), 5));
 }
 
@@ -266,7 +266,13 @@ async fn work_that_does_not_stop_is_reported_as_still_running_and_later_jobs_wai
     unblock.send(()).unwrap();
     rig.finish();
     // The fill had not started when it was cancelled, so it never does.
-    assert_eq!([dst.read_word().unwrap(), dst.advanced(4).read_word().unwrap()], [3, 0]);
+    assert_eq!(
+        [
+            dst.read_word(&Default::default()).unwrap(),
+            dst.advanced(4).read_word(&Default::default()).unwrap()
+        ],
+        [3, 0]
+    );
 }
 
 #[tokio::test(start_paused = true)]

@@ -28,7 +28,7 @@ pub use staging::STAGING_BYTES;
 use self::staging::StagingRing;
 use crate::device::chip::PooledStream;
 use crate::device::command::{HostCopy, Launch};
-use crate::device::memory::{HostBuffer, Timestamp};
+use crate::device::memory::{HostBuffer, Pin, Timestamp};
 use crate::error::{Because, Error, Reason, Result};
 
 /// While fewer segments than this are unfinished, each task gets its own, so that reports are exact.
@@ -81,6 +81,8 @@ struct Segment {
     staging_position: usize,
     /// Where the last task leaves data in the staging memory, and where that data must go.
     readback: Option<(Range<usize>, Readback)>,
+    /// The mappings of keepers' memory that the tasks use.
+    pins: Vec<Pin>,
     launches: usize,
     /// The sum of the timeouts of the segment's launches.
     timeout: Option<Duration>,
@@ -239,8 +241,18 @@ impl DeviceQueue {
         }
     }
 
-    /// Returns false if the launch must wait for room. `workspace` is a device address.
-    pub fn launch(&mut self, launch: &Launch, workspace: u64) -> Result<bool> {
+    /// Holds `pins` until the newest task has ended.
+    pub fn keep_pinned(&mut self, pins: &mut Vec<Pin>) {
+        self.segments.back_mut().into_iter().for_each(|newest| newest.pins.append(pins));
+    }
+
+    /// Returns false if the launch must wait for room. See [`Stream::launch_with_bases`].
+    pub fn launch(
+        &mut self,
+        launch: &Launch,
+        workspace: u64,
+        bases: &[(usize, u64)],
+    ) -> Result<bool> {
         let Launch { function, call, timeout, .. } = launch;
         if !self.has_room(launch.has_exact_timeout) {
             return Ok(false);
@@ -254,7 +266,9 @@ impl DeviceQueue {
         segment.timeout = Some(segment.timeout.unwrap_or_default().saturating_add(*timeout));
         // SAFETY: the `launch` right means that the operator trusts the caller's kernels. The call
         // was built for this function, the job holds its memory, and `offset` was just reserved.
-        unsafe { self.cann.stream.launch(function.kernel(), call, workspace, offset) }?;
+        unsafe {
+            self.cann.stream.launch_with_bases(function.kernel(), call, workspace, offset, bases)
+        }?;
         // The first launch call of a kernel can be slow, and that time is not the kernel's.
         if self.segments.len() == 1 {
             self.head_since = Instant::now();
@@ -266,8 +280,9 @@ impl DeviceQueue {
     pub fn copy_host(
         &mut self,
         HostCopy { device, host, range, to_host }: &HostCopy,
+        pin: &Pin,
     ) -> Result<()> {
-        let device = device.range(0, range.len() as u64)?;
+        let device = device.range(pin, 0, range.len() as u64)?;
         // SAFETY: the job holds the host buffer.
         self.push_copy(range.len(), |stream| unsafe {
             match to_host {

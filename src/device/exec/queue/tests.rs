@@ -15,7 +15,7 @@ async fn queue(host: &Host) -> Box<DeviceQueue> {
 }
 
 fn launch_job(queue: &mut DeviceQueue, launch: &Launch) {
-    assert!(queue.launch(launch, 0).unwrap());
+    assert!(queue.launch(launch, 0, &[]).unwrap());
     queue.end_job(false);
 }
 
@@ -71,7 +71,7 @@ async fn the_first_jobs_are_reported_one_by_one_and_an_awaited_job_ends_its_segm
     let host = support::host();
     let (nop, mut queue) = (support::launch(&host, "nop", NEVER).await, queue(&host).await);
     for job in 1..=10 {
-        assert!(queue.launch(&nop, 0).unwrap());
+        assert!(queue.launch(&nop, 0, &[]).unwrap());
         queue.end_job(job == 7);
     }
     let reports: Vec<_> = (0..5).map(|_| next_completed(&mut queue).0).collect();
@@ -96,7 +96,8 @@ async fn staging_memory_is_reused_only_after_its_segment_has_been_reported() {
     let buffer =
         Buffer::allocate(support::open(&host).await, None, 2 * MIB as u64, false).await.unwrap();
     let (place, mut queue) = (Place { buffer, offset: 0 }, queue(&host).await);
-    let range = place.range(0, 2 * MIB as u64).unwrap();
+    let pin = place.buffer.pin().unwrap();
+    let range = place.range(&pin, 0, 2 * MIB as u64).unwrap();
     let upload = |queue: &mut DeviceQueue, byte| {
         queue.upload(range, 2 * MIB, |staging, at| staging.write(at, &vec![byte; 2 * MIB])).unwrap()
     };
@@ -107,5 +108,5 @@ async fn staging_memory_is_reused_only_after_its_segment_has_been_reported() {
     assert!(upload(&mut queue, 2));
     assert!(next_completed(&mut queue).1.unwrap() == vec![1; 2 * MIB]);
     next_completed(&mut queue);
-    assert_eq!(place.read_word().unwrap(), 0x0202_0202);
+    assert_eq!(place.read_word(&Default::default()).unwrap(), 0x0202_0202);
 }

@@ -16,6 +16,7 @@ use crate::device::chip::OpenChip;
 use crate::device::command::{Command, Place, Update, UpdateOp};
 use crate::device::exec::inbox::{NO_LANE, SchedulingGroup, Workers};
 use crate::device::exec::job::DedupGuard;
+use crate::device::memory::Pin;
 use crate::device::turns::{FairQueue, WorkOwner};
 use crate::error::{Code, Error, Result};
 
@@ -34,6 +35,7 @@ pub struct Updates {
 pub struct Pending {
     pub owner: Arc<WorkOwner>,
     pub update: Update,
+    pub pin: Pin,
     pub dedup: Option<DedupGuard>,
     pub reply: oneshot::Sender<Result<()>>,
 }
@@ -45,9 +47,9 @@ impl Updates {
     }
 
     pub fn receive(&mut self, pending: Pending, waits: &mut Waits) {
-        let address = pending.update.word.address();
+        let address = pending.update.word.position();
         let is_word_busy =
-            self.reducing.as_ref().is_some_and(|it| it.0.update.word.address() == address);
+            self.reducing.as_ref().is_some_and(|it| it.0.update.word.position() == address);
         if is_word_busy || self.needs_reduce(&pending) {
             self.queued.push(pending.owner.id, pending);
         } else {
@@ -75,10 +77,10 @@ impl Updates {
             if let Err(cause) = next.owner.check_alive() {
                 let _ = next.reply.send(Err(cause));
             } else if self.needs_reduce(&next) {
-                let Update { word, value, .. } = next.update.clone();
+                let (Update { word, value, .. }, pin) = (next.update.clone(), next.pin.clone());
                 let waker = self.group.workers.waker(word.chip().id, NO_LANE);
                 self.reducing =
-                    Some((next, reduce(word, value, self.group.clone()).boxed(), waker));
+                    Some((next, reduce(word, pin, value, self.group.clone()).boxed(), waker));
             } else {
                 next.apply_from_host(waits);
             }
@@ -95,7 +97,7 @@ impl Updates {
             return pending.apply_from_host(waits);
         }
         let word = &pending.update.word;
-        let outcome = outcome.inspect(|()| waits.notify(word, || word.read_word()));
+        let outcome = outcome.inspect(|()| waits.notify(word, || word.read_word(&pending.pin)));
         pending.finish(outcome);
     }
 }
@@ -105,9 +107,10 @@ impl Pending {
         let Update { word, op, value } = &self.update;
         let value = match op {
             UpdateOp::Set => Ok(*value),
-            UpdateOp::Add => word.read_word().map(|old| old.wrapping_add(*value)),
+            UpdateOp::Add => word.read_word(&self.pin).map(|old| old.wrapping_add(*value)),
         };
-        let written = value.and_then(|value| word.write_now(&value.to_le_bytes()).map(|()| value));
+        let written =
+            value.and_then(|value| word.write_now(&self.pin, &value.to_le_bytes()).map(|()| value));
         let outcome = written.map(|value| waits.notify(word, || Ok(value)));
         self.finish(outcome);
     }
@@ -115,13 +118,13 @@ impl Pending {
     fn finish(self, outcome: Result<()>) {
         // The update has reached its word, so a retry must not apply it again, whatever the outcome.
         self.dedup.into_iter().for_each(|mut slot| *slot = Some(outcome.clone()));
-        drop(self.update);
+        drop((self.pin, self.update));
         let _ = self.reply.send(outcome);
     }
 }
 
-async fn reduce(word: Place, value: i32, group: Arc<SchedulingGroup>) -> Result<()> {
-    let chip = word.chip().clone();
+async fn reduce(word: Place, pin: Pin, value: i32, group: Arc<SchedulingGroup>) -> Result<()> {
+    let chip = word.buffer.open_chip(&pin)?.clone();
     let addend = match chip.resources.addend.get() {
         Some(addend) => addend,
         None => {
@@ -132,5 +135,5 @@ async fn reduce(word: Place, value: i32, group: Arc<SchedulingGroup>) -> Result<
         }
     };
     addend.write(0, &value.to_le_bytes())?;
-    group.run(Command::Reduce(word)).await.map(drop)
+    group.run(Command::Reduce(word, pin)).await.map(drop)
 }

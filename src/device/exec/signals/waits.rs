@@ -30,9 +30,9 @@ const WINDOW_BYTES: u64 = 256 << 10;
 pub struct Waits {
     /// The waits whose words have not been read yet.
     new: FairQueue<Waiter>,
-    /// The key is the word's address.
+    /// The key is the word's position.
     pending: BTreeMap<u64, Vec<Waiter>>,
-    /// A poll in progress continues at this address, and has taken this much time so far.
+    /// A poll in progress continues at this position, and has taken this much time so far.
     poll: Option<(u64, Duration)>,
     next_poll: Option<Instant>,
     newest_wait: Option<Instant>,
@@ -42,7 +42,7 @@ pub struct Waits {
 pub struct Waiter {
     /// The wait's condition holds the buffer. A waiter that is no longer needed must not hold it too.
     buffer: Weak<Buffer>,
-    address: u64,
+    position: u64,
     comparison: fn(&i32, &i32) -> bool,
     value: i32,
     deadline: Option<Instant>,
@@ -67,19 +67,19 @@ impl Waits {
     /// Wakes the waits on a word that the daemon has just updated. `value` is called only if
     /// there are such waits.
     pub fn notify(&mut self, word: &Place, value: impl FnOnce() -> Result<i32>) {
-        if self.pending.contains_key(&word.address()) {
+        if self.pending.contains_key(&word.position()) {
             self.settle(
-                word.address(),
+                word.position(),
                 &Reading { word: value(), ended: None, now: Instant::now() },
             );
         }
     }
 
-    /// Fails each wait for a word at one of these addresses, unless one last read satisfies it.
-    pub fn end(&mut self, addresses: Range<u64>, cause: &Error) {
-        let pending = self.pending.range_mut(addresses.clone()).flat_map(|(_, waiters)| waiters);
+    /// Fails each wait for a word at one of these positions, unless one last read satisfies it.
+    pub fn end(&mut self, positions: Range<u64>, cause: &Error) {
+        let pending = self.pending.range_mut(positions.clone()).flat_map(|(_, waiters)| waiters);
         for waiter in
-            pending.chain(self.new.iter_mut().filter(|it| addresses.contains(&it.address)))
+            pending.chain(self.new.iter_mut().filter(|it| positions.contains(&it.position)))
         {
             waiter.ended.get_or_insert_with(|| cause.clone());
         }
@@ -96,8 +96,8 @@ impl Waits {
         if self.poll.is_none() && self.next_poll.take_if(|due| *due <= now).is_some() {
             self.poll = Some((0, Duration::ZERO));
         }
-        if let Some((address, spent)) = self.poll.take() {
-            self.continue_poll(address, spent);
+        if let Some((position, spent)) = self.poll.take() {
+            self.continue_poll(position, spent);
         }
         self.poll.is_some() || !self.new.is_empty()
     }
@@ -108,13 +108,15 @@ impl Waits {
             if let Some(word) = waiter.place() {
                 // A test of a freed buffer still gets its answer. Only a later poll looks at the writers.
                 let ended = word.buffer.waits_ended.get().cloned();
-                let reading = Reading { word: word.read_word(), ended: ended.as_ref(), now };
+                // If the buffer is not mapped yet, a poll makes the first read.
+                let value = word.buffer.pin_soon().transpose().map(|pin| word.read_word(&pin?));
+                let reading = value.map(|word| Reading { word, ended: ended.as_ref(), now });
                 // The buffer is released first, so that a `Free` after the reply really frees it.
                 drop(word);
-                match waiter.outcome(&reading) {
+                match reading.and_then(|reading| waiter.outcome(&reading)) {
                     Some(outcome) => drop(waiter.reply.send(outcome)),
                     None => {
-                        self.pending.entry(waiter.address).or_default().push(waiter);
+                        self.pending.entry(waiter.position).or_default().push(waiter);
                         self.newest_wait = Some(now);
                         self.next_poll.get_or_insert(now + SHORTEST_INTERVAL);
                     }
@@ -126,12 +128,12 @@ impl Waits {
         }
     }
 
-    fn continue_poll(&mut self, mut address: u64, spent: Duration) {
+    fn continue_poll(&mut self, mut position: u64, spent: Duration) {
         let start = Instant::now();
-        while let Some(next) = self.read_window(address, start) {
-            address = next;
+        while let Some(next) = self.read_window(position, start) {
+            position = next;
             if start.elapsed() > TURN {
-                self.poll = Some((address, spent + start.elapsed()));
+                self.poll = Some((position, spent + start.elapsed()));
                 return;
             }
         }
@@ -148,41 +150,43 @@ impl Waits {
             self.pending.remove(&first);
             return Some(first);
         };
-        let end = (start.buffer.address() + start.buffer.size).min(first + WINDOW_BYTES);
-        let mut addresses = vec![first];
-        for (&address, waiters) in self.pending.range(first + 1..end) {
+        let end = (start.buffer.position() + start.buffer.size).min(first + WINDOW_BYTES);
+        let mut positions = vec![first];
+        for (&position, waiters) in self.pending.range(first + 1..end) {
             let is_same_buffer =
                 waiters.iter().all(|it| it.buffer.as_ptr() == Arc::as_ptr(&start.buffer));
-            if !is_same_buffer || address - addresses[addresses.len() - 1] > GAP_BYTES {
+            if !is_same_buffer || position - positions[positions.len() - 1] > GAP_BYTES {
                 break;
             }
-            addresses.push(address);
+            positions.push(position);
         }
         let (index, last) = (
             |it: u64| usize::try_from((it - first) / 4).unwrap_or_default(),
-            addresses[addresses.len() - 1],
+            positions[positions.len() - 1],
         );
         self.scratch.resize(self.scratch.len().max(index(last) + 1), [0; 4]);
         let ended = start.buffer.end_of_waits();
-        let read = start.read_now(self.scratch[..=index(last)].as_flattened_mut());
+        let Some(pin) = start.buffer.pin_soon().transpose() else { return Some(last + 1) };
+        let read = pin
+            .and_then(|pin| start.read_now(&pin, self.scratch[..=index(last)].as_flattened_mut()));
         drop(start);
-        for address in addresses {
-            let word = read.clone().map(|()| i32::from_le_bytes(self.scratch[index(address)]));
-            self.settle(address, &Reading { word, ended: ended.as_ref(), now });
+        for position in positions {
+            let word = read.clone().map(|()| i32::from_le_bytes(self.scratch[index(position)]));
+            self.settle(position, &Reading { word, ended: ended.as_ref(), now });
         }
         Some(last + 1)
     }
 
     /// Answers the waiters that `reading` ends, and removes those whose callers have left.
-    fn settle(&mut self, address: u64, reading: &Reading<'_>) {
-        let Some(waiters) = self.pending.get_mut(&address) else { return };
+    fn settle(&mut self, position: u64, reading: &Reading<'_>) {
+        let Some(waiters) = self.pending.get_mut(&position) else { return };
         for waiter in
             waiters.extract_if(.., |it| it.reply.is_closed() || it.outcome(reading).is_some())
         {
             waiter.outcome(reading).map(|outcome| waiter.reply.send(outcome));
         }
         if waiters.is_empty() {
-            self.pending.remove(&address);
+            self.pending.remove(&position);
         }
     }
 }
@@ -192,13 +196,13 @@ impl Waiter {
         let Condition { ref word, comparison, value, timeout, .. } = *condition;
         let (buffer, deadline) =
             (Arc::downgrade(&word.buffer), timeout.and_then(|it| now.checked_add(it)));
-        Self { buffer, address: word.address(), comparison, value, deadline, ended: None, reply }
+        Self { buffer, position: word.position(), comparison, value, deadline, ended: None, reply }
     }
 
     /// Returns `None` if nobody needs the answer any more.
     fn place(&self) -> Option<Place> {
         let buffer = Some(&self.buffer).filter(|_| !self.reply.is_closed())?.upgrade()?;
-        Some(Place { offset: self.address - buffer.address(), buffer })
+        Some(Place { offset: self.position - buffer.position(), buffer })
     }
 
     fn outcome(&self, reading: &Reading<'_>) -> Option<Result<i32>> {

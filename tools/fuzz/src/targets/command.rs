@@ -175,7 +175,7 @@ fn check_launch(request: &pb::LaunchRequest, launch: &Launch) {
                 let (known, offset) = WORLD.locate(Some(address), 0).unwrap();
                 let buffer = held.next().unwrap();
                 assert_eq!((buffer.size, known.chip), (known.size, chip));
-                (buffer.address() + offset).to_le_bytes().into()
+                (buffer.position() + offset).to_le_bytes().into()
             }
             Value::Special(it) if it == pb::SpecialAddress::Sync as i32 => {
                 launch.function.sync_address.clone().unwrap().to_le_bytes().into()

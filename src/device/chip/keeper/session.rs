@@ -1,0 +1,229 @@
+//! One connection to a keeper: its requests, and the changes of records that wait for the next one.
+
+use std::io::{self, ErrorKind};
+use std::net::Shutdown;
+use std::os::unix::net::UnixStream;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use npud_acl::Acl;
+use npud_keeper::protocol::*;
+use npud_keeper::{check_own_user, receive, send};
+use parking_lot::Mutex;
+use rustix::event::{PollFd, PollFlags, poll};
+
+use crate::device::chip::threads;
+use crate::error::{Because, Error, Reason, Result};
+use crate::records::{self, StoredBlock};
+
+pub struct Session {
+    pub welcome: Welcome,
+    socket: UnixStream,
+    acl: Arc<Acl>,
+    /// This is held from a request to its reply.
+    conversation: Mutex<()>,
+    /// Each request carries these, so records change in the order in which they were noted.
+    unsent: Mutex<Vec<Record>>,
+    /// The number of changes that the keeper has not confirmed.
+    unsaved: AtomicU64,
+    ended: OnceLock<Error>,
+    /// The number of blocks that this daemon must still free, and when that number last changed.
+    blocks: Mutex<(usize, Instant)>,
+    held_bytes: AtomicU64,
+    /// The blocks that the driver has refused to free.
+    unfreed: Mutex<Vec<u64>>,
+    /// The daemon is stopping, and some blocks stay for the next daemon.
+    has_left_blocks: AtomicBool,
+}
+
+impl Session {
+    /// Greets the keeper and reads all that it holds. This changes nothing there.
+    pub fn begin(
+        socket: UnixStream,
+        device: u32,
+        acl: &Arc<Acl>,
+        timeout: Option<Duration>,
+        on_end: impl FnOnce(Arc<Self>) + Send + 'static,
+    ) -> io::Result<(Arc<Self>, Vec<StoredBlock>)> {
+        // The peer of a socket that systemd has made is root.
+        check_own_user(&socket, &[0])?;
+        socket.set_read_timeout(timeout)?;
+        let (welcome, blocks) =
+            greet(&socket, device, acl).map_err(|error| match error.kind() {
+                ErrorKind::WouldBlock => io::Error::other("it did not answer in time"),
+                _ => error,
+            })?;
+        socket.set_read_timeout(None)?;
+        let (pid, version) = (welcome.bare_tgid, &welcome.release);
+        tracing::info!(device, pid, version, blocks = blocks.len(), "connected to a keeper");
+        let session = Arc::new(Self {
+            welcome,
+            socket,
+            acl: acl.clone(),
+            conversation: Mutex::default(),
+            unsent: Mutex::default(),
+            unsaved: 0.into(),
+            ended: OnceLock::new(),
+            blocks: Mutex::new((blocks.len(), Instant::now())),
+            held_bytes: 0.into(),
+            unfreed: Mutex::default(),
+            has_left_blocks: false.into(),
+        });
+        let watched = session.clone();
+        threads::spawn(device, "keeper", move || {
+            let mut hangup = [PollFd::new(&watched.socket, PollFlags::RDHUP)];
+            while poll(&mut hangup, None).is_err() {}
+            watched.end();
+            on_end(watched);
+        })?;
+        Ok((session, blocks))
+    }
+
+    fn end(&self) -> Error {
+        let Welcome { device, bare_tgid, .. } = self.welcome;
+        let message = format!("the keeper of device {device}, process {bare_tgid}, has ended");
+        let _ = self.socket.shutdown(Shutdown::Both);
+        self.ended
+            .get_or_init(|| Reason::KeeperGone.because(message).with("device", device))
+            .clone()
+    }
+
+    pub fn check_alive(&self) -> Result<()> {
+        self.ended.get().cloned().map_or(Ok(()), Err)
+    }
+
+    /// The next request carries the change. This does not block.
+    pub fn note(&self, change: Record) {
+        self.unsaved.fetch_add(1, Ordering::AcqRel);
+        self.unsent.lock().push(change);
+    }
+
+    pub fn has_unsaved_changes(&self) -> bool {
+        self.unsaved.load(Ordering::Acquire) > 0
+    }
+
+    /// This blocks, as do all the methods below that reach the keeper. Call them on the side thread.
+    pub fn request(&self, action: Action) -> Result<Block> {
+        let _turn = self.conversation.lock();
+        self.check_alive()?;
+        let changes = std::mem::take(&mut *self.unsent.lock());
+        let count = changes.len() as u64;
+        let reply = send(&self.socket, &Request { changes, action: Some(action) }, None)
+            .and_then(|()| receive(&self.socket));
+        let (Reply { failure, block, .. }, _) = reply.map_err(|_| self.end())?;
+        self.unsaved.fetch_sub(count, Ordering::AcqRel);
+        failure.map_or(Ok(block.unwrap_or_default()), |failure| Err(self.explain(failure)))
+    }
+
+    fn explain(&self, Failure { message, cann_function, cann_code: code }: Failure) -> Error {
+        match self.acl.functions().presence().find(|(name, _)| *name == cann_function) {
+            Some((function, _)) => npud_acl::Error::Call { function, code, message }.into(),
+            None => Reason::CannError.because(message),
+        }
+    }
+
+    pub fn save(&self) -> Result<()> {
+        if self.has_unsaved_changes() { self.request(Action::Write(())).map(drop) } else { Ok(()) }
+    }
+
+    pub fn allocate(&self, size: u64, label: &records::Label) -> Result<Block> {
+        let label = records::encode(label);
+        let block = self.request(Action::Allocate(Block { size, label, ..Block::default() }))?;
+        self.count_blocks(1);
+        Ok(block)
+    }
+
+    /// Returns false if the block stays until [`retry_frees`](Self::retry_frees) succeeds.
+    pub fn free(&self, id: u64) -> bool {
+        match self.request(Action::Free(id)) {
+            Err(error) if self.check_alive().is_ok() => {
+                tracing::warn!(%error, "could not destroy an IPC name; its memory stays until a retry does");
+                self.unfreed.lock().push(id);
+                return false;
+            }
+            _ => self.count_blocks(-1),
+        }
+        true
+    }
+
+    pub fn retry_frees(&self) {
+        let is_freed = |id: &mut u64| self.request(Action::Free(*id)).is_ok();
+        self.unfreed.lock().extract_if(.., is_freed).for_each(|_| self.count_blocks(-1));
+    }
+
+    /// Leaves one block in the keeper, for the next daemon.
+    pub fn leave_block(&self) {
+        self.has_left_blocks.store(true, Ordering::Relaxed);
+        self.count_blocks(-1);
+    }
+
+    fn count_blocks(&self, change: isize) {
+        let mut blocks = self.blocks.lock();
+        *blocks = (blocks.0.saturating_add_signed(change), Instant::now());
+    }
+
+    pub fn holds_blocks(&self) -> bool {
+        self.blocks.lock().0 > 0
+    }
+
+    pub fn has_been_empty_for(&self, time: Duration) -> bool {
+        matches!(*self.blocks.lock(), (0, since) if since.elapsed() >= time)
+    }
+
+    /// `change` wraps around, so it can also subtract.
+    pub fn count_bytes(&self, change: u64) {
+        self.held_bytes.fetch_add(change, Ordering::Relaxed);
+    }
+
+    pub fn held_bytes(&self) -> u64 {
+        self.held_bytes.load(Ordering::Relaxed)
+    }
+
+    /// Returns after the keeper has closed its end. The result says whether the keeper now exits.
+    pub fn disconnect(&self) -> bool {
+        let _ = self.save();
+        let _ = self.socket.shutdown(Shutdown::Write);
+        let _ = receive::<Reply>(&self.socket);
+        !self.has_left_blocks.load(Ordering::Relaxed)
+    }
+}
+
+fn greet(socket: &UnixStream, device: u32, acl: &Acl) -> io::Result<(Welcome, Vec<StoredBlock>)> {
+    // A keeper that refuses may close before the greeting arrives. Its answer can still be read.
+    let greeting = send(socket, &Hello { version: VERSION }, None);
+    let (welcome, _) = receive::<Welcome>(socket)?;
+    let kind = |simulated| if simulated { "simulated" } else { "real" };
+    let problem = match &welcome {
+        Welcome { version, release, .. } if *version != VERSION => format!(
+            "it is of npud {release} and speaks protocol version {version}, but this npud knows only \
+             version {VERSION}"
+        ),
+        Welcome { refusal, .. } if !refusal.is_empty() => {
+            return Err(io::Error::new(ErrorKind::ResourceBusy, refusal.clone()));
+        }
+        it if (it.device, it.simulated) != (device, acl.is_simulated()) => {
+            format!(
+                "it keeps the {} device {}, and the daemon's chips are {}",
+                kind(it.simulated),
+                it.device,
+                kind(acl.is_simulated())
+            )
+        }
+        _ => return greeting.and_then(|()| list(socket)).map(|blocks| (welcome, blocks)),
+    };
+    Err(io::Error::other(problem))
+}
+
+fn list(socket: &UnixStream) -> io::Result<Vec<StoredBlock>> {
+    send(socket, &Request { changes: vec![], action: Some(Action::List(())) }, None)?;
+    let (mut blocks, mut records) = (Vec::new(), Vec::new());
+    loop {
+        match receive(socket)?.0 {
+            Reply { failure: Some(failure), .. } => return Err(io::Error::other(failure.message)),
+            Reply { block: Some(block), .. } => blocks.push(block),
+            Reply { record: Some(record), .. } => records.push(record),
+            _ => return records::read(blocks, records).map_err(io::Error::other),
+        }
+    }
+}

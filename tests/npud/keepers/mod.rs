@@ -1,0 +1,3 @@
+//! Resident sets that outlive the daemon.
+
+mod restarts;
