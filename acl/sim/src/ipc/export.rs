@@ -204,6 +204,9 @@ impl Sim {
         let name = self.parse_name(name)?;
         let remote = sdid.and_then(|sdid| self.remote(sdid));
         let own_tgid = self.host.bare_tgid();
+        // The v2 driver also refuses another process, with the code of an unknown name.
+        let permitted = name.tgid == own_tgid || !self.machine.soc.has_v3_memory();
+        ensure!(permitted, RT_NO_PERMISSION, "only the exporter can add to a whitelist");
         let pids = pids.iter().map(|pid| pid.cast_unsigned());
         let listed = pids.filter(|&pid| pid != 0 && (pid != own_tgid || remote.is_some()));
         let entries: Vec<_> = listed.map(|pid| (remote, pid)).collect();

@@ -37,6 +37,11 @@ impl Import {
     pub fn check_mapped(&self, soc: Soc) -> Result {
         let address = self.address;
         ensure!(
+            !self.permit.arena.is_closed(),
+            RT_DRV_INTERNAL_ERROR,
+            "the import at {address:#x} is unmapped: its exporter has closed the device"
+        );
+        ensure!(
             self.permit.is_valid() || soc.has_v3_memory(),
             RT_DRV_INTERNAL_ERROR,
             "the import at {address:#x} is unmapped: its name was destroyed"

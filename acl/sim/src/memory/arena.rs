@@ -5,8 +5,8 @@
 //! starts as junk, and becomes zero when the whole page is overwritten. Partial writes never change
 //! the key, so processes need no lock between them.
 //!
-//! The file holds the data, then a state byte for each page, then the permits of open imports, and
-//! then the bounds of all host views that any process has taken.
+//! The file holds the data, then a state byte for each page, then the permits of open imports, then
+//! the bounds of all host views that any process has taken, and then whether the chip was closed.
 
 use std::fs::File;
 use std::io;
@@ -36,7 +36,7 @@ fn key(state: u8) -> u8 {
 }
 
 fn file_len(size: usize) -> usize {
-    size + size / PAGE + PERMITS * 8 + 16
+    size + size / PAGE + PERMITS * 8 + 24
 }
 
 /// Cuts a range into a partial page, whole pages and a partial page, as (offset, length).
@@ -86,6 +86,19 @@ impl Arena {
     fn viewed(&self) -> [&AtomicU64; 2] {
         let first = (self.size + self.size / PAGE) / 8 + PERMITS;
         [self.mapping.word(first), self.mapping.word(first + 1)]
+    }
+
+    fn closed(&self) -> &AtomicU64 {
+        self.mapping.word((self.size + self.size / PAGE) / 8 + PERMITS + 2)
+    }
+
+    /// Tells the importers that the owner has closed the chip.
+    pub fn close(&self) {
+        self.closed().store(1, Ordering::Release);
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.closed().load(Ordering::Acquire) != 0
     }
 
     /// Stores the range's pages without a key from now on, so that the host can access them.

@@ -218,6 +218,7 @@ impl Sim {
         self.events.remove_where(|event| event.chip == id);
         self.kernels.unload_chip(id);
         self.pinned.abandon_chip(id);
+        chip.heap.arena.close();
         self.exports.lock().destroy_chip(id);
         self.imports.write().close_chip(id);
         *self.devices.slot(id).chip.write() = None;

@@ -1,9 +1,15 @@
 //! Memory shared between real processes.
 
+use std::sync::Arc;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use npud_acl::{Acl, Context, Device, DeviceMemory, Export, IpcName, Pages};
+use npud_sim::inspect;
 use rustix::process::{Pid, Signal, WaitOptions, kill_process, waitpid};
 
 use crate::support::abi::*;
-use crate::support::harness::{Variables, alone, pause};
+use crate::support::harness::{Variables, alone, host_dir, pause};
 use crate::support::peer::Peer;
 
 const SDID: usize = 26;
@@ -198,6 +204,73 @@ fn a_950_has_binary_names_and_imports_that_outlast_them() {
         ok(rtIpcDestroyMemoryName(name.as_ptr()));
         assert_eq!(peer.read(view, 1).unwrap(), [7]);
         assert_eq!(peer.open(&name), Err(REFUSED));
+    });
+}
+
+#[test]
+fn only_the_exporter_adds_to_a_whitelist_on_a_950() {
+    alone(&[("NPUD_SIM_SOC", "950")], || {
+        ok(aclrtSetDevice(0));
+        let mut exporter = Peer::start();
+        assert_eq!(allow(&exporter.share_page(1), 5), 207006);
+    });
+}
+
+#[test]
+fn a_950s_import_ends_when_its_exporter_closes_the_chip() {
+    alone(&[("NPUD_SIM_SOC", "950")], || {
+        let (page, name) = named_page(4096);
+        let mut peer = Peer::start();
+        ok(allow(&name, peer.tgid()));
+        let view = peer.open(&name).unwrap();
+        ok(rtIpcDestroyMemoryName(name.as_ptr()));
+        ok(aclrtFree(page));
+        peer.read(view, 1).unwrap();
+        ok(aclrtResetDevice(0));
+        assert_eq!(peer.read(view, 1), Err(REFUSED));
+    });
+}
+
+#[test]
+fn a_kernel_faults_at_a_closed_imports_address_until_another_import_takes_it() {
+    alone(&[], || {
+        let (kernels, source) = (Kernels::on_device_0(), malloc(64));
+        ok(write(source, &[9]));
+        let mut exporter = Peer::start();
+        let (name, other) = (exporter.share_page(4), exporter.share_page(5));
+        let view = open(&name).unwrap();
+        ok(aclrtIpcMemClose(name.as_ptr()));
+        ok(kernels.launch(c"copy_bytes", &[view, source, 1], 0));
+        assert_eq!(aclrtSynchronizeStream(0), 507015);
+
+        assert_eq!(open(&other), Ok(view));
+        assert_eq!(read(open(&name).unwrap(), 1).unwrap(), [4]);
+    });
+}
+
+#[test]
+fn the_wrappers_open_close_and_destroy_one_name_at_a_time() {
+    alone(&[], || {
+        let acl = Acl::init(npud_sim::functions()).unwrap();
+        let device = Device::open(&acl, acl.devices().unwrap()[0]).unwrap();
+        let (root, mut exporter) = (Context::new(&device).unwrap(), Peer::start());
+        let names = [1, 2].map(|value| exporter.share_page(value));
+        let import = |index: usize| {
+            let name = IpcName::new(names[index].to_bytes()).unwrap();
+            DeviceMemory::import(&root, &name, 4096).unwrap()
+        };
+        let own = Arc::new(DeviceMemory::allocate(&root, 1, Pages::Whole).unwrap());
+        let (mut export, first) = (Export::new(&own).unwrap(), import(0));
+
+        let delays = "aclrtIpcMemImportByKey:1:delay=100ms,aclrtIpcMemClose:1+:delay=100ms";
+        inspect::inject(&host_dir(), std::process::id(), delays).unwrap();
+        let start = Instant::now();
+        let _second = thread::scope(|scope| {
+            scope.spawn(|| (drop(first), npud_acl::leave_context()));
+            scope.spawn(|| (export.destroy().unwrap(), npud_acl::leave_context()));
+            import(1)
+        });
+        assert!(start.elapsed() >= Duration::from_millis(300));
     });
 }
 
