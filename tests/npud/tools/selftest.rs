@@ -141,6 +141,20 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("daemon-memory", "aclrtMemset:1+:skip", "new memory: byte 0"),
         ("daemon-sharing", "aclrtIpcMemSetImportPid:1+:skip", "507899"),
         ("daemon-kernel", "aclrtLaunchKernelWithHostArgs:1+:skip", "the kernel's output"),
+        ("keeper-importers", "aclrtIpcMemSetImportPid:3:skip", "has not been whitelisted"),
+        ("keeper-importers", "aclrtMemcpyAsync:1:fault", "after another importer's death"),
+        ("keeper-reimport", "aclrtIpcMemImportByKey:2:fail=507899", "507899"),
+        ("keeper-reimport", "aclrtMemcpyAsync:3:skip", "opened again: byte 0"),
+        ("keeper-streams", "aclrtMemsetAsync:2:skip", "small page: byte 2151"),
+        ("keeper-streams", "aclrtMemcpyAsync:4:skip", "the download of a huge page"),
+        ("keeper-kernel", "aclrtLaunchKernelWithHostArgs:1:skip", "the kernel's output"),
+        ("keeper-death", "aclrtMemcpy:2+:skip", "can still read"),
+        // The first close destroys the name with which the check tries out sharing.
+        ("keeper-unmapped", "aclrtIpcMemClose:2:skip", "the exporter's memory: byte 0 is 0xee"),
+        ("keeper-unmapped", "aclrtLaunchKernelWithHostArgs:2:skip", "reports success"),
+        ("keeper-reset", "aclrtResetDeviceForce:1:fail=507899", "could not release"),
+        ("keeper-reset", "aclrtResetDeviceForce:1:lose=0", "could not open the chip again"),
+        ("keeper-fault-reset", "aclrtSetDevice:2:fail-work=0/507015", "507015"),
         ("abort", "aclrtStreamAbort:1:fail=507899", "507899"),
         ("abort", "aclrtMemsetAsync:1+:skip", "a write before the abort"),
         ("hung-kernel", "aclrtLaunchKernelWithHostArgs:1:skip", "ended by itself"),
@@ -179,6 +193,35 @@ async fn a_hang_and_a_crash_fail_their_own_checks_and_the_run_goes_on() {
     assert_eq!(run.with("unsupported"), ["ipc-two-names"]);
     assert_eq!(run.with("pass"), ["start", "sync-address"]);
     assert_eq!(fs::read_dir(folder.path()).unwrap().count(), 0);
+}
+
+#[tokio::test]
+async fn what_keepers_can_do_without_is_reported_and_does_not_fail() {
+    let folder = tempfile::tempdir().unwrap();
+    for (check, faults, cause) in [
+        ("keeper-peer-copy", "aclrtMemcpyAsync:3:fault", "a copy to the peer's import"),
+        ("keeper-peer-copy", "aclrtMemcpyAsync:6:skip", "to an import: its target: byte 0"),
+        ("keeper-death", "aclrtMemcpy:2+:skip", "can still read"),
+    ] {
+        let args = format!("--sim --disruptive --peer 1 --only {check}");
+        let mut command = selftest(folder.path(), &args);
+        let run = Run::of(command.env("NPUD_SIM_SOC", "950").env("NPUD_SIM_FAULTS", faults)).await;
+        run.assert_none_failed();
+        assert_eq!(run.with("unsupported"), [check]);
+        assert!(run.detail(check).contains(cause), "{}", run.detail(check));
+    }
+}
+
+#[tokio::test]
+async fn a_reset_by_force_cures_a_chip_that_a_kernel_failed() {
+    let folder = tempfile::tempdir().unwrap();
+    let failure = "aclrtStreamAbort:1:fail-work=0/507015";
+    let no_reset = format!("{failure},aclrtResetDeviceForce:1:skip");
+    for (faults, result) in [(failure, "pass"), (&no_reset, "fail")] {
+        let mut command = selftest(folder.path(), "--sim --disruptive --only keeper-fault-reset");
+        let run = Run::of(command.env("NPUD_SIM_FAULTS", faults)).await;
+        assert!(run.with(result).contains(&"keeper-fault-reset"), "{}", run.json);
+    }
 }
 
 #[tokio::test]

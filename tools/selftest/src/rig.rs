@@ -195,6 +195,15 @@ pub fn read(memory: &DeviceMemory, offset: u64, size: usize) -> npud_acl::Result
     memory.read(offset, &mut data).map(|()| data)
 }
 
+/// Reads the start of `memory` through a copy within the chip. For an import, only such a task uses
+/// the importer's own mapping. The driver sends a host copy through the exporter's mapping.
+pub fn read_by_task(root: &Arc<Context>, memory: &DeviceMemory, size: usize) -> Result<Vec<u8>> {
+    let (own, mut stream) = (memory_with(root, &vec![0; size])?, stream(root)?);
+    stream.copy(own.range(0, size as u64)?, memory.range(0, size as u64)?)?;
+    drain(&mut stream)?;
+    Ok(read(&own, 0, size)?)
+}
+
 pub fn same(what: &str, seen: &[u8], expected: &[u8]) -> Result<()> {
     ensure!(seen.len() == expected.len(), "{what}: {} bytes, not {}", seen.len(), expected.len());
     match seen.iter().zip(expected).position(|(seen, expected)| seen != expected) {

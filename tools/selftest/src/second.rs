@@ -26,12 +26,21 @@ pub enum Request {
         name: Vec<u8>,
         size: u64,
     },
-    /// Returns the IPC name of new memory that holds `data`.
+    /// Returns the IPC name of new memory that starts with `data`. `chip` is a physical id.
     Export {
+        chip: u32,
+        size: u64,
         data: Vec<u8>,
-        for_tgid: u32,
     },
+    Allow {
+        tgid: u32,
+    },
+    /// Reads the import, or else the exported memory.
     Read {
+        size: usize,
+    },
+    /// As `Read`, but through a copy within the chip, which uses this process's own mapping.
+    ReadByTask {
         size: usize,
     },
     Write {
@@ -103,7 +112,7 @@ impl Drop for Second {
 /// The fields drop in the order that the driver needs.
 #[derive(Default)]
 struct Resources {
-    export: Option<Export>,
+    export: Option<(Export, Arc<DeviceMemory>)>,
     import: Option<DeviceMemory>,
     root: Option<Arc<Context>>,
 }
@@ -129,8 +138,9 @@ impl Resources {
         Ok(self.root.insert(root).clone())
     }
 
-    fn import(&self) -> Result<&DeviceMemory> {
-        self.import.as_ref().context("nothing is imported")
+    fn memory(&self) -> Result<&DeviceMemory> {
+        let exported = self.export.as_ref().map(|(_, memory)| &**memory);
+        self.import.as_ref().or(exported).context("nothing is imported or exported")
     }
 
     fn answer(&mut self, rig: &Rig, request: Request) -> Result<Value> {
@@ -146,14 +156,21 @@ impl Resources {
                 self.import = Some(DeviceMemory::import(&root, &IpcName::new(&name)?, size)?);
                 Value::Null
             }
-            Request::Export { data, for_tgid } => {
-                let memory = Arc::new(rig::pages_with(&self.root(rig)?, &data, Pages::Whole)?);
-                let export = self.export.insert(Export::new(&memory)?);
-                export.allow(for_tgid)?;
+            Request::Export { chip, size, data } => {
+                let root = self.root.insert(rig.open_chip(rig.find(Some(chip))?)?);
+                let memory = Arc::new(DeviceMemory::allocate(root, size, Pages::Whole)?);
+                memory.write(0, &data)?;
+                let (export, _) = self.export.insert((Export::new(&memory)?, memory));
                 json!(export.name().as_bytes())
             }
-            Request::Read { size } => json!(rig::read(self.import()?, 0, size)?),
-            Request::Write { data } => json!(self.import()?.write(0, &data)?),
+            Request::Allow { tgid } => {
+                json!(self.export.as_ref().context("nothing is exported")?.0.allow(tgid)?)
+            }
+            Request::Read { size } => json!(rig::read(self.memory()?, 0, size)?),
+            Request::ReadByTask { size } => {
+                json!(rig::read_by_task(&self.root(rig)?, self.memory()?, size)?)
+            }
+            Request::Write { data } => json!(self.memory()?.write(0, &data)?),
             Request::Close => json!(self.import.take().map(drop)),
         })
     }

@@ -143,6 +143,11 @@ impl Drop for Fault {
     }
 }
 
+/// Faults a kernel on a new stream, and then destroys that stream.
+pub fn cause_fault(rig: &Rig, root: &Arc<Context>) -> Result<()> {
+    Fault::cause(rig, root, stream(root)?)?.0.wait().map(drop)
+}
+
 fn stopping_stream(root: &Context) -> Result<Stream> {
     let mut stream = plain_stream(root, StreamConfig::default())?;
     stream.stop_on_failure().optional().map(|()| stream)

@@ -5,6 +5,7 @@ mod daemon;
 mod faults;
 #[allow(unsafe_code)]
 mod host_memory;
+mod keepers;
 mod kernels;
 mod memory;
 mod sharing;
@@ -71,6 +72,7 @@ pub fn all() -> impl Iterator<Item = &'static Check> {
         sharing::CHECKS,
         kernels::CHECKS,
         daemon::CHECKS,
+        keepers::CHECKS,
         faults::CHECKS,
     ]
     .into_iter()

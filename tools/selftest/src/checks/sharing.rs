@@ -34,7 +34,9 @@ pub const CHECKS: &[Check] = &[
         .disputed(),
 ];
 
-const SIZE: usize = 4096;
+pub const SIZE: usize = 4096;
+/// The driver may clean up after a process has been reaped.
+pub const CLEANING_TIME: Duration = Duration::from_secs(3);
 
 /// An exported page of this process, and a second process. The fields drop in the driver's order.
 struct Exported {
@@ -77,7 +79,7 @@ impl Exported {
     }
 }
 
-fn import(name: &IpcName) -> Request {
+pub fn import(name: &IpcName) -> Request {
     Request::Import { name: name.as_bytes().to_vec(), size: SIZE as u64 }
 }
 
@@ -97,22 +99,30 @@ fn whitelist(rig: &Rig) -> Result<String> {
 }
 
 /// A page of the second process, imported here. The fields drop in the driver's order.
-struct Imported {
-    memory: DeviceMemory,
-    second: Second,
-    root: Arc<Context>,
+pub struct Imported {
+    pub memory: DeviceMemory,
+    pub name: IpcName,
+    pub second: Second,
+    pub root: Arc<Context>,
 }
 
 impl Imported {
-    fn new(rig: &Rig) -> Result<Self> {
-        let root = rig.open()?;
+    pub fn new(rig: &Rig) -> Result<Self> {
+        Self::on(rig, rig.open()?, SIZE as u64)
+    }
+
+    /// The memory is on `root`'s chip, and its first [`SIZE`] bytes are pattern 1.
+    pub fn on(rig: &Rig, root: Arc<Context>, size: u64) -> Result<Self> {
+        let own = Arc::new(DeviceMemory::allocate(&root, 1, Pages::Whole)?);
         // Only this process can distinguish a missing feature from a failure.
-        Export::new(&DeviceMemory::allocate(&root, 1, Pages::Whole)?.into()).optional()?;
-        let (mut second, for_tgid) = (Second::start(rig)?, rig.acl()?.bare_tgid()?);
-        let name: Vec<u8> = second.ask(Request::Export { data: pattern(1, SIZE), for_tgid })?;
-        let memory = DeviceMemory::import(&root, &IpcName::new(&name)?, SIZE as u64)?;
+        Export::new(&own).optional()?;
+        let (acl, mut second) = (rig.acl()?, Second::start(rig)?);
+        let (chip, data) = (acl.physical_id(own.visible_id())?, pattern(1, SIZE));
+        let name = IpcName::new(&second.ask::<Vec<u8>>(Request::Export { chip, size, data })?)?;
+        second.ask::<()>(Request::Allow { tgid: acl.bare_tgid()? })?;
+        let memory = DeviceMemory::import(&root, &name, size)?;
         expect_bytes("the import", &memory, &pattern(1, SIZE))?;
-        Ok(Self { memory, second, root })
+        Ok(Self { memory, name, second, root })
     }
 }
 
@@ -183,9 +193,7 @@ fn importer_death(rig: &Rig) -> Result<String> {
 }
 
 fn exporter_death(rig: &Rig) -> Result<String> {
-    /// The driver may clean up after the process has been reaped.
-    const CLEANING_TIME: Duration = Duration::from_secs(3);
-    let Imported { memory, second, root } = Imported::new(rig)?;
+    let Imported { memory, second, root, .. } = Imported::new(rig)?;
     second.kill()?;
     let death = Instant::now();
     let seen = loop {
