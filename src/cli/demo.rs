@@ -1,4 +1,4 @@
-//! `npud demo`: the main job, across three processes, on simulated chips.
+//! `npud demo`: the main job, across four processes, on simulated chips.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -6,11 +6,15 @@ use std::process::Stdio;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
-use npud_client::{Client, Comparison, Grant, Launch, Signal, Transfer, VISIBLE_DEVICES, Wait};
-use npud_process::{Daemon, StopSignals, child};
+use npud_client::{
+    Client, Comparison, Eviction, Grant, Launch, Signal, Transfer, VISIBLE_DEVICES, Wait,
+};
+use npud_keeper::Files;
+use npud_process::{StopSignals, child};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, BufReader, Lines};
 use tokio::process::{Child, ChildStdout, Command};
 
+const SOCKET: &str = "npud.sock";
 const ELEMENTS: u16 = 1024;
 const VECTOR_BYTES: u64 = ELEMENTS as u64 * 4;
 /// The signal word follows the sum, in the same buffer.
@@ -37,34 +41,86 @@ pub async fn run(args: Args) -> Result<()> {
     // Without this, a signal would end the demo before it has removed its folder.
     let mut stop = StopSignals::catch()?;
     let folder = child::temporary_folder("npud-demo-")?;
-    let (socket, simulator) = (folder.path().join("npud.sock"), folder.path().join("sim"));
-    let mut daemon = Daemon::command(&crate::config::variables())?
-        .env_remove(VISIBLE_DEVICES)
-        .args(["--sim", "--sim-devices", "2", "--socket"])
-        .arg(&socket)
-        .env("NPUD_SIM_DIR", &simulator)
-        .env("NPUD_LOG", "warn")
-        .spawn()?;
+    let mut processes = Processes::start(folder.path()).await?;
     tokio::select! {
-        outcome = tokio::time::timeout(TIMEOUT, main_job(&socket)) => outcome.context("the demo ran out of time")??,
-        status = daemon.wait() => bail!("the daemon ended early, with {}", status?),
+        outcome = tokio::time::timeout(TIMEOUT, all_steps(&mut processes)) => outcome.context("the demo ran out of time")??,
         () = stop.received() => bail!("interrupted"),
     }
+    let Processes { mut daemon, mut keeper, .. } = processes;
     ensure!(child::terminate(&mut daemon).await?.success(), "the daemon did not stop cleanly");
-    let violations = npud_sim::inspect::violations(&simulator)?;
+    ensure!(keeper.wait().await?.success(), "the keeper did not stop cleanly");
+    let violations = npud_sim::inspect::violations(&folder.path().join("sim"))?;
     ensure!(violations.is_empty(), "the simulator saw: {}", violations.join("; "));
-    say!("9. Stopped the daemon. The simulator saw no misuse of CANN, and no leak.");
+    say!("10. Evicted the set, and stopped. The simulator saw no misuse of CANN, and no leak.");
     say!("ok");
     Ok(())
 }
 
-async fn main_job(socket: &Path) -> Result<()> {
-    let client = loop {
-        match Client::connect_unix(socket).await {
-            Ok(client) => break client,
-            Err(_) => tokio::time::sleep(Duration::from_millis(10)).await,
+/// The keeper is a child of the demo, and is not detached, so that it cannot outlive the demo.
+struct Processes {
+    folder: PathBuf,
+    daemon: Child,
+    keeper: Child,
+}
+
+impl Processes {
+    fn command(folder: &Path, subcommand: &str) -> Result<Command> {
+        let mut command = child::subcommand(subcommand, &crate::config::variables())?;
+        command.env_remove(VISIBLE_DEVICES).env("NPUD_LOG", "warn");
+        command.env("NPUD_SIM_DIR", folder.join("sim")).env("NPUD_SIM_DEVICES", "2");
+        command.args(["--sim", "--keeper-dir"]).arg(folder).stdin(Stdio::null());
+        Ok(command)
+    }
+
+    fn start_daemon(folder: &Path) -> Result<Child> {
+        Ok(Self::command(folder, "serve")?.arg("--socket").arg(folder.join(SOCKET)).spawn()?)
+    }
+
+    async fn start(folder: &Path) -> Result<Self> {
+        let mut keeper = Self::command(folder, "keeper")?.args(["--device", "1"]).spawn()?;
+        while !(Files { folder: folder.to_owned(), device: 1 }).socket().exists() {
+            ensure!(keeper.try_wait()?.is_none(), "the keeper ended early");
+            tokio::time::sleep(Duration::from_millis(2)).await;
         }
-    };
+        Ok(Self { folder: folder.to_owned(), daemon: Self::start_daemon(folder)?, keeper })
+    }
+
+    async fn connect(&mut self) -> Result<Client> {
+        loop {
+            if let Ok(client) = Client::connect_unix(self.folder.join(SOCKET)).await {
+                return Ok(client);
+            }
+            if let Some(status) = self.daemon.try_wait()? {
+                bail!("the daemon ended early, with {status}");
+            }
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    }
+}
+
+async fn all_steps(processes: &mut Processes) -> Result<()> {
+    let client = processes.connect().await?;
+    let sum = main_job(&client, &processes.folder.join(SOCKET)).await?;
+
+    let buffer = client.physical_device(1).allocate_shareable(VECTOR_BYTES).await?;
+    buffer.write(0, to_bytes(&sum)).await?;
+    let mut draft = client.create_set("sum", None).await?;
+    draft.add_buffer(&buffer).await?;
+    draft.commit(Default::default(), vec![]).await?;
+    processes.daemon.kill().await?;
+    processes.daemon = Processes::start_daemon(&processes.folder)?;
+    let client = processes.connect().await?;
+    let seen = client.lookup_set("sum", None).await?.buffers[0].read(0, VECTOR_BYTES).await?;
+    check("the sum after the restart", &to_floats(&seen), &sum)?;
+    say!(
+        "9. Kept the sum as a resident set, killed the daemon with SIGKILL, and started another. \
+         It reads the same {VECTOR_BYTES} bytes."
+    );
+    Ok(client.evict_set("sum", Eviction::Wait(None)).await?)
+}
+
+/// Returns the sum that it has computed.
+async fn main_job(client: &Client, socket: &Path) -> Result<Vec<f32>> {
     let devices = client.devices().await?;
     ensure!(devices.len() == 2, "the daemon has {} chips, not 2", devices.len());
     say!("1. Started a daemon with 2 simulated {} chips. No NPU is involved.", devices[0].soc_name);
@@ -131,7 +187,7 @@ async fn main_job(socket: &Path) -> Result<()> {
         "8. Killed the second process with SIGKILL. Chip 1 has 0 bytes allocated, {:.1?} later.",
         killed.elapsed()
     );
-    Ok(())
+    Ok(expected)
 }
 
 struct Importer {

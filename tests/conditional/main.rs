@@ -17,6 +17,10 @@ mod access {
 mod devices {
     pub mod host_buffers;
 }
+mod keepers {
+    pub mod crashes;
+    pub mod users;
+}
 mod operating {
     pub mod seeing;
     pub mod serving;
@@ -81,6 +85,9 @@ fn main() -> ExitCode {
         [ROOT] access::tenants::one_local_user_cannot_read_free_attach_list_or_trace_anothers,
         [ROOT] access::tenants::a_refused_detach_of_anothers_attachment_is_audited,
         [HOST_REGISTER] devices::host_buffers::a_registered_buffer_is_copied_with_no_staging,
+        [ROOT] keepers::crashes::a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_all,
+        [ROOT] keepers::users::another_user_cannot_use_a_keepers_socket,
+        [ROOT, NAMESPACES] keepers::users::owners_and_grants_are_the_same_after_a_restart,
         [NAMESPACES] operating::seeing::a_container_is_listed_and_cannot_kill_the_lease_of_another,
         [NAMESPACES] operating::serving::the_demo_passes_in_a_container,
         [NAMESPACES] sharing::attaching::two_processes_that_are_each_pid_1_are_told_apart,

@@ -1,7 +1,7 @@
 //! Who really holds the memory: leases, resident sets, and the importers of what has been freed.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, HashMap, HashSet};
+use std::collections::{BTreeMap, BTreeSet, HashMap, HashSet};
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -138,6 +138,9 @@ impl Admin {
             let pb::Name { namespace, name, .. } = name.unwrap_or_default();
             holder.summary.name = format!("{namespace}/{name}");
             holder.summary.start_time = commit_time;
+            let keepers =
+                set.shares.iter().filter_map(|it| Some(it.kept()?.session.welcome.bare_tgid));
+            holder.summary.keeper_bare_tgids = Vec::from_iter(BTreeSet::from_iter(keepers));
             for share in set.shares.iter().filter(|share| counted.insert(share.handle)) {
                 share.buffer().inspect(|buffer| holder.count(buffer, &mut rest));
             }

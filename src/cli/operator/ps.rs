@@ -105,7 +105,10 @@ fn container(holder: &Holder) -> String {
 pub fn command(holder: &Holder) -> String {
     match (&holder.process, holder.kind()) {
         (Some(process), _) => process.command.clone(),
-        (None, HolderKind::Set) => holder.name.clone(),
+        (None, HolderKind::Set) => match &holder.keeper_bare_tgids[..] {
+            [] => holder.name.clone(),
+            pids => format!("{} (keeper {})", holder.name, table::list(pids.iter().copied())),
+        },
         (None, HolderKind::Work) => "workspaces, and freed buffers under queued work".to_owned(),
         (None, HolderKind::Importer) => "a process on another server".to_owned(),
         (None, _) if !holder.address.is_empty() => format!("remote, from {}", holder.address),
@@ -139,6 +142,7 @@ pub fn to_json(holder: &Holder) -> Value {
         "start_time": table::time_and_age(holder.start_time).map(|(time, _)| time),
         "held_bytes": total(holder, |usage| usage.held_bytes),
         "attached_bytes": total(holder, |usage| usage.attached_bytes),
+        "keeper_pids": holder.keeper_bare_tgids,
         "handles": holder.handles,
         "queued_commands": holder.queued_commands,
         "completed_commands": holder.completed_commands,

@@ -1,3 +1,7 @@
 //! Resident sets that outlive the daemon.
 
+mod faults;
+mod format;
+mod isolation;
+mod operating;
 mod restarts;

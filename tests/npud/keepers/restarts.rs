@@ -1,5 +1,8 @@
 //! What stays when the daemon ends, and what the next daemon makes of it.
 
+use npud_client::{ErrorKind, Eviction};
+use npud_proto::v1 as pb;
+use npud_proto::v1::share_service_client::ShareServiceClient;
 use rustix::process::Signal;
 
 use crate::support::*;
@@ -26,4 +29,183 @@ async fn a_set_is_the_same_after_each_kind_of_restart() {
         }
         daemon.stop().await;
     }
+}
+
+#[tokio::test]
+async fn a_reader_sees_no_error_and_no_wrong_byte_through_100_restarts() {
+    let mut daemon = Daemon::with_keepers().await;
+    commit_weights(&daemon.client().await, "model", &[0]).await.unwrap();
+    let mut reader = reader_of(&daemon, "model").await;
+    reader.must("watch 1").await;
+    for signal in [Signal::KILL, Signal::TERM].repeat(50) {
+        daemon.restart(signal).await;
+        reader_of(&daemon, "model").await.kill().await;
+    }
+    assert!(reader.get::<u64>("end-watch").await > 100);
+    let client = daemon.client().await;
+    client.evict_set("model", Eviction::Wait(Some(TIMEOUT))).await.unwrap();
+    daemon.wait_for_blocks(0, 0).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn an_eviction_waits_for_a_reader_of_an_earlier_daemon_but_not_for_one_that_died_meanwhile() {
+    let mut daemon = Daemon::with_keepers().await;
+    commit_weights(&daemon.client().await, "model", &[0, 1]).await.unwrap();
+    let (mut alive, dying) = (reader_of(&daemon, "model").await, reader_of(&daemon, "model").await);
+    daemon.end(Signal::KILL).await;
+    dying.kill().await;
+    daemon.start_again().await;
+    let client = daemon.client().await;
+    assert_eq!(client.sets(None).await.unwrap()[0].importers, 1);
+    let evicted = client.evict_set("model", Eviction::Wait(Some(millis(50)))).await;
+    refusal(evicted, ErrorKind::DeadlineExceeded, "STILL_IN_USE");
+    let mut eviction = Box::pin(client.evict_set("model", Eviction::Wait(None)));
+    stays_pending(&mut eviction).await;
+    alive.must("holds 1").await;
+    alive.kill().await;
+    eviction.await.unwrap();
+    for chip in [0, 1] {
+        daemon.wait_for_blocks(chip, 0).await;
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn drafts_and_the_buffers_of_leases_go_once_no_process_has_them_attached() {
+    for signal in [Signal::KILL, Signal::TERM] {
+        let mut daemon = Daemon::with_keepers().await;
+        let (mut reader, mut creator) = (Actor::start(&daemon).await, Actor::start(&daemon).await);
+        let client = daemon.client().await;
+        let buffers = [shared(&client, 5000).await, shared(&client, 9000).await];
+        attach(&mut reader, &buffers[0]).await;
+        creator.must("draft model").await;
+        daemon.restart(signal).await;
+        let client = daemon.client().await;
+        daemon.wait_for_blocks(0, 1).await;
+        daemon.wait_for_blocks(1, 0).await;
+        assert!(client.sets(None).await.unwrap().is_empty());
+        assert_eq!(
+            (allocated(&client.physical_device(0)).await, used(&client, "device-memory").await),
+            (5000, 8192)
+        );
+        reader.must("holds 1").await;
+        reader.kill().await;
+        daemon.wait_for_blocks(0, 0).await;
+        wait_until_quotas_are_unused(&client).await;
+        daemon.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn a_recovered_set_counts_against_its_quotas_even_if_they_have_been_lowered() {
+    let mut daemon = Daemon::with_keepers().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0, 1]).await.unwrap();
+    let _reader = reader_of(&daemon, "model").await;
+    let usage = async |client: &npud_client::Client| {
+        [
+            used(client, "device-memory").await,
+            used(client, "sets").await,
+            used(client, "handles").await,
+        ]
+    };
+    let before = usage(&client).await;
+    let file = daemon.path("npud.toml");
+    std::fs::write(&file, "[[quotas]]\nothers = true\ndevice-memory = '4 KiB'\n").unwrap();
+    daemon.change_setup(|setup| setup.args(&["--config", file.to_str().unwrap()]));
+    daemon.restart(Signal::KILL).await;
+    let client = daemon.client().await;
+    assert_eq!(usage(&client).await, before);
+    over_quota(client.physical_device(0).allocate(64).await, "device-memory");
+    assert_weights(&client, "model", &[0, 1]).await;
+    client.evict_set("model", Eviction::Force).await.unwrap();
+    client.physical_device(0).allocate(64).await.unwrap();
+    daemon.stop().await;
+}
+
+/// This sends what a client library of the first release sends.
+#[tokio::test]
+async fn an_attachment_is_detached_under_the_run_and_the_lease_that_made_it() {
+    let mut daemon = Daemon::with_keepers().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    let buffer = client.lookup_set("model", None).await.unwrap().buffers[0].handle();
+    let (lease, run) = (client.identity().lease, client.identity().daemon_run);
+    fn of_run<T>(run: u64, lease: u64, message: T) -> tonic::Request<T> {
+        let mut request = bare::under(lease, message);
+        request.metadata_mut().insert(npud_proto::RUN_KEY, run.into());
+        request
+    }
+    let request = pb::AttachRequest { buffer, ..Default::default() };
+    let attached =
+        ShareServiceClient::new(daemon.channel().await).attach(of_run(run, lease, request)).await;
+    let pb::AttachResponse { attachment, keeper_bare_tgid, .. } = attached.unwrap().into_inner();
+    assert_eq!(keeper_bare_tgid, Some(daemon.keeper_pid(0)));
+
+    daemon.restart(Signal::TERM).await;
+    let mut shares = ShareServiceClient::new(daemon.channel().await);
+    let again = shares.attach(of_run(run, lease, request)).await.map_err(Into::into);
+    let error = refusal(again, ErrorKind::NotFound, "DAEMON_RESTARTED");
+    says(&error.to_string(), &["look up your resident sets again"]);
+    let checked = shares
+        .check_attachment(of_run(run, lease, pb::CheckAttachmentRequest { attachment }))
+        .await;
+    assert_eq!(checked.unwrap().into_inner().loss, None);
+    shares.detach(of_run(run, lease, pb::DetachRequest { attachment })).await.unwrap();
+    daemon.restart(Signal::KILL).await;
+    daemon.client().await.evict_set("model", Eviction::Wait(Some(millis(0)))).await.unwrap();
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn an_attachment_of_another_server_keeps_its_renewal_and_still_expires() {
+    let mut daemon = Setup::default().env("NPUD_SIM_SOC", "910_93").with_keepers().start().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    let buffer = client.lookup_set("model", None).await.unwrap().buffers[0].handle();
+    let sdid = client.physical_device(1).info().await.unwrap().sdid;
+    let request = pb::AttachRequest { buffer, bare_tgid: Some(1), sdid, time_limit: None };
+    let attached = ShareServiceClient::new(daemon.channel().await).attach(request).await;
+    let attachment = attached.unwrap().into_inner().attachment;
+    daemon.restart(Signal::KILL).await;
+    assert_eq!(daemon.client().await.sets(None).await.unwrap()[0].importers, 1);
+    let renewal =
+        pb::RenewAttachmentRequest { attachment, time_limit: millis(700).try_into().ok() };
+    ShareServiceClient::new(daemon.channel().await).renew_attachment(renewal).await.unwrap();
+    daemon.restart(Signal::KILL).await;
+    daemon.client().await.evict_set("model", Eviction::Wait(Some(TIMEOUT))).await.unwrap();
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_loss_that_was_reported_is_reported_by_the_next_daemon_too() {
+    let mut daemon = Daemon::with_keepers().await;
+    let client = daemon.client().await;
+    let buffer = shared(&client, 64).await;
+    let request = pb::AttachRequest { buffer: buffer.handle(), ..Default::default() };
+    let attached = ShareServiceClient::new(daemon.channel().await).attach(request).await;
+    let attachment = attached.unwrap().into_inner().attachment;
+    buffer.revoke(npud_client::Grantee::Uid(own_uid())).await.unwrap();
+    daemon.restart(Signal::KILL).await;
+    let channel = daemon.channel().await;
+    let event = bare::hold(&channel).await.1.message().await.unwrap().unwrap().event;
+    let Some(pb::hold_response::Event::Notice(notice)) = event else { panic!("{event:?}") };
+    assert_eq!((notice.attachment, &*notice.cause.unwrap().reason), (attachment, "REVOKED"));
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_daemon_that_serves_only_one_of_a_sets_chips_frees_no_part_of_it() {
+    let mut daemon = Daemon::with_keepers().await;
+    commit_weights(&daemon.client().await, "model", &[0, 1]).await.unwrap();
+    for visible in ["0", "1"] {
+        daemon.change_setup(|setup| setup.env("ASCEND_RT_VISIBLE_DEVICES", visible));
+        daemon.restart(Signal::TERM).await;
+        assert!(daemon.client().await.sets(None).await.unwrap().is_empty());
+    }
+    daemon.change_setup(|setup| setup.env("ASCEND_RT_VISIBLE_DEVICES", "0,1"));
+    daemon.restart(Signal::TERM).await;
+    assert_weights(&daemon.client().await, "model", &[0, 1]).await;
+    daemon.stop().await;
 }

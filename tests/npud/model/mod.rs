@@ -50,13 +50,13 @@ impl Drop for History {
     }
 }
 
-async fn play(seed: u64, outcomes: &mut BTreeMap<String, u64>) {
+async fn play(setup: Setup, seed: u64, outcomes: &mut BTreeMap<String, u64>) {
     // Declared first, so that it is printed below the daemon's log.
     let mut history = History { seed, steps: Vec::new() };
     let (variable, value) = PROFILES[(seed % 4) as usize];
     // Tasks that take a while overlap with what is issued behind them.
     let latency = if (seed + seed / 4).is_multiple_of(2) { "0us" } else { "0us..300us" };
-    let setup = Setup::default().env(variable, value).env("NPUD_SIM_LATENCY", latency);
+    let setup = setup.env(variable, value).env("NPUD_SIM_LATENCY", latency);
     let server =
         TlsServer::on_all_transports(setup.env("NPUD_SIM_SEED", seed).env("NPUD_LOG", LOG)).await;
     let (mut player, mut random) = (Player::connect(&server).await, fastrand::Rng::with_seed(seed));
@@ -76,9 +76,18 @@ const LOG: &str = "info,audit=off";
 
 #[tokio::test]
 async fn random_calls_do_what_the_model_says() {
+    play_sequences(Setup::default()).await;
+}
+
+#[tokio::test]
+async fn random_calls_do_the_same_with_keepers() {
+    play_sequences(Setup::default().with_keepers()).await;
+}
+
+async fn play_sequences(setup: Setup) {
     let (sequences, mut outcomes) = (setting("NPUD_TEST_SEQUENCES").unwrap_or(4), BTreeMap::new());
     for seed in first_seed()..first_seed() + sequences {
-        play(seed, &mut outcomes).await;
+        play(setup.clone(), seed, &mut outcomes).await;
     }
     let calls: u64 = outcomes.values().sum();
     println!("{sequences} sequences of {STEPS} steps, {calls} checked outcomes: {outcomes:?}");

@@ -88,7 +88,7 @@ fn post_contents(seat: u32, post: i32) -> Vec<u8> {
 }
 
 /// For what outlives its activity, and so must tell its contents by itself.
-fn contents_for(size: u64) -> Vec<u8> {
+pub fn contents_for(size: u64) -> Vec<u8> {
     pattern(size, size)
 }
 

@@ -5,6 +5,7 @@
 
 mod activities;
 mod client;
+mod crashes;
 mod crowd;
 mod footprint;
 mod rudeness;
@@ -34,13 +35,28 @@ const PARTS: usize = 5;
 
 #[tokio::test]
 async fn a_few_seconds_of_kills_stops_and_faults_harm_nothing() {
-    soak(Duration::from_secs(4)).await;
+    soak(Setup::default(), Duration::from_secs(4)).await;
+}
+
+#[tokio::test]
+async fn with_keepers_a_kill_of_the_daemon_harms_no_set_either() {
+    soak(Setup::default().with_keepers(), Duration::from_secs(4)).await;
 }
 
 #[tokio::test]
 #[ignore = "it takes 15 minutes"]
 async fn a_long_soak_stays_right_and_flat() {
-    let (counts, samples) = soak(long_length()).await;
+    long_soak(Setup::default()).await;
+}
+
+#[tokio::test]
+#[ignore = "it takes 20 minutes"]
+async fn a_long_soak_with_keepers_stays_right_and_flat() {
+    long_soak(Setup::default().with_keepers()).await;
+}
+
+async fn long_soak(setup: Setup) {
+    let (counts, samples) = soak(setup, long_length()).await;
     // Some errors are tolerated, so what always fails must be found here.
     let activities = ACTIVITIES.iter().map(|activity| format!("did {}", activity.name));
     for what in activities.chain(["faults hit".to_owned(), "resets".to_owned()]) {
@@ -68,13 +84,17 @@ fn long_length() -> Duration {
 }
 
 /// Gives how often each thing happened, and the daemon's footprint at each tick.
-async fn soak(length: Duration) -> (BTreeMap<String, u64>, Vec<Footprint>) {
-    let setup = Setup::default()
+async fn soak(setup: Setup, length: Duration) -> (BTreeMap<String, u64>, Vec<Footprint>) {
+    let has_keepers = setup.has_keepers();
+    let setup = setup
         .env("NPUD_SIM_DEVICES", CHIPS)
         .env("NPUD_KEEPALIVE_TIME", humantime::format_duration(KEEPALIVE))
         .env("NPUD_LEASE_GRACE_TIME", "1s")
         .env("NPUD_LOG", "info,audit=off");
-    let server = TlsServer::on_all_transports(setup.expecting_warnings()).await;
+    let mut server = TlsServer::on_all_transports(setup.expecting_warnings()).await;
+    if has_keepers {
+        crashes::kill_the_daemon_under_load(&mut server, length / 3).await;
+    }
     let (daemon, admin) = (&server.daemon, server.daemon.client().await);
     let before = Footprint::of(daemon);
 

@@ -1,9 +1,9 @@
 //! Objects and checks that tests of several topics use.
 
-use npud_client::{Buffer, Client, ErrorKind, Grant};
+use npud_client::{Buffer, Client, ErrorKind, Grant, Tensor};
 use serde_json::Value;
 
-use super::{Actor, Daemon, Setup, own_uid, pattern, refusal};
+use super::{Actor, Daemon, Setup, assert_same, own_uid, pattern, refusal};
 
 /// Makes a buffer of `pattern(1, size)` that any process of this user may attach.
 pub async fn shared(client: &Client, size: u64) -> Buffer {
@@ -51,4 +51,51 @@ pub async fn configured(setup: Setup, text: &str) -> Daemon {
     let file = tempfile::NamedTempFile::new().unwrap();
     std::fs::write(&file, text).unwrap();
     setup.args(&["--config", file.path().to_str().unwrap()]).start().await
+}
+
+pub const WEIGHTS_BYTES: u64 = 70_000;
+
+/// Commits a set with one buffer of `pattern(1)` and one tensor on each of `chips`.
+pub async fn commit_weights(client: &Client, name: &str, chips: &[u32]) -> npud_client::Result<()> {
+    let mut draft = client.create_set(name, None).await?;
+    for &chip in chips {
+        let buffer = client.physical_device(chip).allocate_shareable(WEIGHTS_BYTES).await?;
+        buffer.write(0, pattern(1, WEIGHTS_BYTES)).await?;
+        let (buffer_index, name) = (draft.add_buffer(&buffer).await?, format!("part {chip}"));
+        let (dtype, shape, size_bytes) = ("U8".to_owned(), vec![WEIGHTS_BYTES], WEIGHTS_BYTES);
+        draft
+            .add_tensors([Tensor {
+                name,
+                buffer_index,
+                dtype,
+                shape,
+                size_bytes,
+                ..Default::default()
+            }])
+            .await?;
+    }
+    draft.commit(Default::default(), vec![]).await
+}
+
+/// Checks all of a set that [`commit_weights`] has made, through the daemon.
+pub async fn assert_weights(client: &Client, name: &str, chips: &[u32]) {
+    let set = client.lookup_set(name, None).await.unwrap();
+    let names: Vec<_> = set.manifest().await.unwrap().into_iter().map(|it| it.name).collect();
+    assert_eq!(names, Vec::from_iter(chips.iter().map(|chip| format!("part {chip}"))));
+    assert_eq!(Vec::from_iter(set.buffers.iter().map(Buffer::device)), chips);
+    for buffer in &set.buffers {
+        assert_same(
+            &buffer.read(0, WEIGHTS_BYTES).await.unwrap(),
+            &pattern(1, WEIGHTS_BYTES),
+            name,
+        );
+    }
+}
+
+/// Starts a process that has attached all the buffers of one of this user's sets.
+pub async fn reader_of(daemon: &Daemon, set: &str) -> Actor {
+    let mut reader = Actor::start(daemon).await;
+    reader.must(format!("map-set {set} {}", own_uid())).await;
+    reader.must("holds 1").await;
+    reader
 }

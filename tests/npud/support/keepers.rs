@@ -8,7 +8,7 @@ use npud_sim::inspect;
 use rustix::process::{Pid, Signal, kill_process};
 use tokio::process::Command;
 
-use super::{Daemon, Setup, TIMEOUT, npud, system};
+use super::{Daemon, Setup, TIMEOUT, npud, system, within};
 
 impl Daemon {
     pub async fn with_keepers() -> Self {
@@ -41,6 +41,13 @@ impl Daemon {
     pub fn kept_objects(&self, device: u32) -> BTreeMap<String, u64> {
         let objects = |pid| inspect::live_objects(&self.path("sim"), pid).ok();
         self.running_keeper(device).and_then(objects).unwrap_or_default()
+    }
+
+    /// Waits until the chip's keeper holds this many blocks of memory.
+    pub async fn wait_for_blocks(&self, device: u32, count: u64) {
+        let blocks = || self.kept_objects(device).get("memory").copied().unwrap_or(0);
+        within(TIMEOUT, &format!("{count} blocks on chip {device}"), async || blocks() == count)
+            .await;
     }
 
     /// Makes a command that runs `npud keeper` on this daemon's folder and simulated host.

@@ -80,7 +80,8 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
              PutSignal Wait WaitMany Test Fetch JoinTeam LeaveTeam AllocateSymmetric FreeSymmetric \
              Fence Quiet Barrier CreateEvent DestroyEvent RecordEvent WaitEvent ElapsedTime \
              CreateStream DescribeStream DestroyStream Synchronize CancelStream Acknowledge Submit \
-             Attach Detach RenewAttachment Grant Revoke Publish AnswerWhitelist Withdraw Lookup \
+             Attach Detach RenewAttachment CheckAttachment Grant Revoke Publish AnswerWhitelist \
+             Withdraw Lookup \
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
              EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
         ),

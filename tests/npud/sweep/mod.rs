@@ -22,6 +22,10 @@ fn profiles() -> Vec<Setup> {
     PROFILES.iter().map(|(variable, value)| Setup::default().env(variable, value)).collect()
 }
 
+fn keepers() -> Vec<Setup> {
+    profiles().into_iter().map(Setup::with_keepers).collect()
+}
+
 fn launch_paths() -> Vec<Setup> {
     let paths = npud_acl::LaunchPath::ALL.iter();
     let on_paths = paths.map(|path| Setup::default().env("NPUD_LAUNCH_PATH", path.function()));
@@ -72,6 +76,19 @@ macro_rules! sweeps {
             sweep(stringify!($flow), |trial| Box::pin(flows::$flow(trial)), $setups()).await;
         })*
     };
+}
+
+mod with_keepers {
+    use super::*;
+
+    sweeps! {
+        memory on keepers,
+        copies on keepers,
+        launches on keepers,
+        signals on keepers,
+        sharing on keepers,
+        sets on keepers,
+    }
 }
 
 sweeps! {

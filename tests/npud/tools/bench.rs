@@ -56,7 +56,14 @@ async fn every_row_runs_and_has_its_floor() {
     let rows = rows(&output);
     let names: BTreeSet<_> = rows.iter().map(|row| row["name"].as_str().unwrap()).collect();
     assert_eq!(names.len(), rows.len());
-    let others = ["busy_read_p99", "idle_cpu", "attach_large", "signal_wake", "tracing_on_free"];
+    let others = [
+        "busy_read_p99",
+        "idle_cpu",
+        "attach_large",
+        "signal_wake",
+        "tracing_on_free",
+        "keeper_restart",
+    ];
     assert!(WITH_TARGETS.iter().chain(&others).all(|name| names.contains(name)), "{names:?}");
     for kind in ["cancel", "flood", "stall", "never_read"] {
         let [allocate, read, launch] = ["allocate", "read", "launch"].map(|call| {

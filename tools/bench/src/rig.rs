@@ -123,9 +123,16 @@ impl Rig {
 
     /// Starts a separate daemon, for a row that changes the daemon or measures its whole process.
     pub async fn new_daemon(&self, flags: &[&str]) -> Result<Daemon> {
-        let mut command = Daemon::command(&self.config_variables)?;
-        command.envs(self.simulator_dir.as_ref().map(|dir| ("NPUD_SIM_DIR", dir)));
-        Daemon::start(command.args(&self.back_end).args(flags), self.folder.path()).await
+        Daemon::start(self.command("serve")?.args(flags), self.folder.path()).await
+    }
+
+    /// Makes a command of this program that uses the benchmark's chips.
+    pub fn command(&self, subcommand: &str) -> Result<tokio::process::Command> {
+        let mut command = npud_process::child::subcommand(subcommand, &self.config_variables)?;
+        command
+            .envs(self.simulator_dir.as_ref().map(|dir| ("NPUD_SIM_DIR", dir)))
+            .args(&self.back_end);
+        Ok(command)
     }
 
     pub async fn daemon(&self, transport: Transport) -> Result<&Daemon> {

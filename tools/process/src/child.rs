@@ -16,6 +16,16 @@ pub fn command() -> Result<Command> {
     Ok(command)
 }
 
+/// Makes a [`command`] without `config_variables`, which may be set for the host's own daemon.
+pub fn subcommand(name: &str, config_variables: &[String]) -> Result<tokio::process::Command> {
+    let mut command = tokio::process::Command::from(command()?);
+    for variable in config_variables {
+        command.env_remove(variable);
+    }
+    command.arg(name).kill_on_drop(true);
+    Ok(command)
+}
+
 /// The child's side of [`command`]. In any other process, it does nothing.
 pub fn die_with_parent() -> Result<()> {
     if let Some(parent) = std::env::var_os(PARENT_VARIABLE).filter(|pid| !pid.is_empty()) {

@@ -26,12 +26,7 @@ pub struct Daemon {
 impl Daemon {
     /// `npud serve` without `config_variables`, which may be set for the host's own daemon.
     pub fn command(config_variables: &[String]) -> Result<Command> {
-        let mut command = Command::from(child::command()?);
-        for variable in config_variables {
-            command.env_remove(variable);
-        }
-        command.arg("serve").kill_on_drop(true);
-        Ok(command)
+        child::subcommand("serve", config_variables)
     }
 
     /// Runs a [`Daemon::command`], and waits until the daemon serves.
@@ -77,6 +72,10 @@ impl Daemon {
         let address = |word: &str| word.strip_prefix("tcp=")?.parse::<SocketAddr>().ok();
         let address = self.log()?.split_whitespace().find_map(address);
         Ok(Client::connect_plain_tcp(address.context("the daemon logged no TCP address")?).await?)
+    }
+
+    pub async fn kill(mut self) -> Result<()> {
+        Ok(self.process.kill().await?)
     }
 
     /// Stops the daemon, and returns its log.

@@ -2,6 +2,7 @@
 
 mod sample_set;
 mod scenarios;
+mod watching;
 mod without_client;
 
 use std::collections::BTreeMap;
@@ -11,7 +12,9 @@ use npud_client::{Buffer, Client, Grant, Mapping, Name, Publication, Result, Tea
 use npud_proto::v1 as pb;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
-use self::sample_set::{sample_draft, sample_tensors};
+use self::sample_set::sample_draft;
+pub use self::sample_set::sample_tensors;
+use self::watching::Watch;
 use self::without_client::ipc_name;
 use super::actor::ANSWER;
 use super::{Kernels, TIMEOUT, pattern, system};
@@ -114,6 +117,26 @@ impl ActorState {
                 tokio::spawn(
                     async move { while stream.write(&buffer, data.clone()).await.is_ok() {} },
                 );
+            }
+            ["watch", seed] => {
+                self.kept.push(Box::new(Watch::start(self.mappings.pop().unwrap(), number(seed))))
+            }
+            ["end-watch"] => {
+                let reads = self.kept.pop().unwrap().downcast::<Watch>().unwrap().end().await?;
+                return Ok(reads.map_or(verdict(false), |reads| reads.to_string()));
+            }
+            ["map-set", name, owner] => {
+                let set = client.lookup_set(Name::from(name).of_user(number(owner)), None).await?;
+                for buffer in &set.buffers {
+                    self.mappings.push(buffer.attach().await?);
+                }
+            }
+            ["readable"] => {
+                let mut count = 0;
+                for mapping in &self.mappings {
+                    count += usize::from(mapping.read(0, 1).await.is_ok());
+                }
+                return Ok(count.to_string());
             }
             ["read", buffer] => drop(self.buffer(buffer).await?.read(0, 1).await?),
             ["attach", buffer] => self.mappings.push(self.buffer(buffer).await?.attach().await?),

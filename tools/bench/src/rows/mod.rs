@@ -2,6 +2,7 @@
 
 mod bulk;
 mod contention;
+mod keepers;
 mod launches;
 mod neighbours;
 mod pattern;
@@ -200,6 +201,23 @@ pub const FURTHER: &[Job] = &[
                 .what("CPU time, of client and daemon together, to attach 37,000 tensors"),
         ],
         |rig| Box::pin(sharing::attach(rig)),
+    ),
+    job(
+        &[
+            row("keeper_restart", "ms", "with no keeper and no set")
+                .what("From a daemon's start until it lists 100 kept sets of 1,000 tensors each")
+                .target(ValueUnder(1000.0)),
+            row("keeper_attach", "µs", "with no keeper")
+                .what("Attach and detach a set of 8 MiB that a keeper holds")
+                .target(RatioAtMost(1.3)),
+            row("keeper_idle_cpu", "%", "a whole core")
+                .what("An idle keeper's share of a core, with those 100 sets")
+                .target(ValueUnder(0.01)),
+            row("keeper_memory", "MiB", "with the records of 100 sets")
+                .what("A keeper's anonymous memory, with one small set")
+                .target(ValueUnder(10.0)),
+        ],
+        |rig| Box::pin(keepers::costs(rig)),
     ),
     job(
         &[row("put_pieces", "GB/s", "a loop of direct calls")

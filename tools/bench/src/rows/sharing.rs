@@ -20,7 +20,7 @@ pub async fn attach(rig: &Rig) -> Result<Vec<Figures>> {
     rig.check_can_attach()?;
     let daemon = rig.new_daemon(&[]).await?;
     let (client, tensors) = (daemon.connect().await?, rig.count(FEW_TENSORS));
-    let create = |name, tensors, size| Set::create(rig, &client, name, tensors, size);
+    let create = |name: &str, tensors, size| Set::create(rig, &client, name.into(), tensors, size);
     let by_size = [
         create("large", 1, rig.size(8 << 30)).await?,
         create("small", 1, rig.size(8 << 20)).await?,
@@ -41,23 +41,23 @@ pub async fn attach(rig: &Rig) -> Result<Vec<Figures>> {
     Ok(vec![Figures::medians(&times[0], &times[1]), Figures::medians(&cpu[0], &cpu[1])])
 }
 
-struct Set {
-    name: &'static str,
+pub struct Set {
+    name: String,
     tensors: usize,
 }
 
 impl Set {
-    async fn create(
+    pub async fn create(
         rig: &Rig,
         client: &Client,
-        name: &'static str,
+        name: String,
         tensors: usize,
         size_bytes: usize,
     ) -> Result<Self> {
         let (count, size_bytes) = (tensors as u64, size_bytes as u64);
         let buffer = rig.device(client).allocate_shareable(count * size_bytes).await?;
         buffer.write(buffer.size() - MARK.len() as u64, MARK).await?;
-        let mut draft = client.create_set(name, None).await?;
+        let mut draft = client.create_set(&*name, None).await?;
         draft.add_buffer(&buffer).await?;
         let tensor = |index| Tensor {
             name: format!("model.layers.{}.mlp.experts.{}.{WEIGHT}", index / 256, index % 256),
@@ -72,8 +72,8 @@ impl Set {
         Ok(Self { name, tensors })
     }
 
-    async fn attach(&self, client: &Client) -> Result<()> {
-        let set = client.lookup_set(self.name, None).await?.attach().await?;
+    pub async fn attach(&self, client: &Client) -> Result<()> {
+        let set = client.lookup_set(&*self.name, None).await?.attach().await?;
         let (mapping, size) = (&set.mappings[0], MARK.len() as u64);
         ensure!(set.tensors.len() == self.tensors, "the set lacks tensors");
         check(&mapping.read(mapping.size() - size, size).await?, MARK)?;
