@@ -1,5 +1,6 @@
 //! Kills the daemon before and after each of its requests to a keeper, and checks the next daemon.
 
+use std::collections::BTreeSet;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
@@ -12,7 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
-#[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
     Commit,
     Grant,
@@ -140,7 +141,7 @@ pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_al
     }
     daemon.start_again().await;
     for (chips, eviction) in [(&[0][..], Eviction::Wait(None)), (&[0, 1], Eviction::Force)] {
-        let mut open_steps = Vec::new();
+        let mut open_steps = BTreeSet::new();
         for count in 1.. {
             let (owner, mut alice) =
                 (daemon.client().await, Actor::as_user(&daemon, ALICE, "60001").await);
@@ -164,12 +165,11 @@ pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_al
                 daemon.wait_for_blocks(chip, 1).await;
                 assert_eq!(allocated(&admin.physical_device(chip)).await, WEIGHTS_BYTES);
             }
-            open_steps.push(open_step);
+            open_steps.insert(open_step);
             if !tripwire.has_tripped.swap(false, SeqCst) {
                 break;
             }
         }
-        open_steps.dedup();
         assert_eq!(open_steps.len(), 7, "some step was never interrupted: {open_steps:?}");
     }
     assert_weights(&daemon.client().await, "other", &[1, 0]).await;

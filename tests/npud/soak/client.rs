@@ -46,8 +46,7 @@ impl Transport {
             Self::Ring => Client::connect().await,
             Self::Proxied => {
                 let socket: PathBuf = setting("NPUD_SOCKET").unwrap();
-                let path =
-                    socket.with_file_name(format!("proxy{}", setting::<u64>("SEED").unwrap()));
+                let path = socket.with_file_name(format!("proxy{}", std::process::id()));
                 proxy(&path, socket);
                 Client::connect_unix(path).await
             }
