@@ -36,6 +36,10 @@ impl Grants {
         self.0.read().iter().any(|&(who, access)| access >= needed && names_caller(who))
     }
 
+    pub fn name_lease(&self, lease: u64) -> bool {
+        self.0.read().iter().any(|&(who, _)| who == Who::Lease(lease))
+    }
+
     /// The grant replaces an earlier grant for the same grantee.
     pub fn add(&self, grant: pb::Grant) -> Result<()> {
         let (who, access) = (who(grant.grantee)?, grant.access());

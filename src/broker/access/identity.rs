@@ -29,7 +29,7 @@ pub enum User {
 static CERTIFICATE_NAMES: Mutex<BTreeSet<&'static str>> = Mutex::new(BTreeSet::new());
 
 /// Everything by which the operator's rules can name a caller.
-#[derive(Clone)]
+#[derive(Clone, PartialEq)]
 pub struct Subject {
     pub user: User,
     pub gids: Arc<[u32]>,

@@ -12,54 +12,33 @@ use tokio::sync::watch;
 use tokio::time::Instant;
 
 use super::Shares;
+use super::recorded::save;
 use super::state::{AttachRequest, Share, not_shareable};
 use super::tally::Counted;
-use crate::broker::access::{Accounts, Identity, Peer, Process, ProcessKey};
+use crate::broker::access::{Identity, Peer, Process, ProcessKey};
 use crate::broker::fields::duration;
 use crate::broker::lease::{Call, unknown_handle};
 use crate::broker::memory::BufferEntry;
-use crate::device::{Buffer, Importer, Writer};
+use crate::device::{Importer, Writer};
 use crate::error::{Because, Error, Reason, Result};
 use crate::quota::{Charge, Payer, Resource};
-use crate::records::{self, Key, StoredBlock};
+use crate::records::Key;
 use crate::trace::{self, Kind, Origin};
 
 const DEFAULT_TIME_LIMIT: Duration = Duration::from_secs(60);
-const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
+pub const LONGEST_TIME_LIMIT: Duration = Duration::from_secs(3600);
 
 pub struct Attachment {
     pub share: Arc<Share>,
-    process: Option<ProcessKey>,
-    caller: Identity,
+    pub(super) process: Option<ProcessKey>,
+    pub(super) caller: Identity,
     /// The caller is the owner and has attached another process, so it may also detach that process.
-    is_for_another: bool,
+    pub(super) is_for_another: bool,
     /// Only a process on another server has an expiry. Dropping the sender ends the watching task.
-    expiry: watch::Sender<Option<Instant>>,
+    pub(super) expiry: watch::Sender<Option<Instant>>,
     /// The chip and the origin for the trace record of the detach.
-    traced: (u32, Origin),
-    _charge: (Charge, Counted),
-}
-
-impl Attachment {
-    fn record(&self, id: u64, time_limit: Duration) {
-        let Some(kept) = self.share.kept() else { return };
-        let record = records::Attachment {
-            process: self.process.map(Into::into),
-            caller: (&self.caller).into(),
-            is_for_another: self.is_for_another,
-            time_limit_millis: time_limit.as_millis().try_into().unwrap_or(u64::MAX),
-        };
-        kept.write(&Key::Attachment(id), &record);
-    }
-}
-
-/// Sends a share's changed records to its keeper, if it has one. A keeper that has ended needs none.
-fn save(share: &Share) -> impl Future<Output = Result<()>> + use<> {
-    OptionFuture::from(share.kept().map(|kept| kept.save(&kept.owner))).map(|outcome| match outcome
-    {
-        Some(Err(error)) if error.reason() != Reason::KeeperGone => Err(error),
-        _ => Ok(()),
-    })
+    pub(super) traced: (u32, Origin),
+    pub(super) _charge: (Charge, Counted),
 }
 
 impl Shares {
@@ -131,47 +110,6 @@ impl Shares {
             size_bytes,
             keeper_bare_tgid,
         })
-    }
-
-    /// Takes over the attachments and admissions of a block that an earlier daemon has left.
-    pub fn restore(
-        self: &Arc<Self>,
-        share: &Arc<Share>,
-        buffer: &Arc<Buffer>,
-        stored: &mut StoredBlock,
-        accounts: &Accounts,
-    ) {
-        share.restore_admissions(&stored.admissions);
-        for (id, record) in stored.attachments.drain(..) {
-            self.leases.handles.skip_past(id);
-            let (process, caller) =
-                (record.process.map(ProcessKey::from), Identity::from(record.caller));
-            share.restore_attachment(
-                id,
-                Writer::new(buffer.clone()),
-                process,
-                stored.losses.get(&id).cloned(),
-            );
-            let limit = Duration::from_millis(record.time_limit_millis).min(LONGEST_TIME_LIMIT);
-            let (expiry, renewals) =
-                watch::channel(process.is_none().then(|| Instant::now() + limit));
-            let counted = self.tally.restore(caller.user, process.map(|process| process.pid));
-            let _charge = (accounts.restore(caller.user, Resource::Handles, 1), counted);
-            let (share, is_for_another) = (share.clone(), record.is_for_another);
-            let traced = (buffer.chip().id, Origin::default());
-            self.attachments.insert(
-                id,
-                Attachment { share, process, caller, is_for_another, expiry, traced, _charge },
-            );
-            match process.map(Process::resume) {
-                Some(None) => drop(self.end_attachment(id)),
-                watched => drop(tokio::spawn(self.clone().watch_attachment(
-                    id,
-                    watched.flatten(),
-                    renewals,
-                ))),
-            }
-        }
     }
 
     /// Returns the importer to whitelist, and its process if that is on this host.
@@ -261,7 +199,7 @@ impl Shares {
         Err(peer.refused("reach another's attachment", not_found()))
     }
 
-    fn end_attachment(&self, handle: u64) -> impl Future<Output = Result<()>> + use<> {
+    pub(super) fn end_attachment(&self, handle: u64) -> impl Future<Output = Result<()>> + use<> {
         let saving =
             self.attachments.remove(&handle).map(|(_, Attachment { share, traced, .. })| {
                 trace::note(Kind::Ipc, "detach", Some(traced.0), &traced.1, |_| ());
@@ -276,16 +214,8 @@ impl Shares {
         OptionFuture::from(saving).map(|outcome| outcome.unwrap_or(Ok(())))
     }
 
-    /// The daemon is stopping. A keeper's memory stays attached, and its records stay too.
-    fn leave_attachment(&self, handle: u64) {
-        if let Some((_, Attachment { share, .. })) = self.attachments.remove(&handle) {
-            share.kept().inspect(|kept| kept.leave_to_keeper());
-            share.detach(handle);
-        }
-    }
-
     /// Ends the attachment when its process ends, when it expires, or when the daemon stops.
-    async fn watch_attachment(
+    pub(super) async fn watch_attachment(
         self: Arc<Self>,
         handle: u64,
         process: Option<Arc<Process>>,

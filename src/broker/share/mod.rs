@@ -1,10 +1,12 @@
 //! Sharing device memory with other processes: attachments, grants, publications and their names.
 
+mod admissions;
 mod attachments;
 mod claims;
 mod granting;
 mod names;
 mod publications;
+mod recorded;
 mod relay;
 mod state;
 mod tally;

@@ -10,8 +10,9 @@ use npud_proto::v1::{self as pb, Access};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+use super::admissions::Admissions;
 use super::relay::{Publication, owner_gone};
-use crate::broker::access::{Grantee, Grants, ProcessKey, Subject};
+use crate::broker::access::{Grants, ProcessKey};
 use crate::broker::lease::{Call, Ending, NoticeBoard};
 use crate::broker::memory::{BufferEntry, Sharing};
 use crate::device::{Buffer, Importer, Kept, Writer};
@@ -34,11 +35,7 @@ pub struct Share {
 #[derive(Default)]
 struct State {
     attached: HashMap<u64, Attached>,
-    /// The processes, with their leases, that a grant has put on the whitelist of the present name.
-    /// The driver cannot take a process off a whitelist, so detaching does not remove an entry.
-    whitelisted: HashMap<(ProcessKey, u64), Subject>,
-    /// Dead processes are removed from `whitelisted` when it has grown to this size.
-    prune_at: usize,
+    admissions: Admissions,
     /// The name must be destroyed, and the driver has not confirmed that yet.
     must_destroy_name: bool,
     /// Once this is set, every later attach fails with it.
@@ -97,15 +94,8 @@ impl Share {
             return Err(Reason::Evicting.because("the buffer's set is being evicted"));
         }
         limits::ATTACHMENTS.check(state.attached.len() + 1)?;
-        if let (Some(process), Some(_)) = (process, grants) {
-            if state.whitelisted.len() >= state.prune_at {
-                self.forget_admissions(&mut state, |process| !process.is_alive());
-                state.prune_at = 2 * state.whitelisted.len() + 64;
-            }
-            let (lease, subject) = (call.lease.id, &call.peer.subject);
-            state.whitelisted.insert((process, lease), subject.clone());
-            let key = Key::Admission(process.into(), lease);
-            buffer.kept().inspect(|kept| kept.write(&key, &subject.admission(process, lease)));
+        if let (Some(process), Some(grants)) = (process, grants) {
+            state.admissions.add(call, process, grants, buffer.kept().map(AsRef::as_ref));
         }
         let name = match &self.publication {
             Some(publication) => publication.whitelist(importer).boxed(),
@@ -115,11 +105,8 @@ impl Share {
         Ok(name)
     }
 
-    /// Takes over the admissions that an earlier daemon has recorded.
-    pub fn restore_admissions(&self, admissions: &[records::Admission]) {
-        let entry =
-            |it: &records::Admission| ((it.process.into(), it.lease), Subject::of_admission(it));
-        self.state.lock().whitelisted.extend(admissions.iter().map(entry));
+    pub fn restore_admissions(&self, records: &[records::Admission]) {
+        self.state.lock().admissions.restore(records);
     }
 
     /// Takes over an attachment of an earlier daemon. Its process is told of a loss again.
@@ -148,36 +135,26 @@ impl Share {
         grants: &Grants,
     ) -> Option<impl Future<Output = Result<()>> + use<>> {
         let mut state = self.state.lock();
-        let has_lost_access = |(&(process, lease), subject): (&(ProcessKey, u64), &Subject)| {
-            !grants.allow(Grantee { lease, subject }, Access::Attach) && process.is_alive()
-        };
-        if !state.must_destroy_name && !state.whitelisted.iter().any(has_lost_access) {
+        if !state.must_destroy_name && state.admissions.are_allowed_by(grants) {
             return None;
         }
         let cause = Reason::Revoked
             .because("the owner revoked access, which destroys the buffer's IPC name");
         if self.publication.is_some() {
             // Destroying the name also unmaps the daemon, so the publication ends.
-            state.whitelisted.clear();
+            state.admissions.clear(None);
             self.close(&mut state, &cause);
             return None;
         }
         // The revoke is recorded first, so a daemon that is killed here leaves no admission forgotten.
         let (share, destruction) = (self.clone(), self.buffer().map(|it| it.destroy_name()));
         self.tell_importers(&mut state, &cause);
-        self.forget_admissions(&mut state, |_| true);
+        state.admissions.clear(self.kept().as_deref());
         state.must_destroy_name = true;
         let destruction = destruction?;
         Some(
             async move { destruction.await.map(|()| share.state.lock().must_destroy_name = false) },
         )
-    }
-
-    fn forget_admissions(&self, state: &mut State, applies: impl Fn(ProcessKey) -> bool) {
-        let kept = self.kept();
-        for ((process, lease), _) in state.whitelisted.extract_if(|(it, _), _| applies(*it)) {
-            kept.iter().for_each(|kept| kept.erase(&Key::Admission(process.into(), lease)));
-        }
     }
 
     /// Makes the next [`enforce`](Self::enforce) take access away from all importers.
@@ -235,6 +212,11 @@ impl Share {
 
     pub fn loss_of(&self, attachment: u64) -> Option<pb::Error> {
         self.state.lock().attached.get(&attachment)?.loss.clone()
+    }
+
+    #[cfg(test)]
+    pub fn admission_count(&self) -> usize {
+        self.state.lock().admissions.count()
     }
 
     pub fn is_closed(&self) -> bool {

@@ -127,6 +127,21 @@ async fn a_process_that_has_detached_is_still_whitelisted_so_a_revoke_destroys_t
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_process_that_attaches_under_ever_new_leases_is_remembered_in_bounded_room() {
+    let mut rig = Rig::new().await;
+    rig.grant(pb::Access::Attach).await;
+    let first = rig.attach().await.unwrap();
+    for _ in 0..300 {
+        rig.shares.leases.release(&rig.importer.call);
+        rig.importer = client(&rig.shares.leases, IMPORTER_UID, rig.process.id()).await;
+        rig.detach(&rig.attach().await.unwrap());
+    }
+    assert!(rig.share.admission_count() < 100);
+    rig.grant(pb::Access::Use).await;
+    assert_eq!(rig.notice().await, (first.attachment, "REVOKED".into()));
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_attachment_keeps_a_freed_buffer_writable_until_its_process_dies() {
     let mut rig = Rig::new().await;
     rig.grant(pb::Access::Attach).await;

@@ -77,7 +77,15 @@ impl Rig {
         trial.disarm();
         let (loses_a_chip, Trial { client, errors, calls, .. }) = (trial.loses_a_chip(), trial);
         drop(client);
-        if !has_closed {
+        let was_reset =
+            !loses_a_chip && daemon.log()[log_start..].contains("the runtime has failed");
+        // The daemon opens such a chip again by itself.
+        within(TIMEOUT, "the chips' recovery", async || {
+            !was_reset
+                || self.admin.devices().await.unwrap().iter().all(|chip| chip.error.is_none())
+        })
+        .await;
+        if !has_closed || was_reset {
             within(TIMEOUT, "the chips' closing", async || self.close_chips().await).await;
         }
 

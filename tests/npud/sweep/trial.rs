@@ -22,6 +22,11 @@ impl Trial<'_> {
         self.fault.contains("lose")
     }
 
+    /// With keepers, the daemon resets its use of a chip on which a fault lasts.
+    fn is_a_reset_by_the_fault(&self, error: &Error) -> bool {
+        self.fault.contains('+') && error.to_string().contains("the runtime has failed device")
+    }
+
     pub(super) fn disarm(&self) {
         self.calls.borrow_mut().get_or_insert_with(|| self.daemon.disarm());
     }
@@ -32,6 +37,12 @@ impl Trial<'_> {
         assert!(!self.fault.is_empty(), "with no fault: {error}");
         let cause = match self.fault.split_once("fail=") {
             Some((_, code)) => code,
+            // A keeper's chip still works if only the daemon has lost it.
+            None if self.loses_a_chip()
+                && error.to_string().contains("the runtime has failed device 0") =>
+            {
+                "507010"
+            }
             None if self.loses_a_chip() => "device 0 is lost",
             None => "injected fault",
         };
@@ -42,7 +53,7 @@ impl Trial<'_> {
     }
 
     /// Does `work`. If the fault stops it, it must succeed when it is done again with the same
-    /// objects. Only a lost chip ends the flow.
+    /// objects. Only a chip that is lost or reset ends the flow.
     pub async fn step<T>(&self, mut work: impl AsyncFnMut() -> Result<T>) -> Result<T> {
         match work().await {
             Ok(value) => return Ok(value),
@@ -54,7 +65,9 @@ impl Trial<'_> {
             self.client.devices().await.unwrap().iter().all(|chip| chip.error.is_none())
         })
         .await;
-        Ok(work().await.unwrap_or_else(|error| panic!("once the fault had ended: {error:?}")))
+        work().await.inspect_err(|error| {
+            assert!(self.is_a_reset_by_the_fault(error), "once the fault had ended: {error:?}")
+        })
     }
 
     pub async fn buffer(&self, chip: u32, contents: &[u8]) -> Result<Buffer> {
