@@ -175,6 +175,10 @@ fn decode<M: Message + Default>(what: &str, bytes: &[u8]) -> Result<M, String> {
     }
 }
 
+fn is_known(grant: &pb::Grant) -> bool {
+    grant.access() != pb::Access::Unspecified && grant.grantee.is_some_and(|it| it.who.is_some())
+}
+
 /// Fails with the first thing that this release does not know, because ignoring it could lose a set.
 pub fn read(blocks: Vec<Block>, records: Vec<Record>) -> Result<Vec<StoredBlock>, String> {
     let mut stored = BTreeMap::new();
@@ -190,7 +194,12 @@ pub fn read(blocks: Vec<Block>, records: Vec<Record>) -> Result<Vec<StoredBlock>
         let id = || rest.parse().map_err(|_| unknown());
         match kind {
             "set" if rest.is_empty() => it.set = Some(decode(what, value)?),
-            "grants" if rest.is_empty() => it.grants = decode(what, value)?,
+            "grants" if rest.is_empty() => {
+                it.grants = decode(what, value)?;
+                if !it.grants.grants.iter().all(is_known) {
+                    return Err(format!("{what} has a kind of grant that this npud does not know"));
+                }
+            }
             "revocation" if rest.is_empty() => it.revocation = decode(what, value)?,
             "home" => {
                 decode::<()>(what, value)?;

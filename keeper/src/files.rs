@@ -3,13 +3,14 @@
 use std::fs::{self, File, Permissions, TryLockError};
 use std::io::{self, Read, Write};
 use std::os::fd::AsRawFd;
-use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 /// A process that was just killed may hold its lock for this long.
 const EXIT_TIME: Duration = Duration::from_secs(3);
+const LOG_BYTES: u64 = 1 << 20;
 
 #[derive(Clone)]
 pub struct Files {
@@ -30,8 +31,13 @@ impl Files {
         self.path("log")
     }
 
-    pub fn create_log(&self) -> io::Result<File> {
-        open(&self.log()).and_then(|log| log.set_len(0).map(|()| log))
+    /// The log keeps what earlier keepers wrote, until it has grown too large.
+    pub fn open_log(&self) -> io::Result<File> {
+        let log = open(&self.log())?;
+        if log.metadata()?.len() > LOG_BYTES {
+            log.set_len(0)?;
+        }
+        Ok(log)
     }
 
     /// Replaces the socket's file, so call this only while no keeper runs.
@@ -62,6 +68,19 @@ impl Files {
             Err(TryLockError::WouldBlock) => Ok(Some(pid_in(&file))),
             Err(TryLockError::Error(error)) => Err(error),
         }
+    }
+
+    /// Someone may have removed the lock file of a running keeper, so a socket without it counts too.
+    pub fn may_have_keeper(&self) -> bool {
+        !matches!(self.running_keeper(), Ok(None))
+            || (self.socket().exists() && !self.path("lock").exists())
+    }
+
+    /// The pid in the lock file means another process if the keeper is in another pid namespace.
+    pub fn is_keeper(&self, pid: u32) -> io::Result<bool> {
+        let identity = |path| fs::metadata(path).map(|file| (file.dev(), file.ino()));
+        let (lock, open) = (identity(self.path("lock"))?, fs::read_dir(format!("/proc/{pid}/fd"))?);
+        Ok(open.flatten().any(|file| identity(file.path()).is_ok_and(|file| file == lock)))
     }
 
     /// Returns false if the keeper still runs after a few seconds.

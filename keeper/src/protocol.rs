@@ -2,6 +2,7 @@
 //!
 //! This is a stored format, because an upgrade leaves old keepers running. Never change a tag or its
 //! meaning. A keeper ignores a field that it does not know, and refuses an action that it does not know.
+//! A later keeper must also serve version 1, because an upgraded program may start beside an old daemon.
 
 use prost::bytes::Bytes;
 use prost::{Message, Oneof};

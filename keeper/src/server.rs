@@ -17,7 +17,8 @@ pub fn serve(listener: &UnixListener, mut store: Store, welcome: &Welcome) -> io
         retry_on_intr(|| poll(&mut [PollFd::new(listener, PollFlags::IN)], None))?;
         let Some(daemon) = accept(listener) else { continue };
         let Err(end) = converse(&daemon, listener, &mut store, welcome);
-        tracing::info!(cause = %end, "the daemon has left");
+        let cause = (end.kind() != io::ErrorKind::UnexpectedEof).then(|| end.to_string());
+        tracing::info!(cause, "the daemon has left");
         if store.is_empty() {
             // The daemon may wait for the end of its connection, to learn that the chip is closed.
             drop((store, daemon));

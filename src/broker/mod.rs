@@ -136,8 +136,15 @@ impl Broker {
     pub async fn stop(&self) {
         self.shares.dismiss_importers().await;
         self.leases.stopping.cancel();
+        self.admin.finish_recovery().await;
         self.leases.end_where(&|_| true, &Error::stopping());
         self.leases.handles.clear();
         audit::report_omitted();
+    }
+
+    /// Call this after the last call has been answered.
+    pub async fn close(&self) {
+        self.shares.leave_attachments();
+        self.host.close().await;
     }
 }

@@ -206,7 +206,7 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         tracing::info!("stopping");
     };
     rpc::serve(broker.clone(), listeners, options.keepalive_time, stopped).await?;
-    if tokio::time::timeout(CLOSE_TIME, broker.host.close()).await.is_err() {
+    if tokio::time::timeout(CLOSE_TIME, broker.close()).await.is_err() {
         tracing::warn!("a chip is still busy; leaving it to the driver");
     }
     Ok(())

@@ -41,6 +41,28 @@ impl IpcName {
         self.0.as_bytes()
     }
 
+    /// Returns a name that is equal for all the spellings that open the same memory. `own_server` is
+    /// this host's id in its super pod.
+    ///
+    /// A 950's driver decodes a key from the name, and ignores the other bytes. The others compare all bytes.
+    pub fn identity(&self, soc_name: &str, own_server: Option<u32>) -> Self {
+        const INFO_BYTES: usize = 40;
+        let (bytes, is_950) = (
+            self.as_bytes(),
+            ["Ascend950", "Ascend910_95"].iter().any(|it| soc_name.starts_with(it)),
+        );
+        let Some(zeros) = bytes.get(INFO_BYTES..INFO_BYTES + 6).filter(|_| is_950) else {
+            return self.clone();
+        };
+        // A name cannot hold a zero, so a bitmap with seven bits in each byte marks the zeros.
+        let byte = |at: usize| if zeros[at / 7] & (1 << (at % 7)) == 0 { bytes[at] } else { 0 };
+        let key = u64::from_le_bytes(std::array::from_fn(|index| byte(32 + index)));
+        let server = Some(u32::from(u16::from_le_bytes([byte(4), byte(5)])));
+        let other_server =
+            server.filter(|_| byte(1) != 0 && own_server.is_some() && own_server != server);
+        Self(CString::new(format!("{key} {other_server:?}")).unwrap_or_default())
+    }
+
     /// The driver copies a whole buffer's length, however short the name.
     fn padded(&self) -> [u8; NAME_BUFFER] {
         let mut buffer = [0; NAME_BUFFER];

@@ -27,6 +27,12 @@ impl Grants {
         grants.iter().try_for_each(|&grant| checked.add(grant)).map(|()| checked)
     }
 
+    /// Takes grants that an earlier daemon has accepted, whatever the limits are now.
+    pub fn of_record(grants: &[pb::Grant]) -> Arc<Self> {
+        let grants = grants.iter().filter_map(|it| Some((it.grantee?.who?, it.access())));
+        Arc::new(Self(RwLock::new(grants.collect())))
+    }
+
     pub fn allow(&self, caller: Grantee<'_>, needed: Access) -> bool {
         let names_caller = |who| match who {
             Who::Lease(lease) => lease == caller.lease,

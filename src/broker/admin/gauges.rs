@@ -15,7 +15,7 @@ use crate::metrics;
 use crate::text::printable;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &[&str], &str); 15] = [
+const GAUGES: [(&str, &[&str], &str); 16] = [
     ("npud_build_info", &["version"], "Always 1"),
     ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
     ("npud_device_info", &["device", "soc", "simulated"], "Always 1"),
@@ -24,6 +24,7 @@ const GAUGES: [(&str, &[&str], &str); 15] = [
     ("npud_device_memory_total_bytes", &["device"], "The memory of an open chip"),
     ("npud_device_memory_free_bytes", &["device"], "What no process uses of it"),
     ("npud_device_allocated_bytes", &["device"], "The daemon's buffers on the chip"),
+    ("npud_keeper_held_bytes", &["device"], "The part of those buffers that a keeper holds"),
     ("npud_queued_commands", &["device"], "Commands that a worker has taken and not completed"),
     ("npud_held_bytes", &["device", "user", "kind"], "Those buffers, by who holds them"),
     ("npud_attached_bytes", &["device", "user"], "Buffers that processes have attached"),
@@ -72,6 +73,7 @@ impl Admin {
             }
             add("npud_device_drained", &[id], device.drained.into());
             add("npud_device_allocated_bytes", &[id], device.allocated_bytes);
+            device.keeper.iter().for_each(|it| add("npud_keeper_held_bytes", &[id], it.held_bytes));
             add("npud_queued_commands", &[id], device.queued_commands);
             if let Some(memory) = device.memory {
                 add("npud_device_memory_total_bytes", &[id], memory.total_bytes);

@@ -45,8 +45,9 @@ impl Admin {
         {
             tracing::warn!(device, "a keeper has not answered; its sets appear when it does");
         }
-        let admin = self.clone();
+        let (admin, following) = (self.clone(), self.following.clone().lock_owned().await);
         tokio::spawn(self.leases.stopping.clone().run_until_cancelled_owned(async move {
+            let _following = following;
             loop {
                 let patience = if recovery.is_waiting() { RECHECK_TIME } else { Duration::MAX };
                 match timeout(patience, events.recv()).await {
@@ -58,6 +59,12 @@ impl Admin {
             }
         }));
         Ok(())
+    }
+
+    /// A stop must wait for this before it removes any handle. A recovery that is under way would take
+    /// the missing buffers for lost ones.
+    pub async fn finish_recovery(&self) {
+        drop(self.following.lock().await);
     }
 
     fn handle(&self, recovery: &mut Recovery, event: KeeperEvent) {

@@ -28,6 +28,7 @@ impl Admin {
             // The time is checked between tries, so that a slow close is not blamed on users.
             while chip.health.is_drained() && !chip.close_when_unused(Duration::ZERO).await? {
                 if start.elapsed() >= wait {
+                    chip.check_keeper_answers()?;
                     let users = self.users_of(chip.id).await;
                     let message =
                         format!("device {} stays drained, but still has {users}", chip.id);
@@ -54,6 +55,7 @@ impl Admin {
     pub async fn reset(self: &Arc<Self>, call: &Call, request: pb::ResetRequest) -> Result<()> {
         let chip = call.peer.chip_to_manage(&self.host, request.device, "reset a chip")?;
         let id = chip.id;
+        chip.check_keeper_answers()?;
         let _resetting = chip.health.begin_reset()?;
         let mut closed = chip.close_when_unused(SETTLING_TIME).await?;
         if !closed && !request.force {

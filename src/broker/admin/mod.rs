@@ -14,7 +14,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use bytes::Bytes;
-use tokio::sync::Semaphore;
+use tokio::sync::{Mutex, Semaphore};
 
 use super::lease::Leases;
 use super::share::Shares;
@@ -33,6 +33,8 @@ pub struct Admin {
     folders: Folders,
     /// CANN's profiler covers the whole process, so only one capture can run.
     profiling: Arc<Semaphore>,
+    /// The task that follows the keepers holds this lock.
+    following: Arc<Mutex<()>>,
 }
 
 impl Admin {
@@ -42,6 +44,13 @@ impl Admin {
         shares: Arc<Shares>,
         folders: Folders,
     ) -> Arc<Self> {
-        Arc::new(Self { host, leases, shares, folders, profiling: Arc::new(Semaphore::new(1)) })
+        Arc::new(Self {
+            host,
+            leases,
+            shares,
+            folders,
+            profiling: Arc::new(Semaphore::new(1)),
+            following: Arc::default(),
+        })
     }
 }

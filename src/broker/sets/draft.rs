@@ -54,7 +54,7 @@ async fn prepare_keepers(call: &Call, handle: u64) -> Result<usize> {
             saves.insert(other.device, kept);
         }
     }
-    try_join_all(saves.values().map(|kept| kept.save(call.owner()))).await.map(|_| buffers.len())
+    try_join_all(saves.values().map(|kept| kept.save())).await.map(|_| buffers.len())
 }
 
 impl Sets {
@@ -129,8 +129,7 @@ impl Sets {
         self.names.announce_change();
         set.log("set committed");
         // The set's grants have replaced the grants of its buffers.
-        let (enforced, saved) =
-            join(enforce(&set.grants, &set.shares), set.save(call.owner())).await;
+        let (enforced, saved) = join(enforce(&set.grants, &set.shares), set.save()).await;
         // A keeper that has ended just now may have been noticed before the set existed.
         let alive = set
             .shares

@@ -50,7 +50,7 @@ impl Sets {
             .look_up(call, &name, "committed set", wait, |it| visible_set(call, it))
             .await?;
         // A caller must not rely on a set that a crash could still undo.
-        set.save(call.owner()).await?;
+        set.save().await?;
         let (buffers, metadata) = (set.contents.buffers.clone(), set.metadata.clone());
         Ok(pb::LookupSetResponse { summary: Some(set.summary()), buffers, metadata })
     }
@@ -109,6 +109,10 @@ impl Sets {
                 format!("the set stays, since processes still have it attached ({importers})");
             return Err(Reason::StillInUse.because(message));
         }
+        // A stop also ends the wait, but it must not remove a keeper's set. If a stop begins after
+        // this check, the blocks are still here for the records to be erased.
+        let _blocks: Vec<_> = set.shares.iter().filter_map(|share| share.kept()).collect();
+        self.shares.check_not_stopping()?;
         let cause = Reason::Evicted.because(format!("the set {name} was evicted"));
         let destructions = set.evict(&cause, request.force);
         if name.owner != call.peer.user() {

@@ -122,8 +122,7 @@ impl Recovery {
     fn is_silent(&self, device: u32) -> bool {
         let link = self.host.chips.iter().find_map(|chip| chip.keeper.as_ref());
         let files = link.map(|link| Files { device, ..link.files.clone() });
-        !self.has_answered(device)
-            && files.is_some_and(|it| !matches!(it.running_keeper(), Ok(None)))
+        !self.has_answered(device) && files.is_some_and(|it| it.may_have_keeper())
     }
 
     /// Shows each set that is whole, and releases each block that can belong to no set.
@@ -187,8 +186,7 @@ impl Recovery {
         entries: impl Iterator<Item = Arc<BufferEntry>>,
     ) {
         let (user, handles) = (User::from_record(&set.user), self.leases.handles.clone());
-        let (handle, grants) =
-            (handles.next_handle(), Grants::new(&grants.grants).unwrap_or_default());
+        let (handle, grants) = (handles.next_handle(), Grants::of_record(&grants.grants));
         let (mut buffers, mut shares) = (Vec::new(), Vec::new());
         for old in entries {
             buffers.push(old.info());

@@ -13,7 +13,7 @@ use crate::bounds::Held;
 use crate::broker::access::{Grants, Peer};
 use crate::broker::lease::{Ending, Handles, Holding, Object};
 use crate::broker::share::{Listing, Name, Share, record_grants};
-use crate::device::{Kept, WorkOwner};
+use crate::device::Kept;
 use crate::error::{Error, Reason, Result};
 use crate::quota::Charge;
 use crate::records::{self, Key};
@@ -65,8 +65,8 @@ impl ResidentSet {
     }
 
     /// Waits until a later daemon would find the set as it is now.
-    pub(super) async fn save(&self, owner: &WorkOwner) -> Result<()> {
-        OptionFuture::from(self.home().map(|home| home.save(owner))).await.unwrap_or(Ok(()))
+    pub(super) async fn save(&self) -> Result<()> {
+        OptionFuture::from(self.home().map(|home| home.save())).await.unwrap_or(Ok(()))
     }
 
     /// Removes the set and its buffers' handles. With `force`, it also destroys their IPC names. The
@@ -75,7 +75,7 @@ impl ResidentSet {
         let mut destructions = Vec::new();
         if let Some(home) = self.home() {
             home.erase(&Key::Set);
-            destructions.push(tokio::spawn(home.save(&home.owner)));
+            destructions.push(tokio::spawn(home.save()));
         }
         for share in &self.shares {
             if force {

@@ -232,10 +232,14 @@ impl Shares {
             tokio::select! {
                 biased;
                 renewal = renewals.changed() => if renewal.is_err() { return },
-                over = self.leases.stopping.run_until_cancelled(over) => return match over {
-                    Some(()) => drop(self.end_attachment(handle)),
-                    None => self.leave_attachment(handle),
-                },
+                over = self.leases.stopping.run_until_cancelled(over) => {
+                    // A keeper's attachment outlasts a stop, and its process can detach until the end.
+                    let is_kept = || self.attachments.get(&handle).is_some_and(|it| it.share.kept().is_some());
+                    if over.is_some() || !is_kept() {
+                        drop(self.end_attachment(handle));
+                    }
+                    return;
+                }
             }
         }
     }

@@ -10,7 +10,7 @@ use npud_acl::IpcName;
 use parking_lot::Mutex;
 
 use crate::broker::access::{Identity, ProcessKey};
-use crate::device::{Buffer, BufferKind, OpenChip};
+use crate::device::{Buffer, BufferKind, Chip, OpenChip};
 use crate::error::{Because, Reason, Result};
 
 /// The daemon cannot see when a name is destroyed, so above this number it forgets the oldest.
@@ -25,6 +25,7 @@ pub enum Claimant {
 #[derive(Default)]
 pub struct Claims(Mutex<State>);
 
+/// Each name here is an identity, which all the spellings of a name share.
 #[derive(Default)]
 struct State {
     /// The driver gives a process one mapping of a name.
@@ -37,24 +38,30 @@ struct State {
 pub struct Claim {
     claims: Arc<Claims>,
     name: IpcName,
+    identity: IpcName,
     claimant: Claimant,
 }
 
 impl Claims {
-    pub fn claim(self: &Arc<Self>, name: &IpcName, claimant: Claimant) -> Result<Claim> {
-        let mut state = self.0.lock();
-        let is_anothers = match state.opened_for.get(name) {
+    pub fn claim(
+        self: &Arc<Self>,
+        chip: &Chip,
+        name: &IpcName,
+        claimant: Claimant,
+    ) -> Result<Claim> {
+        let (identity, mut state) = (chip.identity_of(name), self.0.lock());
+        let is_anothers = match state.opened_for.get(&identity) {
             Some(earlier) if *earlier == claimant => false,
             // A name ends with its exporter.
             Some(Claimant::Publisher(process)) => process.is_alive(),
             earlier => earlier.is_some(),
         };
-        if is_anothers || !state.in_use.insert(name.clone()) {
+        if is_anothers || !state.in_use.insert(identity.clone()) {
             return Err(
                 Reason::IpcNameInUse.because("that IPC name has already been given to the daemon")
             );
         }
-        Ok(Claim { claims: self.clone(), name: name.clone(), claimant })
+        Ok(Claim { claims: self.clone(), name: name.clone(), identity, claimant })
     }
 }
 
@@ -66,12 +73,12 @@ impl Claim {
         size: u64,
         kind: BufferKind,
     ) -> Result<Arc<Buffer>> {
-        let (claims, name, claimant) =
-            (self.claims.clone(), self.name.clone(), self.claimant.clone());
-        let buffer = Buffer::import(chip, name.clone(), size, kind, Box::new(self)).await?;
+        let (claims, identity, claimant) =
+            (self.claims.clone(), self.identity.clone(), self.claimant.clone());
+        let buffer = Buffer::import(chip, self.name.clone(), size, kind, Box::new(self)).await?;
         let mut state = claims.0.lock();
-        if state.opened_for.insert(name.clone(), claimant).is_none() {
-            state.oldest_first.push_back(name);
+        if state.opened_for.insert(identity.clone(), claimant).is_none() {
+            state.oldest_first.push_back(identity);
         }
         if state.oldest_first.len() > REMEMBERED
             && let Some(oldest) = state.oldest_first.pop_front()
@@ -84,6 +91,6 @@ impl Claim {
 
 impl Drop for Claim {
     fn drop(&mut self) {
-        self.claims.0.lock().in_use.remove(&self.name);
+        self.claims.0.lock().in_use.remove(&self.identity);
     }
 }

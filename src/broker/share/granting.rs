@@ -49,11 +49,13 @@ impl GrantTarget<'_> {
         if self.shares.is_empty() && grant.access() == Access::Attach {
             return Err(not_shareable());
         }
+        // A grant that cannot be recorded must not take effect. A revoke always does.
+        self.home.iter().try_for_each(|home| home.chip.health.check_not_stuck())?;
         self.grants.add(grant)?;
         call.peer.audit_grants(self.named, &[grant]);
         self.names.announce_change();
         // The grant may have replaced a wider one.
-        self.apply(call).await?;
+        self.apply().await?;
         Ok(pb::GrantResponse { publication_ended: self.is_ended_publication() })
     }
 
@@ -70,15 +72,15 @@ impl GrantTarget<'_> {
         if destroy_name {
             self.shares.iter().for_each(|share| share.require_new_name());
         }
-        self.apply(call).await?;
+        self.apply().await?;
         Ok(pb::RevokeResponse { publication_ended: self.is_ended_publication() })
     }
 
     /// Records the grants, and then enforces them. Both go on if the caller leaves.
-    async fn apply(&self, call: &Call) -> Result<()> {
+    async fn apply(&self) -> Result<()> {
         let saving = self.home.as_ref().map(|home| {
             record_grants(home, &self.grants);
-            home.save(call.owner())
+            home.save()
         });
         enforce(&self.grants, &self.shares).await?;
         OptionFuture::from(saving).await.unwrap_or(Ok(()))

@@ -86,6 +86,10 @@ impl Shares {
         shares.iter().for_each(|share| drop(share.destroy_name()));
     }
 
+    pub fn check_not_stopping(&self) -> Result<()> {
+        if self.leases.stopping.is_cancelled() { Err(Error::stopping()) } else { Ok(()) }
+    }
+
     /// Returns the caller's process, whose pid is its bare TGID.
     fn local_process<'a>(&self, call: &'a Call) -> Result<&'a Arc<Process>> {
         call.peer.user().uid().map(|_| self.host.check_pid_namespace()).transpose()?;

@@ -46,7 +46,7 @@ impl Shares {
                 .map_err(|_| name.taken("another publication"))
         };
         let listing = request.name.map(take_name).transpose()?;
-        let claim = self.claims.claim(&ipc_name, Claimant::Publisher(owner))?;
+        let claim = self.claims.claim(chip, &ipc_name, Claimant::Publisher(owner))?;
         let (lease, relay) = (call.lease.clone(), self.relay.clone());
         let publication = Publication { owner, lease, ipc_name, listing, relay };
         let daemon = Importer { bare_tgid: self.host.check_pid_namespace()?, sdid: None };
@@ -73,7 +73,8 @@ impl Shares {
                 format!("device {id} is in no super pod; to share memory of this host, publish it");
             return Err(Reason::NoSuperPod.because(message));
         }
-        let claim = self.claims.claim(&ipc_name, Claimant::Importer(call.peer.identity.clone()))?;
+        let claim =
+            self.claims.claim(chip, &ipc_name, Claimant::Importer(call.peer.identity.clone()))?;
         let buffer = claim.open(chip.open(call.owner()).await?, size, BufferKind::Remote).await?;
         trace::note(Kind::Ipc, "import", Some(id), &call.origin, |it| it.size_bytes = size);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))

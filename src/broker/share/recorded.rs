@@ -33,8 +33,7 @@ impl Attachment {
 
 /// Sends a share's changed records to its keeper, if it has one. A keeper that has ended needs none.
 pub fn save(share: &Share) -> impl Future<Output = Result<()>> + use<> {
-    OptionFuture::from(share.kept().map(|kept| kept.save(&kept.owner))).map(|outcome| match outcome
-    {
+    OptionFuture::from(share.kept().map(|kept| kept.save())).map(|outcome| match outcome {
         Some(Err(error)) if error.reason() != Reason::KeeperGone => Err(error),
         _ => Ok(()),
     })
@@ -82,11 +81,19 @@ impl Shares {
         }
     }
 
-    /// The daemon is stopping. A keeper's memory stays attached, and its records stay too.
-    pub(super) fn leave_attachment(&self, handle: u64) {
-        if let Some((_, Attachment { share, .. })) = self.attachments.remove(&handle) {
+    /// This is the last step of a stop. A keeper's memory stays attached, and its records stay too.
+    pub fn leave_attachments(&self) {
+        self.attachments.retain(|&id, Attachment { share, .. }| {
             share.kept().inspect(|kept| kept.leave_to_keeper());
-            share.detach(handle);
-        }
+            share.detach(id);
+            false
+        });
+    }
+}
+
+/// A daemon that fails after its recovery must not free what processes have attached.
+impl Drop for Shares {
+    fn drop(&mut self) {
+        self.leave_attachments();
     }
 }

@@ -36,8 +36,8 @@ pub struct Share {
 struct State {
     attached: HashMap<u64, Attached>,
     admissions: Admissions,
-    /// The name must be destroyed, and the driver has not confirmed that yet.
-    must_destroy_name: bool,
+    /// The number of times that the name had to be destroyed, and the last one that the driver confirmed.
+    destructions: (u64, u64),
     /// Once this is set, every later attach fails with it.
     closed: Option<Error>,
     /// The number of evictions that are waiting for the importers to detach.
@@ -135,7 +135,7 @@ impl Share {
         grants: &Grants,
     ) -> Option<impl Future<Output = Result<()>> + use<>> {
         let mut state = self.state.lock();
-        if !state.must_destroy_name && state.admissions.are_allowed_by(grants) {
+        if state.destructions.0 == state.destructions.1 && state.admissions.are_allowed_by(grants) {
             return None;
         }
         let cause = Reason::Revoked
@@ -150,16 +150,20 @@ impl Share {
         let (share, destruction) = (self.clone(), self.buffer().map(|it| it.destroy_name()));
         self.tell_importers(&mut state, &cause);
         state.admissions.clear(self.kept().as_deref());
-        state.must_destroy_name = true;
-        let destruction = destruction?;
-        Some(
-            async move { destruction.await.map(|()| share.state.lock().must_destroy_name = false) },
-        )
+        state.destructions.0 += 1;
+        let (number, destruction) = (state.destructions.0, destruction?);
+        let confirmation = tokio::spawn(async move {
+            destruction.await?;
+            let confirmed = &mut share.state.lock().destructions.1;
+            *confirmed = number.max(*confirmed);
+            Ok(())
+        });
+        Some(async { confirmation.await? })
     }
 
     /// Makes the next [`enforce`](Self::enforce) take access away from all importers.
     pub fn require_new_name(&self) {
-        self.state.lock().must_destroy_name = true;
+        self.state.lock().destructions.0 += 1;
     }
 
     /// Refuses all later attaches. The present importers may stay.

@@ -122,8 +122,12 @@ fn stop(folder: &Path, device: Option<u32>) -> Result<()> {
         let files = Files { folder: folder.to_owned(), device };
         let failed = || format!("could not stop the keeper of device {device}");
         let Some(pid) = files.running_keeper().with_context(failed)? else { continue };
-        let pid = Pid::from_raw(pid.cast_signed()).context("it is starting; try again");
-        kill_process(pid.with_context(failed)?, Signal::TERM).with_context(failed)?;
+        let unseen = "it is starting, or is in another pid namespace";
+        let pid =
+            Pid::from_raw(pid.cast_signed()).filter(|_| files.is_keeper(pid).unwrap_or(false));
+        // A keeper has nothing to clean up, and SIGKILL also ends one that is stopped.
+        kill_process(pid.context(unseen).with_context(failed)?, Signal::KILL)
+            .with_context(failed)?;
         ensure!(files.wait_for_exit()?, "the keeper of device {device} has not exited yet");
         stopped += 1;
     }

@@ -126,6 +126,9 @@ fn check_chips(devices: &[DeviceInfo]) -> Vec<Finding> {
             continue;
         };
         let remedy = match device.state() {
+            DeviceState::Stuck if device.keeper.as_ref().is_some_and(|it| it.error.is_some()) => {
+                "The chip serves again when its keeper answers, or ends.".to_owned()
+            }
             DeviceState::Stuck => "If the driver's call does not return, restart the daemon. \
                                    Without keepers, that drops every chip's resident sets."
                 .to_owned(),

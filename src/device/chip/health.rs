@@ -205,14 +205,11 @@ impl Health {
         });
     }
 
-    /// `thread` names the stuck thread, if there is one.
-    pub(super) fn note_stuck(&self, thread: Option<&str>, timeout: Duration) {
-        self.change(|record| match (thread, &record.stuck) {
-            (Some(thread), None) => {
-                let (device, time) = (self.device, humantime::format_duration(timeout));
-                let message = format!(
-                    "device {device} is stuck: its {thread} has been in the driver for over {time}"
-                );
+    /// `cause` is present while a thread is stuck.
+    pub(super) fn note_stuck(&self, cause: Option<&str>) {
+        self.change(|record| match (cause, &record.stuck) {
+            (Some(cause), None) => {
+                let message = format!("device {} is stuck: {cause}", self.device);
                 let error = Reason::DeviceStuck.because(message);
                 record.stuck = Some(self.begin(DeviceState::Stuck, error));
             }
@@ -222,7 +219,7 @@ impl Health {
             }
             _ => {}
         });
-        if thread.is_some() {
+        if cause.is_some() {
             self.became_stuck.notify_waiters();
         }
     }

@@ -7,7 +7,9 @@ use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use anyhow::Context as _;
-use npud_acl::{Acl, Capacity, Context, Device, DeviceMemory, MemoryInfo, VisibleDeviceId};
+use npud_acl::{
+    Acl, Capacity, Context, Device, DeviceMemory, IpcName, MemoryInfo, VisibleDeviceId,
+};
 use npud_proto::v1::{self as pb, DeviceState};
 use parking_lot::Mutex;
 use tokio::sync::watch;
@@ -204,6 +206,20 @@ impl Chip {
         }
     }
 
+    /// Compare names only by this, because one name can have several spellings.
+    pub fn identity_of(&self, name: &IpcName) -> IpcName {
+        name.identity(&self.facts.soc_name, self.facts.server_id)
+    }
+
+    /// Fails if the keeper has been silent for long. Nothing that the daemon does can then close the chip.
+    pub fn check_keeper_answers(&self) -> Result<()> {
+        let silent = self
+            .keeper
+            .as_ref()
+            .filter(|it| it.is_resuming() || self.health.check_not_stuck().is_err());
+        silent.map_or(Ok(()), |keeper| keeper.check_not_awaited())
+    }
+
     pub(super) fn keeper_holds_memory(&self) -> bool {
         self.keeper.as_ref().is_some_and(|keeper| keeper.holds_memory())
     }
@@ -293,15 +309,14 @@ impl Chip {
         // The daemon keeps the chip open beside a keeper, so that it can watch the chip's health.
         let may_close =
             !self.keeper_holds_memory() || self.needs_forced_reset.load(Ordering::Relaxed);
-        may_close && self.close_own_contexts(idle_time) && has_no_keeper
+        let keeps_names = !self.undestroyed_names.retry();
+        may_close && !keeps_names && self.close_own_contexts(idle_time) && has_no_keeper
     }
 
     fn close_own_contexts(&self, idle_time: Duration) -> bool {
-        let keeps_names = !self.undestroyed_names.retry();
         let mut state = self.state.lock();
         match *state {
-            State::Open(_, Usage::IdleSince(since))
-                if since.elapsed() >= idle_time && !keeps_names => {}
+            State::Open(_, Usage::IdleSince(since)) if since.elapsed() >= idle_time => {}
             State::Open(..) => return false,
             State::Closed | State::Closing => return true,
         }
@@ -357,7 +372,10 @@ impl Chip {
             error_time: trouble.map(|trouble| trouble.since.into()),
             queued_commands: self.meter.queued.load(Ordering::Relaxed),
             completed_commands: self.meter.completed.get(),
-            keeper: self.keeper.as_ref().map(|keeper| keeper.describe()),
+            keeper: self
+                .keeper
+                .as_ref()
+                .map(|keeper| keeper.describe(self.check_keeper_answers().err())),
             ..self.facts.clone()
         }
     }

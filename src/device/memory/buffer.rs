@@ -120,14 +120,14 @@ impl Buffer {
         reservation: Reservation,
     ) -> Result<Arc<Self>> {
         let import = chip.on_side_thread(move |chip| {
-            chip.shared.keeper_names.check_is_none(&name)?;
+            chip.shared.keeper_names.check_is_none(&chip.identity_of(&name))?;
             let memory = DeviceMemory::import(chip.root(), &name, size).map_err(|error| {
                 Error::from(error).or_explained(Reason::ImportRefused).during(
                     "the name is unknown or of another chip, or the daemon is not on its whitelist",
                 )
             })?;
             // Another chip's keeper may have made the name during the call.
-            chip.shared.keeper_names.check_is_none(&name)?;
+            chip.shared.keeper_names.check_is_none(&chip.identity_of(&name))?;
             match memory.mapped_size() {
                 Ok(mapped) if mapped < size => Err(overstated(size).with("limit", mapped)),
                 _ => Self::new(chip, memory, size, kind, Some(reservation), vec![]),

@@ -1,6 +1,8 @@
 //! Faults of the daemon's runtime, of a chip, and of a keeper.
 
-use npud_client::{DeviceState, ErrorKind, Eviction};
+use npud_client::{DeviceState, ErrorKind, Eviction, Grant};
+use npud_proto::v1 as pb;
+use npud_proto::v1::share_service_client::ShareServiceClient;
 use npud_sim::inspect;
 use rustix::process::Signal;
 
@@ -194,5 +196,70 @@ async fn each_failed_call_of_a_keeper_is_named_and_can_be_tried_again() {
     }
     assert!(failures >= 6, "{calls:?}");
     assert_weights(&client, "model", &[0]).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_stop_during_a_late_takeover_loses_no_set() {
+    let mut daemon = start().await;
+    let client = daemon.client().await;
+    for index in 0..60 {
+        commit_weights(&client, &index.to_string(), &[0, 1]).await.unwrap();
+    }
+    daemon.end(Signal::TERM).await;
+    daemon.signal_keeper(1, Signal::STOP);
+    daemon.start_again().await;
+    daemon.signal_keeper(1, Signal::CONT);
+    while !daemon.log().contains("set recovered") {
+        tokio::task::yield_now().await;
+    }
+    daemon.restart(Signal::TERM).await;
+    assert_eq!(daemon.client().await.sets(None).await.unwrap().len(), 60);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_keeper_that_stops_answering_is_named_and_can_be_ended() {
+    let setup = Setup::default().env("NPUD_CHIP_STUCK_TIME", "500ms").expecting_warnings();
+    let daemon = setup.with_keepers().start().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    let (device, cause) =
+        (client.physical_device(0), format!("process {} has not answered", daemon.keeper_pid(0)));
+    daemon.signal_keeper(0, Signal::STOP);
+    let error =
+        refusal(device.allocate_shareable(64).await, ErrorKind::Unavailable, "DEVICE_STUCK");
+    says(&error.to_string(), &[&cause, "npud keeper --stop --device 0"]);
+    says(&daemon.error_output(&["reset", "0", "--force"]).await, &[&cause]);
+    says(&daemon.error_output(&["doctor"]).await, &[&cause, "when its keeper answers"]);
+    assert!(
+        daemon.keeper_command().args(["--stop", "--device", "0"]).status().await.unwrap().success()
+    );
+    within(TIMEOUT, "the chip's return", async || {
+        commit_weights(&client, "model", &[0]).await.is_ok()
+    })
+    .await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_revoke_that_the_next_daemon_has_finished_is_not_repeated() {
+    let mut daemon = start().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    let (mut revoked, set) =
+        (reader_of(&daemon, "model").await, client.lookup_set("model", None).await.unwrap());
+    inspect::inject(&daemon.path("sim"), daemon.keeper_pid(0), "aclrtIpcMemClose:1:fail=507000")
+        .unwrap();
+    let target = Some(pb::revoke_request::Target::Set(set.summary.set));
+    let revoke = pb::RevokeRequest { target, grantee: None, destroy_name: true };
+    ShareServiceClient::new(daemon.channel().await).revoke(revoke).await.unwrap_err();
+    revoked.must("holds 1").await;
+    daemon.restart(Signal::KILL).await;
+    let mut reader = reader_of(&daemon, "model").await;
+    assert_eq!(revoked.ask("holds 1").await, "LOCAL_CANN");
+    let set = daemon.client().await.lookup_set("model", None).await.unwrap();
+    set.grant(Grant::attach_by_user(ALICE)).await.unwrap();
+    reader.must("holds 1").await;
     daemon.stop().await;
 }

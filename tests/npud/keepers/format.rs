@@ -120,6 +120,10 @@ async fn an_unknown_protocol_or_record_is_refused_by_name_and_nothing_is_destroy
             record(block.id, "parked/1", &[1]),
             "\"parked/1\" is of a kind that this npud does not know",
         ),
+        (
+            record(block.id, "grants", &[1, 0x0A, 2, 0x10, 9]),
+            "has a kind of grant that this npud does not know",
+        ),
         (record(0, "set", &[1]), "\"set\" is of a kind that this npud does not know"),
         ((None, Some(Reply { block: newer_block, ..Reply::default() })), "has version 3"),
     ];

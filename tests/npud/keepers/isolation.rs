@@ -153,3 +153,22 @@ async fn a_second_daemon_cannot_take_a_live_daemons_keepers() {
     commit_weights(&client, "next", &[0]).await.unwrap();
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn on_a_950_no_other_spelling_of_a_keepers_or_a_publishers_key_can_be_published() {
+    let daemon = Setup::default().env("NPUD_SIM_SOC", "950").with_keepers().start().await;
+    let (client, mut publisher) = (daemon.client().await, Actor::start(&daemon).await);
+    let buffer = shared(&client, 4096).await;
+    let mut tenant = Actor::start(&daemon).await;
+    let kept = buffer.whitelist(Importer::Process { bare_tgid: tenant.bare_tgid }).await.unwrap();
+    let kept = name_as_word(&kept.ipc_name());
+    publisher.get::<u64>("overstate 4096 4096").await;
+    let spellings =
+        |key: &str| [format!("{key},65"), format!("7,{}", key.split_once(',').unwrap().1)];
+    // The driver opens such a spelling.
+    assert!(tenant.ask(format!("open {} 64", spellings(&kept)[0])).await.ends_with("set"));
+    for spelling in spellings(&kept).into_iter().chain(spellings(&publisher.ask("name").await)) {
+        assert_eq!(tenant.ask(format!("publish-name {spelling}")).await, "IPC_NAME_IN_USE");
+    }
+    daemon.stop().await;
+}

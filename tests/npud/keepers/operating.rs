@@ -32,6 +32,17 @@ async fn a_keeper_starts_when_needed_and_exits_when_it_has_held_nothing_for_the_
 }
 
 #[tokio::test]
+async fn a_folder_that_cannot_hold_the_sockets_is_refused_at_the_start() {
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("file"), "").unwrap();
+    for (name, cause) in [("long".repeat(30), "too long for a socket"), ("file".into(), "os error")]
+    {
+        let setup = Setup::default().env("NPUD_KEEPER_DIR", folder.path().join(name).display());
+        says(&setup.try_start().await.err().unwrap(), &["--keeper-dir", cause]);
+    }
+}
+
+#[tokio::test]
 async fn an_empty_keeper_exits_with_its_daemon() {
     for signal in [Signal::KILL, Signal::TERM] {
         let mut daemon = Daemon::with_keepers().await;
@@ -60,6 +71,8 @@ async fn devices_ps_and_doctor_show_the_keepers() {
         &["default/model", &format!("keeper {pid}"), &reader.bare_tgid.to_string()],
     );
     says(&daemon.output(&["doctor"]).await, &["keepers", "1 running"]);
+    let metrics = daemon.output(&["metrics"]).await;
+    assert_eq!(sample(&metrics, "npud_keeper_held_bytes{device=\"0\"}"), WEIGHTS_BYTES as f64);
     daemon.stop().await;
 }
 

@@ -209,3 +209,83 @@ async fn a_daemon_that_serves_only_one_of_a_sets_chips_frees_no_part_of_it() {
     assert_weights(&daemon.client().await, "model", &[0, 1]).await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_stop_ends_a_waiting_eviction_and_the_set_stays() {
+    let mut daemon = Daemon::with_keepers().await;
+    commit_weights(&daemon.client().await, "model", &[0, 1]).await.unwrap();
+    let mut reader = reader_of(&daemon, "model").await;
+    for _ in 0..10 {
+        let client = daemon.client().await;
+        let watcher = client.clone();
+        let eviction =
+            tokio::spawn(async move { client.evict_set("model", Eviction::Wait(None)).await });
+        within(TIMEOUT, "the eviction", async || watcher.sets(None).await.unwrap()[0].evicting)
+            .await;
+        daemon.restart(Signal::TERM).await;
+        eviction.await.unwrap().unwrap_err();
+        assert_weights(&daemon.client().await, "model", &[0, 1]).await;
+    }
+    reader.must("holds 1").await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_detach_during_a_stop_is_never_told_that_its_attachment_has_gone() {
+    let mut daemon = Daemon::with_keepers().await;
+    let client = daemon.client().await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    let buffer = client.lookup_set("model", None).await.unwrap().buffers[0].handle();
+    let (mut shares, mut attachments) =
+        (ShareServiceClient::new(daemon.channel().await), Vec::new());
+    for _ in 0..60 {
+        let attached = shares.attach(pb::AttachRequest { buffer, ..Default::default() }).await;
+        attachments.push(attached.unwrap().into_inner().attachment);
+    }
+    daemon.signal(Signal::TERM);
+    let mut outcomes = Vec::new();
+    for attachment in attachments {
+        outcomes.push((attachment, shares.detach(pb::DetachRequest { attachment }).await));
+    }
+    daemon.restart(Signal::TERM).await;
+    let mut shares = ShareServiceClient::new(daemon.channel().await);
+    for (attachment, outcome) in outcomes {
+        let is_attached =
+            shares.check_attachment(pb::CheckAttachmentRequest { attachment }).await.is_ok();
+        match outcome {
+            Ok(_) => assert!(!is_attached),
+            Err(status) => assert_ne!(status.code(), tonic::Code::NotFound),
+        }
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_start_that_fails_after_its_recovery_frees_nothing() {
+    let mut daemon = Daemon::with_keepers().await;
+    let (client, mut reader) = (daemon.client().await, Actor::start(&daemon).await);
+    let buffer = shared(&client, 64).await;
+    attach(&mut reader, &buffer).await;
+    commit_weights(&client, "model", &[0]).await.unwrap();
+    daemon.end(Signal::KILL).await;
+    daemon.change_setup(|setup| setup.env("NOTIFY_SOCKET", "/no/such/socket"));
+    for _ in 0..3 {
+        says(&daemon.try_start_again().await.unwrap_err(), &["set recovered", "NOTIFY_SOCKET"]);
+    }
+    reader.must("holds 1").await;
+    assert_eq!(daemon.kept_objects(0)["memory"], 2);
+}
+
+#[tokio::test]
+async fn a_keeper_whose_lock_file_was_removed_is_still_found() {
+    let mut daemon = Daemon::with_keepers().await;
+    commit_weights(&daemon.client().await, "model", &[0, 1]).await.unwrap();
+    daemon.end(Signal::TERM).await;
+    let (lock, aside) = (daemon.path("keepers/npu1.lock"), daemon.path("aside"));
+    std::fs::rename(&lock, &aside).unwrap();
+    let started = daemon.try_start_again().await;
+    std::fs::rename(aside, lock).unwrap();
+    started.unwrap();
+    assert_weights(&daemon.client().await, "model", &[0, 1]).await;
+    daemon.stop().await;
+}

@@ -29,7 +29,9 @@ pub struct Outcome {
 
 /// Whether it keeps threads from leaving their contexts, so that no chip can close fully.
 fn traps_threads(fault: &str) -> bool {
-    fault.starts_with("aclrtSetCurrentContext:") && fault.contains('+')
+    // A thread leaves by entering the default context, so it needs both calls.
+    let functions = ["aclrtSetCurrentContext:", "aclrtGetCurrentContext:"];
+    functions.iter().any(|function| fault.starts_with(function)) && fault.contains('+')
 }
 
 struct NameOnPanic<'a>(&'a str);

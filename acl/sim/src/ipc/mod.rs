@@ -22,6 +22,6 @@ fn unknown_name() -> Failure {
 
 impl Sim {
     fn parse_name(&self, bytes: &[u8]) -> Result<Name> {
-        Name::decode(bytes, self.machine.soc).ok_or_else(unknown_name)
+        Name::decode(bytes, &self.machine).ok_or_else(unknown_name)
     }
 }

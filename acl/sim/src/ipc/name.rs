@@ -1,13 +1,20 @@
 //! IPC names, in the two drivers' forms.
 
+use std::ops::Range;
+
 use crate::Soc;
+use crate::config::Machine;
 
 /// The buffer that a name needs, its terminator included.
 pub(crate) const NAME_BUFFER: usize = 65;
 const V2_LEN: usize = 64;
 const V3_LEN: usize = 50;
-/// Set in every byte of a v3 name, which makes it invalid UTF-8.
+/// A v3 name has 40 bytes of numbers, which end with its key. A bitmap then marks their zero bytes.
+const V3_KEY: Range<usize> = 32..40;
+/// Set in every byte of that bitmap, which makes the name invalid UTF-8.
 const V3_MARK: u8 = 0x80;
+/// The simulator's key holds the exporter, the chip, and this many bits of the serial.
+const SERIAL_BITS: u32 = 26;
 
 /// The fields that a name encodes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -36,13 +43,37 @@ impl Name {
     }
 
     pub fn encode(self, soc: Soc) -> Vec<u8> {
-        let (len, mark) = if soc.has_v3_memory() { (V3_LEN, V3_MARK) } else { (V2_LEN, 0) };
-        let padded = format!("{:0<len$}", self.to_hex());
-        padded.bytes().map(|byte| byte | mark).collect()
+        if !soc.has_v3_memory() {
+            return format!("{:0<V2_LEN$}", self.to_hex()).into_bytes();
+        }
+        let key =
+            (u64::from(self.tgid) << 32) | (u64::from(self.chip) << SERIAL_BITS) | self.serial;
+        let mut name =
+            [[0; V3_KEY.start].as_slice(), &key.to_le_bytes(), &[V3_MARK; V3_LEN - V3_KEY.end]]
+                .concat();
+        for at in (0..V3_KEY.end).filter(|&at| name[at] == 0).collect::<Vec<_>>() {
+            name[at] = 1;
+            name[V3_KEY.end + at / 7] |= 1 << (at % 7);
+        }
+        name
     }
 
-    pub fn decode(bytes: &[u8], soc: Soc) -> Option<Self> {
-        let text: String = bytes.iter().map(|b| char::from(b & !V3_MARK)).collect();
-        Self::from_hex(&text).filter(|name| name.encode(soc) == bytes)
+    /// The v3 driver reads only the key, so such a name has many spellings.
+    pub fn decode(bytes: &[u8], machine: &Machine) -> Option<Self> {
+        if !machine.soc.has_v3_memory() {
+            return Self::from_hex(str::from_utf8(bytes).ok()?)
+                .filter(|it| it.encode(machine.soc) == bytes);
+        }
+        let bitmap = bytes.get(V3_KEY.end..V3_LEN)?;
+        let is_zero = |at: usize| bitmap[at / 7] & (1 << (at % 7)) != 0;
+        if (V3_KEY.end..7 * bitmap.len()).any(is_zero) {
+            return None;
+        }
+        let key = V3_KEY
+            .rev()
+            .fold(0, |key, at| (key << 8) | if is_zero(at) { 0 } else { u64::from(bytes[at]) });
+        let chip = u32::try_from((key & u64::from(u32::MAX)) >> SERIAL_BITS).ok()?;
+        let (tgid, serial) = (u32::try_from(key >> 32).ok()?, key % (1 << SERIAL_BITS));
+        (chip < crate::MAX_DEVICES).then(|| Self { tgid, serial, chip, sdid: machine.sdid(chip) })
     }
 }

@@ -6,10 +6,10 @@ mod start;
 
 use std::fs::File;
 use std::io;
-use std::os::unix::net::UnixStream;
+use std::os::unix::net::{SocketAddr, UnixStream};
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use anyhow::Context;
 use npud_acl::Acl;
@@ -30,7 +30,7 @@ use crate::records::StoredBlock;
 /// A new keeper must load CANN before it answers.
 const START_TIME: Duration = Duration::from_secs(30);
 /// A keeper may be exiting, or may not have seen the end of the last daemon yet.
-const RETRY_TIME: Duration = Duration::from_secs(2);
+const RETRY_PAUSES_MILLIS: [u64; 4] = [10, 40, 160, 640];
 
 #[derive(Clone)]
 pub struct KeeperSettings {
@@ -74,6 +74,9 @@ impl KeeperLink {
     ) -> anyhow::Result<Arc<Self>> {
         let files = Files { folder: settings.folder.clone(), device };
         let unusable = || format!("--keeper-dir {} cannot be used", files.folder.display());
+        SocketAddr::from_pathname(files.socket())
+            .context("its path is too long for a socket")
+            .with_context(unusable)?;
         let _daemon_lock = files.lock_as_daemon().with_context(unusable)?;
         let (settings, acl, runtime) = (settings.clone(), acl.clone(), Handle::current());
         Ok(Arc::new(Self { files, settings, acl, runtime, state: Mutex::default(), _daemon_lock }))
@@ -85,9 +88,13 @@ impl KeeperLink {
         let link = self.clone();
         // A keeper may be stuck in the driver, so this waits on a thread of its own.
         threads::spawn(self.files.device, "resume", move || {
-            let connect = || match link.files.running_keeper()? {
-                Some(_) => UnixStream::connect(link.files.socket()).map(Some),
-                None => Ok(None),
+            let connect = || match link
+                .files
+                .may_have_keeper()
+                .then(|| UnixStream::connect(link.files.socket()))
+            {
+                Some(Err(_)) if link.files.running_keeper()?.is_none() => Ok(None),
+                outcome => outcome.transpose(),
             };
             let (device, outcome) = (link.files.device, link.begin_session(connect, None));
             link.state.lock().is_resuming = false;
@@ -107,7 +114,7 @@ impl KeeperLink {
         if let Some(session) = self.session() {
             return Ok(session);
         }
-        if self.state.lock().is_resuming {
+        if self.is_resuming() {
             return Err(self.silence());
         }
         let connect = || start::connect(&self.files, self.settings.starter.as_ref()).map(Some);
@@ -119,26 +126,27 @@ impl KeeperLink {
         connect: impl Fn() -> io::Result<Option<UnixStream>>,
         timeout: Option<Duration>,
     ) -> Result<Option<Arc<Session>>> {
-        let (device, events, start) = (self.files.device, &self.settings.events, Instant::now());
+        let (device, events) = (self.files.device, &self.settings.events);
         let begin = |socket| {
             let events = events.clone();
             let on_end = move |session| drop(events.send(KeeperEvent::Ended(session)));
             Session::begin(socket, device, &self.acl, timeout, on_end)
         };
-        let mut pause = Duration::from_millis(10);
-        let outcome = loop {
-            match connect().and_then(|socket| socket.map(begin).transpose()) {
-                Err(error) if may_pass(&error) && start.elapsed() + pause < RETRY_TIME => {}
+        let attempt = || connect().and_then(|socket| socket.map(begin).transpose());
+        let outcome =
+            RETRY_PAUSES_MILLIS.into_iter().fold(attempt(), |outcome, pause| match outcome {
                 Err(error) if may_pass(&error) => {
-                    break Err(
-                        self.unavailable(format_args!("{error}{}", start::last_words(&self.files)))
-                    );
+                    std::thread::sleep(Duration::from_millis(pause));
+                    attempt()
                 }
-                outcome => break outcome.map_err(|error| self.unavailable(error)),
+                outcome => outcome,
+            });
+        let outcome = outcome.map_err(|error| {
+            match may_pass(&error) && error.kind() != io::ErrorKind::ResourceBusy {
+                true => self.unavailable(format_args!("{error}{}", start::last_words(&self.files))),
+                false => self.unavailable(error),
             }
-            std::thread::sleep(pause);
-            pause *= 4;
-        };
+        });
         let session = outcome.as_ref().ok().and_then(|it| Some(it.as_ref()?.0.clone()));
         let mut state = self.state.lock();
         (state.session, state.error) = (session.clone(), outcome.as_ref().err().cloned());
@@ -154,7 +162,19 @@ impl KeeperLink {
     }
 
     fn silence(&self) -> Error {
-        self.unavailable("it has not answered yet; it may be stopped, or stuck in the driver")
+        let (pid, Files { folder, device }) =
+            (self.files.running_keeper().ok().flatten().unwrap_or(0), &self.files);
+        self.unavailable(format_args!(
+            "process {pid} has not answered, and may be stopped or stuck in the driver; `npud keeper --stop \
+             --device {device} --keeper-dir {}` ends it, with its sets",
+            folder.display()
+        ))
+    }
+
+    /// Returns an error while the daemon is waiting for an answer from the keeper.
+    pub fn check_not_awaited(&self) -> Result<()> {
+        let is_awaited = self.session().is_some_and(|it| it.is_awaited()) || self.is_resuming();
+        if is_awaited { Err(self.silence()) } else { Ok(()) }
     }
 
     pub fn holds_memory(&self) -> bool {
@@ -164,7 +184,7 @@ impl KeeperLink {
     /// Disconnects from a keeper that has held nothing for `idle_time`, so that it closes the chip
     /// and exits. Returns whether the chip now has no keeper. Call this only on the side thread.
     pub fn release_if_idle(&self, idle_time: Duration) -> bool {
-        let Some(session) = self.session() else { return !self.state.lock().is_resuming };
+        let Some(session) = self.session() else { return !self.is_resuming() };
         session.retry_frees();
         if !session.has_been_empty_for(idle_time) {
             return false;
@@ -176,9 +196,13 @@ impl KeeperLink {
         true
     }
 
-    pub fn describe(&self) -> pb::Keeper {
-        let (session, state) = (self.session(), self.state.lock());
-        let error = state.is_resuming.then(|| self.silence()).or(state.error.clone());
+    pub fn is_resuming(&self) -> bool {
+        self.state.lock().is_resuming
+    }
+
+    pub fn describe(&self, silence: Option<Error>) -> pb::Keeper {
+        let (session, error) =
+            (self.session(), silence.or_else(|| self.state.lock().error.clone()));
         pb::Keeper {
             bare_tgid: session.as_ref().map(|it| it.welcome.bare_tgid),
             version: session.as_ref().map(|it| it.welcome.release.clone()).unwrap_or_default(),

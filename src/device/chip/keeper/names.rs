@@ -1,4 +1,4 @@
-//! The IPC names that keepers have made.
+//! The IPC names that keepers have made, each by its `Chip::identity_of`.
 //!
 //! The daemon is on the whitelist of such a name, and names can be guessed. Without this record, a
 //! tenant could make the daemon open another user's set, as a publication or an import.

@@ -1,5 +1,6 @@
 //! One connection to a keeper: its requests, and the changes of records that wait for the next one.
 
+use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
 use std::os::unix::net::UnixStream;
@@ -12,8 +13,9 @@ use npud_keeper::protocol::*;
 use npud_keeper::{check_own_user, receive, send};
 use parking_lot::Mutex;
 use rustix::event::{PollFd, PollFlags, poll};
+use tokio::sync::watch;
 
-use crate::device::chip::threads;
+use crate::device::chip::threads::{self, SideThread};
 use crate::error::{Because, Error, Reason, Result};
 use crate::records::{self, StoredBlock};
 
@@ -23,10 +25,9 @@ pub struct Session {
     acl: Arc<Acl>,
     /// This is held from a request to its reply.
     conversation: Mutex<()>,
-    /// Each request carries these, so records change in the order in which they were noted.
-    unsent: Mutex<Vec<Record>>,
-    /// The number of changes that the keeper has not confirmed.
-    unsaved: AtomicU64,
+    unsent: Mutex<Unsent>,
+    /// The number of noted changes that the keeper has confirmed.
+    saved: watch::Sender<u64>,
     ended: OnceLock<Error>,
     /// The number of blocks that this daemon must still free, and when that number last changed.
     blocks: Mutex<(usize, Instant)>,
@@ -35,6 +36,15 @@ pub struct Session {
     unfreed: Mutex<Vec<u64>>,
     /// The daemon is stopping, and some blocks stay for the next daemon.
     has_left_blocks: AtomicBool,
+}
+
+/// The next request carries all these changes, so none of them overtakes an earlier one.
+#[derive(Default)]
+struct Unsent {
+    /// Only the last change of each record counts, so these cannot pile up behind a silent keeper.
+    changes: HashMap<(u64, String), Record>,
+    noted: u64,
+    is_save_queued: bool,
 }
 
 impl Session {
@@ -63,7 +73,7 @@ impl Session {
             acl: acl.clone(),
             conversation: Mutex::default(),
             unsent: Mutex::default(),
-            unsaved: 0.into(),
+            saved: watch::Sender::new(0),
             ended: OnceLock::new(),
             blocks: Mutex::new((blocks.len(), Instant::now())),
             held_bytes: 0.into(),
@@ -84,9 +94,10 @@ impl Session {
         let Welcome { device, bare_tgid, .. } = self.welcome;
         let message = format!("the keeper of device {device}, process {bare_tgid}, has ended");
         let _ = self.socket.shutdown(Shutdown::Both);
-        self.ended
-            .get_or_init(|| Reason::KeeperGone.because(message).with("device", device))
-            .clone()
+        let cause =
+            self.ended.get_or_init(|| Reason::KeeperGone.because(message).with("device", device));
+        self.saved.send_modify(|_| ());
+        cause.clone()
     }
 
     pub fn check_alive(&self) -> Result<()> {
@@ -95,24 +106,51 @@ impl Session {
 
     /// The next request carries the change. This does not block.
     pub fn note(&self, change: Record) {
-        self.unsaved.fetch_add(1, Ordering::AcqRel);
-        self.unsent.lock().push(change);
+        let mut unsent = self.unsent.lock();
+        unsent.noted += 1;
+        unsent.changes.insert((change.block, change.key.clone()), change);
     }
 
-    pub fn has_unsaved_changes(&self) -> bool {
-        self.unsaved.load(Ordering::Acquire) > 0
+    /// Sends the changes so far, even if the future is dropped. Callers share one request.
+    pub fn save(self: &Arc<Self>, side: &SideThread) -> impl Future<Output = Result<()>> + use<> {
+        let (mut unsent, mut saved) = (self.unsent.lock(), self.saved.subscribe());
+        let (noted, session) = (unsent.noted, self.clone());
+        if !unsent.changes.is_empty() && !std::mem::replace(&mut unsent.is_save_queued, true) {
+            let session = self.clone();
+            side.post(&side.daemon, move || session.save_now());
+        }
+        async move {
+            let is_over = |&saved: &u64| saved >= noted || session.check_alive().is_err();
+            let is_saved = saved.wait_for(is_over).await.is_ok_and(|saved| *saved >= noted);
+            if is_saved { Ok(()) } else { session.check_alive() }
+        }
+    }
+
+    fn save_now(&self) {
+        let mut unsent = self.unsent.lock();
+        unsent.is_save_queued = false;
+        if !unsent.changes.is_empty() {
+            drop(unsent);
+            // The only possible failure is the keeper's end, which wakes those who wait.
+            let _ = self.request(Action::Write(()));
+        }
+    }
+
+    pub fn is_awaited(&self) -> bool {
+        self.conversation.is_locked()
     }
 
     /// This blocks, as do all the methods below that reach the keeper. Call them on the side thread.
     pub fn request(&self, action: Action) -> Result<Block> {
         let _turn = self.conversation.lock();
+        let mut unsent = self.unsent.lock();
+        let (changes, noted) = (std::mem::take(&mut unsent.changes), unsent.noted);
+        drop(unsent);
         self.check_alive()?;
-        let changes = std::mem::take(&mut *self.unsent.lock());
-        let count = changes.len() as u64;
-        let reply = send(&self.socket, &Request { changes, action: Some(action) }, None)
-            .and_then(|()| receive(&self.socket));
+        let request = Request { changes: changes.into_values().collect(), action: Some(action) };
+        let reply = send(&self.socket, &request, None).and_then(|()| receive(&self.socket));
         let (Reply { failure, block, .. }, _) = reply.map_err(|_| self.end())?;
-        self.unsaved.fetch_sub(count, Ordering::AcqRel);
+        self.saved.send_if_modified(|saved| std::mem::replace(saved, noted) != noted);
         failure.map_or(Ok(block.unwrap_or_default()), |failure| Err(self.explain(failure)))
     }
 
@@ -121,10 +159,6 @@ impl Session {
             Some((function, _)) => npud_acl::Error::Call { function, code, message }.into(),
             None => Reason::CannError.because(message),
         }
-    }
-
-    pub fn save(&self) -> Result<()> {
-        if self.has_unsaved_changes() { self.request(Action::Write(())).map(drop) } else { Ok(()) }
     }
 
     pub fn allocate(&self, size: u64, label: &records::Label) -> Result<Block> {
@@ -182,7 +216,7 @@ impl Session {
 
     /// Returns after the keeper has closed its end. The result says whether the keeper now exits.
     pub fn disconnect(&self) -> bool {
-        let _ = self.save();
+        self.save_now();
         let _ = self.socket.shutdown(Shutdown::Write);
         let _ = receive::<Reply>(&self.socket);
         !self.has_left_blocks.load(Ordering::Relaxed)

@@ -27,7 +27,7 @@ pub fn connect(files: &Files, starter: Option<&Starter>) -> io::Result<UnixStrea
         return Err(io::Error::other(format!("it runs, but its socket does not work: {error}")));
     }
     // The connection exists before the keeper does, so the keeper exits even if the daemon dies now.
-    let (listener, log) = (files.bind()?, files.create_log()?);
+    let (listener, log) = (files.bind()?, files.open_log()?);
     let socket = UnixStream::connect(files.socket())?;
     let mut keeper = starter(files.device)
         .stdin(OwnedFd::from(listener))
@@ -39,9 +39,11 @@ pub fn connect(files: &Files, starter: Option<&Starter>) -> io::Result<UnixStrea
     Ok(socket)
 }
 
-/// Returns why a keeper that this daemon started has failed, as the end of a message.
+/// Returns why a keeper has failed, or where to look, as the end of a message.
 pub fn last_words(files: &Files) -> String {
     let log = std::fs::read_to_string(files.log()).unwrap_or_default();
-    let cause = log.lines().last().and_then(|line| line.strip_prefix("npud: "));
-    cause.map(|cause| format!("; its log says: {cause}")).unwrap_or_default()
+    match log.lines().last().and_then(|line| line.strip_prefix("npud: ")) {
+        Some(cause) => format!("; its log says: {cause}"),
+        None => format!("; its log may say why (`journalctl -u npud-keeper@{}`)", files.device),
+    }
 }

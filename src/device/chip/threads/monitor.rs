@@ -54,7 +54,14 @@ impl Chip {
                 ("abort thread", abort_silent.unwrap_or_default()),
             ];
             let stuck = threads.into_iter().find(|(_, silent)| *silent >= timeout);
-            self.health.note_stuck(stuck.map(|(thread, _)| thread), timeout);
+            let cause = stuck.map(|(thread, _)| {
+                let (keeper, time) = (self.keeper.as_ref(), humantime::format_duration(timeout));
+                match keeper.filter(|_| side_silent >= timeout).map(|it| it.check_not_awaited()) {
+                    Some(Err(silence)) => silence.to_string(),
+                    _ => format!("its {thread} has been in the driver for over {time}"),
+                }
+            });
+            self.health.note_stuck(cause.as_deref());
         }
     }
 

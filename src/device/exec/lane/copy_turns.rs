@@ -7,11 +7,12 @@ use futures_util::TryFutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Lane, LaneKind, POOLED_TURN_BYTES};
-use crate::device::command::{Command, Put};
+use crate::device::command::{Command, HostCopy, Put};
 use crate::device::exec::host_step::{HostStep, Resumed};
+use crate::device::exec::job::Run;
 use crate::error::Error;
 
-const LARGE_COPY_BYTES: usize = 128 << 10;
+const LARGE_COPY_BYTES: u64 = 128 << 10;
 
 pub struct CopyTurn {
     permit: OwnedSemaphorePermit,
@@ -19,19 +20,22 @@ pub struct CopyTurn {
     start: usize,
 }
 
-fn is_large_copy(command: &Command) -> bool {
-    match command {
-        Command::Write { data, .. } => data.len() > LARGE_COPY_BYTES,
-        Command::Read { size, .. } => *size > LARGE_COPY_BYTES,
-        Command::HostCopy(copy) => copy.range.len() > LARGE_COPY_BYTES,
-        // Only the first parts are looked at, because this runs before each part.
-        Command::Put(Put { writes, transfers, .. }) => {
-            writes.iter().take(4).any(|(_, data)| data.len() > LARGE_COPY_BYTES)
-                || transfers.iter().take(4).any(|it| it.size > LARGE_COPY_BYTES as u64)
-                || writes.len() + transfers.len() > 4
+/// Whether the next step of the run is a piece of a large copy.
+fn is_large_copy(Run { command, cursor }: &Run) -> bool {
+    let size = match &**command {
+        Command::Write { data, .. } => data.len() as u64,
+        Command::Read { size, .. } => *size as u64,
+        Command::HostCopy(HostCopy { range, .. }) if cursor.bytes < range.len() as u64 => {
+            range.len() as u64
         }
-        _ => false,
-    }
+        Command::Put(Put { writes, transfers, .. }) => match cursor.parts.checked_sub(writes.len())
+        {
+            None => writes[cursor.parts].1.len() as u64,
+            Some(done) => transfers.get(done).map_or(0, |transfer| transfer.size),
+        },
+        _ => 0,
+    };
+    size > LARGE_COPY_BYTES
 }
 
 impl Lane {
@@ -44,7 +48,7 @@ impl Lane {
         if matches!(*head.run.command, Command::Launch(_)) {
             self.copy_turn = None;
         }
-        if !is_large_copy(&head.run.command)
+        if !is_large_copy(&head.run)
             || self.queue.as_ref().is_some_and(|queue| queue.has_launches())
         {
             return true;
@@ -74,7 +78,7 @@ impl Lane {
         if self.copy_turn.is_none() || !self.is_idle() {
             return;
         }
-        let is_copy_next = self.waiting.front().is_some_and(|it| is_large_copy(&it.run.command));
+        let is_copy_next = self.waiting.front().is_some_and(|it| is_large_copy(&it.run));
         if !is_copy_next || self.host_step.is_some() || !self.stopping.is_empty() {
             self.copy_turn = None;
         }

@@ -85,7 +85,9 @@ impl Block {
 
     fn forget_name(&self) {
         let name = self.name.lock().take();
-        name.into_iter().for_each(|it| self.chip.shared.keeper_names.note_destroyed(it.name));
+        name.into_iter().for_each(|it| {
+            self.chip.shared.keeper_names.note_destroyed(self.chip.identity_of(&it.name))
+        });
     }
 
     fn name_of(&self, generation: u64) -> Result<Name> {
@@ -120,7 +122,7 @@ impl Name {
     /// Fails if the block has no name.
     fn of(block: &protocol::Block, chip: &Chip) -> Result<Self> {
         let name = IpcName::new(&block.name)?;
-        chip.shared.keeper_names.add(&name);
+        chip.shared.keeper_names.add(&chip.identity_of(&name));
         Ok(Self { name, generation: block.name_generation, admits_daemon: false })
     }
 }

@@ -280,7 +280,7 @@ impl Kept {
         let closed = state.last.as_ref().map(|(_, closed)| closed.clone());
         let destruction = self.runtime.spawn(async move {
             // If the keeper has ended, the name has ended too.
-            let _ = kept.save(&kept.owner).await;
+            let _ = kept.save().await;
             if let Some(closed) = closed.filter(|_| kept.session.check_alive().is_ok()) {
                 let _ = tokio::time::timeout(DRAINING_TIME, closed.cancelled()).await;
             }

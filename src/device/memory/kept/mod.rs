@@ -86,9 +86,7 @@ impl Kept {
     }
 
     /// Sends the changes so far to the keeper, even if the future is dropped.
-    pub fn save(&self, owner: &WorkOwner) -> impl Future<Output = Result<()>> + Send + use<> {
-        let session = Some(self.session.clone()).filter(|it| it.has_unsaved_changes());
-        let saving = session.map(|it| self.chip.side.run_always(owner, move || it.save()));
-        async move { if let Some(saving) = saving { saving.await } else { Ok(()) } }
+    pub fn save(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.chip.health.unless_stuck(self.session.save(&self.chip.side))
     }
 }
