@@ -54,8 +54,8 @@ pub use npud_proto::Reason;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
     Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights,
-    DeviceState, Finding, Grant, Holder, HolderKind, LaunchAttributes, LocalProcess, MarkKind,
-    MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary, SharedUser,
+    DeviceState, Finding, Grant, Holder, HolderKind, Keeper, LaunchAttributes, LocalProcess,
+    MarkKind, MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary, SharedUser,
     StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
     SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
     WhoAmIResponse as Identity,

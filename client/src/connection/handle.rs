@@ -77,6 +77,9 @@ impl Drop for Handle {
 
 /// The daemon never reuses a handle, so releasing a handle twice is harmless.
 async fn release(client: Client, kind: Kind, id: u64) -> Result<()> {
+    if matches!(kind, Kind::Attachment) && client.0.kept.contains(id) {
+        return client.0.kept.detach(&client, id).await;
+    }
     let _permit = client.0.room.take(Class::Release).await;
     let mut outcome = release_once(&client, kind, id).await;
     while outcome.as_ref().is_err_and(|error| client.may_survive(error)) {

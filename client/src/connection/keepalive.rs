@@ -84,6 +84,7 @@ pub(crate) async fn keep_alive(
     };
     if let Some(connection) = connection.upgrade() {
         connection.remote.iter().for_each(|remote| remote.set_grace(Duration::ZERO));
+        connection.kept.note_end_of_lease();
         connection.notices.post(Notice::Disconnected { cause });
     }
 }

@@ -3,11 +3,12 @@
 mod bulk;
 pub(crate) mod calls;
 pub(crate) mod handle;
-mod keepalive;
+pub(crate) mod keepalive;
 pub(crate) mod notice;
 pub(crate) mod releases;
 mod remote;
 pub(crate) mod room;
+pub(crate) mod target;
 pub(crate) mod tls;
 pub(crate) mod transfer_room;
 
@@ -34,7 +35,9 @@ use crate::connection::notice::Notices;
 use crate::connection::releases::Releases;
 use crate::connection::remote::Remote;
 use crate::connection::room::{Class, Room};
+use crate::connection::target::Target;
 use crate::error::root_cause;
+use crate::share::kept::KeptAttachments;
 use crate::{Error, Identity, Reason, Result, Tls};
 
 /// With socket activation, or if the daemon is stopped, the socket connects but nothing answers.
@@ -70,10 +73,10 @@ pub struct Client(pub(crate) Arc<Connection>);
 pub(crate) struct Connection {
     pub transport: Transport,
     identity: Identity,
-    /// Absent for a remote daemon.
-    pub socket_path: Option<PathBuf>,
+    pub target: Target,
     pub runtime: Runtime,
     pub notices: Notices,
+    pub kept: Arc<KeptAttachments>,
     pub room: Room,
     /// The releases of what the caller has dropped or cancelled. Every later call waits for them.
     pub dropped: Arc<Releases>,
@@ -135,12 +138,7 @@ impl Client {
 
     pub async fn connect_unix(path: impl AsRef<Path>) -> Result<Self> {
         let path = std::path::absolute(&path).unwrap_or_else(|_| path.as_ref().to_owned());
-        let target = format!("unix://{}", path.display());
-        let failed = |error| unreachable(&target, &error);
-        let endpoint =
-            tuned(Endpoint::from_shared(target.clone()).map_err(failed)?, http2::STREAM_WINDOW);
-        let channel = async { endpoint.connect().await.map_err(failed) };
-        Self::begin_in_time(&target, channel, Some(path), None).await
+        Self::connect_to(Target::Socket(path), CONNECT_TIMEOUT).await
     }
 
     /// Connects to a daemon's `--listen` address, given as `HOST:PORT`.
@@ -158,33 +156,24 @@ impl Client {
     }
 
     async fn connect_remote(address: String, tls: Option<&Tls>) -> Result<Self> {
-        let remote = Remote::new(address.clone(), tls)?;
-        let channel = remote.channel(http2::STREAM_WINDOW);
-        Self::begin_in_time(&address, channel, None, Some(remote.clone())).await
+        Self::connect_to(Target::Remote(Remote::new(address, tls)?), CONNECT_TIMEOUT).await
     }
 
-    async fn begin_in_time(
-        target: &str,
-        channel: impl Future<Output = Result<Channel>>,
-        socket_path: Option<PathBuf>,
-        remote: Option<Arc<Remote>>,
-    ) -> Result<Self> {
-        let connect = async { Self::begin(channel.await?, socket_path, remote).await };
+    async fn connect_to(target: Target, limit: Duration) -> Result<Self> {
         // The timer goes first, because an unanswered ping ends a connection at about the same time.
         tokio::select! {
             biased;
-            () = tokio::time::sleep(CONNECT_TIMEOUT) => {
-                Err(unreachable(target, &no_answer(CONNECT_TIMEOUT)))
-            }
-            outcome = connect => outcome,
+            () = tokio::time::sleep(limit) => Err(unreachable(&target.to_string(), &no_answer(limit))),
+            outcome = Self::begin(target.clone()) => outcome,
         }
     }
 
-    async fn begin(
-        channel: Channel,
-        socket_path: Option<PathBuf>,
-        remote: Option<Arc<Remote>>,
-    ) -> Result<Self> {
+    async fn begin(target: Target) -> Result<Self> {
+        let channel = target.channel().await?;
+        let remote = match &target {
+            Target::Remote(remote) => Some(remote.clone()),
+            Target::Socket(_) => None,
+        };
         let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
         let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
         let (lease, grace) = read_lease(&mut events).await?;
@@ -202,13 +191,15 @@ impl Client {
                 keep_alive(connection, events).await;
             }
         });
+        let notices = Notices::default();
         let client = Self(Arc::new(Connection {
             bulk: remote.as_ref().map(|remote| BulkConnection::beside(remote, lease.clone())),
             transport: InterceptedService::new(channel, lease),
             identity,
-            socket_path,
+            kept: KeptAttachments::new(target.without_lease(), notices.clone()),
+            target,
             runtime: Runtime::current(),
-            notices: Notices::default(),
+            notices,
             room: Room::new(),
             dropped: Releases::new(),
             leftovers: Releases::new(),

@@ -12,10 +12,12 @@ use crate::{Client, Error};
 #[non_exhaustive]
 pub enum Notice {
     /// A mapping of this process is no longer valid: stop using it, and drop it. The cause's reason
-    /// is `OWNER_GONE`, `REVOKED`, `EVICTED`, `DEVICE_UNAVAILABLE`, `DEVICE_RESET` or `STOPPING`.
+    /// is `OWNER_GONE`, `REVOKED`, `EVICTED`, `DEVICE_UNAVAILABLE`, `DEVICE_RESET`, `KEEPER_GONE`
+    /// or `STOPPING`.
     AttachmentLost { buffer: u64, attachment: u64, cause: Error },
     /// The lease has ended, and no notice follows. If the daemon has exited, its buffers and
-    /// resident sets are lost too.
+    /// resident sets are lost too, except for memory that a keeper holds. For such memory,
+    /// [`Attachment::lost`](crate::Attachment::lost) continues to wait.
     Disconnected { cause: Error },
 }
 
@@ -26,7 +28,7 @@ impl From<pb::Notice> for Notice {
 }
 
 /// The notices that still apply. They are kept so that a late reader misses none.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(crate) struct Notices(watch::Sender<Log>);
 
 #[derive(Default)]
@@ -35,7 +37,32 @@ struct Log {
     current: BTreeMap<u64, Notice>,
 }
 
+impl Log {
+    fn loss_of(&self, id: u64) -> Option<&Error> {
+        self.current.values().find_map(|notice| match notice {
+            Notice::AttachmentLost { attachment, cause, .. } if *attachment == id => Some(cause),
+            _ => None,
+        })
+    }
+}
+
 impl Notices {
+    pub fn has_loss(&self, attachment: u64) -> bool {
+        self.0.borrow().loss_of(attachment).is_some()
+    }
+
+    /// Waits for a notice about the attachment, even after the lease has ended.
+    pub async fn loss_of(&self, attachment: u64) -> Error {
+        let mut changes = self.0.subscribe();
+        loop {
+            if let Some(cause) = changes.borrow_and_update().loss_of(attachment) {
+                return cause.clone();
+            }
+            // This cannot fail while `self` has the sender.
+            let _ = changes.changed().await;
+        }
+    }
+
     pub fn post(&self, notice: Notice) {
         self.0.send_modify(|log| {
             log.posted += 1;

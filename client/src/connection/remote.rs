@@ -28,7 +28,7 @@ trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
 
 pub(crate) struct Remote {
-    address: String,
+    pub address: String,
     tls: Option<(TlsConnector, ServerName<'static>)>,
     /// How long the daemon keeps the lease after a failure. Zero while there is no lease to keep.
     grace: Mutex<Duration>,

@@ -3,12 +3,16 @@
 use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
+use futures_util::FutureExt;
 use futures_util::future::{select_all, try_join_all};
-use npud_acl::{DeviceMemory, IpcName};
+use npud_acl::{DeviceMemory, IpcName, code};
 
 use super::LocalMemory;
 use super::runtime::{self, AwaitedDrop, OnCannThread};
 use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
+
+/// CANN refuses synchronous copies with this code while any thread captures a graph in global mode.
+const CAPTURE_MODE_NOT_SUPPORTED: i32 = 107_030;
 
 /// A buffer in this process's address space. The memory stays until this is dropped or the
 /// process ends, even if its owner frees it. It may be dropped on any thread.
@@ -38,6 +42,9 @@ impl Buffer {
                 }
             };
             runtime.mappings.insert(name, Arc::downgrade(&memory));
+            let mapped = Arc::downgrade(&memory);
+            let probe = Arc::new(move || read_one_byte(mapped.clone()).boxed());
+            attachment.handle.client.0.kept.set_probe(attachment.handle.id, probe);
             Ok(Mapping {
                 memory: LocalMemory::new(&attachment.handle.client, memory, device),
                 _drop: AwaitedDrop::by(&attachment.handle.client),
@@ -48,10 +55,26 @@ impl Buffer {
     }
 }
 
+/// Returns the error of a read that suggests that the memory is no longer mapped.
+async fn read_one_byte(memory: Weak<DeviceMemory>) -> Option<Error> {
+    // Only CANN's thread upgrades the reference, so the read never delays the mapping's close.
+    let read =
+        runtime::run(move |_| Ok(memory.upgrade().and_then(|it| it.read(0, &mut [0]).err())));
+    let error = read.await.ok()??;
+    let is_temporary =
+        matches!(error.code(), Some(CAPTURE_MODE_NOT_SUPPORTED | code::RT_MEMORY_ALLOCATION));
+    (!is_temporary).then(|| error.into())
+}
+
 impl Mapping {
     /// This process's id, as the driver knows it.
     pub fn bare_tgid(&self) -> u32 {
         self.attachment.bare_tgid()
+    }
+
+    /// See [`Attachment::keeper_bare_tgid`].
+    pub fn keeper_bare_tgid(&self) -> Option<u32> {
+        self.attachment.keeper_bare_tgid()
     }
 
     /// See [`Attachment::lost`].
@@ -59,7 +82,7 @@ impl Mapping {
         self.attachment.lost().await
     }
 
-    /// Like dropping the mapping, but waits for the daemon.
+    /// Like dropping the mapping, but waits for the daemon. See [`Attachment::detach`].
     pub async fn detach(self) -> Result<()> {
         let Self { memory, attachment, _drop } = self;
         drop(memory);

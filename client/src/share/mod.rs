@@ -1,5 +1,6 @@
 //! The parts of sharing that need no CANN in this process.
 
+pub(crate) mod kept;
 pub(crate) mod layout;
 pub(crate) mod set;
 
@@ -96,14 +97,12 @@ impl Buffer {
                 (Some(bare_tgid), Some(sdid), Some(time_limit))
             }
         };
-        let request = pb::AttachRequest {
-            buffer: self.handle(),
-            bare_tgid,
-            sdid,
-            time_limit: encode_duration(time_limit),
-        };
+        let buffer = self.handle();
+        let request =
+            pb::AttachRequest { buffer, bare_tgid, sdid, time_limit: encode_duration(time_limit) };
         let attach = async move |client: Client| {
             let details = client.share_service().attach(request).await?.into_inner();
+            client.0.kept.add(&client, buffer, &details);
             let handle = Handle::new(client, Kind::Attachment, details.attachment);
             Ok(Attachment { handle, details })
         };
@@ -127,7 +126,13 @@ impl Attachment {
         self.details.size_bytes
     }
 
-    /// Restarts the time limit of an [`Importer::SuperPod`].
+    /// The keeper that holds the memory, if one does. The attachment then outlives the daemon.
+    pub fn keeper_bare_tgid(&self) -> Option<u32> {
+        self.details.keeper_bare_tgid
+    }
+
+    /// Restarts the time limit of an [`Importer::SuperPod`]. If a keeper holds the memory, this
+    /// also works after the daemon has restarted.
     pub async fn renew(&self, time_limit: Duration) -> Result<()> {
         let request = pb::RenewAttachmentRequest {
             attachment: self.handle.id,
@@ -143,9 +148,14 @@ impl Attachment {
         Ok(())
     }
 
-    /// Waits until the daemon reports that the memory is no longer valid, or until the lease ends.
-    /// Returns the cause.
+    /// Waits until the memory is no longer valid, and returns the cause.
+    ///
+    /// If no [keeper](Self::keeper_bare_tgid) holds the memory, the end of the lease also ends the
+    /// wait. With a keeper, the wait continues through any number of restarts of the daemon.
     pub async fn lost(&self) -> Error {
+        if self.keeper_bare_tgid().is_some() {
+            return self.handle.client.0.notices.loss_of(self.handle.id).await;
+        }
         let mut notices = self.handle.client.notices();
         loop {
             match notices.next().await {
@@ -159,7 +169,8 @@ impl Attachment {
         }
     }
 
-    /// Like dropping the attachment, but waits for the daemon.
+    /// Like dropping the attachment, but waits for the daemon. If a keeper holds the memory and no
+    /// daemon answers, this succeeds, and the client tells the next daemon in the background.
     pub async fn detach(self) -> Result<()> {
         self.handle.release().await
     }

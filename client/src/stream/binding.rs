@@ -11,6 +11,7 @@ use tokio::sync::oneshot;
 
 use crate::connection::handle::Handle;
 use crate::connection::releases::{Release, Releases};
+use crate::connection::target::Target;
 use crate::stream::link::Link;
 use crate::stream::submission::Submission;
 use crate::{Client, Error, Result};
@@ -112,6 +113,7 @@ impl Client {
     ) -> Option<(UnixStream, Response, Option<OwnedFd>)> {
         let (version, lease) = (handshake::VERSION, self.identity().lease);
         let request = Request { version, lease, resource: Some(resource) };
-        handshake::send_request(self.0.socket_path.as_ref()?, &request).await.ok()
+        let Target::Socket(path) = &self.0.target else { return None };
+        handshake::send_request(path, &request).await.ok()
     }
 }
