@@ -58,6 +58,14 @@ def test_a_remote_trainer_puts_a_set_that_a_local_engine_attaches(site):
     assert asyncio.run(npud.connect_async(address, tls=tls)).identity.user == "cert:trainer"
 
 
+def test_a_remote_client_reconnects_with_its_certificate(site):
+    daemon, address, tls = site
+    with npud.connect(address, tls=tls) as client:
+        daemon.restart()
+        with client.reconnect() as again:
+            assert again.identity.user == "cert:trainer" and again.sets() == []
+
+
 def test_closing_ends_a_remote_lease_before_the_process_exits(site, monkeypatch):
     daemon, address, tls = site
     for name, path in zip(["CA", "CERT", "KEY"], tls, strict=False):

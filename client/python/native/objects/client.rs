@@ -24,10 +24,14 @@ use crate::runtime::session::{Session, Slot};
 pub struct Client(Slot<npud_client::Client>);
 
 impl Client {
+    fn new(client: npud_client::Client) -> Self {
+        Self(Session::default().slot("client", client))
+    }
+
     fn connect(
         client: impl Future<Output = npud_client::Result<npud_client::Client>> + Send + 'static,
     ) -> Call {
-        Call::new(async { Ok(Self(Session::default().slot("client", client.await?))) })
+        Call::new(async { Ok(Self::new(client.await?)) })
     }
 }
 
@@ -62,8 +66,12 @@ pub fn connect_tls(
 
 fn describe_device(info: DeviceInfo) -> Output {
     let state = info.state().as_str_name().trim_start_matches("DEVICE_STATE_").to_lowercase();
+    let keeper = info.keeper.map(|keeper| {
+        let error = keeper.error.map(|error| Failure::Client(error.into()));
+        record!(keeper: bare_tgid, version, held_bytes, error = error)
+    });
     record!(info: id, soc_name, simulated, allocated_bytes, open, state = state, drained, ai_cores,
-        vector_cores, sdid, server_id, super_pod_id, peers)
+        vector_cores, sdid, server_id, super_pod_id, peers, keeper = keeper)
 }
 
 #[pymethods]
@@ -81,6 +89,10 @@ impl Client {
         });
         self.0.session().iter().for_each(Session::close);
         closing
+    }
+
+    fn reconnect(&self, wait: Seconds) -> Result<Call> {
+        self.0.call(async move |client| Ok(Self::new(client.reconnect(wait.0).await?)))
     }
 
     fn identity(&self) -> Result<Output> {

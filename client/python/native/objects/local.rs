@@ -40,11 +40,14 @@ pub struct Memory {
     size: u64,
     #[pyo3(get)]
     device: u32,
+    #[pyo3(get)]
+    keeper_bare_tgid: Option<u32>,
 }
 
 impl Memory {
     pub fn mapped(session: &Session, mapping: Mapping) -> Self {
-        Self::new(session, "mapping", Region::Mapped(mapping))
+        let keeper_bare_tgid = mapping.keeper_bare_tgid();
+        Self { keeper_bare_tgid, ..Self::new(session, "mapping", Region::Mapped(mapping)) }
     }
 
     pub fn own(session: &Session, memory: LocalMemory, owner: Option<Py<PyAny>>) -> Self {
@@ -54,7 +57,13 @@ impl Memory {
     fn new(session: &Session, what: &'static str, region: Region) -> Self {
         let memory = region.as_ref();
         let (address, size, device) = (memory.address(), memory.size(), memory.device());
-        Self { slot: session.slot(what, Arc::new(region)), address, size, device }
+        Self {
+            slot: session.slot(what, Arc::new(region)),
+            address,
+            size,
+            device,
+            keeper_bare_tgid: None,
+        }
     }
 
     pub fn region(&self) -> Result<Arc<Region>> {

@@ -14,7 +14,7 @@ import pkgutil as _pkgutil
 from ._calls import Asyncio, Blocking
 from ._client import Client, Identity
 from ._connect import Tls, connect, connect_async
-from ._device import Device, DeviceInfo, MemoryInfo
+from ._device import Device, DeviceInfo, KeeperInfo, MemoryInfo
 from ._memory._buffer import Address, Attachment, Buffer
 from ._memory._local import LocalMemory, Mapping
 from ._memory._publication import Publication
@@ -78,6 +78,7 @@ __all__ = [
     "Identity",
     "InternalError",
     "InvalidArgumentError",
+    "KeeperInfo",
     "Launch",
     "LaunchAttributes",
     "LocalMemory",

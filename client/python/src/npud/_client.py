@@ -8,7 +8,7 @@ from typing import Any
 
 from . import _native, _sets
 from ._calls import Mode, Session, operation
-from ._device import Device, DeviceInfo
+from ._device import Device, DeviceInfo, device_info
 from ._memory._buffer import Buffer, Place
 from ._memory._local import LocalMemory
 from ._memory._publication import Publication
@@ -56,9 +56,20 @@ class Client(Commands[Mode]):
         return f"<npud.Client: lease {self.identity.lease}>"
 
     @operation
+    async def reconnect(self, *, wait: float = 30) -> Client[Mode]:
+        """Return a new client with a new lease, for the same address and TLS settings.
+
+        Use this after the daemon has restarted. If no daemon answers within `wait`, this raises
+        `UnavailableError`. This client does not change. Its mappings and attached sets stay valid
+        if a keeper holds their memory, so keep it open for as long as you use them.
+        """
+        native = await self._finish(self._native.reconnect(wait))
+        return Client(Session(native, blocking=self._session.blocking))
+
+    @operation
     async def devices(self) -> list[DeviceInfo]:
         """All the chips that the daemon serves."""
-        return [DeviceInfo(**fields) for fields in await self._finish(self._native.devices())]
+        return list(map(device_info, await self._finish(self._native.devices())))
 
     @operation
     async def device(self, index: int) -> Device[Mode]:
@@ -100,9 +111,10 @@ class Client(Commands[Mode]):
     ) -> None:
         """Copy NumPy arrays or PyTorch tensors into a new resident set, all or nothing.
 
-        The set stays until it is evicted or the daemon exits. A number in `device` is a visible
-        device id. If another process is creating a set of this name, this waits up to `wait` to
-        take over if that process dies. `AlreadyExistsError` means that the other process won.
+        The set stays until it is evicted or its keeper exits. With no keeper, it ends with the
+        daemon. A number in `device` is a visible device id. If another process is creating a set
+        of this name, this waits up to `wait` to take over if that process dies.
+        `AlreadyExistsError` means that the other process won.
         """
         plan, metadata = Plan(tensors), dict(metadata or {})
         for key, value in metadata.items():

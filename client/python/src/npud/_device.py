@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from ._calls import Connected, Mode, Session, operation
 from ._memory._buffer import Buffer
@@ -15,7 +15,20 @@ from ._tensors._arrays import HostData, as_bytes
 from ._work._kernels import Module
 from ._work._stream import Event, Stream
 from ._work._team import Membership, Team
-from .errors import InvalidArgumentError
+from .errors import Error, InvalidArgumentError
+
+
+@dataclasses.dataclass(frozen=True)
+class KeeperInfo:
+    """The process that holds a chip's shareable memory, so that sets outlive the daemon."""
+
+    bare_tgid: int | None
+    """Its process id on the host. None while the chip has no keeper. One starts when needed."""
+    version: str
+    held_bytes: int
+    """The part of the chip's `allocated_bytes` that the keeper holds."""
+    error: Error | None
+    """Why the daemon could not use the keeper when it last tried."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -40,6 +53,12 @@ class DeviceInfo:
     super_pod_id: int | None
     peers: list[int]
     """The chips whose memory this chip can access directly."""
+    keeper: KeeperInfo | None = None
+    """None if the daemon runs without `--keeper-dir`."""
+
+
+def device_info(fields: dict[str, Any]) -> DeviceInfo:
+    return DeviceInfo(**{**fields, "keeper": fields["keeper"] and KeeperInfo(**fields["keeper"])})
 
 
 class MemoryInfo(NamedTuple):
@@ -64,7 +83,7 @@ class Device(Connected[Mode]):
     @operation
     async def info(self) -> DeviceInfo:
         """Describe the chip, without opening it."""
-        return DeviceInfo(**await self._finish(self._client.device_info(self.id)))
+        return device_info(await self._finish(self._client.device_info(self.id)))
 
     @operation
     async def memory(self, kind: str = "hbm") -> MemoryInfo:

@@ -132,12 +132,15 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
 
     info: SetInfo
     metadata: dict[str, str]
+    outlives_daemon: bool
+    """Whether keepers hold the memory, so that the tensors stay valid when the daemon restarts."""
 
     def __init__(
         self, found: ResidentSet[Mode], tensors: dict[str, Tensor], mappings: list[_native.Memory]
     ) -> None:
         self._session, self.info, self.metadata = found._session, found.info, found.metadata
         self._tensors, self._mappings = tensors, mappings
+        self.outlives_daemon = all(it.keeper_bare_tgid is not None for it in mappings)
 
     def __repr__(self) -> str:
         return f"<npud.AttachedSet {self.info.name.name!r}: {self.info.tensor_count} tensors>"
@@ -169,7 +172,8 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until the set's memory is no longer valid, and return the cause.
 
-        The set was evicted or revoked, its chip was lost or reset, or the daemon exited. After
-        `timeout` seconds this returns None. Closing the set ends the wait with `ClosedError`.
+        The set was evicted or revoked, its chip was lost or reset, or its keeper ended. With no
+        keeper, the daemon's exit is a cause too. After `timeout` seconds this returns None.
+        Closing the set ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))

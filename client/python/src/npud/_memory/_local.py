@@ -62,12 +62,17 @@ class LocalMemory(Resource[Mode]):
 class Mapping(LocalMemory[Mode]):
     """A buffer in this process's address space. The memory stays even if its owner frees it."""
 
+    @property
+    def outlives_daemon(self) -> bool:
+        """Whether a keeper holds the memory, so that it stays valid when the daemon restarts."""
+        return self._native.keeper_bare_tgid is not None
+
     @operation
     async def lost(self, timeout: float | None = None) -> Error | None:
         """Wait until the memory is no longer valid, and return the cause.
 
         The causes are: the owner exited or revoked access, the set was evicted, the chip was lost
-        or reset, or the daemon exited. After `timeout` seconds this returns None. Closing the
-        mapping ends the wait with `ClosedError`.
+        or reset, or the keeper ended. With no keeper, the daemon's exit is a cause too. After
+        `timeout` seconds this returns None. Closing the mapping ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost([self._native], timeout))

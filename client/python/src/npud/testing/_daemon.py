@@ -18,7 +18,11 @@ from typing_extensions import Self
 
 import npud
 
+from . import _keepers
+
 _TIMEOUT_SECONDS = 30
+# Under systemd or Kubernetes the daemon starts no keepers, but the tests may run there.
+_HIDDEN_VARIABLES = ("NPUD_", "ASCEND_", "KUBERNETES_", "INVOCATION_ID", "NOTIFY_SOCKET")
 
 
 class DaemonError(Exception):
@@ -55,11 +59,15 @@ class SimulatedDaemon:
     `args` are further flags of `npud serve`, and `env` further variables, such as
     `NPUD_SIM_FAULTS`. One process can map memory from only one combination of `devices`, `soc`
     and `memory`: map any other in a subprocess.
+
+    With `keepers`, resident sets and attachments survive `kill` and `restart`. The keepers end
+    with `stop`.
     """
 
     socket: Path
     """For `npud.connect`, or for `NPUD_SOCKET` in another process."""
     process: subprocess.Popen[bytes]
+    """The daemon that was started last."""
 
     def __init__(
         self,
@@ -69,6 +77,7 @@ class SimulatedDaemon:
         memory: str = "64GiB",
         args: Sequence[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
+        keepers: bool = False,
     ) -> None:
         program, self._owner = executable(), os.getpid()
         host = _host(self._owner, devices, soc, memory)
@@ -77,17 +86,28 @@ class SimulatedDaemon:
         self._folder = Path(tempfile.mkdtemp(prefix="npud-"))
         self.socket = self._folder / "npud.sock"
         self._env = {
-            **{k: v for k, v in os.environ.items() if not k.startswith(("NPUD_", "ASCEND_"))},
+            **{k: v for k, v in os.environ.items() if not k.startswith(_HIDDEN_VARIABLES)},
             "NPUD_SIM_DIR": str(host),
             "NPUD_SIM_DEVICES": str(devices),
             "NPUD_SIM_SOC": soc,
             "NPUD_SIM_MEMORY": memory,
             **(env or {}),
         }
-        command = [program, "serve", "--sim", "--socket", self.socket, *args]
-        with (self._folder / "log").open("wb") as log:
+        self._keeper_dir = self._folder / "keepers"
+        self._command = [program, "serve", "--sim", "--socket", self.socket, *args]
+        if keepers:
+            self._command += ["--keeper-dir", self._keeper_dir]
+        try:
+            self._start()
+        except BaseException:
+            shutil.rmtree(self._folder)
+            raise
+        atexit.register(self.stop)
+
+    def _start(self) -> None:
+        with (self._folder / "log").open("ab") as log:
             self.process = subprocess.Popen(
-                command,
+                self._command,
                 env=self._env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -100,9 +120,7 @@ class SimulatedDaemon:
         except BaseException:
             self.process.kill()
             self.process.wait()
-            shutil.rmtree(self._folder)
             raise
-        atexit.register(self.stop)
 
     def _wait_until_it_serves(self) -> None:
         deadline = time.monotonic() + _TIMEOUT_SECONDS
@@ -125,7 +143,7 @@ class SimulatedDaemon:
             return Path(file.name).read_bytes()
 
     def log(self) -> str:
-        """What the daemon has printed so far."""
+        """What the daemon has printed so far, in all of its runs."""
         return (self._folder / "log").read_text(errors="replace")
 
     def violations(self) -> list[str]:
@@ -134,20 +152,45 @@ class SimulatedDaemon:
             return []
         return self._violations_file.read_text().splitlines()[self._earlier_violations :]
 
+    def keeper_pid(self, device: int) -> int | None:
+        """The pid of the keeper of the chip with this physical id, if one runs."""
+        return _keepers.pid_of(self._keeper_dir, device)
+
+    def kill(self, how: signal.Signals = signal.SIGKILL) -> None:
+        """End the daemon with `SIGKILL` or `SIGTERM`, and wait for that. Its keepers go on."""
+        self._end(how)
+        self._check_status(self.log())
+
+    def restart(self, how: signal.Signals = signal.SIGKILL) -> None:
+        """`kill` the daemon if it runs. Start another on the same socket, and wait for that."""
+        self.kill(how)
+        self._start()
+
     def stop(self) -> None:
-        """Stop the daemon, and raise `DaemonError` if it failed or there are violations."""
+        """Stop the daemon and its keepers. Raise `DaemonError` for a failure or a violation."""
         if os.getpid() != self._owner or not self._folder.exists():
             return
         atexit.unregister(self.stop)
-        self.process.terminate()
         try:
-            self.process.wait(_TIMEOUT_SECONDS)
+            self._end(signal.SIGTERM)
         finally:
-            self.process.kill()
+            keepers_have_ended = _keepers.end_all(self._keeper_dir, _TIMEOUT_SECONDS)
             log = self.log()
             shutil.rmtree(self._folder)
         if violations := self.violations():
             raise DaemonError("the simulator saw violations:\n" + "\n".join(violations))
+        self._check_status(log)
+        if not keepers_have_ended:
+            raise DaemonError(f"a keeper still runs {_TIMEOUT_SECONDS} s after SIGKILL")
+
+    def _end(self, how: signal.Signals) -> None:
+        self.process.send_signal(how)
+        try:
+            self.process.wait(_TIMEOUT_SECONDS)
+        finally:
+            self.process.kill()
+
+    def _check_status(self, log: str) -> None:
         # A test may kill it on purpose.
         if self.process.returncode not in (0, -signal.SIGKILL):
             raise DaemonError(f"the daemon ended with status {self.process.returncode}:\n{log}")
