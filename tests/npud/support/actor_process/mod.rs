@@ -160,6 +160,13 @@ impl ActorState {
                     .await?
             }
             ["lost"] => return Err(self.mapping().lost().await),
+            ["lost-within", milliseconds] => {
+                let limit = super::millis(number(milliseconds));
+                if let Ok(cause) = tokio::time::timeout(limit, self.mapping().lost()).await {
+                    return Err(cause);
+                }
+            }
+            ["reconnect"] => self.client = client.reconnect(TIMEOUT).await?,
             ["detach"] => self.mappings.pop().unwrap().detach().await?,
             ["drop-on-a-thread"] => {
                 let mapping = self.mappings.pop();
