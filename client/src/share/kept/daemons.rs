@@ -1,6 +1,6 @@
 //! The connection to each later daemon. It confirms attachments, hears their notices, and detaches.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::future::pending;
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use npud_proto::v1::device_service_client::DeviceServiceClient;
 use npud_proto::v1::hold_response::Event as HoldEvent;
 use npud_proto::v1::lease_service_client::LeaseServiceClient;
 use npud_proto::v1::share_service_client::ShareServiceClient;
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 use tonic::Streaming;
 use tonic::transport::Channel;
 
@@ -24,6 +24,8 @@ const FIRST_PAUSE: Duration = Duration::from_millis(20);
 const LONGEST_PAUSE_TO_CONNECT: Duration = Duration::from_secs(1);
 /// A daemon that does not know an attachment may learn of it later, when its keeper answers.
 const LONGEST_PAUSE_TO_ASK_AGAIN: Duration = Duration::from_secs(4);
+/// A daemon shows a keeper shortly before it has taken over the keeper's attachments.
+const TAKEOVER_TIME: Duration = Duration::from_secs(2);
 const CALLS_AT_ONCE: usize = 32;
 
 /// A connection to one daemon. Its calls name no lease and no run.
@@ -31,8 +33,8 @@ struct Link {
     channel: Channel,
     /// Absent if the daemon refused a lease, as it does at a quota. The other calls need none.
     hold: Option<Streaming<pb::HoldResponse>>,
-    /// The attachments that the last round of `Detach` calls found to be gone.
-    seemed_gone: BTreeSet<u64>,
+    /// The attachments that the last round of `Detach` calls found to be gone, and since when.
+    seemed_gone: BTreeMap<u64, Instant>,
 }
 
 impl Link {
@@ -43,7 +45,7 @@ impl Link {
             let mut events = leases.hold(pb::HoldRequest::default()).await.ok()?.into_inner();
             read_lease(&mut events).await.ok().map(|_| events)
         };
-        Some(Self { hold: hold.await, channel, seemed_gone: BTreeSet::new() })
+        Some(Self { hold: hold.await, channel, seemed_gone: BTreeMap::new() })
     }
 
     fn shares(&self) -> ShareServiceClient<Channel> {
@@ -143,10 +145,10 @@ impl KeptAttachments {
         let mut service = DeviceServiceClient::new(link.channel.clone());
         let Ok(listed) = service.list_devices(pb::ListDevicesRequest {}).await else { return };
         for (attachment, keeper) in unknown {
-            // Two rounds must agree, because the keeper may have answered between the two calls.
+            let since = seemed_gone.get(&attachment).copied().unwrap_or_else(Instant::now);
             match knows_all_records(&listed.get_ref().devices, &keeper) {
-                true if seemed_gone.contains(&attachment) => self.remove(attachment),
-                true => _ = link.seemed_gone.insert(attachment),
+                true if since.elapsed() >= TAKEOVER_TIME => self.remove(attachment),
+                true => _ = link.seemed_gone.insert(attachment, since),
                 false => {}
             }
         }
@@ -156,10 +158,9 @@ impl KeptAttachments {
 /// Whether a daemon with these chips would know an attachment that `keeper` still had a record of.
 /// If not, a later daemon could find the record, and would then wait for this process.
 fn knows_all_records(devices: &[pb::Device], keeper: &Keeper) -> bool {
-    // A set on several chips is known only when all of its keepers have answered.
-    let all_answered = devices.iter().flat_map(|it| &it.keeper).all(|it| it.error.is_none());
     let chip = devices.iter().find(|device| device.id == keeper.device);
     chip.and_then(|chip| chip.keeper.as_ref()).is_some_and(|used| {
-        all_answered && (used.bare_tgid == Some(keeper.bare_tgid) || keeper.life() != Life::Alive)
+        used.error.is_none()
+            && (used.bare_tgid == Some(keeper.bare_tgid) || keeper.life() != Life::Alive)
     })
 }
