@@ -92,6 +92,7 @@ fn main() -> ExitCode {
         [NAMESPACES] operating::serving::the_demo_passes_in_a_container,
         [NAMESPACES] sharing::attaching::two_processes_that_are_each_pid_1_are_told_apart,
         [NAMESPACES] sharing::attaching::a_daemon_in_a_container_refuses_to_guess_a_tgid,
+        [NAMESPACES] sharing::attaching::a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon,
         [ROOT] sharing::grants::users_and_groups_are_granted_by_their_credentials,
         [ROOT, NAMESPACES] sharing::grants::a_grant_to_root_or_its_group_leaves_out_containers,
         [ROOT] sharing::sets::a_set_is_its_users_own_until_it_is_granted,
