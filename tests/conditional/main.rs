@@ -28,6 +28,7 @@ mod operating {
 mod sharing {
     pub mod attaching;
     pub mod grants;
+    pub mod restarts;
     pub mod sets;
 }
 
@@ -92,9 +93,11 @@ fn main() -> ExitCode {
         [NAMESPACES] operating::serving::the_demo_passes_in_a_container,
         [NAMESPACES] sharing::attaching::two_processes_that_are_each_pid_1_are_told_apart,
         [NAMESPACES] sharing::attaching::a_daemon_in_a_container_refuses_to_guess_a_tgid,
-        [NAMESPACES] sharing::attaching::a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon,
         [ROOT] sharing::grants::users_and_groups_are_granted_by_their_credentials,
         [ROOT, NAMESPACES] sharing::grants::a_grant_to_root_or_its_group_leaves_out_containers,
+        [ROOT] sharing::restarts::a_reader_hears_of_a_revoke_even_if_it_missed_the_daemon_that_revoked,
+        [ROOT] sharing::restarts::a_reader_that_gets_no_lease_still_hears_and_detaches,
+        [NAMESPACES] sharing::restarts::a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon,
         [ROOT] sharing::sets::a_set_is_its_users_own_until_it_is_granted,
         [ROOT, NAMESPACES] sharing::sets::root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across_containers,
     })

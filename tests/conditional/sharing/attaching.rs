@@ -1,7 +1,6 @@
 //! Attachments, with the importer or the daemon in a container.
 
 use npud_client::{Client, ErrorKind, Grant, Importer};
-use rustix::process::Signal;
 
 use crate::support::*;
 
@@ -61,21 +60,4 @@ pub async fn a_daemon_in_a_container_refuses_to_guess_a_tgid() {
         assert!(error.to_string().contains("its pid is 1, but its bare TGID is"), "{error}");
     }
     host.stop().await;
-}
-
-pub async fn a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon() {
-    let mut daemon = Daemon::with_keepers().await;
-    let mut reader = Actor::in_container(&daemon).await;
-    let buffer = shared(&daemon.client().await, 64).await;
-    buffer.grant(Grant::attach_by_lease(reader.lease)).await.unwrap();
-    attach(&mut reader, &buffer).await;
-    daemon.end(Signal::KILL).await;
-    // The keeper's pid names no process in the container, and that is no loss.
-    reader.must("lost-within 1600").await;
-    daemon.kill_keeper(0);
-    assert_eq!(reader.ask("lost").await, "KEEPER_GONE");
-    reader.must("detach").await;
-
-    daemon.start_again().await;
-    daemon.stop().await;
 }

@@ -1,5 +1,6 @@
 //! Resident sets that outlive the daemon.
 
+mod clients;
 mod faults;
 mod format;
 mod isolation;
