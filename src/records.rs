@@ -90,6 +90,9 @@ pub struct Attachment {
     /// Only a process on another server has a time limit. A restart counts as a renewal.
     #[prost(uint64, tag = 4)]
     pub time_limit_millis: u64,
+    /// The number by which a caller that got no reply can detach.
+    #[prost(uint64, optional, tag = 5)]
+    pub attempt: Option<u64>,
 }
 
 #[derive(Message)]

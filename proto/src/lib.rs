@@ -22,6 +22,8 @@ pub const DESCRIPTORS: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/descrip
 pub const LEASE_KEY: &str = "npud-lease";
 /// The metadata key that names the run of the daemon that a call is meant for.
 pub const RUN_KEY: &str = "npud-run";
+/// The metadata key of a number that an `Attach` call chooses. `Detach` accepts it as the id.
+pub const ATTEMPT_KEY: &str = "npud-attempt";
 /// The metadata keys of a reply's correlation id, and of a caller's own id for its call.
 pub const CORRELATION_KEY: &str = "npud-correlation";
 pub const EXTERNAL_ID_KEY: &str = "npud-external-id";

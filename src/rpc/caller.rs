@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use npud_proto::v1::command::Kind as Command;
-use npud_proto::{CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
+use npud_proto::{ATTEMPT_KEY, CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
 use tonic::codegen::http::HeaderMap;
 use tonic::{Response, Status};
 
@@ -23,6 +23,7 @@ pub struct Api(pub Arc<Broker>);
 pub struct Caller<'a> {
     pub broker: &'a Arc<Broker>,
     pub peer: Arc<Peer>,
+    pub attempt: Option<u64>,
     lease: Option<u64>,
     origin: Origin,
     is_spare: bool,
@@ -65,7 +66,9 @@ impl Api {
         let has_keepers = self.0.host.has_keepers();
         let run = number(RUN_KEY)?.filter(|_| !(has_keepers && FOR_ANY_RUN.contains(&method)));
         run.map_or(Ok(()), |run| self.0.leases.handles.check_run(run, has_keepers))?;
-        Ok(self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0)))
+        let caller = self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
+        let attempt = if method == "attach" { number(ATTEMPT_KEY)? } else { None };
+        Ok(Caller { attempt, ..caller })
     }
 
     pub fn caller(&self, peer: Arc<Peer>, lease: Option<u64>, external_id: u64) -> Caller<'_> {
@@ -73,7 +76,7 @@ impl Api {
         if lease.is_none() && trace::is_watched() {
             origin.lease = self.0.leases.default_lease_of(&peer).unwrap_or(0);
         }
-        Caller { broker: &self.0, peer, lease, origin, is_spare: false }
+        Caller { broker: &self.0, peer, attempt: None, lease, origin, is_spare: false }
     }
 }
 

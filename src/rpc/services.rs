@@ -194,7 +194,7 @@ service!(stream_service_server, |broker, caller| {
 
 service!(share_service_server, |broker, caller| {
     fn attach(request: AttachRequest) -> AttachResponse =
-        broker.shares.attach(&caller.call()?, request).await?;
+        broker.shares.attach(caller.attempt, &caller.call()?, request).await?;
     fn detach(request: DetachRequest) -> DetachResponse =
         broker.shares.detach(&caller.peer, request.attachment)?.await.map(empty)?;
     fn renew_attachment(request: RenewAttachmentRequest) -> RenewAttachmentResponse =

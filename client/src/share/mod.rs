@@ -97,12 +97,11 @@ impl Buffer {
                 (Some(bare_tgid), Some(sdid), Some(time_limit))
             }
         };
-        let buffer = self.handle();
+        let (buffer, device) = (self.handle(), self.device());
         let request =
             pb::AttachRequest { buffer, bare_tgid, sdid, time_limit: encode_duration(time_limit) };
         let attach = async move |client: Client| {
-            let details = client.share_service().attach(request).await?.into_inner();
-            client.0.kept.add(&client, buffer, &details);
+            let details = client.0.kept.attach(&client, device, request).await?;
             let handle = Handle::new(client, Kind::Attachment, details.attachment);
             Ok(Attachment { handle, details })
         };

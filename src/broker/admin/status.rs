@@ -46,6 +46,7 @@ impl Admin {
             daemon_version: env!("CARGO_PKG_VERSION").to_owned(),
             daemon_start_time: Some(lease.handles.started.into()),
             daemon_run: lease.handles.first,
+            has_keepers: self.host.has_keepers(),
             simulator_dir: self.folders.simulator_dir.clone(),
             user: peer.user().to_string(),
             rights: peer.usable_chips(&self.host).map(|chip| peer.rights_on(chip.id)).collect(),

@@ -34,6 +34,8 @@ pub struct Attachment {
     pub(super) caller: Identity,
     /// The caller is the owner and has attached another process, so it may also detach that process.
     pub(super) is_for_another: bool,
+    /// The caller chose this number, so it can detach even if the reply never reached it.
+    pub(super) attempt: Option<u64>,
     /// Only a process on another server has an expiry. Dropping the sender ends the watching task.
     pub(super) expiry: watch::Sender<Option<Instant>>,
     /// The chip and the origin for the trace record of the detach.
@@ -44,6 +46,7 @@ pub struct Attachment {
 impl Shares {
     pub async fn attach(
         self: &Arc<Self>,
+        attempt: Option<u64>,
         call: &Call,
         request: pb::AttachRequest,
     ) -> Result<pb::AttachResponse> {
@@ -82,10 +85,11 @@ impl Shares {
         let name =
             share.attach(call, AttachRequest { attachment, buffer, importer, process, grants })?;
         let (caller, traced) = (call.peer.identity.clone(), (device, call.origin));
-        let entry = Attachment { share, process, caller, is_for_another, expiry, traced, _charge };
+        let entry =
+            Attachment { share, process, caller, is_for_another, attempt, expiry, traced, _charge };
         // The request that whitelists the importer also carries this record.
         entry.record(attachment, time_limit.unwrap_or_default());
-        self.attachments.insert(attachment, entry);
+        self.add_attachment(attachment, entry);
         tokio::spawn(self.clone().watch_attachment(attachment, watched, renewals));
         // A call that fails or is cancelled must leave no attachment.
         let unconfirmed = scopeguard::guard(attachment, |it| drop(self.end_attachment(it)));
@@ -146,6 +150,10 @@ impl Shares {
         peer: &Peer,
         attachment: u64,
     ) -> Result<impl Future<Output = Result<()>> + use<>> {
+        let attempted = self.attempts.get(&(peer.identity.clone(), attachment)).map(|it| *it);
+        // Another caller of the same identity must not hide an id by using it as its number.
+        let attempted = attempted.filter(|_| !self.attachments.contains_key(&attachment));
+        let attachment = attempted.unwrap_or(attachment);
         self.with_attachment(peer, attachment, |_| ()).map(|()| self.end_attachment(attachment))
     }
 
@@ -199,9 +207,19 @@ impl Shares {
         Err(peer.refused("reach another's attachment", not_found()))
     }
 
+    pub(super) fn add_attachment(&self, handle: u64, entry: Attachment) {
+        if let Some(attempt) = entry.attempt {
+            self.attempts.insert((entry.caller.clone(), attempt), handle);
+        }
+        self.attachments.insert(handle, entry);
+    }
+
     pub(super) fn end_attachment(&self, handle: u64) -> impl Future<Output = Result<()>> + use<> {
-        let saving =
-            self.attachments.remove(&handle).map(|(_, Attachment { share, traced, .. })| {
+        let saving = self.attachments.remove(&handle).map(
+            |(_, Attachment { share, traced, caller, attempt, .. })| {
+                if let Some(attempt) = attempt {
+                    self.attempts.remove_if(&(caller, attempt), |_, &it| it == handle);
+                }
                 trace::note(Kind::Ipc, "detach", Some(traced.0), &traced.1, |_| ());
                 let buffer = share.buffer();
                 share.detach(handle);
@@ -210,7 +228,8 @@ impl Shares {
                     kept.erase(&Key::Loss(handle));
                 }
                 save(&share)
-            });
+            },
+        );
         OptionFuture::from(saving).map(|outcome| outcome.unwrap_or(Ok(())))
     }
 

@@ -25,7 +25,7 @@ pub use granting::{GrantTarget, enforce, record_grants};
 pub use names::{Directory, Listing, Name};
 pub use state::{Share, not_shareable};
 
-use super::access::Process;
+use super::access::{Identity, Process};
 use super::lease::{Call, Leases};
 use super::memory::BufferEntry;
 use crate::device::{BufferKind, Host};
@@ -38,6 +38,8 @@ pub struct Shares {
     host: Arc<Host>,
     leases: Arc<Leases>,
     attachments: DashMap<u64, attachments::Attachment>,
+    /// The attachment that each caller made with each `npud-attempt` number.
+    attempts: DashMap<(Identity, u64), u64>,
     tally: Arc<tally::Tally>,
     relay: Arc<relay::Relay>,
     claims: Arc<claims::Claims>,
@@ -46,8 +48,8 @@ pub struct Shares {
 
 impl Shares {
     pub fn new(host: Arc<Host>, leases: Arc<Leases>) -> Self {
-        let (attachments, tally, relay, claims, publication_names) = Default::default();
-        Self { host, leases, attachments, tally, relay, claims, publication_names }
+        let (attachments, attempts, tally, relay, claims, publication_names) = Default::default();
+        Self { host, leases, attachments, attempts, tally, relay, claims, publication_names }
     }
 
     /// Returns `None` for a buffer that no other process can attach.

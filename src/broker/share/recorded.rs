@@ -26,6 +26,7 @@ impl Attachment {
             caller: (&self.caller).into(),
             is_for_another: self.is_for_another,
             time_limit_millis: time_limit.as_millis().try_into().unwrap_or(u64::MAX),
+            attempt: self.attempt,
         };
         kept.write(&Key::Attachment(id), &record);
     }
@@ -64,11 +65,21 @@ impl Shares {
                 watch::channel(process.is_none().then(|| Instant::now() + limit));
             let counted = self.tally.restore(caller.user, process.map(|process| process.pid));
             let _charge = (accounts.restore(caller.user, Resource::Handles, 1), counted);
-            let (share, is_for_another) = (share.clone(), record.is_for_another);
+            let (share, is_for_another, attempt) =
+                (share.clone(), record.is_for_another, record.attempt);
             let traced = (buffer.chip().id, Origin::default());
-            self.attachments.insert(
+            self.add_attachment(
                 id,
-                Attachment { share, process, caller, is_for_another, expiry, traced, _charge },
+                Attachment {
+                    share,
+                    process,
+                    caller,
+                    is_for_another,
+                    attempt,
+                    expiry,
+                    traced,
+                    _charge,
+                },
             );
             match process.map(Process::resume) {
                 Some(None) => drop(self.end_attachment(id)),

@@ -232,6 +232,31 @@ async fn a_detach_that_a_silent_daemon_never_takes_outlives_its_client() {
 }
 
 #[tokio::test]
+async fn an_attach_whose_reply_is_lost_does_not_block_an_eviction() {
+    let mut daemon = Setup::default().with_keepers().expecting_warnings().start().await;
+    let (client, mut reader) = (daemon.client().await, reader_of_a_set(&daemon).await);
+    let buffer = client.lookup_set("model", None).await.unwrap().buffers[0].clone();
+    let importers = async |client: &Client| client.sets(None).await.unwrap()[0].importers;
+    // The keeper takes the record only after the daemon has ended.
+    daemon.signal_keeper(0, Signal::STOP);
+    let attaching = tokio::spawn(async move { buffer.whitelist(Importer::ThisProcess).await });
+    within(TIMEOUT, "the second attachment", async || importers(&client).await == 2).await;
+    sleep(Duration::from_millis(200)).await;
+    daemon.end(Signal::KILL).await;
+    refusal(attaching.await.unwrap(), ErrorKind::Unavailable, "DISCONNECTED");
+    daemon.signal_keeper(0, Signal::CONT);
+    daemon.start_again().await;
+
+    let observer = daemon.client().await;
+    within(TIMEOUT, "the lost attachment's end", async || importers(&observer).await == 1).await;
+    assert_valid(&mut reader).await;
+    reader.must("detach").await;
+    observer.evict_set("model", Eviction::Wait(Some(TIMEOUT))).await.unwrap();
+    wait_for_followers(&observer, 0).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn a_daemon_that_does_not_know_an_attachment_neither_ends_it_nor_takes_its_detach() {
     let mut daemon = Setup::default().with_keepers().expecting_warnings().start().await;
     let mut reader = reader_of_a_set(&daemon).await;

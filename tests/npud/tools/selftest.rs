@@ -145,6 +145,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("keeper-importers", "aclrtMemcpyAsync:1:fault", "after another importer's death"),
         ("keeper-reimport", "aclrtIpcMemImportByKey:2:fail=507899", "507899"),
         ("keeper-reimport", "aclrtMemcpyAsync:3:skip", "opened again: byte 0"),
+        ("keeper-spellings", "aclrtIpcMemImportByKey:2:skip", "another value in byte 0"),
         ("keeper-streams", "aclrtMemsetAsync:2:skip", "small page: byte 2151"),
         ("keeper-streams", "aclrtMemcpyAsync:4:skip", "the download of a huge page"),
         ("keeper-kernel", "aclrtLaunchKernelWithHostArgs:1:skip", "the kernel's output"),

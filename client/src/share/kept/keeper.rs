@@ -43,6 +43,11 @@ impl Keeper {
         Self { bare_tgid, device, is_visible, start_time: status.map(|it| it.start_time) }
     }
 
+    /// The keeper of a chip, when no reply has named it.
+    pub fn unknown(device: u32) -> Self {
+        Self { bare_tgid: 0, device, is_visible: false, start_time: None }
+    }
+
     pub fn life(&self) -> Life {
         let pid = i32::try_from(self.bare_tgid).ok().and_then(Pid::from_raw);
         let Some(pid) = pid.filter(|_| self.is_visible) else { return Life::Unknown };

@@ -12,12 +12,14 @@
 //!       +----------> Lost <-----------+
 //!
 //!   any stage --- no daemon took the Detach ---> Detaching ---> removed
+//!   an Attach that got no reply ---------------------^
 //! ```
 
 mod daemons;
 mod keeper;
 
 use std::collections::BTreeMap;
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +27,7 @@ use npud_proto::v1::{self as pb, lease_service_client::LeaseServiceClient};
 use tokio::runtime::Handle as Runtime;
 use tokio::sync::{Notify, oneshot, watch};
 use tokio::time::timeout;
+use tonic::{Request, Response};
 
 use self::keeper::{Keeper, Probe};
 use crate::connection::notice::Notices;
@@ -34,6 +37,8 @@ use crate::{Client, Error, Notice, Reason, Result};
 
 /// A daemon that is silent for this long counts as absent.
 const ANSWER_TIME: Duration = Duration::from_secs(5);
+/// After these errors, an `Attach` may have taken effect.
+const UNFINISHED: [Reason; 3] = [Reason::Disconnected, Reason::Stopping, Reason::KeeperUnavailable];
 
 /// One client's kept attachments. It holds no `Client`, so a `Detach` can outlive the client.
 pub(crate) struct KeptAttachments {
@@ -110,8 +115,35 @@ impl KeptAttachments {
         Arc::new(Self { target, notices, runtime: Runtime::current(), state, ask_now })
     }
 
-    /// Follows a new attachment of `client`, if a keeper holds its memory.
-    pub fn add(self: &Arc<Self>, client: &Client, buffer: u64, details: &pb::AttachResponse) {
+    /// Makes an attachment, and follows it if a keeper holds its memory.
+    pub async fn attach(
+        self: &Arc<Self>,
+        client: &Client,
+        device: u32,
+        request: pb::AttachRequest,
+    ) -> Result<pb::AttachResponse> {
+        let (buffer, mut request) = (request.buffer, Request::new(request));
+        // Each `RandomState` has different keys.
+        let attempt = client.identity().has_keepers.then(|| RandomState::new().hash_one(()));
+        if let Some(attempt) = attempt {
+            request.metadata_mut().insert(npud_proto::ATTEMPT_KEY, attempt.into());
+        }
+        let outcome = client.share_service().attach(request).await;
+        let outcome = outcome.map(Response::into_inner).map_err(Error::from);
+        match (&outcome, attempt) {
+            (Ok(details), _) => self.add(client, buffer, details),
+            // The keeper may have a record all the same, and an eviction would wait for it.
+            (Err(error), Some(attempt)) if UNFINISHED.iter().any(|&it| error.is(it)) => {
+                let (keeper, stage) = (Keeper::unknown(device), Stage::Detaching);
+                let entry = Entry { buffer, keeper, probe: None, stage };
+                self.change(|state| drop(state.entries.insert(attempt, entry)));
+            }
+            (Err(_), _) => {}
+        }
+        outcome
+    }
+
+    fn add(self: &Arc<Self>, client: &Client, buffer: u64, details: &pb::AttachResponse) {
         let Some(bare_tgid) = details.keeper_bare_tgid else { return };
         let keeper = Keeper::find(bare_tgid, details.device, client.identity());
         self.change(|state| {

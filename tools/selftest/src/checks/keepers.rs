@@ -19,6 +19,8 @@ pub const CHECKS: &[Check] = &[
         .claims("An importer's death leaves other importers mapped, and a new one can be listed."),
     check("keeper-reimport", reimport)
         .claims("A process can close an import, and open it again on the same whitelist entry."),
+    check("keeper-spellings", spellings)
+        .claims("A changed name does not open the memory, unless npud takes it for the same name."),
     check("keeper-streams", streams)
         .claims("Fills, downloads and copies between imports work, on small and huge pages."),
     check("keeper-kernel", kernel)
@@ -81,6 +83,25 @@ fn reimport(rig: &Rig) -> Result<String> {
         expect_import("the import that was opened again", &kept, &pattern(seed, SIZE))?;
     }
     Ok(String::new())
+}
+
+fn spellings(rig: &Rig) -> Result<String> {
+    let (Imported { memory, name, second: _keeper, root }, acl) = (Imported::new(rig)?, rig.acl()?);
+    drop(memory);
+    let soc_name = acl.soc_name().unwrap_or_default();
+    let identity = |name: &IpcName| name.identity(&soc_name, None);
+    let mut refused = 0;
+    for (at, bit) in (0..name.as_bytes().len()).flat_map(|at| [0x01, 0x20, 0x80].map(|it| (at, it)))
+    {
+        let mut bytes = name.as_bytes().to_vec();
+        bytes[at] ^= bit;
+        let other = IpcName::new(&bytes).ok().filter(|other| identity(other) != identity(&name));
+        let Some(other) = other else { continue };
+        let is_refused = DeviceMemory::import(&root, &other, BYTES).is_err();
+        ensure!(is_refused, "the name opens with another value in byte {at}");
+        refused += 1;
+    }
+    Ok(format!("{refused} changed names were refused"))
 }
 
 fn streams(rig: &Rig) -> Result<String> {
