@@ -44,7 +44,7 @@ pub use kernel::launch::LaunchPath;
 pub use kernel::module::{Kernel, Magic, Module};
 pub use loader::{LoadError, load};
 pub use memory::device::{DeviceMemory, DeviceRange, HUGE_PAGE, Pages};
-pub use memory::host::{HostBytes, KERNEL_CAN_REGISTER, SharedMemory};
+pub use memory::host::{HostBytes, KERNEL_CAN_REGISTER, PinnedMemory, SharedMemory};
 pub use memory::ipc::{Export, IpcName, unmaps_importers};
 pub use profiler::{Profiler, ProfilerConfig};
 pub use runtime::{Acl, Capacity, DeviceAttribute, MemoryInfo, VisibleDeviceId};

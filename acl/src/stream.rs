@@ -97,6 +97,18 @@ impl Stream {
         Ok(())
     }
 
+    /// The same, with memory from `provide`. It may come from any context of the stream's chip.
+    pub fn provide_staging(&mut self, provide: impl FnOnce() -> Option<PinnedMemory>) {
+        self.staging = self.staging.take().or_else(provide);
+    }
+
+    /// # Safety
+    ///
+    /// No unfinished task of the stream may use the staging memory.
+    pub unsafe fn take_staging(&mut self) -> Option<PinnedMemory> {
+        self.staging.take()
+    }
+
     /// Gives the stream the device memory that some launch paths need, if it has none yet.
     pub fn allocate_argument_memory(&mut self, size: usize) -> Result<()> {
         if self.arguments.is_none() {

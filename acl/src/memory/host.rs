@@ -68,13 +68,13 @@ impl HostBytes {
 }
 
 /// Page-locked memory, the only kind that a stream copies without blocking.
-pub(crate) struct PinnedMemory {
+pub struct PinnedMemory {
     context: Arc<Context>,
     pub(crate) bytes: HostBytes,
 }
 
 impl PinnedMemory {
-    pub(crate) fn allocate(context: &Arc<Context>, size: usize) -> Result<Self> {
+    pub fn allocate(context: &Arc<Context>, size: usize) -> Result<Self> {
         let acl = context.enter()?;
         let mut address = ptr::null_mut();
         // SAFETY: the output is a live local.
@@ -85,7 +85,7 @@ impl PinnedMemory {
 
 impl Drop for PinnedMemory {
     fn drop(&mut self) {
-        // SAFETY: its stream owns it, and drops it only when no copy can still be running.
+        // SAFETY: only a stream that owns it copies with it, and gives it up only after the copies.
         self.context.release(|acl| unsafe { call!(acl, aclrtFreeHost(self.bytes.start.0)) });
     }
 }

@@ -93,6 +93,8 @@ enum Usage {
 pub struct Resources {
     /// Making a context is slow, so healthy streams are kept for the next call.
     pub(super) idle_streams: Mutex<Vec<CannStream>>,
+    /// The staging memory that no stream uses at present.
+    pub spare_staging: Mutex<Vec<npud_acl::PinnedMemory>>,
     pub clock: Mutex<DeviceClock>,
     /// The operand of a signal's ADD, which a reduce reads from device memory.
     pub addend: OnceLock<DeviceMemory>,
@@ -263,8 +265,8 @@ impl Chip {
         });
         let root = root.inspect_err(|error| self.health.note_failed_open(error))?;
         *self.memory.lock() = root.memory_info().ok();
-        let (idle_streams, clock, addend) = Default::default();
-        let resources = Arc::new(Resources { idle_streams, clock, addend, root });
+        let (idle_streams, spare_staging, clock, addend) = Default::default();
+        let resources = Arc::new(Resources { idle_streams, spare_staging, clock, addend, root });
         *self.state.lock() = State::Open(resources.clone(), Usage::InUse(1));
         tracing::info!(device = self.id, "opened");
         self.health.note_opened();

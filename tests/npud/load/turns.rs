@@ -107,6 +107,29 @@ async fn kernels_that_cannot_be_aborted_keep_their_leases_share_of_the_pooled_st
 }
 
 #[tokio::test]
+async fn streams_that_copy_in_turns_share_their_pinned_memory() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let (buffer, data) = (device.allocate(2 * MIB).await.unwrap(), pattern(1, 2 << 20));
+    buffer.write(0, data.clone()).await.unwrap();
+    let (mut reads, mut streams) = (JoinSet::new(), Vec::new());
+    for _ in 0..24 {
+        streams.push(device.create_stream().await.unwrap());
+    }
+    for stream in streams {
+        let buffer = buffer.clone();
+        reads.spawn(
+            async move { (stream.read(&buffer, MIB).await.unwrap().await.unwrap(), stream) },
+        );
+    }
+    let results = reads.join_all().await;
+    assert!(results.iter().all(|(read, _)| read[..] == data[..1 << 20]));
+    // Each stream with a copy turn needs one block, and the write has left one.
+    assert!(daemon.live("pinned_memory") <= 6, "{}", daemon.live("pinned_memory"));
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn a_lease_has_large_copies_on_the_chip_from_only_four_of_its_streams() {
     let daemon = Setup::default().env("NPUD_SIM_LATENCY", "300ms").start().await;
     let device = daemon.client().await.physical_device(0);

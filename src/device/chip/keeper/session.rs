@@ -26,7 +26,7 @@ pub struct Session {
     /// This is held from a request to its reply.
     conversation: Mutex<()>,
     unsent: Mutex<Unsent>,
-    /// The number of noted changes that the keeper has confirmed.
+    /// The number of noted changes that are in the keeper, or in its socket.
     saved: watch::Sender<u64>,
     ended: OnceLock<Error>,
     /// The number of blocks that this daemon must still free, and when that number last changed.
@@ -148,9 +148,10 @@ impl Session {
         drop(unsent);
         self.check_alive()?;
         let request = Request { changes: changes.into_values().collect(), action: Some(action) };
-        let reply = send(&self.socket, &request, None).and_then(|()| receive(&self.socket));
-        let (Reply { failure, block, .. }, _) = reply.map_err(|_| self.end())?;
+        send(&self.socket, &request, None).map_err(|_| self.end())?;
+        // The keeper applies a whole frame even if the daemon dies, and before it serves the next one.
         self.saved.send_if_modified(|saved| std::mem::replace(saved, noted) != noted);
+        let (Reply { failure, block, .. }, _) = receive(&self.socket).map_err(|_| self.end())?;
         failure.map_or(Ok(block.unwrap_or_default()), |failure| Err(self.explain(failure)))
     }
 

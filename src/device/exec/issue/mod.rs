@@ -145,8 +145,9 @@ impl Issuer<'_> {
         done: Step,
         task: impl FnOnce(&mut DeviceQueue, &mut Cursor) -> Result<bool>,
     ) -> Result<Step> {
+        let is_ready = self.queue.as_mut().is_some_and(|queue| queue.gather(needs));
         Ok(match &mut self.queue {
-            Some(queue) if queue.has(needs) => {
+            Some(queue) if is_ready => {
                 if task(queue, self.cursor)? {
                     done
                 } else {

@@ -169,6 +169,10 @@ impl Lane {
         self.copy_turn = self.copy_turn.take().filter(|_| !(retired && self.is_idle()));
         let advanced = self.has_stopped() && self.advance(now);
         self.end_unused_copy_turn();
+        // A lane that has used up its time may be about to use the memory.
+        if !advanced || self.waiting.is_empty() || self.host_step.is_some() {
+            self.queue.iter_mut().for_each(|queue| queue.share_staging());
+        }
         if let Some(due) = self.unreported.as_ref().map(|failure| failure.due)
             && (self.has_stopped() || due <= now)
         {

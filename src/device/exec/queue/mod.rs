@@ -18,7 +18,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use npud_acl::{DeviceRange, Event, EventKind, HostBytes, Stream};
+use npud_acl::{DeviceRange, Event, EventKind, HostBytes, PinnedMemory, Stream};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::time::Instant;
@@ -37,6 +37,8 @@ const SEGMENT_TASKS: usize = 64;
 /// Staging memory is released when its segment completes, so one segment should not hold much.
 const SEGMENT_STAGING_BYTES: usize = 512 << 10;
 const SEGMENT_COPY_BYTES: usize = 16 << 20;
+
+const MOST_SPARE_STAGING: usize = 16;
 
 /// A small task takes about as long as a copy of this size.
 const TASK_BYTES: usize = 32 << 10;
@@ -124,26 +126,50 @@ impl DeviceQueue {
         })
     }
 
-    pub fn has(&self, needs: Needs) -> bool {
-        match needs {
-            Needs::Nothing => true,
-            Needs::Staging => self.cann.stream.has_staging(),
-            Needs::ArgumentMemory => self.cann.stream.has_argument_memory(),
+    /// Returns whether the queue has what it needs, after it has taken any spare staging memory.
+    pub fn gather(&mut self, needs: Needs) -> bool {
+        if needs == Needs::Nothing {
+            return true;
+        }
+        if !self.cann.stream.has_staging() {
+            let spare = self.cann.chip.resources.spare_staging.lock().pop();
+            self.cann.stream.provide_staging(|| spare);
+        }
+        let stream = &self.cann.stream;
+        stream.has_staging() && (needs == Needs::Staging || stream.has_argument_memory())
+    }
+
+    /// An idle queue leaves its staging memory to the others. Pinning new memory is slow, so many
+    /// streams that copy in turns would otherwise keep the side thread and the chip busy.
+    pub fn share_staging(&mut self) {
+        if !self.cann.stream.has_staging() || !self.is_idle() {
+            return;
+        }
+        let resources = self.cann.chip.resources.clone();
+        let mut spare = resources.spare_staging.lock();
+        if spare.len() < MOST_SPARE_STAGING {
+            // SAFETY: the queue is idle.
+            spare.extend(unsafe { self.cann.stream.take_staging() });
         }
     }
 
     /// Lends the idle queue to the side thread, which allocates the memory that the queue lacks.
-    pub async fn with(self: Box<Self>, needs: Needs) -> Result<Box<Self>> {
-        if self.has(needs) {
+    pub async fn with(mut self: Box<Self>, needs: Needs) -> Result<Box<Self>> {
+        if self.gather(needs) {
             return Ok(self);
         }
         let (chip, lent) = (self.cann.chip.clone(), Arc::new(Mutex::new(Some(self))));
-        let allocation = chip.acquire(move |_| {
+        let allocation = chip.acquire(move |chip| {
             let mut lent = lent.lock();
-            let stream = &mut lent.as_mut().ok_or_else(|| Error::internal("no queue"))?.cann.stream;
-            stream.allocate_staging(STAGING_BYTES).map_err(pinning_failure)?;
+            let queue = lent.as_mut().ok_or_else(|| Error::internal("no queue"))?;
+            if !queue.gather(Needs::Staging) {
+                // The memory may outlive the stream's own context.
+                let staging = PinnedMemory::allocate(chip.root(), STAGING_BYTES);
+                let staging = staging.map_err(pinning_failure)?;
+                queue.cann.stream.provide_staging(|| Some(staging));
+            }
             if needs == Needs::ArgumentMemory {
-                stream.allocate_argument_memory(STAGING_BYTES)?;
+                queue.cann.stream.allocate_argument_memory(STAGING_BYTES)?;
             }
             Ok(lent.take())
         });
