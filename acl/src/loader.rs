@@ -15,6 +15,8 @@ const USUAL_ROOTS: [&str; 2] =
     ["/usr/local/Ascend/cann", "/usr/local/Ascend/ascend-toolkit/latest"];
 /// Huawei's `set_env.sh` points these at the toolkit.
 const ROOT_VARIABLES: [&str; 2] = ["ASCEND_HOME_PATH", "ASCEND_TOOLKIT_HOME"];
+/// CANN looks under these for the packages that it sends to a chip when it opens that chip.
+const PACKAGE_VARIABLES: [&str; 2] = ["ASCEND_HOME_PATH", "ASCEND_AICPU_PATH"];
 
 /// Why CANN could not be loaded.
 #[derive(Debug, thiserror::Error)]
@@ -44,15 +46,7 @@ fn list(folders: &[PathBuf]) -> String {
 /// The libraries that are found must really be CANN's. Their initialisers run, and their functions
 /// are called with the signatures in `abi.tsv`.
 pub unsafe fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
-    let searched = candidates(folder);
-    let holds_cann =
-        |folder: &&PathBuf| LIBRARIES[..2].iter().any(|name| folder.join(name).exists());
-    let Some(folder) = searched.iter().find(holds_cann) else {
-        return Err(LoadError::NotFound { searched });
-    };
-    if folder.components().any(|part| part.as_os_str() == "devlib") {
-        return Err(LoadError::Stubs(folder.clone()));
-    }
+    let folder = find(folder)?;
     let mut libraries = LIBRARIES
         .iter()
         .map(|name| folder.join(name))
@@ -69,7 +63,46 @@ pub unsafe fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadEr
         })
     };
     // SAFETY: these are CANN's libraries, and they stay loaded.
-    Ok((unsafe { Functions::resolve(lookup) }, folder.clone()))
+    Ok((unsafe { Functions::resolve(lookup) }, folder))
+}
+
+/// Like [`load`], for a program of npud's own. A service has not run Huawei's `set_env.sh`, so this
+/// also sets the variables by which CANN finds its device packages, unless they are set.
+///
+/// # Safety
+///
+/// As for [`load`]. In addition, no other thread may be using the C library's environment.
+pub unsafe fn load_with_packages(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
+    let folder = find(folder)?;
+    if let Some(toolkit) = toolkit_of(&folder) {
+        let is_unset = |name: &&str| std::env::var_os(name).is_none_or(|value| value.is_empty());
+        for name in PACKAGE_VARIABLES.into_iter().filter(is_unset) {
+            // SAFETY: the caller's promise. CANN has not started its own threads yet.
+            unsafe { std::env::set_var(name, &toolkit) };
+        }
+    }
+    // SAFETY: the caller's promise.
+    unsafe { load(Some(&folder)) }
+}
+
+/// Returns the toolkit whose `lib64`, or whose `ARCH-linux/lib64`, is `libraries`.
+pub fn toolkit_of(libraries: &Path) -> Option<PathBuf> {
+    let libraries = std::path::absolute(libraries).ok().filter(|it| it.ends_with("lib64"))?;
+    let is_for_one_architecture = |folder: &&Path| folder.to_string_lossy().ends_with("-linux");
+    libraries.ancestors().skip(1).find(|it| !is_for_one_architecture(it)).map(Path::to_owned)
+}
+
+fn find(folder: Option<&Path>) -> Result<PathBuf, LoadError> {
+    let searched = candidates(folder);
+    let holds_cann =
+        |folder: &&PathBuf| LIBRARIES[..2].iter().any(|name| folder.join(name).exists());
+    let Some(folder) = searched.iter().find(holds_cann) else {
+        return Err(LoadError::NotFound { searched });
+    };
+    if folder.components().any(|part| part.as_os_str() == "devlib") {
+        return Err(LoadError::Stubs(folder.clone()));
+    }
+    Ok(folder.clone())
 }
 
 fn candidates(folder: Option<&Path>) -> Vec<PathBuf> {
@@ -114,6 +147,14 @@ mod tests {
         std::fs::write(folder.path().join("libascendcl.so"), [0; 4096]).unwrap();
         let message = refusal(folder.path());
         assert!(message.contains("libascendcl.so") && message.contains("invalid ELF"), "{message}");
+    }
+
+    #[test]
+    fn the_toolkit_is_above_its_libraries() {
+        for libraries in ["/opt/cann/lib64", "/opt/cann/lib64/", "/opt/cann/aarch64-linux/lib64"] {
+            assert_eq!(toolkit_of(Path::new(libraries)), Some("/opt/cann".into()), "{libraries}");
+        }
+        assert_eq!(toolkit_of(Path::new("/opt/libraries")), None);
     }
 
     #[test]

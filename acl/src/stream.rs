@@ -278,7 +278,7 @@ impl Stream {
         let outcome = unsafe { launch(acl, stream, kernel, call, &mut self.block, on_device) };
         // The selftest relies on this to detect a library that has not copied the block.
         self.block.fill(0);
-        outcome
+        outcome.map_err(|error| call.explain(error))
     }
 
     /// Adds `base` to the 64-bit word at position `at` of the block.

@@ -35,7 +35,7 @@ const ESSENTIAL: &[&str] = &[
     "aclrtQueryEventStatus",
 ];
 
-const FEATURES: [(&str, &[&str]); 8] = [
+const FEATURES: [(&str, &[&str]); 9] = [
     (
         "sharing",
         &[
@@ -48,6 +48,7 @@ const FEATURES: [(&str, &[&str]); 8] = [
         ],
     ),
     ("sharing across a super pod", &["aclrtIpcMemImportPidInterServer|rtSetIpcMemorySuperPodPid"]),
+    ("the exact check of the size that a publisher states", &["aclrtMemGetAddressRange"]),
     ("stopping a hung kernel", &["aclrtStreamAbort"]),
     ("recovering a chip that has failed", &["aclrtResetDeviceForce"]),
     ("direct copies between chips", &["aclrtDeviceCanAccessPeer", "aclrtDeviceEnablePeerAccess"]),
@@ -103,6 +104,8 @@ mod tests {
         assert_eq!(judge(&["aclrtIpcMemClose"], true).verdict(), Verdict::Ok);
         let finding = judge(&["aclrtIpcMemClose", "rtIpcCloseMemory"], true);
         assert!(finding.verdict() == Verdict::Warning && finding.detail.contains("sharing"));
+        let finding = judge(&["aclrtMemGetAddressRange"], true);
+        assert!(finding.verdict() == Verdict::Warning && finding.detail.contains("size"));
         assert!(judge(&["rtLaunch"], false).detail.contains("kernels"));
         assert_eq!(judge(&["aclrtMalloc"], true).verdict(), Verdict::Failure);
     }

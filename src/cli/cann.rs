@@ -11,7 +11,8 @@ use crate::config::Options;
 #[allow(unsafe_code)]
 pub fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
     // SAFETY: the operator installed or named this folder, and trusts it as much as this program.
-    unsafe { npud_acl::load(folder) }
+    // No other thread calls C code that reads the environment.
+    unsafe { npud_acl::load_with_packages(folder) }
 }
 
 pub fn load_or_advise(folder: Option<&Path>) -> anyhow::Result<(Functions, PathBuf)> {

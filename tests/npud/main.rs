@@ -61,6 +61,7 @@ mod sharing {
 /// The subcommands that measure, check and load.
 mod tools {
     mod bench;
+    mod cann_folder;
     mod checkpoints;
     mod selftest;
 }

@@ -2,11 +2,14 @@
 
 use std::ops::Range;
 
+use crate::code::RT_PARAM_INVALID;
 use crate::{Error, LaunchPath, Result};
 
 /// `rtSetupArgument` takes no more than this.
 const RT_CONFIGURE_ARGUMENT_BYTES: usize = 2624;
 const WORKSPACE_ALIGNMENT: u64 = 512;
+
+const PROFILING: u32 = 9;
 
 /// The fields of `aclrtLaunchKernelAttr`. CANN has a default for each.
 #[derive(Default)]
@@ -43,6 +46,21 @@ pub struct KernelCall {
     pub(crate) runtime_writes_first_word: bool,
 }
 
+impl KernelCall {
+    /// CANN refuses an attribute that it does not know with the code for any bad argument.
+    pub(crate) fn explain(&self, refusal: Error) -> Error {
+        match &refusal {
+            Error::Call { function, code: RT_PARAM_INVALID, .. }
+                if self.attributes.iter().any(|&(id, _)| id == PROFILING) =>
+            {
+                let what = format!("the attribute `profiling` on this CANN ({refusal})");
+                Error::CannotCarry { function, what, sizes: None }
+            }
+            _ => refusal,
+        }
+    }
+}
+
 /// Data that travels with the arguments, and the position of the argument that points at it.
 pub struct Inline {
     pub pointer_at: usize,
@@ -76,7 +94,8 @@ impl CallBuilder {
             (6, attributes.data_dump.map(u64::from)),
             (7, attributes.timeout_seconds.map(u64::from)),
             (8, attributes.timeout_microseconds),
-            (9, attributes.profiling.map(u64::from)),
+            // Off is the default, and most releases of CANN do not know this attribute.
+            (PROFILING, attributes.profiling.filter(|&is_on| is_on).map(u64::from)),
         ];
         self.call.attributes = by_id.into_iter().filter_map(|(id, it)| Some((id, it?))).collect();
         if self.call.attributes.is_empty() || self.path.carries_attributes() {

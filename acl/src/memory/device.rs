@@ -175,13 +175,20 @@ impl DeviceMemory {
         unsafe { call!(acl, aclrtMemset(dst.address, dst.size, value.into(), dst.size)) }
     }
 
-    /// How many bytes CANN says are mapped from this memory's address on. CANN 8.1 cannot tell.
+    /// How many bytes CANN says are mapped from this memory's address on. This needs CANN 9.0.
     pub fn mapped_size(&self) -> Result<u64> {
         let acl = self.context.enter()?;
         let (mut base, mut size) = (ptr::null_mut(), 0);
         // SAFETY: the outputs are live locals.
         unsafe { call!(acl, aclrtMemGetAddressRange(self.address.0, &mut base, &mut size)) }?;
         Ok((base as u64).saturating_add(size as u64).saturating_sub(self.address()))
+    }
+
+    /// Whether the first byte can be read, and the last cannot. This finds most overstated sizes
+    /// where CANN has no [`mapped_size`](Self::mapped_size), but the last byte may be other memory.
+    pub fn has_unmapped_end(&self) -> bool {
+        let is_mapped = |offset| self.read(offset, &mut [0]).is_ok();
+        is_mapped(0) && !is_mapped(self.size().saturating_sub(1))
     }
 }
 

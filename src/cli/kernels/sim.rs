@@ -1,12 +1,43 @@
 //! `npud sim`
 
 use std::fs;
-use std::path::PathBuf;
+use std::io::ErrorKind;
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
 
-use anyhow::Context;
+use anyhow::{Context, Result, bail};
+
+const LIBRARY: &str = "libnpud_sim.so";
+/// Where the library is, from this program's folder. In a checkout it is the first. The packages
+/// and the wheel use the second.
+const LIBRARY_FOLDERS: [&str; 3] = ["deps", "../lib/npud", "."];
+/// The libraries of CANN that torch_npu loads, and that C programs link.
+const CANN_LIBRARIES: [&str; 11] = [
+    "libascendcl.so",
+    "libacl_rt.so",
+    "libruntime.so",
+    "libacl_op_compiler.so",
+    "libacl_tdt_channel.so",
+    "libge_runner.so",
+    "libgraph.so",
+    "libhccl.so",
+    "libmsprofiler.so",
+    "libnnopbase.so",
+    "libopapi.so",
+];
+/// torch_npu wants these, if `ASCEND_HOME_PATH` names the folder.
+const FOLDERS: [&str; 4] = ["lib64", "opp", "runtime", "compiler"];
 
 #[derive(clap::Subcommand)]
 pub enum Command {
+    /// Write a CANN folder whose libraries are the simulator, for torch_npu and for C programs
+    ///
+    /// Put DIR/lib64 on LD_LIBRARY_PATH. Processes with the same NPUD_SIM_DIR share their chips.
+    Cann {
+        /// The folder to write. It may be one that this command has written before
+        #[arg(short, long, value_name = "DIR")]
+        output: PathBuf,
+    },
     /// Write a kernel object that names the simulator's built-in kernels
     Kernels {
         /// Where to write the object
@@ -17,12 +48,47 @@ pub enum Command {
     },
 }
 
-pub fn run(Command::Kernels { output, names }: Command) -> anyhow::Result<()> {
+pub fn run(command: Command) -> Result<()> {
+    let (output, written) = match &command {
+        Command::Cann { output } => (output, write_cann(&find_library()?, output)),
+        Command::Kernels { output, names } => (output, write_kernels(names, output)),
+    };
+    written.with_context(|| format!("could not write {}", output.display()))
+}
+
+fn write_kernels(names: &[String], output: &Path) -> Result<()> {
     let names: Vec<_> = names.iter().map(String::as_str).collect();
     let object = if names.is_empty() {
         npud_sim::kernel_object()
     } else {
         npud_sim::kernel_object_naming(&names)
     };
-    fs::write(&output, object).with_context(|| format!("could not write {}", output.display()))
+    Ok(fs::write(output, object)?)
+}
+
+fn find_library() -> Result<PathBuf> {
+    let program = std::env::current_exe().context("could not find this program's folder")?;
+    let places = LIBRARY_FOLDERS.map(|folder| program.with_file_name(folder).join(LIBRARY));
+    places.iter().find(|place| place.exists()).cloned().with_context(|| {
+        let installed = places[1].display();
+        format!("there is no {installed}; copy it there from `target/release/deps` of npud's build")
+    })
+}
+
+fn write_cann(library: &Path, output: &Path) -> Result<()> {
+    let (libraries, mut absent) = (output.join(FOLDERS[0]), Vec::new());
+    for link in CANN_LIBRARIES.map(|name| libraries.join(name)) {
+        match fs::read_link(&link) {
+            Ok(target) if target == Path::new(LIBRARY) => {}
+            Err(error) if error.kind() == ErrorKind::NotFound => absent.push(link),
+            Err(error) if error.kind() != ErrorKind::InvalidInput => return Err(error.into()),
+            _ => bail!("{} exists, and this command did not write it", link.display()),
+        }
+    }
+    FOLDERS.iter().try_for_each(|folder| fs::create_dir_all(output.join(folder)))?;
+    // A running program may have the old library mapped, so it is replaced and not overwritten.
+    let copy = libraries.join(format!("{LIBRARY}.{}", std::process::id()));
+    let copied = fs::copy(library, &copy).and_then(|_| fs::rename(&copy, libraries.join(LIBRARY)));
+    copied.inspect_err(|_| drop(fs::remove_file(&copy)))?;
+    Ok(absent.iter().try_for_each(|link| symlink(LIBRARY, link))?)
 }

@@ -130,6 +130,9 @@ impl Buffer {
             chip.shared.keeper_names.check_is_none(&chip.identity_of(&name))?;
             match memory.mapped_size() {
                 Ok(mapped) if mapped < size => Err(overstated(size).with("limit", mapped)),
+                Err(_) if kind == BufferKind::Published && memory.has_unmapped_end() => {
+                    Err(overstated(size))
+                }
                 _ => Self::new(chip, memory, size, kind, Some(reservation), vec![]),
             }
         });

@@ -157,6 +157,21 @@ async fn attributes_are_passed_on_or_refused() {
 }
 
 #[tokio::test]
+async fn a_cann_without_the_profiling_attribute_refuses_only_a_launch_that_turns_it_on() {
+    let daemon = Setup::default().env("NPUD_SIM_CANN", "8.5").start().await;
+    let probe = Probe::on(&daemon).await;
+    let launch = |profiling| {
+        let attributes = LaunchAttributes { profiling: Some(profiling), ..Default::default() };
+        probe.launch("echo_attributes", 1).arg(&probe.out).attributes(attributes)
+    };
+    assert_eq!(probe.output(launch(false), 4).await, [0; 4]);
+    let outcome = probe.client.launch(launch(true)).await;
+    let error = refusal(outcome, ErrorKind::Unimplemented, "LAUNCH_PATH");
+    assert!(error.to_string().contains("`profiling`"), "{error}");
+    daemon.stop().await;
+}
+
+#[tokio::test]
 async fn akg_and_triton_kernels_get_their_layouts() {
     let daemon = Daemon::start().await;
     let probe = Probe::on(&daemon).await;

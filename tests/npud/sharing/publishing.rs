@@ -135,9 +135,12 @@ async fn revoking_ends_a_publication() {
 
 #[tokio::test]
 async fn an_overstated_size_is_refused_where_cann_can_tell() {
-    let daemon = Daemon::start().await;
-    assert_eq!(Actor::start(&daemon).await.ask("overstate 4096 8192").await, "SIZE_OVERSTATED");
-    daemon.stop().await;
+    for cann in ["9.1", "8.5", "8.1"] {
+        let daemon = Setup::default().env("NPUD_SIM_CANN", cann).start().await;
+        let mut owner = Actor::start(&daemon).await;
+        assert_eq!(owner.ask("overstate 4096 8192").await, "SIZE_OVERSTATED", "{cann}");
+        daemon.stop().await;
+    }
 }
 
 #[tokio::test]
@@ -148,7 +151,10 @@ async fn elsewhere_an_overrun_harms_only_its_own_stream() {
     let source = device.allocate(MIB).await.unwrap();
     source.write(0, pattern(1, MIB)).await.unwrap();
     let mut liar = Actor::start(&daemon).await;
+    // The read of the last byte succeeds, as it does if other memory is mapped there.
+    daemon.inject("aclrtMemcpy:1+:skip");
     let overstated = client.buffer(liar.get(format!("overstate 4096 {MIB}")).await).await.unwrap();
+    daemon.disarm();
     let (unlucky, bystander) =
         (device.create_stream().await.unwrap(), device.create_stream().await.unwrap());
     bystander.launch(Kernels::load(&device).await.sleep_ms(50)).await.unwrap();

@@ -1,7 +1,7 @@
 //! `npud selftest`: it passes on each simulated profile, and fails where the library misbehaves.
 
 use std::fs;
-use std::os::unix::fs::symlink;
+use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::Path;
 use std::process::{Output, Stdio};
 
@@ -49,11 +49,11 @@ impl Run {
     }
 }
 
-/// Both versions of CANN. `unsupported` is what this chip lacks on either.
+/// Each version of CANN. `unsupported` is what this chip lacks on all of them.
 async fn passes_on(soc: &str, unsupported: &[&str]) {
     let older =
         ["ipc-size", "launch-host-args", "launch-config", "launch-v2", "launch-device-args"];
-    for (cann, lacks) in [("9.1", &[][..]), ("8.1", &older)] {
+    for (cann, lacks) in [("9.1", &[][..]), ("8.5", &older[..1]), ("8.1", &older)] {
         let folder = tempfile::tempdir().unwrap();
         let mut command = selftest(folder.path(), "--sim --disruptive --peer 1");
         command.env("NPUD_SIM_SOC", soc).env("NPUD_SIM_CANN", cann);
@@ -163,6 +163,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("fault-stops", "aclrtSetStreamFailureMode:1:skip", "an event behind the fault completed"),
         ("fault-stops", "aclrtRecordEvent:1+:fail=507000", "another code than the fault"),
         ("fault-stops", "aclrtMemcpyAsync:1+:fail=507000", "another code than the fault"),
+        ("fault-after-abort", "aclrtLaunchKernelWithHostArgs:2:skip", "reports success"),
         ("fault-siblings", "aclrtMemsetAsync:1+:fail=507000", "507000"),
         ("fault-isolated", "aclrtLaunchKernelWithHostArgs:2:fault", "beside the failed stream"),
         ("lost-chip", "aclrtGetMemInfo:2:fail=507899", "would not take the chip for lost"),
@@ -264,6 +265,42 @@ async fn a_loaded_library_runs_what_was_asked_for_and_the_report_says_the_rest()
     }
     // A 910B's IPC name is 64 hex digits.
     assert!(report.split(|c: char| !c.is_ascii_hexdigit()).all(|digits| digits.len() < 16));
+}
+
+/// Shell scripts stand in for CANN's compiler and linker, so this does not test the source.
+#[tokio::test]
+async fn the_toolkits_compiler_builds_the_kernels() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name: &str| folder.path().join(name);
+    assert!(npud().args(["sim", "cann", "-o"]).arg(path("cann")).status().await.unwrap().success());
+    let run = async |more: &str| {
+        let args = format!("--cann-dir cann --disruptive --only launch-rt,mixed-kernel {more}");
+        Run::of(&mut selftest(folder.path(), &args)).await
+    };
+    let absent = run("").await;
+    assert!(absent.detail("kernel-build").contains("has no compiler"), "{}", absent.json);
+    assert_eq!(absent.with("skipped"), ["launch-rt", "mixed-kernel"]);
+
+    let halves = ["copy_mixed_0_mix_aic", "copy_mixed_0_mix_aiv"];
+    fs::write(path("cann/plain.o"), npud_sim::kernel_object_naming(&["copy_bytes_0"])).unwrap();
+    fs::write(path("cann/mixed.o"), npud_sim::kernel_object_naming(&halves)).unwrap();
+    fs::create_dir(path("cann/bin")).unwrap();
+    let script = |name, text| {
+        fs::write(path(name), format!("#!/bin/sh\nfor last; do :; done\n{text}\n")).unwrap();
+        fs::set_permissions(path(name), fs::Permissions::from_mode(0o755)).unwrap();
+    };
+    script("cann/bin/ccec", r#"echo "$ASCEND_AICPU_PATH: $*" >&2; exit 1"#);
+    let failed = run("").await;
+    assert_eq!(failed.with("unsupported"), ["kernel-build"]);
+    for part in [&format!("{}: ", path("cann").display()), "--cce-aicore-arch=dav-c220-vec"] {
+        assert!(failed.detail("kernel-build").contains(part), "{}", failed.json);
+    }
+
+    script("cann/bin/ccec", r#"grep -q copy_bytes_0 kernels.cce && touch "$last""#);
+    script("cann/bin/ld.lld", r#"cp "$ASCEND_HOME_PATH/$last" ."#);
+    let built = run("").await;
+    assert_eq!(built.with("pass"), ["start", "kernel-build", "launch-rt", "mixed-kernel"]);
+    assert_eq!(run("--no-build").await.with("pass"), ["start"]);
 }
 
 #[tokio::test]

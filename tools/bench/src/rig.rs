@@ -62,7 +62,8 @@ impl Rig {
         } else {
             #[allow(unsafe_code)]
             // SAFETY: the user installed or named this CANN, and trusts it as much as this program.
-            let loaded = unsafe { npud_acl::load(args.cann_dir.as_deref()) };
+            // No other thread calls C code that reads the environment.
+            let loaded = unsafe { npud_acl::load_with_packages(args.cann_dir.as_deref()) };
             let (functions, dir) = loaded.map_err(|error| {
                 anyhow!("{error}. Name CANN's folder with --cann-dir, or use --sim")
             })?;

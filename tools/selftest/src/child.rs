@@ -17,6 +17,7 @@ use crate::second;
 
 pub const ROLE_VARIABLE: &str = "NPUD_SELFTEST_ROLE";
 pub const FOLDER_VARIABLE: &str = "NPUD_SELFTEST_FOLDER";
+pub const BUILT_VARIABLE: &str = "NPUD_SELFTEST_BUILT";
 const OUTCOME: &str = "outcome.json";
 /// A process that is stuck in the driver does not end, even when it is killed.
 const KILL_TIMEOUT: Duration = Duration::from_secs(5);
@@ -66,6 +67,7 @@ pub async fn run(
         // The client crate must load the same library.
         .env_remove("NPUD_CANN_DIR")
         .envs(args.cann_dir.as_ref().map(|dir| ("NPUD_CANN_DIR", dir)))
+        .envs(args.built.as_ref().map(|folder| (BUILT_VARIABLE, folder)))
         .stdin(Stdio::null())
         .stderr(if is_interactive { Stdio::inherit() } else { output.try_clone()?.into() })
         .stdout(output)

@@ -5,6 +5,7 @@
 
 mod checks;
 mod child;
+mod compiler;
 #[allow(unsafe_code)]
 mod objects;
 mod report;
@@ -43,12 +44,15 @@ pub struct Args {
     #[arg(long, value_name = "ID")]
     peer: Option<u32>,
     #[arg(long, value_name = "FILE", help = format!(
-        "A kernel object, compiled for this chip. Any will do for the loading checks; the others \
+        "A kernel object for this chip, in place of those that the selftest builds. Any will do for the loading checks; the others \
          launch {COPY}(out, src, n), {MIXED_COPY} (the same as a mixed kernel) and {HANG}(unused), \
          whose arguments have 8 bytes each. Any launch may fault, even without --disruptive. \
          Can be repeated"
     ))]
     kernel: Vec<PathBuf>,
+    /// Do not build the selftest's own kernels with CANN's compiler
+    #[arg(long)]
+    no_build: bool,
     /// Also run the checks that fault, hang or fill the chip, and so may disturb its other users
     #[arg(long)]
     disruptive: bool,
@@ -72,6 +76,9 @@ pub struct Args {
     role: Option<String>,
     #[arg(long, hide = true, env = child::FOLDER_VARIABLE)]
     folder: Option<PathBuf>,
+    /// The folder for the kernels that this run builds
+    #[arg(long, hide = true, env = child::BUILT_VARIABLE)]
+    built: Option<PathBuf>,
 }
 
 fn check_names() -> PossibleValuesParser {
@@ -93,17 +100,26 @@ pub fn run(mut args: Args, program: &Program) -> Result<()> {
     }
     match (&args.role, &args.folder) {
         (Some(role), Some(folder)) => child::run_role(role, &Rig::new(&args, program, folder)),
-        _ => supervise(&args),
+        _ if args.sim || args.no_build || !args.kernel.is_empty() => supervise(&args),
+        _ => {
+            let built = npud_process::child::temporary_folder("npud-selftest-")?;
+            supervise(&Args { built: Some(built.path().to_owned()), ..args })
+        }
     }
 }
 
 #[tokio::main(flavor = "current_thread")]
 async fn supervise(args: &Args) -> Result<()> {
     let objects = Objects::read(args)?;
+    ensure!(
+        args.built.is_some() || !args.only.iter().any(|name| name == checks::BUILD),
+        "{} does not run with --sim, --kernel or --no-build",
+        checks::BUILD
+    );
     // Create the file first, because the checks take minutes.
     let file = args.report.as_ref().map(|path| create_report(path, &args.kernel)).transpose()?;
     let mut report = Report::default();
-    let ended = run_checks(args, &objects, &mut report).await;
+    let ended = run_checks(args, objects, &mut report).await;
     if let Some(mut file) = file {
         report.write_bug_report(&mut file).context("could not write the report")?;
     }
@@ -133,16 +149,28 @@ fn create_report(path: &Path, kernels: &[PathBuf]) -> Result<File> {
     File::create(path).with_context(|| format!("could not write {}", path.display()))
 }
 
-async fn run_checks(args: &Args, objects: &Objects, report: &mut Report) -> Result<()> {
+async fn run_checks(args: &Args, mut objects: Objects, report: &mut Report) -> Result<()> {
     let mut interruption = Interruption::catch()?;
     let is_wanted =
         |check: &&Check| args.only.is_empty() || args.only.iter().any(|name| name == check.name);
-    for check in checks::all().filter(|it| it.name == checks::START || is_wanted(it)) {
-        let outcome = match missing_options(check, args, objects) {
+    let needs_kernel = |need: &Need| matches!(need, Need::Object | Need::Function(_));
+    let is_run = |check: &&Check| match check.name {
+        checks::START => true,
+        checks::BUILD => {
+            let mut needs = checks::all().filter(is_wanted).flat_map(|it| it.needs);
+            args.built.is_some() && (is_wanted(check) || needs.any(needs_kernel))
+        }
+        _ => is_wanted(check),
+    };
+    for check in checks::all().filter(is_run) {
+        let outcome = match missing_options(check, args, &objects) {
             Some(options) => Outcome::new(Verdict::Skipped, format!("needs {options}")),
             None if interruption.was_received => Outcome::new(Verdict::NotRun, ""),
             None => child::run(check, args, &mut interruption).await?,
         };
+        if check.name == checks::BUILD {
+            objects = Objects::read(args)?;
+        }
         let cannot_continue = check.name == checks::START && outcome.verdict == Verdict::Fail;
         let entry = report.add(check, outcome);
         if !args.json {

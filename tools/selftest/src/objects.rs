@@ -1,7 +1,9 @@
 //! Reads and loads kernel objects, and launches their kernels.
 
 use std::ffi::CString;
+use std::fs;
 use std::ops::Deref;
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context as _, Result};
@@ -53,10 +55,20 @@ impl Objects {
             let bytes = npud_sim::kernel_object_naming(&[COPY, HANG, &halves[0], &halves[1]]);
             return Ok(Self(vec![Object::new("the built-in kernels".to_owned(), (bytes, None))?]));
         }
-        let read = |path: &std::path::PathBuf| {
-            Object::new(path.display().to_string(), npud_object::read_files(path, None)?)
-        };
-        args.kernel.iter().map(read).collect::<Result<_>>().map(Self)
+        let given = args.kernel.iter().map(|path| Self::read_one(path));
+        let mut objects = given.collect::<Result<Vec<_>>>()?;
+        for entry in args.built.iter().map(fs::read_dir).next().transpose()?.into_iter().flatten() {
+            let path = entry?.path();
+            if path.extension().is_some_and(|it| it == "o") {
+                // npud wrote this sidecar, so it is no evidence of what the vendor's tools state.
+                objects.push(Object { has_stated_magic: false, ..Self::read_one(&path)? });
+            }
+        }
+        Ok(Self(objects))
+    }
+
+    pub fn read_one(path: &Path) -> Result<Object> {
+        Object::new(path.display().to_string(), npud_object::read_files(path, None)?)
     }
 
     /// The compiler may add a hash and a tiling key to `name`.

@@ -70,7 +70,8 @@ impl<'a> Rig<'a> {
         &self,
     ) -> Result<(npud_acl::Functions, std::path::PathBuf), npud_acl::LoadError> {
         // SAFETY: the user installed or named this CANN, and trusts it as much as this program.
-        unsafe { npud_acl::load(self.args.cann_dir.as_deref()) }
+        // No other thread calls C code that reads the environment.
+        unsafe { npud_acl::load_with_packages(self.args.cann_dir.as_deref()) }
     }
 
     pub fn acl(&self) -> Result<&Arc<Acl>> {

@@ -29,6 +29,9 @@ pub const CHECKS: &[Check] = &[
     check("fault-isolated", isolated)
         .claims("A fault leaves the chip's other contexts usable.")
         .needs(TO_FAULT),
+    check("fault-after-abort", after_abort)
+        .claims("A fault whose stream is aborted at once does not hide a later fault from a poll.")
+        .needs(TO_FAULT),
     check("fault-siblings", siblings)
         .claims("In stop-on-failure mode, a fault fails its context's other streams.")
         .needs(TO_FAULT)
@@ -189,6 +192,23 @@ fn isolated(rig: &Rig) -> Result<String> {
     others_work().context("beside the failed stream")?;
     drop(fault);
     others_work().context("after the failed stream was destroyed").map(|()| String::new())
+}
+
+/// The runtime's monitor reads only the oldest error, and stops there if that stream has gone.
+fn after_abort(rig: &Rig) -> Result<String> {
+    /// The monitor looks for errors once a second.
+    const REPORTING_TIME: Duration = Duration::from_secs(3);
+    let root = rig.open()?;
+    let unseen = Fault::cause(rig, &root, stream(&root)?)?;
+    // The kernel must have faulted, but nothing may have asked its stream.
+    std::thread::sleep(SETTLING_TIME / 10);
+    drop(unseen);
+    let (mut fault, start) = (Fault::cause(rig, &root, stream(&root)?)?.0, Instant::now());
+    while matches!(fault.stream.poll(), Ok(false)) {
+        ensure!(start.elapsed() < REPORTING_TIME, "no poll has reported the second fault");
+        std::thread::sleep(SETTLING_TIME / 10);
+    }
+    fault.wait().map(|_| String::new())
 }
 
 fn siblings(rig: &Rig) -> Result<String> {

@@ -6,13 +6,15 @@ use anyhow::{Context as _, Result, ensure};
 use npud_acl::{Context, LaunchPath};
 use npud_object::KernelObject;
 
-use super::{COPY, Check, MIXED_COPY, Need, check};
+use super::{BUILD, COPY, Check, MIXED_COPY, Need, check};
 use crate::objects::{Loaded, Objects, kernel_of};
 use crate::rig::*;
 
 const TO_LAUNCH: &[Need] = &[Need::Function(COPY)];
 
 pub const CHECKS: &[Check] = &[
+    check(BUILD, crate::compiler::build)
+        .claims("CANN's compiler builds the kernels that the other checks launch."),
     check("kernel-names", names)
         .claims("Each loader finds each function by the name that npud reads.")
         .needs(&[Need::Object]),

@@ -18,7 +18,10 @@ use crate::rig::Rig;
 /// This check always runs, and runs first.
 pub const START: &str = "start";
 
-/// The kernels that a user supplies.
+/// This check builds the kernels, unless the user supplies them.
+pub const BUILD: &str = "kernel-build";
+
+/// The kernels that the checks launch.
 pub const COPY: &str = "copy_bytes";
 pub const MIXED_COPY: &str = "copy_mixed";
 pub const HANG: &str = "hang";
