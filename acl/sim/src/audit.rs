@@ -3,6 +3,7 @@
 use std::fmt::Display;
 use std::io::{self, Write};
 
+use crate::runtime::stream::StreamConfig;
 use crate::sim::Sim;
 
 impl Sim {
@@ -15,6 +16,9 @@ impl Sim {
     }
 
     pub fn report_leaks(&self, chip: Option<u32>, when: &str) {
+        if self.startup.lock().leaves_cleanup_to_runtime {
+            return;
+        }
         for (kind, count) in self.count_objects(chip) {
             if count > 0 {
                 self.violation("leak", format_args!("{count} {kind} still alive {when}"));
@@ -23,7 +27,7 @@ impl Sim {
     }
 
     /// Counts the objects that the program created and has not released, on one chip or on all.
-    pub fn count_objects(&self, chip: Option<u32>) -> [(&'static str, usize); 10] {
+    pub fn count_objects(&self, chip: Option<u32>) -> [(&'static str, usize); 15] {
         let on = |id: u32| chip.is_none_or(|chip| chip == id);
         let chips = self.devices.open_chips().filter(|chip| on(chip.id));
         let memory = chips.map(|chip| chip.heap.count()).sum();
@@ -43,6 +47,11 @@ impl Sim {
             ("ipc_import", imports),
             ("group_info", self.group_infos.count(|_| of_process)),
             ("profiler_config", self.profiler.configs.count(|_| of_process)),
+            ("notify", self.notifies.count(|notify| on(notify.chip))),
+            ("physical_memory", self.virtual_memory.count_handles(on)),
+            ("mapping", self.virtual_memory.count_mappings(on)),
+            ("reservation", if of_process { self.virtual_memory.count_reservations() } else { 0 }),
+            ("tensor", self.operators.tensors.count(|_| of_process)),
         ]
     }
 
@@ -52,7 +61,7 @@ impl Sim {
         [
             ("open_device", self.devices.open_chips().count()),
             ("selected_group", group.map_or(0, |id| id as usize + 1)),
-            ("configured_stream", self.streams.count(|stream| stream.is_configured)),
+            ("configured_stream", self.streams.count(|it| it.config != StreamConfig::default())),
             ("prof_trace", self.profiler.traces()),
             ("profiler", self.profiler.is_initialized().into()),
         ]

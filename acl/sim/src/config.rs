@@ -115,7 +115,7 @@ impl Config {
             }
             CANN => {
                 let cann = Cann::ALL.into_iter().find(|cann| cann.label() == text);
-                self.cann = Some(cann.ok_or_else(|| not("9.1 or 8.1"))?);
+                self.cann = Some(cann.ok_or_else(|| not("9.1, 8.5 or 8.1"))?);
             }
             LATENCY => {
                 let latency = parse_latency(text);

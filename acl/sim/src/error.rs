@@ -1,6 +1,17 @@
 //! A failure: one of CANN's return codes, and its message.
 
-pub(crate) use npud_acl::code;
+/// CANN's return codes, with those that the daemon never sees.
+pub(crate) mod code {
+    pub use npud_acl::code::*;
+
+    pub const PARSE_FILE: i32 = 100006;
+    pub const RT_WAIT_TIMEOUT: i32 = 107019;
+    pub const RT_SYSPARAMOPT_NOT_SET: i32 = 107021;
+    pub const NN_PARAM_NULLPTR: i32 = 161001;
+    pub const NN_PARAM_INVALID: i32 = 161002;
+    pub const RT_NO_NOTIFY_RESOURCE: i32 = 207009;
+    pub const FAILURE: i32 = 500001;
+}
 
 /// A call's return code, and the message that `aclGetRecentErrMsg` then returns.
 #[derive(Clone, Debug)]

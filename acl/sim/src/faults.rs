@@ -13,16 +13,24 @@ use crate::ffi;
 use crate::runtime::device::ChipFailure;
 use crate::sim::Sim;
 
-const QUEUEING_FUNCTIONS: [&str; 12] = [
+const QUEUEING_FUNCTIONS: &[&str] = &[
+    "aclnnInplaceCopy",
     "aclrtLaunchKernel",
     "aclrtLaunchKernelV2",
     "aclrtLaunchKernelWithConfig",
     "aclrtLaunchKernelWithHostArgs",
+    "aclrtMemcpy2dAsync",
     "aclrtMemcpyAsync",
+    "aclrtMemcpyBatchAsync",
+    "aclrtMemcpyBatchAsyncV2",
     "aclrtMemsetAsync",
     "aclrtProfTrace",
     "aclrtRecordEvent",
+    "aclrtRecordNotify",
     "aclrtReduceAsync",
+    "aclrtValueWait",
+    "aclrtValueWrite",
+    "aclrtWaitAndResetNotify",
     "rtKernelLaunch",
     "rtLaunch",
     "rtReduceAsync",

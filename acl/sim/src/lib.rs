@@ -4,8 +4,8 @@
 //! libraries. `docs/simulator.md` describes what it models.
 //!
 //! `ffi` turns C arguments into safe values and calls a method of the process's one `Sim`. Those
-//! methods are grouped by subject: `runtime`, `memory`, `kernel` and `ipc`. `engine` runs queued
-//! work, and `host` joins processes into one machine.
+//! methods are grouped by subject: `runtime`, `memory`, `kernel`, `operator` and `ipc`. `engine`
+//! runs queued work, and `host` joins processes into one machine.
 
 #[cfg(not(all(target_os = "linux", target_pointer_width = "64")))]
 compile_error!("the simulator needs 64-bit Linux");
@@ -22,6 +22,7 @@ pub mod inspect;
 mod ipc;
 mod kernel;
 mod memory;
+mod operator;
 mod product;
 mod runtime;
 mod sim;

@@ -16,6 +16,7 @@ pub enum Soc {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Cann {
     V8_1,
+    V8_5,
     #[default]
     V9_1,
 }
@@ -85,6 +86,41 @@ impl Soc {
         if self == Self::Ascend310P { 7 } else { 2 * self.cube_cores() }
     }
 
+    pub(crate) fn ai_cpus(self) -> u32 {
+        if self == Self::Ascend310P { 7 } else { 6 }
+    }
+
+    pub(crate) fn l2_bytes(self) -> u32 {
+        match self {
+            Self::Ascend950 => 128 << 20,
+            Self::Ascend310P => 16 << 20,
+            _ => 192 << 20,
+        }
+    }
+
+    /// The number of the AI Core's architecture.
+    pub(crate) fn architecture(self) -> u32 {
+        match self {
+            Self::Ascend950 => 3510,
+            Self::Ascend310P => 2002,
+            _ => 2201,
+        }
+    }
+
+    /// The product to which a name such as `Ascend910B3` belongs.
+    pub(crate) fn of_name(name: &str) -> Option<Self> {
+        let model = name.strip_prefix("Ascend")?;
+        Self::ALL.into_iter().find(|soc| model.starts_with(soc.label()))
+    }
+
+    pub(crate) fn notifies_per_chip(self) -> usize {
+        match self {
+            Self::Ascend950 => 65_535,
+            Self::Ascend310P => 1024,
+            _ => 8192,
+        }
+    }
+
     /// Whether two chips of one host have a path between them.
     pub(crate) fn connects(self, chip: u32, peer: u32) -> bool {
         self != Self::Ascend910B || chip / 8 == peer / 8
@@ -105,13 +141,28 @@ impl Soc {
 }
 
 impl Cann {
-    pub(crate) const ALL: [Self; 2] = [Self::V8_1, Self::V9_1];
+    pub(crate) const ALL: [Self; 3] = [Self::V8_1, Self::V8_5, Self::V9_1];
 
     pub(crate) fn label(self) -> &'static str {
         match self {
             Self::V8_1 => "8.1",
+            Self::V8_5 => "8.5",
             Self::V9_1 => "9.1",
         }
+    }
+
+    /// The major, minor and release parts of the toolkit's version.
+    pub(crate) fn version(self) -> [&'static str; 3] {
+        match self {
+            Self::V8_1 => ["8", "1", "RC1"],
+            Self::V8_5 => ["8", "5", "0"],
+            Self::V9_1 => ["9", "1", "0"],
+        }
+    }
+
+    /// The same for a driver of the release's time.
+    pub(crate) fn driver_version(self) -> [&'static str; 3] {
+        if self == Self::V8_1 { ["25", "0", "RC1"] } else { ["25", "5", "0"] }
     }
 }
 

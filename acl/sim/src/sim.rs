@@ -1,5 +1,6 @@
 //! The one simulator of a process.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
@@ -7,30 +8,26 @@ use std::sync::OnceLock;
 use parking_lot::{Mutex, RwLock};
 
 use crate::config::Machine;
-use crate::error::{Result, ensure};
 use crate::faults::Faults;
 use crate::host::Host;
 use crate::ipc::{Exports, Imports};
 use crate::kernel::{Kernels, TwinLibrary};
-use crate::memory::PinnedMemory;
+use crate::memory::{PinnedMemory, VirtualMemory};
+use crate::operator::Operators;
 use crate::runtime::context::Context;
 use crate::runtime::device::Devices;
 use crate::runtime::event::Event;
 use crate::runtime::group::GroupInfo;
 use crate::runtime::handles::Handles;
+use crate::runtime::options::Options;
 use crate::runtime::profiler::Profiler;
-use crate::runtime::stream::Stream;
+use crate::runtime::signal::Notify;
+use crate::runtime::startup::Startup;
+use crate::runtime::stream::{Stream, StreamObserver};
 use crate::{Cann, Config, ConfigError, Latency};
 
 static SIM: OnceLock<Sim> = OnceLock::new();
 static STARTING: Mutex<()> = Mutex::new(());
-
-#[derive(PartialEq)]
-enum Phase {
-    New,
-    Initialized,
-    Finalized,
-}
 
 pub(crate) struct Sim {
     pub machine: Machine,
@@ -48,7 +45,12 @@ pub(crate) struct Sim {
     pub pinned: PinnedMemory,
     pub exports: Mutex<Exports>,
     pub imports: RwLock<Imports>,
-    phase: Mutex<Phase>,
+    pub startup: Mutex<Startup>,
+    pub options: Mutex<Options>,
+    pub notifies: Handles<Notify>,
+    pub operators: Operators,
+    pub stream_observers: Mutex<BTreeMap<Vec<u8>, StreamObserver>>,
+    pub virtual_memory: VirtualMemory,
 }
 
 /// Sets up the simulator and joins its host. Call this before the first C call, which otherwise
@@ -99,7 +101,12 @@ fn start(
         pinned: PinnedMemory::default(),
         exports: Mutex::default(),
         imports: RwLock::default(),
-        phase: Mutex::new(Phase::New),
+        startup: Mutex::default(),
+        options: Mutex::default(),
+        notifies: Handles::new("notify"),
+        operators: Operators::new(),
+        stream_observers: Mutex::default(),
+        virtual_memory: VirtualMemory::new(),
     };
     sim.arm(faults);
     let sim = SIM.get_or_init(|| sim);
@@ -121,25 +128,5 @@ impl Sim {
             }
         }
         Self::get().map(|sim| sim.machine.cann).unwrap_or_default()
-    }
-
-    pub fn init(&self, config_file: Option<&Path>) -> Result {
-        let mut phase = self.phase.lock();
-        let repeated = *phase == Phase::Initialized;
-        ensure!(!repeated, REPEAT_INITIALIZE, "already initialized");
-        if let Some(file) = config_file {
-            ensure!(file.is_file(), INVALID_FILE, "no file {}", file.display());
-        }
-        *phase = Phase::Initialized;
-        Ok(())
-    }
-
-    /// Like the real call, it leaves open devices usable.
-    pub fn finalize(&self) -> Result {
-        let before = std::mem::replace(&mut *self.phase.lock(), Phase::Finalized);
-        let repeated = before == Phase::Finalized;
-        ensure!(!repeated, REPEAT_FINALIZE, "already finalized");
-        self.report_leaks(None, "at aclFinalize");
-        Ok(())
     }
 }

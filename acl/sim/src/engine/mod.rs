@@ -158,15 +158,15 @@ impl Engine {
                 return Ok(());
             }
             let room = queue.completed.load(Ordering::Acquire) + 1;
-            self.wait(&mut schedule, queue, room, || queue.health.check())?;
+            self.wait(&mut schedule, queue, room, None, || queue.health.check())?;
         }
     }
 
     /// Waits for what is queued now, then reports and forgets the stream's latest fault.
-    pub fn synchronize(&self, queue: &Queue) -> Result {
+    pub fn synchronize(&self, queue: &Queue, deadline: Option<Instant>) -> Result {
         let mut schedule = self.schedule.lock();
         let target = queue.submitted.load(Ordering::Acquire);
-        self.wait(&mut schedule, queue, target, || queue.health.check())?;
+        self.wait(&mut schedule, queue, target, deadline, || queue.health.check())?;
         lane(&mut schedule, queue)?.fault.take().map_or(Ok(()), Err)
     }
 
@@ -174,15 +174,17 @@ impl Engine {
     pub fn drain(&self, queue: &Queue) {
         let target = queue.submitted.load(Ordering::Acquire);
         // Any error that ends the wait early has also ended the work.
-        let _ = self.wait(&mut self.schedule.lock(), queue, target, || Ok(()));
+        let _ = self.wait(&mut self.schedule.lock(), queue, target, None, || Ok(()));
     }
 
-    /// Waits until `target` tasks have ended, the lane halts or is cleared, or `check` fails.
+    /// Waits until `target` tasks have ended, the lane halts or is cleared, the deadline passes, or
+    /// `check` fails.
     fn wait(
         &self,
         schedule: &mut Guard<'_>,
         queue: &Queue,
         target: u64,
+        deadline: Option<Instant>,
         check: impl Fn() -> Result,
     ) -> Result {
         let reached = || queue.completed.load(Ordering::Acquire) >= target;
@@ -199,7 +201,13 @@ impl Engine {
                 return Ok(());
             }
             lane.wake_at = lane.wake_at.min(target);
-            self.progress.wait(schedule);
+            let Some(deadline) = deadline else {
+                self.progress.wait(schedule);
+                continue;
+            };
+            let in_time = Instant::now() < deadline;
+            ensure!(in_time, RT_STREAM_SYNC_TIMEOUT, "the stream is still busy after the timeout");
+            self.progress.wait_until(schedule, deadline);
         }
     }
 

@@ -6,12 +6,15 @@ use std::time::{Duration, Instant};
 
 use crate::error::{Failure, Result, code, failure};
 use crate::kernel::Launch;
+use crate::memory::StridedCopy;
 use crate::runtime::event::Record;
+use crate::runtime::signal::Signal;
 use crate::sim::Sim;
 
 /// The most bytes that one step moves, so that other streams get their turn.
 pub(crate) const STEP_BYTES: usize = 1 << 20;
-const KERNEL_TIMEOUT: Duration = Duration::from_secs(1091);
+/// A waiting task looks again after each pause. The pauses double, up to 64 times this long.
+const FIRST_PAUSE: Duration = Duration::from_micros(16);
 
 /// Work holds addresses, not memory: as on hardware, nothing keeps its operands alive.
 #[derive(Clone)]
@@ -32,7 +35,9 @@ pub(crate) enum Work {
         value: u8,
         len: usize,
     },
+    Strided(Arc<StridedCopy>),
     Launch(Launch),
+    Signal(Arc<Signal>),
     Record(Arc<Record>),
     /// A marker for the profiler.
     Trace,
@@ -46,6 +51,8 @@ impl Work {
                 overlaps(to, len) || overlaps(from, len)
             }
             &Self::Fill { to, len, .. } => overlaps(to, len),
+            Self::Strided(copy) => copy.extents().iter().any(|&(start, len)| overlaps(start, len)),
+            Self::Signal(signal) => signal.word().is_some_and(|address| overlaps(address, 8)),
             Self::Launch(launch) => launch.args.uses(memory),
             Self::Record(_) | Self::Trace => false,
         }
@@ -54,6 +61,9 @@ impl Work {
     fn fault_code(&self) -> i32 {
         match self {
             Self::Copy { .. } | Self::Reduce { .. } | Self::Fill { .. } => code::RT_SYS_DMA,
+            Self::Strided(copy) if copy.is_operator => code::RT_VECTOR_CORE_EXCEPTION,
+            Self::Strided(_) => code::RT_SYS_DMA,
+            Self::Signal(signal) => signal.fault_code(),
             Self::Launch(..) => code::RT_AICORE_EXCEPTION,
             Self::Record(_) | Self::Trace => code::RT_INTERNAL_ERROR,
         }
@@ -67,6 +77,8 @@ pub(crate) enum Step {
     Resume(usize),
     /// No more work, but the stream stays busy for this long.
     Occupy(Duration),
+    /// The task waits for something that has not happened yet.
+    Retry,
 }
 
 #[derive(Clone, Copy)]
@@ -102,8 +114,9 @@ impl Task {
         Ok(match step {
             Step::Done => None,
             Step::Resume(position) => Some((Stage::At(position), Duration::ZERO)),
-            Step::Occupy(time) if time < KERNEL_TIMEOUT => Some((Stage::Ending, time)),
-            Step::Occupy(_) => Some((Stage::TimingOut, KERNEL_TIMEOUT)),
+            Step::Occupy(time) if time < sim.kernel_timeout() => Some((Stage::Ending, time)),
+            Step::Occupy(_) => Some((Stage::TimingOut, sim.kernel_timeout())),
+            Step::Retry => Some((Stage::At(position + 1), FIRST_PAUSE * (1 << position.min(6)))),
         })
     }
 
@@ -135,6 +148,8 @@ impl Task {
                 sim.reach(chip, to + done, piece)?.fill(value);
                 Ok(next)
             }
+            Work::Strided(copy) => copy.run(sim, chip, done),
+            Work::Signal(signal) => signal.run(sim, chip),
             Work::Launch(launch) => launch.run(sim, chip, done),
             Work::Trace => {
                 sim.profiler.count_trace();

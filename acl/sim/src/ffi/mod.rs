@@ -16,11 +16,11 @@ macro_rules! exports {
             $(#[$doc])*
             #[unsafe(no_mangle)]
             unsafe extern "C" fn $name($($argument: $type),*) -> i32 {
-                super::call(stringify!($name), |$sim| $body)
+                crate::ffi::call(stringify!($name), |$sim| $body)
             }
         )*
 
-        pub(super) fn find(name: &str) -> Option<*const std::ffi::c_void> {
+        pub(in crate::ffi) fn find(name: &str) -> Option<*const std::ffi::c_void> {
             match name {
                 $(stringify!($name) => Some($name as _),)*
                 _ => None,
@@ -29,16 +29,33 @@ macro_rules! exports {
     };
 }
 
-mod args;
-mod device;
-mod group;
-mod ipc;
-mod kernel;
-mod launch;
-mod memory;
+mod operator;
 mod profiler;
-mod stream;
 mod symbols;
+mod unmodelled;
+
+mod kernel {
+    pub(super) mod args;
+    pub(super) mod binary;
+    pub(super) mod launch;
+}
+
+mod memory {
+    pub(super) mod basic;
+    pub(super) mod ipc;
+    pub(super) mod virtual_memory;
+}
+
+mod runtime {
+    pub(super) mod device;
+    pub(super) mod event;
+    pub(super) mod group;
+    pub(super) mod numbers;
+    pub(super) mod options;
+    pub(super) mod properties;
+    pub(super) mod signal;
+    pub(super) mod stream;
+}
 
 use std::cell::Cell;
 use std::ffi::{CStr, CString, c_char};
@@ -63,12 +80,15 @@ thread_local! {
     static UNREAD_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
     /// Keeps the text that `aclGetRecentErrMsg` last returned.
     static READ_MESSAGE: Cell<Option<CString>> = const { Cell::new(None) };
+    /// The code of the runtime layer's latest error, until `aclrtGetLastError` takes it.
+    static LAST_ERROR: Cell<i32> = const { Cell::new(0) };
 }
 
 /// Runs the body of an exported function, and turns its outcome into a return code.
 fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let sim = Sim::get().map_err(|error| Failure::new(code::INVALID_PARAM, error))?;
+        symbols::check_released(function, sim.machine.cann)?;
         sim.with_faults(function, || body(sim))
     }));
     match outcome {
@@ -90,6 +110,10 @@ fn report(function: &str, failure: Failure) -> i32 {
     let message = CString::new(format!("{function}: {}", failure.message)).ok();
     // The slot is gone if the call comes from a thread-local's destructor.
     let _ = UNREAD_MESSAGE.try_with(|unread| unread.set(message));
+    // The runtime layer's codes are 107xxx, 207xxx and 507xxx.
+    if failure.code / 1000 % 100 == 7 {
+        LAST_ERROR.set(failure.code);
+    }
     failure.code
 }
 
@@ -129,6 +153,28 @@ extern "C" fn aclGetRecentErrMsg() -> *const c_char {
     let kept = READ_MESSAGE.try_with(|read| read.set(message));
     kept.map_or(ptr::null(), |()| text)
 }
+
+/// Only the level of the thread exists.
+fn last_error(function: &str, level: u32, read: fn() -> i32) -> i32 {
+    match level {
+        0 => read(),
+        _ => report(function, failure!(INVALID_PARAM, "no error level {level}")),
+    }
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtGetLastError(level: u32) -> i32 {
+    last_error("aclrtGetLastError", level, || LAST_ERROR.take())
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn aclrtPeekAtLastError(level: u32) -> i32 {
+    last_error("aclrtPeekAtLastError", level, || LAST_ERROR.get())
+}
+
+/// Writes to CANN's log, which the simulator does not keep.
+#[unsafe(no_mangle)]
+extern "C" fn aclAppLog() {}
 
 /// Marks the library as the simulator.
 #[unsafe(no_mangle)]

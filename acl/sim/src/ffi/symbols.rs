@@ -2,15 +2,19 @@
 
 use std::ffi::c_void;
 
-use super::{args, device, group, ipc, kernel, launch, memory, profiler, stream};
+use super::kernel::{args, binary, launch};
+use super::memory::{basic, ipc, virtual_memory};
+use super::runtime::{device, event, group, numbers, options, properties, signal, stream};
+use super::{operator, profiler, unmodelled};
 use crate::Cann;
+use crate::error::{Result, ensure};
 use crate::sim::Sim;
 
-const ABSENT_FROM_8_1: [&str; 15] = [
-    "aclrtGetPhyDevIdByUserDevId",
+const ADDED_AFTER_8_5: &[&str] = &["aclrtGetPhyDevIdByUserDevId", "aclrtMemGetAddressRange"];
+
+const ADDED_AFTER_8_1: &[&str] = &[
     "aclrtGetPhyDevIdByLogicDevId",
     "aclrtGetLogicDevIdByUserDevId",
-    "aclrtMemGetAddressRange",
     "aclrtReduceAsync",
     "aclrtBinaryLoadFromData",
     "aclrtLaunchKernelV2",
@@ -24,32 +28,61 @@ const ABSENT_FROM_8_1: [&str; 15] = [
     "aclrtIpcMemImportPidInterServer",
 ];
 
-fn find(name: &str) -> Option<*const c_void> {
+/// The functions that run through `call`, and so take injected faults.
+fn find_modelled(name: &str) -> Option<*const c_void> {
     let modules = [
         args::find,
+        basic::find,
+        binary::find,
         device::find,
+        event::find,
         group::find,
         ipc::find,
-        kernel::find,
         launch::find,
-        memory::find,
+        operator::find,
+        options::find,
         profiler::find,
+        properties::find,
+        signal::find,
         stream::find,
+        virtual_memory::find,
     ];
     // The functions that return something other than a CANN code are not in an `exports!` block.
     match name {
-        "aclGetRecentErrMsg" => Some(super::aclGetRecentErrMsg as _),
-        "npudSimulated" => Some(super::npudSimulated as _),
         "aclrtGetSocName" => Some(device::aclrtGetSocName as _),
         "aclrtCreateGroupInfo" => Some(group::aclrtCreateGroupInfo as _),
         "aclprofCreateConfig" => Some(profiler::aclprofCreateConfig as _),
+        "aclCreateTensor" => Some(operator::aclCreateTensor as _),
         _ => modules.iter().find_map(|find| find(name)),
     }
 }
 
-/// Like `dlsym` on the linked-in simulator. Under CANN 8.1 it hides what that release lacks.
+fn find(name: &str) -> Option<*const c_void> {
+    match name {
+        "aclAppLog" => Some(super::aclAppLog as _),
+        "aclGetRecentErrMsg" => Some(super::aclGetRecentErrMsg as _),
+        "aclrtGetLastError" => Some(super::aclrtGetLastError as _),
+        "aclrtPeekAtLastError" => Some(super::aclrtPeekAtLastError as _),
+        "npudSimulated" => Some(super::npudSimulated as _),
+        "aclDataTypeSize" => Some(numbers::aclDataTypeSize as _),
+        "aclFloat16ToFloat" => Some(numbers::aclFloat16ToFloat as _),
+        "aclFloatToFloat16" => Some(numbers::aclFloatToFloat16 as _),
+        _ => find_modelled(name).or_else(|| unmodelled::find(name)),
+    }
+}
+
+/// Like `dlsym` on the linked-in simulator. It hides what the simulated release of CANN lacks.
 pub fn symbol(name: &str) -> Option<*const c_void> {
-    find(name).filter(|_| !ABSENT_FROM_8_1.contains(&name) || Sim::cann() != Cann::V8_1)
+    let is_hidden = (ADDED_AFTER_8_5.contains(&name) && Sim::cann() != Cann::V9_1)
+        || (ADDED_AFTER_8_1.contains(&name) && Sim::cann() == Cann::V8_1);
+    find(name).filter(|_| !is_hidden)
+}
+
+/// The shared library cannot hide a symbol, so as CANN 8.5 it refuses the call.
+pub(super) fn check_released(function: &str, cann: Cann) -> Result {
+    let exists = cann != Cann::V8_5 || !ADDED_AFTER_8_5.contains(&function);
+    ensure!(exists, RT_FEATURE_NOT_SUPPORT, "CANN 8.5 does not have this function");
+    Ok(())
 }
 
 /// The function table of the linked-in simulator. Call [`install`](crate::install) first.
@@ -59,14 +92,14 @@ pub fn functions() -> npud_acl::Functions {
 }
 
 pub(crate) fn takes_faults(name: &str) -> bool {
-    find(name).is_some() && !matches!(name, "aclGetRecentErrMsg" | "npudSimulated")
+    find_modelled(name).is_some()
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn each_function_that_8_1_lacks_exists_in_later_releases() {
-        for name in super::ABSENT_FROM_8_1 {
+    fn each_function_that_an_old_release_lacks_exists_in_later_releases() {
+        for name in [super::ADDED_AFTER_8_1, super::ADDED_AFTER_8_5].concat() {
             assert!(super::find(name).is_some(), "{name}");
         }
     }

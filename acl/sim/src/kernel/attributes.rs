@@ -39,7 +39,11 @@ impl Sim {
         if attributes.is_empty() {
             return Ok(None);
         }
-        let last = if self.machine.cann == Cann::V8_1 { SCHEM_MODE } else { ENABLE_PROFILING };
+        let last = match self.machine.cann {
+            Cann::V8_1 => SCHEM_MODE,
+            Cann::V8_5 => TIMEOUT_US,
+            Cann::V9_1 => ENABLE_PROFILING,
+        };
         for [id, ..] in attributes {
             ensure!((1..=last).contains(id), RT_PARAM_INVALID, "no launch attribute {id}");
         }

@@ -1,4 +1,5 @@
-//! The bytes of one chip in one process: a sparse memfd, which importers map too.
+//! The bytes of one chip in one process, or of one physical handle: a sparse memfd, which
+//! importers map too.
 //!
 //! Untouched memory must read as junk, and zeroed memory as zeros, without being committed. So each
 //! page has a key, and stores its bytes XORed with that key: a hole reads as the key. The key
@@ -57,7 +58,7 @@ fn copy_keyed(to: Bytes<'_>, from: Bytes<'_>) {
 }
 
 impl Arena {
-    /// `size` is a multiple of 1 GiB.
+    /// `size` is a multiple of 2 MiB.
     pub fn create(size: usize) -> io::Result<Self> {
         let file = File::from(memfd_create("npud-sim-device", MemfdFlags::CLOEXEC)?);
         file.set_len(file_len(size) as u64)?;

@@ -28,7 +28,7 @@ pub(crate) fn direction_of(kind: u32) -> Result<Option<(bool, bool)>> {
 }
 
 impl Sim {
-    fn operand<'a>(&self, operand: Operand<'a>) -> Result<Region<'a>> {
+    pub(super) fn operand<'a>(&self, operand: Operand<'a>) -> Result<Region<'a>> {
         match operand {
             Operand::Device { address, len } => self.locate(address, len),
             Operand::Host(bytes) if self.pinned.find(bytes.address()).is_some() => {
@@ -101,7 +101,7 @@ impl Sim {
             region.check_path(self, stream.chip.id)?;
         }
         if to.is_pageable() || from.is_pageable() {
-            self.wait_for(&stream)?;
+            self.wait_for(&stream, None)?;
             return self.copy_now(&to, &from);
         }
         if on_host != (false, false) {
@@ -140,7 +140,7 @@ impl Sim {
     }
 
     fn fill_target(&self, address: usize, len: usize) -> Result<Region<'static>> {
-        if super::chip_of(address).is_none() && self.pinned.find(address).is_none() {
+        if !super::is_device(address) && self.pinned.find(address).is_none() {
             let detail = format_args!("{address:#x} is host memory that acl did not allocate");
             self.violation("foreign-memset", detail);
         }

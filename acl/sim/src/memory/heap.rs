@@ -17,7 +17,14 @@ const FIRST_ADDRESS: usize = 0x12 << 48;
 /// Each chip's addresses: its own memory in the lower half, its imports in the upper.
 const WINDOW: usize = 1 << 42;
 
-/// The chip in whose window the address lies, or `None` for a host address.
+/// The addresses that `aclrtReserveMemAddress` gives out. They belong to no chip.
+pub(super) const RESERVABLE: Range<usize> = FIRST_ADDRESS + (1 << 47)..FIRST_ADDRESS + (1 << 48);
+
+pub(crate) fn is_device(address: usize) -> bool {
+    chip_of(address).is_some() || RESERVABLE.contains(&address)
+}
+
+/// The chip in whose window the address lies, or `None` for a host or reserved address.
 pub(crate) fn chip_of(address: usize) -> Option<u32> {
     let window = address.checked_sub(FIRST_ADDRESS)? / WINDOW;
     u32::try_from(window).ok().filter(|&id| id < MAX_DEVICES)

@@ -3,17 +3,23 @@
 mod arena;
 mod copy;
 mod heap;
+mod physical;
 mod pinned;
 mod region;
+mod strided;
+mod virtual_memory;
 
 use std::ops::Range;
 
 pub(crate) use arena::{Arena, PERMITS};
 pub(crate) use copy::{Operand, direction_of};
 use heap::Layout;
-pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of};
+pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of, is_device};
+pub(crate) use physical::{Location, Properties};
 pub(crate) use pinned::PinnedMemory;
 pub(crate) use region::{Home, Region};
+pub(crate) use strided::{Dimension, StridedCopy};
+pub(crate) use virtual_memory::VirtualMemory;
 
 use crate::Soc;
 use crate::error::{Result, ensure, failure};
@@ -31,6 +37,9 @@ pub(crate) const JUNK: u8 = 0xA5;
 
 impl Sim {
     pub fn malloc(&self, size: usize, policy: u32, padded: bool) -> Result<usize> {
+        let padded = padded && !self.machine.soc.has_v3_memory();
+        let fits = size.checked_add(if padded { 64 } else { 32 }).is_some();
+        ensure!(fits, INVALID_PARAM, "{size} bytes overflow when they are aligned");
         let context = self.working_context()?;
         let (chip, capacity) = (&context.chip, self.machine.memory);
         self.devices.check_allocating(chip.id)?;
@@ -44,7 +53,7 @@ impl Sim {
         if size > capacity {
             return Err(exhausted());
         }
-        let layout = Layout::new(size, policy, padded && !self.machine.soc.has_v3_memory());
+        let layout = Layout::new(size, policy, padded);
         let span = layout.span as u64;
         if !self.host.claim(Resource::Memory, chip.id, span, capacity as u64) {
             return Err(exhausted());
@@ -93,7 +102,7 @@ impl Sim {
         let (chip, address) = (self.working_context()?.chip.id, memory.bytes().address());
         let possible = self.machine.soc != Soc::Ascend310P;
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot register host memory");
-        let is_host_page = address.is_multiple_of(PAGE) && chip_of(address).is_none();
+        let is_host_page = address.is_multiple_of(PAGE) && !is_device(address);
         ensure!(is_host_page, RT_PARAM_INVALID, "{address:#x} does not start a 4 KiB host page");
         self.pinned.register(chip, memory)
     }
@@ -143,6 +152,22 @@ impl Sim {
         };
         let import = self.imports.read().at(address);
         let range = import.map(|i| (i.address, i.len)).or_else(allocation);
+        let range = range
+            .or_else(|| self.virtual_memory.mapping_at(address).map(|it| (it.address, it.len())));
         range.ok_or_else(|| failure!(RT_PARAM_INVALID, "{address:#x} is not device memory"))
+    }
+
+    /// Where an address is, and the size of its pages. Pageable memory has no pages.
+    pub fn pointer_attributes(&self, address: usize) -> Result<(Location, usize)> {
+        let Ok(region) = self.locate(address, 0) else {
+            ensure!(!is_device(address), RT_PARAM_INVALID, "{address:#x} is not allocated");
+            return Ok((Location { id: 0, kind: Location::UNREGISTERED }, 0));
+        };
+        let Some(chip) = region.device() else {
+            return Ok((Location { id: 0, kind: Location::HOST }, PAGE));
+        };
+        let block = self.devices.open_chip(chip).and_then(|chip| chip.heap.block_at(address));
+        let id = self.devices.visible_id(chip).cast_unsigned();
+        Ok((Location { id, kind: Location::DEVICE }, block.map_or(HUGE_PAGE, |(_, it)| it.page)))
     }
 }

@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use super::arena::Arena;
-use super::heap::{arena_offset, chip_of, is_import};
+use super::heap::{RESERVABLE, arena_offset, chip_of, is_import};
+use super::virtual_memory::Mapped;
 use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::ipc::Import;
@@ -23,9 +24,11 @@ enum Backing<'a> {
     Pinned(Arc<Mapping>),
     Allocated(u32, Arc<Arena>),
     Imported(Arc<Import>),
+    /// Adjacent mappings of physical handles, which are all alike. The first is apart.
+    Mapped(Arc<Mapped>, Vec<Arc<Mapped>>),
 }
 
-/// A range that lies within one block of memory.
+/// A range that lies within one block of memory, or within adjacent mappings.
 pub(crate) struct Region<'a> {
     backing: Backing<'a>,
     offset: usize,
@@ -35,7 +38,8 @@ pub(crate) struct Region<'a> {
 
 enum Storage<'a> {
     Host(Bytes<'a>),
-    Device(&'a Arena),
+    /// An arena, and an offset in it.
+    Device(&'a Arena, usize),
 }
 
 impl<'a> Region<'a> {
@@ -57,6 +61,17 @@ impl<'a> Region<'a> {
             Backing::Pageable(_) | Backing::Pinned(_) => Home::Host,
             Backing::Allocated(chip, _) => Home::Chip(*chip),
             Backing::Imported(import) => import.home,
+            Backing::Mapped(first, _) => first.physical.home,
+        }
+    }
+
+    /// The chip on which this process allocated or imported the memory.
+    pub fn device(&self) -> Option<u32> {
+        match &self.backing {
+            Backing::Pageable(_) | Backing::Pinned(_) => None,
+            Backing::Allocated(chip, _) => Some(*chip),
+            Backing::Imported(import) => Some(import.chip),
+            Backing::Mapped(first, _) => Some(first.physical.chip),
         }
     }
 
@@ -78,7 +93,12 @@ impl<'a> Region<'a> {
 
     /// Fails unless tasks on the chip have a path to this memory.
     pub fn check_path(&self, sim: &Sim, chip: u32) -> Result {
-        match (self.home(), chip_of(self.address)) {
+        if let Backing::Mapped(first, rest) = &self.backing
+            && rest.iter().chain([first]).all(|mapping| mapping.admits(chip))
+        {
+            return Ok(());
+        }
+        match (self.home(), self.device()) {
             (Home::Chip(home), _) if home != chip => {
                 sim.devices.check_link(chip, home)?;
                 self.check_open_to_peers(sim)
@@ -109,23 +129,61 @@ impl<'a> Region<'a> {
         bytes
     }
 
-    fn storage(&self) -> Storage<'_> {
-        match &self.backing {
-            Backing::Pageable(bytes) => Storage::Host(*bytes),
-            Backing::Pinned(block) => Storage::Host(block.bytes().slice(self.offset, self.len)),
-            Backing::Allocated(_, arena) => Storage::Device(arena),
-            Backing::Imported(import) => Storage::Device(&import.permit.arena),
-        }
+    /// The storage from a position on, and how many of the region's bytes follow in it.
+    fn storage(&self, position: usize) -> (Storage<'_>, usize) {
+        let (offset, left) = (self.offset + position, self.len - position);
+        let storage = match &self.backing {
+            Backing::Pageable(bytes) => Storage::Host(bytes.slice(offset, left)),
+            Backing::Pinned(block) => Storage::Host(block.bytes().slice(offset, left)),
+            Backing::Allocated(_, arena) => Storage::Device(arena, offset),
+            Backing::Imported(import) => Storage::Device(&import.permit.arena, offset),
+            Backing::Mapped(first, rest) => {
+                let address = self.address + position;
+                let before = &rest[..rest.partition_point(|mapping| mapping.address <= address)];
+                let mapping = before.last().unwrap_or(first);
+                let offset = address - mapping.address;
+                let storage = Storage::Device(&mapping.physical.arena, offset);
+                return (storage, left.min(mapping.len() - offset));
+            }
+        };
+        (storage, left)
+    }
+
+    /// The region's pieces of storage, with their lengths.
+    fn pieces(&self) -> impl Iterator<Item = (Storage<'_>, usize)> {
+        let mut position = 0;
+        std::iter::from_fn(move || {
+            let piece = (position < self.len).then(|| self.storage(position))?;
+            position += piece.1;
+            Some(piece)
+        })
     }
 
     pub fn copy_from(&self, source: &Region<'_>) {
-        match (self.storage(), source.storage()) {
-            (Storage::Host(to), Storage::Host(from)) => to.copy_from(from),
-            (Storage::Host(to), Storage::Device(from)) => from.read(source.offset, to),
-            (Storage::Device(to), Storage::Host(from)) => to.write(self.offset, from),
-            (Storage::Device(to), Storage::Device(from)) => {
-                to.copy_from(self.offset, from, source.offset, self.len);
+        self.copy_part(0, source, 0, self.len);
+    }
+
+    /// Copies `len` bytes to a position in this region from a position in the source.
+    pub fn copy_part(&self, at: usize, source: &Region<'_>, source_at: usize, len: usize) {
+        assert!(at + len <= self.len && source_at + len <= source.len);
+        let mut done = 0;
+        while done < len {
+            let ((to, room), (from, available)) =
+                (self.storage(at + done), source.storage(source_at + done));
+            let piece = (len - done).min(room).min(available);
+            match (to, from) {
+                (Storage::Host(to), Storage::Host(from)) => {
+                    to.slice(0, piece).copy_from(from.slice(0, piece));
+                }
+                (Storage::Host(to), Storage::Device(from, at)) => from.read(at, to.slice(0, piece)),
+                (Storage::Device(to, at), Storage::Host(from)) => {
+                    to.write(at, from.slice(0, piece))
+                }
+                (Storage::Device(to, at), Storage::Device(from, from_at)) => {
+                    to.copy_from(at, from, from_at, piece);
+                }
             }
+            done += piece;
         }
     }
 
@@ -133,22 +191,24 @@ impl<'a> Region<'a> {
     pub fn add_from(&self, source: &Region<'_>) {
         let mut addend = [0; 4];
         Region::pageable(Bytes::of(&mut addend)).copy_from(source);
-        if let Storage::Device(arena) = self.storage() {
-            arena.add(self.offset, u32::from_le_bytes(addend));
+        if let (Storage::Device(arena, offset), _) = self.storage(0) {
+            arena.add(offset, u32::from_le_bytes(addend));
         }
     }
 
     pub fn host_view(&self) -> usize {
-        match self.storage() {
-            Storage::Host(bytes) => bytes.address(),
-            Storage::Device(arena) => arena.view(self.offset, self.len).address(),
+        match self.storage(0) {
+            (Storage::Host(bytes), _) => bytes.address(),
+            (Storage::Device(arena, offset), len) => arena.view(offset, len).address(),
         }
     }
 
     pub fn fill(&self, value: u8) {
-        match self.storage() {
-            Storage::Host(bytes) => bytes.fill(value),
-            Storage::Device(arena) => arena.fill(self.offset, self.len, value),
+        for (storage, len) in self.pieces() {
+            match storage {
+                Storage::Host(bytes) => bytes.fill(value),
+                Storage::Device(arena, offset) => arena.fill(offset, len, value),
+            }
         }
     }
 }
@@ -156,6 +216,11 @@ impl<'a> Region<'a> {
 impl Sim {
     /// Finds device or pinned memory.
     pub fn locate(&self, address: usize, len: usize) -> Result<Region<'static>> {
+        if RESERVABLE.contains(&address) {
+            let (first, rest) = self.virtual_memory.mappings_of(address, len)?;
+            let offset = address - first.address;
+            return Ok(Region { backing: Backing::Mapped(first, rest), offset, address, len });
+        }
         let found = self.backing_at(address);
         let (backing, offset, room) =
             found.ok_or_else(|| failure!(RT_PARAM_INVALID, "{address:#x} is not allocated"))?;

@@ -4,14 +4,20 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
-use crate::error::{Failure, Result, ensure, failure};
+use parking_lot::Mutex;
+
+use crate::Cann;
+use crate::error::{Failure, Result, code, ensure, failure};
 use crate::runtime::device::Chip;
 use crate::runtime::handles::Handle;
-use crate::runtime::stream::Stream;
+use crate::runtime::options::SystemParameters;
+use crate::runtime::stream::{Stream, StreamConfig};
 use crate::sim::Sim;
 
 thread_local! {
     static CURRENT: Cell<Handle> = const { Cell::new(0) };
+    /// The chip that this thread set. The thread follows that chip's default context over a reset.
+    static SET_CHIP: Cell<Option<u32>> = const { Cell::new(None) };
     /// The chip of this thread's current context, if the program created it. The chip stays open.
     static HELD_CHIP: Cell<Option<u32>> = const { Cell::new(None) };
 }
@@ -23,6 +29,7 @@ pub(crate) struct Context {
     pub is_primary: bool,
     pub health: Arc<Health>,
     pub default_stream: Arc<Stream>,
+    pub parameters: Mutex<SystemParameters>,
 }
 
 /// The status that a context shares with its streams and events.
@@ -53,9 +60,32 @@ impl Health {
 }
 
 impl Sim {
-    pub fn current_context(&self) -> Result<Arc<Context>> {
-        let context = self.contexts.find(CURRENT.get());
+    /// The current context, without opening the default device.
+    pub fn existing_context(&self) -> Result<Arc<Context>> {
+        let reopened = || self.primary_context(SET_CHIP.get()?);
+        let context = self.contexts.find(CURRENT.get()).or_else(reopened);
         context.ok_or_else(|| failure!(RT_CONTEXT_NULL, "this thread has no current context"))
+    }
+
+    pub fn primary_context(&self, chip: u32) -> Option<Arc<Context>> {
+        self.contexts.all_where(|context| context.is_primary && context.chip.id == chip).pop()
+    }
+
+    /// A thread that has no context sets the default device, if there is one.
+    pub fn current_context(&self) -> Result<Arc<Context>> {
+        if CURRENT.get() == 0 {
+            let default_device = self.startup.lock().default_device;
+            if let (Some(id), Ok(sim)) = (default_device, Self::get()) {
+                sim.set_device(id)?;
+            }
+        }
+        self.existing_context()
+    }
+
+    /// The visible id of the current context's device, or else of the default device.
+    pub fn current_device(&self) -> Result<i32> {
+        let current = self.existing_context().map(|it| self.devices.visible_id(it.chip.id));
+        current.or_else(|failure| self.startup.lock().default_device.ok_or(failure))
     }
 
     /// The current context, for a call that fails if the device is lost or has failed.
@@ -66,10 +96,31 @@ impl Sim {
     }
 
     pub fn set_current_context(&self, handle: Handle) -> Result {
-        let context = self.context(handle)?;
+        let context = match (self.context(handle), self.machine.cann) {
+            (Ok(context), _) => Some(context),
+            (Err(failure), Cann::V8_1) => return Err(failure),
+            // This release does not check the context. The thread's later calls fail.
+            (Err(_), Cann::V8_5) => None,
+            (Err(failure), Cann::V9_1) => return Err(failure.with_code(code::RT_PARAM_INVALID)),
+        };
         CURRENT.set(handle);
-        self.hold_chip((!context.is_primary).then_some(context.chip.id));
+        SET_CHIP.set(None);
+        self.hold_chip(context.filter(|it| !it.is_primary).map(|it| it.chip.id));
         Ok(())
+    }
+
+    pub fn enter_primary_context(&self, chip: u32, handle: Handle) {
+        CURRENT.set(handle);
+        SET_CHIP.set(Some(chip));
+        self.hold_chip(None);
+    }
+
+    /// The thread that resets a device no longer has that device's default context.
+    pub fn leave_primary_context(&self, chip: u32, handle: Handle) {
+        if SET_CHIP.get() == Some(chip) || CURRENT.get() == handle {
+            CURRENT.set(0);
+            SET_CHIP.set(None);
+        }
     }
 
     fn hold_chip(&self, chip: Option<u32>) {
@@ -84,7 +135,7 @@ impl Sim {
     pub fn report_held_contexts(&self, chip: u32) {
         let own = usize::from(HELD_CHIP.get() == Some(chip));
         let others = self.devices.holders(chip).load(SeqCst) - own;
-        if others > 0 {
+        if others > 0 && !self.startup.lock().leaves_cleanup_to_runtime {
             let detail =
                 format!("{others} threads still have a context of device {chip} as current");
             self.violation("context-held", detail);
@@ -108,8 +159,9 @@ impl Sim {
             handle,
             chip: chip.clone(),
             is_primary,
-            default_stream: self.new_stream(chip, handle, &health, false)?,
+            default_stream: self.new_stream(chip, handle, &health, StreamConfig::default())?,
             health,
+            parameters: Mutex::default(),
         };
         self.contexts.insert(handle, Arc::new(context));
         Ok(handle)
@@ -122,6 +174,7 @@ impl Sim {
         let handle = context.inspect_err(|_| self.close_if_unused(id, &users))?;
         users.created_contexts += 1;
         CURRENT.set(handle);
+        SET_CHIP.set(None);
         self.hold_chip(Some(id));
         Ok(handle)
     }
@@ -156,6 +209,7 @@ impl Sim {
         }
         context.health.destroyed.store(true, SeqCst);
         if CURRENT.get() == handle {
+            CURRENT.set(0);
             self.hold_chip(None);
         }
         users.created_contexts -= 1;

@@ -23,6 +23,8 @@ pub(crate) struct Chip {
     pub stream_ids: Mutex<BTreeSet<i32>>,
     /// The selected compute group.
     pub group: Mutex<Option<u32>>,
+    /// The limits on cube cores and on vector cores, where the program has set them.
+    pub core_limits: Mutex<[Option<u32>; 2]>,
 }
 
 /// The references that keep a chip open.
@@ -151,7 +153,8 @@ impl Sim {
             users.primary_context = context.inspect_err(|_| self.close_if_unused(id, &users))?;
         }
         users.sets += 1;
-        self.set_current_context(users.primary_context)
+        self.enter_primary_context(id, users.primary_context);
+        Ok(())
     }
 
     pub fn reset_device(&self, visible_id: i32) -> Result {
@@ -161,6 +164,7 @@ impl Sim {
         ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {visible_id} is not set");
         users.sets -= 1;
         if users.sets == 0 {
+            self.leave_primary_context(id, users.primary_context);
             *users = Users::default();
             self.close_if_unused(id, &users);
         }
@@ -174,6 +178,7 @@ impl Sim {
         let is_set = users.sets > 0;
         ensure!(is_set, RT_CONTEXT_RELEASE_ERROR, "device {visible_id} is not set");
         users.sets = 0;
+        self.leave_primary_context(id, users.primary_context);
         self.devices.slot(id).was_forced.store(true, SeqCst);
         if users.created_contexts > 0 {
             return self.destroy_primary_context(users.primary_context);
@@ -196,6 +201,7 @@ impl Sim {
             event_count: AtomicUsize::new(0),
             stream_ids: Mutex::default(),
             group: Mutex::default(),
+            core_limits: Mutex::default(),
         });
         *self.devices.slot(id).chip.write() = Some(chip.clone());
         if self.devices.check_working(id).is_err() {
@@ -216,6 +222,8 @@ impl Sim {
         self.streams.remove_where(|stream| stream.chip.id == id);
         self.contexts.remove_where(|context| context.chip.id == id);
         self.events.remove_where(|event| event.chip == id);
+        self.notifies.remove_where(|notify| notify.chip == id);
+        self.virtual_memory.close_chip(id);
         self.kernels.unload_chip(id);
         self.pinned.abandon_chip(id);
         chip.heap.arena.close();
@@ -277,31 +285,5 @@ impl Sim {
         );
         self.devices.slot(chip).links.fetch_or(1 << peer, SeqCst);
         Ok(())
-    }
-
-    pub fn device_info(&self, visible_id: u32, module: i32, info: i32) -> Result<u32> {
-        const SYSTEM: i32 = 0;
-        const AI_CORE: i32 = 4;
-        const VECTOR_CORE: i32 = 7;
-        const CORE_COUNT: i32 = 3;
-        const SDID: i32 = 26;
-        const SERVER_ID: i32 = 27;
-        const SUPER_POD_ID: i32 = 29;
-
-        let chip = self.devices.physical_id(visible_id)?;
-        self.devices.check_present(chip)?;
-        let machine = &self.machine;
-        match (module, info) {
-            (SYSTEM, SDID) => Ok(machine.sdid(chip)),
-            (SYSTEM, SERVER_ID) if machine.pod_dir.is_some() => Ok(machine.server()),
-            (SYSTEM, SERVER_ID) => Ok(machine.soc.no_server_id()),
-            (SYSTEM, SUPER_POD_ID) => Ok(self.host.pod_id()),
-            (AI_CORE, CORE_COUNT) => Ok(machine.soc.cube_cores()),
-            (VECTOR_CORE, CORE_COUNT) => Ok(machine.soc.vector_cores()),
-            _ => Err(failure!(
-                RT_PARAM_INVALID,
-                "information {info} of module {module} is not simulated"
-            )),
-        }
     }
 }

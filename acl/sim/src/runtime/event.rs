@@ -1,26 +1,50 @@
 //! Events, which mark a point in a stream.
 
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::{Arc, OnceLock};
-use std::time::Instant;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, LazyLock, OnceLock};
+use std::time::{Duration, Instant};
 
-use parking_lot::Mutex;
+use parking_lot::{Condvar, Mutex};
 
 use crate::engine::Work;
 use crate::error::{Result, ensure, failure};
 use crate::runtime::context::Health;
 use crate::runtime::handles::Handle;
+use crate::runtime::signal::Signal;
 use crate::sim::Sim;
 
+const SYNC: u32 = 0x1;
+/// Lets streams wait for the event, once it has been recorded. `aclrtCreateEvent` sets it.
+const SYNC_AFTER_RECORD: u32 = 0x4;
 const TIME_LINE: u32 = 0x8;
+pub(crate) const DEFAULT_FLAGS: u32 = 0xE;
 const ORDINARY_FLAGS: u32 = 0xF;
+const DEVICE_USE_ONLY: u32 = 0x10;
+const EXTERNAL: u32 = 0x20;
 const IPC: u32 = 0x40;
+
+/// How often a thread that waits for an event checks whether the event's context has failed.
+const FAULT_CHECK: Duration = Duration::from_millis(2);
+/// Timestamps count from the creation of the first event.
+static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
+
+/// CANN's two kinds of event.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum EventKind {
+    /// From `aclrtCreateEvent` or `aclrtCreateEventWithFlag`. It can be reset.
+    Classic,
+    /// From `aclrtCreateEventExWithFlag`. It counts as complete until it is recorded.
+    Ex,
+}
 
 pub(crate) struct Event {
     pub chip: u32,
-    is_timed: bool,
+    kind: EventKind,
+    flags: u32,
     creator: Arc<Health>,
     latest: Mutex<Option<Arc<Record>>>,
+    /// A classic SYNC event has one flag for all its records, so a wait may precede its record.
+    shared_flag: Option<Arc<AtomicBool>>,
 }
 
 /// One recording of an event.
@@ -28,20 +52,44 @@ pub(crate) struct Record {
     recorder: Arc<Health>,
     /// When the stream reached the record. A dropped record also ends, but without a time.
     end: OnceLock<Option<Instant>>,
+    /// What other streams wait for.
+    flag: Arc<AtomicBool>,
+    ending: Mutex<()>,
+    ended: Condvar,
 }
 
 impl Record {
     pub fn finish(&self, time: Option<Instant>) {
-        self.end.get_or_init(|| time);
+        let _ending = self.ending.lock();
+        self.end.get_or_init(|| {
+            self.flag.store(true, SeqCst);
+            time
+        });
+        self.ended.notify_all();
+    }
+
+    fn wait_briefly(&self) {
+        let mut ending = self.ending.lock();
+        if self.end.get().is_none() {
+            self.ended.wait_for(&mut ending, FAULT_CHECK);
+        }
     }
 }
 
 impl Event {
+    /// The flag for a wait or a reset, if there is one yet.
+    fn flag(&self) -> Result<Option<Arc<AtomicBool>>> {
+        let possible = self.flags & (SYNC | SYNC_AFTER_RECORD | IPC) != 0;
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "the event lacks ACL_EVENT_SYNC");
+        let of_latest = || Some(self.latest.lock().as_ref()?.flag.clone());
+        Ok(self.shared_flag.clone().or_else(of_latest))
+    }
+
     fn time(&self) -> Result<Instant> {
         let record = self.latest.lock().clone();
         let record =
             record.ok_or_else(|| failure!(RT_INTERNAL_ERROR, "an event was never recorded"))?;
-        let timed = self.is_timed;
+        let timed = self.flags & TIME_LINE != 0;
         ensure!(timed, RT_EVENT_TIMESTAMP_INVALID, "an event lacks TIME_LINE");
         let time = record.end.get().copied().flatten();
         time.ok_or_else(|| failure!(RT_EVENT_TIMESTAMP_INVALID, "an event has not been reached"))
@@ -49,8 +97,12 @@ impl Event {
 }
 
 impl Sim {
-    pub fn create_event(&self, flags: u32) -> Result<Handle> {
-        let known = flags == IPC || (1..=ORDINARY_FLAGS).contains(&flags);
+    pub fn create_event(&self, kind: EventKind, flags: u32) -> Result<Handle> {
+        let is_classic = kind == EventKind::Classic;
+        let special = is_classic && matches!(flags, DEVICE_USE_ONLY | EXTERNAL);
+        ensure!(!special, RT_FEATURE_NOT_SUPPORT, "model and device-side events are not simulated");
+        LazyLock::force(&EPOCH);
+        let known = (flags == IPC && !is_classic) || (1..=ORDINARY_FLAGS).contains(&flags);
         ensure!(known, RT_PARAM_INVALID, "{flags:#x} are not event flags");
         let context = self.working_context()?;
         let limit = self.machine.soc.events_per_chip();
@@ -59,7 +111,9 @@ impl Sim {
         ensure!(taken.is_ok(), RT_NO_EVENT_RESOURCE, "all {limit} events of the device are in use");
         Ok(self.events.add(Arc::new(Event {
             chip: context.chip.id,
-            is_timed: flags & TIME_LINE != 0,
+            kind,
+            flags,
+            shared_flag: (is_classic && flags & SYNC != 0).then(Arc::default),
             creator: context.health.clone(),
             latest: Mutex::default(),
         })))
@@ -78,22 +132,70 @@ impl Sim {
         let stream = self.own_stream(stream)?;
         let same_chip = event.chip == stream.chip.id;
         ensure!(same_chip, RT_PARAM_INVALID, "the event is another device's");
-        let record =
-            Arc::new(Record { recorder: stream.queue.health.clone(), end: OnceLock::new() });
+        let record = Arc::new(Record {
+            recorder: stream.queue.health.clone(),
+            end: OnceLock::new(),
+            flag: event.shared_flag.clone().unwrap_or_default(),
+            ending: Mutex::default(),
+            ended: Condvar::new(),
+        });
         self.submit(&stream, Work::Record(record.clone()))?;
         *event.latest.lock() = Some(record);
         Ok(())
     }
 
-    pub fn event_is_complete(&self, handle: Handle) -> Result<bool> {
-        let event = self.events.get(handle)?;
-        let latest = event.latest.lock();
+    /// Whether the record has ended, unless its device or one of the two contexts has failed.
+    fn has_ended(&self, event: &Event, record: Option<&Record>) -> Result<Option<bool>> {
         // Read this first, because a fault is published before the progress that it causes.
-        let complete = latest.as_ref().is_none_or(|r| r.end.get().is_some());
+        let ended = record.map(|record| record.end.get().is_some());
         self.devices.check_working(event.chip)?;
         event.creator.check()?;
-        latest.as_ref().map_or(Ok(()), |r| r.recorder.check())?;
-        Ok(complete)
+        record.map_or(Ok(()), |record| record.recorder.check())?;
+        Ok(ended)
+    }
+
+    pub fn event_is_complete(&self, handle: Handle) -> Result<bool> {
+        let event = self.events.get(handle)?;
+        let ended = self.has_ended(&event, event.latest.lock().as_deref())?;
+        Ok(ended.unwrap_or(event.kind == EventKind::Ex))
+    }
+
+    pub fn synchronize_event(&self, handle: Handle, deadline: Option<Instant>) -> Result {
+        let event = self.events.get(handle)?;
+        let record = event.latest.lock().clone();
+        while let (Some(false), Some(record)) =
+            (self.has_ended(&event, record.as_deref())?, &record)
+        {
+            let in_time = deadline.is_none_or(|deadline| Instant::now() < deadline);
+            ensure!(in_time, RT_EVENT_SYNC_TIMEOUT, "the event was not reached within the timeout");
+            record.wait_briefly();
+        }
+        Ok(())
+    }
+
+    /// Makes the stream wait for the event's latest record.
+    pub fn wait_for_event(&self, stream: Handle, handle: Handle) -> Result {
+        let event = self.events.get(handle)?;
+        let (flag, stream) = (event.flag()?, self.own_stream(stream)?);
+        let Some(flag) = flag else {
+            ensure!(event.kind == EventKind::Ex, RT_PARAM_INVALID, "the event was never recorded");
+            return Ok(());
+        };
+        self.submit_signal(&stream, Signal::wait(flag, false, None))
+    }
+
+    pub fn reset_event(&self, handle: Handle, stream: Handle) -> Result {
+        let event = self.events.get(handle)?;
+        let (flag, stream) = (event.flag()?, self.own_stream(stream)?);
+        let possible = event.kind == EventKind::Classic;
+        ensure!(possible, RT_FEATURE_NOT_SUPPORT, "an event of the Ex call cannot be reset");
+        self.submit_signal(&stream, Signal::Set(flag.unwrap_or_default(), false))
+    }
+
+    /// In microseconds.
+    pub fn event_timestamp(&self, handle: Handle) -> Result<u64> {
+        let time = self.events.get(handle)?.time()?.saturating_duration_since(*EPOCH);
+        Ok(time.as_micros().try_into().unwrap_or(u64::MAX))
     }
 
     pub fn elapsed_millis(&self, start: Handle, end: Handle) -> Result<f32> {

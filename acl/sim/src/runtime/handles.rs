@@ -60,6 +60,10 @@ impl<T> Handles<T> {
         live.extract_if(.., |_, object| matches(object)).map(|(_, object)| object).collect()
     }
 
+    pub fn all_where(&self, matches: impl Fn(&T) -> bool) -> Vec<Arc<T>> {
+        self.live.read().values().filter(|o| matches(o)).cloned().collect()
+    }
+
     pub fn count(&self, matches: impl Fn(&T) -> bool) -> usize {
         self.live.read().values().filter(|o| matches(o)).count()
     }

@@ -1,11 +1,12 @@
 //! Streams: which context may use a stream, and what its queries report.
 
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::thread;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use crate::engine::{Queue, Task, Work};
-use crate::error::{Result, ensure};
+use crate::error::{Result, code, ensure};
 use crate::faults;
 use crate::host::Resource;
 use crate::runtime::context::Health;
@@ -15,14 +16,32 @@ use crate::sim::Sim;
 use crate::{Cann, Soc};
 
 const ABORT_TIME: Duration = Duration::from_millis(10);
+pub(crate) const LEAST_PRIORITY: u32 = 7;
+/// The handle of a default stream is its context's handle plus this, which no other handle is.
+pub(crate) const DEFAULT_STREAM_OFFSET: Handle = 8;
 
 pub(crate) struct Stream {
     pub chip: Arc<Chip>,
     pub context: Handle,
     pub queue: Arc<Queue>,
     id: i32,
-    /// Made with a priority or flags.
-    pub is_configured: bool,
+    pub config: StreamConfig,
+    pub checks_overflow: AtomicBool,
+}
+
+#[derive(Clone, Copy, Default, PartialEq)]
+pub(crate) struct StreamConfig {
+    pub priority: u32,
+    pub flags: u32,
+}
+
+/// Is told of each stream just after its creation (`true`), and just before its destruction.
+pub(crate) type StreamObserver = Arc<dyn Fn(Handle, bool) + Send + Sync>;
+
+/// The end of a wait of this many milliseconds. A wait of -1 has no end.
+pub(crate) fn deadline(millis: i32) -> Result<Option<Instant>> {
+    ensure!(millis == -1 || millis > 0, RT_PARAM_INVALID, "{millis} ms is not a timeout");
+    Ok(u64::try_from(millis).ok().map(|millis| Instant::now() + Duration::from_millis(millis)))
 }
 
 impl Sim {
@@ -31,7 +50,7 @@ impl Sim {
         chip: &Arc<Chip>,
         context: Handle,
         health: &Arc<Health>,
-        is_configured: bool,
+        config: StreamConfig,
     ) -> Result<Arc<Stream>> {
         let (id, limit) = (chip.id, self.machine.soc.streams_per_chip());
         ensure!(
@@ -44,7 +63,8 @@ impl Sim {
         taken.insert(lowest_free);
         Ok(Arc::new(Stream {
             id: lowest_free,
-            is_configured,
+            config,
+            checks_overflow: AtomicBool::new(false),
             chip: chip.clone(),
             context,
             queue: chip.engine.add_queue(health.clone()),
@@ -58,9 +78,16 @@ impl Sim {
         self.host.release(Resource::Streams, stream.chip.id, 1);
     }
 
+    fn named_stream(&self, handle: Handle) -> Result<Arc<Stream>> {
+        self.streams.get(handle).or_else(|unknown| {
+            let context = self.contexts.find(handle.wrapping_sub(DEFAULT_STREAM_OFFSET));
+            context.map(|context| context.default_stream.clone()).ok_or(unknown)
+        })
+    }
+
     /// The stream, for a call that any current context may make. Null is the default stream.
-    fn any_stream(&self, handle: Handle) -> Result<(Arc<Stream>, Handle)> {
-        let named = (handle != 0).then(|| self.streams.get(handle)).transpose()?;
+    pub fn any_stream(&self, handle: Handle) -> Result<(Arc<Stream>, Handle)> {
+        let named = (handle != 0).then(|| self.named_stream(handle)).transpose()?;
         let context = self.current_context()?;
         let stream = named.unwrap_or_else(|| context.default_stream.clone());
         Ok((stream, context.handle))
@@ -80,9 +107,17 @@ impl Sim {
     pub fn create_stream(&self, priority: u32, flags: u32) -> Result<Handle> {
         self.check_stream_flags(flags)?;
         let context = self.working_context()?;
-        let configured = priority != 0 || flags != 0;
-        let stream = self.new_stream(&context.chip, context.handle, &context.health, configured)?;
-        Ok(self.streams.add(stream))
+        let config = StreamConfig { priority, flags };
+        let stream = self.new_stream(&context.chip, context.handle, &context.health, config)?;
+        let handle = self.streams.add(stream);
+        self.tell_observers(handle, true);
+        Ok(handle)
+    }
+
+    fn tell_observers(&self, stream: Handle, is_new: bool) {
+        // An observer may call CANN, so it runs with no lock held.
+        let observers: Vec<_> = self.stream_observers.lock().values().cloned().collect();
+        observers.iter().for_each(|observer| observer(stream, is_new));
     }
 
     /// Like the real call, it ignores the bits that its release does not know.
@@ -109,12 +144,14 @@ impl Sim {
     pub fn stream_id(&self, handle: Handle) -> Result<i32> {
         match handle {
             0 => Ok(self.current_context()?.default_stream.id),
-            _ => Ok(self.streams.get(handle)?.id),
+            _ => Ok(self.named_stream(handle)?.id),
         }
     }
 
     pub fn destroy_stream(&self, handle: Handle, force: bool) -> Result {
         let stream = self.own_stream(handle)?;
+        ensure!(self.streams.find(handle).is_some(), RT_PARAM_INVALID, "it is a default stream");
+        self.tell_observers(handle, false);
         if !force {
             stream.chip.engine.drain(&stream.queue);
         }
@@ -134,12 +171,30 @@ impl Sim {
         self.unless_chip_failed(stream, stream.chip.engine.submit(&stream.queue, task))
     }
 
-    pub fn wait_for(&self, stream: &Stream) -> Result {
-        self.unless_chip_failed(stream, stream.chip.engine.synchronize(&stream.queue))
+    pub fn wait_for(&self, stream: &Stream, deadline: Option<Instant>) -> Result {
+        self.unless_chip_failed(stream, stream.chip.engine.synchronize(&stream.queue, deadline))
     }
 
-    pub fn synchronize_stream(&self, handle: Handle) -> Result {
-        self.wait_for(&self.any_stream(handle)?.0)
+    pub fn synchronize_stream(&self, handle: Handle, deadline: Option<Instant>) -> Result {
+        self.wait_for(&self.any_stream(handle)?.0, deadline)
+    }
+
+    /// Waits for the streams of the current context only, and reports their first fault.
+    pub fn synchronize_device(&self, deadline: Option<Instant>) -> Result {
+        let context = self.working_context()?;
+        let streams = self.streams.all_where(|stream| stream.context == context.handle);
+        let mut outcome = Ok(());
+        for stream in streams.iter().chain([&context.default_stream]) {
+            match self.wait_for(stream, deadline) {
+                // Another thread has destroyed the stream.
+                Err(failure) if failure.code == code::RT_INVALID_HANDLE => {}
+                Err(failure) if failure.code == code::RT_STREAM_SYNC_TIMEOUT => {
+                    return Err(failure);
+                }
+                waited => outcome = outcome.and(waited),
+            }
+        }
+        outcome
     }
 
     pub fn stream_is_idle(&self, handle: Handle) -> Result<bool> {

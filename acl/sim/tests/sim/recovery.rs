@@ -40,7 +40,7 @@ fn a_reset_by_force_destroys_only_the_default_context() {
         new_stream();
         let (created, stream) = (new_context(0), new_stream());
         ok(aclrtResetDeviceForce(0));
-        assert_eq!(aclrtSetCurrentContext(default), 107002);
+        assert_eq!(aclrtSetCurrentContext(default), 107000);
         assert_eq!([live("open_device"), live("stream")], [1, 1]);
 
         ok(aclrtMemsetAsync(memory, 64, 7, 64, stream));

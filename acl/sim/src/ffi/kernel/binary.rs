@@ -2,8 +2,8 @@
 
 use std::ffi::c_char;
 
-use super::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::error::{Result, ensure};
+use crate::ffi::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::runtime::handles::Handle;
 
 /// `aclrtBinaryLoadOption`

@@ -1,11 +1,11 @@
 //! Compute groups.
 
-use super::{ACL, Out, call_for_handle, nonzero, output, required};
 use crate::error::ensure;
+use crate::ffi::{ACL, Out, call_for_handle, nonzero, output, required};
 use crate::runtime::handles::Handle;
 
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtCreateGroupInfo() -> Handle {
+pub(in crate::ffi) extern "C" fn aclrtCreateGroupInfo() -> Handle {
     call_for_handle("aclrtCreateGroupInfo", |sim| sim.create_group_info())
 }
 

@@ -1,6 +1,6 @@
 //! Argument handles.
 
-use super::{ACL, Out, c_slice, nonzero, output, required};
+use crate::ffi::{ACL, Out, c_slice, nonzero, output, required};
 use crate::kernel::ArgsHandle;
 use crate::runtime::handles::Handle;
 

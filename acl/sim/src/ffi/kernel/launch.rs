@@ -2,8 +2,8 @@
 
 use std::ffi::c_void;
 
-use super::{ACL, Out, RT, c_slice, nonzero, output, required};
 use crate::error::{Result, ensure};
+use crate::ffi::{ACL, Out, RT, c_slice, nonzero, output, required};
 use crate::kernel::{ArgsHandle, Arguments, Attribute, CallBuffer, Launch, Placeholder};
 use crate::runtime::handles::Handle;
 use crate::sim::Sim;

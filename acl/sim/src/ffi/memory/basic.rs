@@ -2,21 +2,29 @@
 
 use std::ffi::c_void;
 
-use super::{ACL, Out, RT, nonzero, output, required};
 use crate::error::{Result, ensure};
-use crate::memory::{Operand, chip_of, direction_of};
+use crate::ffi::{ACL, Out, RT, nonzero, output, required};
+use crate::memory::{Location, Operand, direction_of, is_device};
 use crate::runtime::handles::Handle;
 use crate::sys::mapping::{Bytes, Mapping};
 
 /// # Safety
 /// A host pointer is null, or valid for `len` bytes during `'a`.
-unsafe fn operand<'a>(pointer: *const c_void, len: usize) -> Result<Operand<'a>> {
+pub(super) unsafe fn operand<'a>(pointer: *const c_void, len: usize) -> Result<Operand<'a>> {
     let address = nonzero(pointer.addr(), ACL)?;
-    Ok(match chip_of(address) {
-        Some(_) => Operand::Device { address, len },
+    Ok(match is_device(address) {
+        true => Operand::Device { address, len },
         // SAFETY: the caller guarantees that the range is valid. A source is only read.
-        None => Operand::Host(unsafe { Bytes::from_raw(pointer.cast_mut().cast(), len) }),
+        false => Operand::Host(unsafe { Bytes::from_raw(pointer.cast_mut().cast(), len) }),
     })
+}
+
+/// `aclrtPtrAttributes`
+#[repr(C)]
+struct PointerAttributes {
+    location: Location,
+    page_size: u32,
+    reserved: [u32; 4],
 }
 
 fn check_room(len: usize, room: usize) -> Result {
@@ -105,6 +113,18 @@ exports!(
             }
         }
         Ok(())
+    }
+
+    fn aclrtPointerGetAttributes(
+        sim: &Sim,
+        address: usize,
+        attributes: Out<'_, PointerAttributes>,
+    ) -> Result {
+        output(attributes, ACL, || {
+            let (location, page) = sim.pointer_attributes(nonzero(address, ACL)?)?;
+            let page_size = page.try_into().unwrap_or(u32::MAX);
+            Ok(PointerAttributes { location, page_size, reserved: [0; 4] })
+        })
     }
 
     fn aclrtMemcpy(

@@ -5,13 +5,14 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::ptr;
 
-use super::{ACL, Out, RT, c_bytes, call, nonzero, output};
 use crate::error::{Result, ensure};
+use crate::ffi::{ACL, Out, RT, c_bytes, call, nonzero, output};
 use crate::runtime::handles::Handle;
+use crate::runtime::stream::deadline;
 use crate::sim::Sim;
 
 #[unsafe(no_mangle)]
-pub(super) extern "C" fn aclrtGetSocName() -> *const c_char {
+pub(in crate::ffi) extern "C" fn aclrtGetSocName() -> *const c_char {
     let mut name = ptr::null();
     call("aclrtGetSocName", |sim| {
         name = sim.machine.soc.name().as_ptr();
@@ -53,7 +54,7 @@ exports!(
     }
 
     fn aclrtGetDevice(sim: &Sim, device: Out<'_, i32>) -> Result {
-        output(device, ACL, || Ok(sim.devices.visible_id(sim.current_context()?.chip.id)))
+        output(device, ACL, || sim.current_device())
     }
 
     fn aclrtDeviceCanAccessPeer(sim: &Sim, can: Out<'_, i32>, device: i32, peer: i32) -> Result {
@@ -121,6 +122,26 @@ exports!(
     }
 
     fn aclrtGetCurrentContext(sim: &Sim, context: Out<'_, Handle>) -> Result {
-        output(context, ACL, || Ok(sim.current_context()?.handle))
+        output(context, ACL, || Ok(sim.existing_context()?.handle))
+    }
+
+    fn aclrtGetPrimaryCtxState(
+        sim: &Sim,
+        device: i32,
+        flags: usize,
+        is_active: Out<'_, i32>,
+    ) -> Result {
+        ensure!(flags == 0, INVALID_PARAM, "the flags are reserved, and must be null");
+        output(is_active, ACL, || {
+            Ok(sim.primary_context(sim.devices.physical_id(device)?).is_some().into())
+        })
+    }
+
+    fn aclrtSynchronizeDevice(sim: &Sim) -> Result {
+        sim.synchronize_device(None)
+    }
+
+    fn aclrtSynchronizeDeviceWithTimeout(sim: &Sim, millis: i32) -> Result {
+        sim.synchronize_device(deadline(millis)?)
     }
 );

@@ -3,9 +3,9 @@
 use std::ffi::c_char;
 use std::ptr;
 
-use super::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::Soc;
 use crate::error::{Result, ensure};
+use crate::ffi::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::ipc::NAME_BUFFER;
 
 /// `aclrtServerPid`

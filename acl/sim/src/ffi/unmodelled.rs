@@ -1,0 +1,71 @@
+//! Functions that programs must find when they load, but that the simulator does not model.
+//!
+//! Each one fails, and leaves its name for `aclGetRecentErrMsg`. None reads its arguments, which
+//! the C ABI allows, and none starts the simulator, because some run while a library loads.
+
+use std::ffi::{c_char, c_void};
+
+use super::{c_bytes, report};
+use crate::error::{code, failure};
+
+const HCCL_NOT_SUPPORTED: i32 = 5;
+
+macro_rules! unmodelled {
+    ($($type:ty = $value:expr => { $($name:ident)* })*) => {
+        $($(
+            #[unsafe(no_mangle)]
+            extern "C" fn $name() -> $type {
+                let failure = failure!(API_NOT_SUPPORT, "npud's simulator does not model this function");
+                report(stringify!($name), failure);
+                $value
+            }
+        )*)*
+
+        pub(super) fn find(name: &str) -> Option<*const c_void> {
+            match name {
+                $($(stringify!($name) => Some($name as _),)*)*
+                "aclopCompileAndExecute" => Some(aclopCompileAndExecute as _),
+                _ => None,
+            }
+        }
+    };
+}
+
+// The code is not 207000, which torch_npu often turns into a warning.
+unmodelled! {
+    i32 = code::API_NOT_SUPPORT => {
+        aclSetCompileopt
+        aclDestroyDataBuffer aclGetTensorDescDimV2 aclSetTensorFormat aclSetTensorPlaceMent
+        aclSetTensorShape aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclopSetAttrBool
+        aclopSetAttrDataType aclopSetAttrFloat aclopSetAttrInt aclopSetAttrListBool
+        aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
+        aclrtGetFunctionAddr aclrtNotifyGetExportKey aclrtNotifyImportByKey
+        aclrtNotifySetImportPid aclrtProcessReport aclrtStreamStop
+        aclrtMemExportToShareableHandle aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle
+    }
+    i32 = HCCL_NOT_SUPPORTED => {
+        HcclAllGather HcclAllReduce HcclBroadcast HcclCommDestroy HcclCommInitAll
+        HcclCommInitRootInfo HcclGetRootInfo HcclRecv HcclReduceScatter HcclSend
+    }
+    // An error of the profiler, or an undefined format or data type.
+    i32 = -1 => {
+        MsprofRegisterCallback MsprofReportAdditionalInfo MsprofReportApi MsprofReportCompactInfo
+        aclGetTensorDescFormat aclGetTensorDescType
+    }
+    // A null pointer, or no count.
+    usize = 0 => {
+        MsprofGetHashId MsprofSysCycleTime aclCreateDataBuffer aclCreateTensorDesc
+        aclGetTensorDescNumDims aclopCreateAttr
+    }
+    () = () => { aclDestroyTensorDesc aclSetTensorDescName aclopDestroyAttr }
+}
+
+/// This is where a framework ends up for each operator, so the message names the operator too.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn aclopCompileAndExecute(operator: *const c_char) -> i32 {
+    // SAFETY: `operator` is null or a C string.
+    let operator = String::from_utf8_lossy(unsafe { c_bytes(operator) }.unwrap_or_default());
+    let failure =
+        failure!(API_NOT_SUPPORT, "npud's simulator does not model the operator {operator}");
+    report("aclopCompileAndExecute", failure)
+}
