@@ -12,7 +12,7 @@ use crate::faults::Faults;
 use crate::host::Host;
 use crate::ipc::{Exports, Imports};
 use crate::kernel::{Kernels, TwinLibrary};
-use crate::memory::{PinnedMemory, VirtualMemory};
+use crate::memory::{PinnedMemory, Views, VirtualMemory};
 use crate::operator::Operators;
 use crate::runtime::context::Context;
 use crate::runtime::device::Devices;
@@ -50,6 +50,7 @@ pub(crate) struct Sim {
     pub notifies: Handles<Notify>,
     pub operators: Operators,
     pub stream_observers: Mutex<BTreeMap<Vec<u8>, StreamObserver>>,
+    pub views: Views,
     pub virtual_memory: VirtualMemory,
 }
 
@@ -106,6 +107,7 @@ fn start(
         notifies: Handles::new("notify"),
         operators: Operators::new(),
         stream_observers: Mutex::default(),
+        views: Views::default(),
         virtual_memory: VirtualMemory::new(),
     };
     sim.arm(faults);

@@ -42,7 +42,9 @@ mod kernel {
 
 mod memory {
     pub(super) mod basic;
+    pub(super) mod bulk;
     pub(super) mod ipc;
+    pub(super) mod shareable;
     pub(super) mod virtual_memory;
 }
 
@@ -89,7 +91,8 @@ fn call(function: &str, body: impl FnOnce(&'static Sim) -> Result) -> i32 {
     let outcome = catch_unwind(AssertUnwindSafe(|| {
         let sim = Sim::get().map_err(|error| Failure::new(code::INVALID_PARAM, error))?;
         symbols::check_released(function, sim.machine.cann)?;
-        sim.with_faults(function, || body(sim))
+        // A program that learns of a loss from a failed call must not find its views still mapped.
+        sim.with_faults(function, || body(sim)).inspect_err(|_| sim.end_lost_views())
     }));
     match outcome {
         Ok(Ok(())) => 0,

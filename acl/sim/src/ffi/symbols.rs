@@ -3,14 +3,19 @@
 use std::ffi::c_void;
 
 use super::kernel::{args, binary, launch};
-use super::memory::{basic, ipc, virtual_memory};
+use super::memory::{basic, bulk, ipc, shareable, virtual_memory};
 use super::runtime::{device, event, group, numbers, options, properties, signal, stream};
 use super::{operator, profiler, unmodelled};
 use crate::Cann;
 use crate::error::{Result, ensure};
 use crate::sim::Sim;
 
-const ADDED_AFTER_8_5: &[&str] = &["aclrtGetPhyDevIdByUserDevId", "aclrtMemGetAddressRange"];
+const ADDED_AFTER_8_5: &[&str] = &[
+    "aclrtGetPhyDevIdByUserDevId",
+    "aclrtMemGetAddressRange",
+    "aclrtMemcpyBatchAsyncV2",
+    "aclrtMemcpyBatchV2",
+];
 
 const ADDED_AFTER_8_1: &[&str] = &[
     "aclrtGetPhyDevIdByLogicDevId",
@@ -26,6 +31,27 @@ const ADDED_AFTER_8_1: &[&str] = &[
     "aclrtIpcMemImportByKey",
     "aclrtIpcMemClose",
     "aclrtIpcMemImportPidInterServer",
+    "aclrtCreateNotify",
+    "aclrtDestroyNotify",
+    "aclrtRecordNotify",
+    "aclrtWaitAndResetNotify",
+    "aclrtNotifyGetExportKey",
+    "aclrtNotifySetImportPid",
+    "aclrtNotifyImportByKey",
+    "aclrtValueWait",
+    "aclrtValueWrite",
+    "aclrtGetDeviceInfo",
+    "aclsysGetVersionNum",
+    "aclsysGetVersionStr",
+    "aclrtMemcpyBatch",
+    "aclrtMemcpyBatchAsync",
+    "aclrtMemExportToShareableHandleV2",
+    "aclrtMemSetPidToShareableHandleV2",
+    "aclrtMemImportFromShareableHandleV2",
+    "aclrtMemSetAccess",
+    "aclrtMemGetAccess",
+    "aclrtMemRetainAllocationHandle",
+    "aclrtMemGetAllocationPropertiesFromHandle",
 ];
 
 /// The functions that run through `call`, and so take injected faults.
@@ -34,6 +60,8 @@ fn find_modelled(name: &str) -> Option<*const c_void> {
         args::find,
         basic::find,
         binary::find,
+        bulk::find,
+        shareable::find,
         device::find,
         event::find,
         group::find,

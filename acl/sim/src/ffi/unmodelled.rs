@@ -10,13 +10,16 @@ use crate::error::{code, failure};
 
 const HCCL_NOT_SUPPORTED: i32 = 5;
 
+fn refuse(function: &str, what: &str) -> i32 {
+    report(function, failure!(API_NOT_SUPPORT, "npud's simulator does not model {what}"))
+}
+
 macro_rules! unmodelled {
     ($($type:ty = $value:expr => { $($name:ident)* })*) => {
         $($(
             #[unsafe(no_mangle)]
             extern "C" fn $name() -> $type {
-                let failure = failure!(API_NOT_SUPPORT, "npud's simulator does not model this function");
-                report(stringify!($name), failure);
+                refuse(stringify!($name), "this function");
                 $value
             }
         )*)*
@@ -34,14 +37,13 @@ macro_rules! unmodelled {
 // The code is not 207000, which torch_npu often turns into a warning.
 unmodelled! {
     i32 = code::API_NOT_SUPPORT => {
-        aclSetCompileopt
         aclDestroyDataBuffer aclGetTensorDescDimV2 aclSetTensorFormat aclSetTensorPlaceMent
         aclSetTensorShape aclmdlFinalizeDump aclmdlInitDump aclmdlSetDump aclopSetAttrBool
         aclopSetAttrDataType aclopSetAttrFloat aclopSetAttrInt aclopSetAttrListBool
         aclopSetAttrListFloat aclopSetAttrListInt aclopSetAttrListListInt aclopSetAttrString
         aclrtGetFunctionAddr aclrtNotifyGetExportKey aclrtNotifyImportByKey
         aclrtNotifySetImportPid aclrtProcessReport aclrtStreamStop
-        aclrtMemExportToShareableHandle aclrtMemImportFromShareableHandle aclrtMemSetPidToShareableHandle
+        aclSetCompileopt
     }
     i32 = HCCL_NOT_SUPPORTED => {
         HcclAllGather HcclAllReduce HcclBroadcast HcclCommDestroy HcclCommInitAll
@@ -65,7 +67,5 @@ unmodelled! {
 unsafe extern "C" fn aclopCompileAndExecute(operator: *const c_char) -> i32 {
     // SAFETY: `operator` is null or a C string.
     let operator = String::from_utf8_lossy(unsafe { c_bytes(operator) }.unwrap_or_default());
-    let failure =
-        failure!(API_NOT_SUPPORT, "npud's simulator does not model the operator {operator}");
-    report("aclopCompileAndExecute", failure)
+    refuse("aclopCompileAndExecute", &format!("the operator {operator}"))
 }

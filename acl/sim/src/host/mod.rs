@@ -167,6 +167,14 @@ impl Host {
         registry.map(members).unwrap_or_default()
     }
 
+    /// The other live processes of this host.
+    pub fn others(&'static self) -> Vec<Member> {
+        let members = |it: &'static Registry| {
+            it.others(&[]).into_iter().filter_map(|slot| it.member(slot)).collect()
+        };
+        self.registry().map(members).unwrap_or_default()
+    }
+
     fn own_usage(&self, resource: Resource, chip: u32) -> &AtomicU64 {
         let (table, slot) = self.table();
         table.usage(slot, resource, chip)

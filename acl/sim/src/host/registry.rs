@@ -196,6 +196,12 @@ pub(crate) struct Member {
     generation: u64,
 }
 
+impl PartialEq for Member {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.registry, other.registry) && self.generation == other.generation
+    }
+}
+
 impl Member {
     pub fn is_alive(self) -> bool {
         self.registry.is_occupied(self.slot)

@@ -3,16 +3,21 @@
 use std::io;
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::Path;
+use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
 use super::registry::{Member, Registry, socket_path};
-use super::wire::Connection;
+use super::wire::{Connection, REPLY_TIMEOUT};
 use crate::error::{Failure, Result, code, failure};
 use crate::faults::Plan;
 use crate::ipc::{Approval, Importer, Name, Permit};
+use crate::memory::Arena;
 use crate::sim::Sim;
 use crate::sys;
+
+/// An exporter can go on without a stopped viewer's answer, so it waits less long for that.
+const VIEWER_TIMEOUT: Duration = Duration::from_secs(1);
 
 pub(crate) enum Request {
     /// Asks for the sender's pid in the receiver's namespace.
@@ -22,6 +27,10 @@ pub(crate) enum Request {
     Disarm,
     /// The last field is the importer's slot.
     Open(Name, Importer, usize),
+    /// An exporter has revoked a mapping of which the receiver has a host view.
+    EndLostViews,
+    /// Asks for the memory behind a shareable handle.
+    Share(u64),
 }
 
 impl Request {
@@ -31,6 +40,8 @@ impl Request {
             Self::Objects => "objects".to_owned(),
             Self::Inject(spec) => format!("inject {spec}"),
             Self::Disarm => "disarm".to_owned(),
+            Self::EndLostViews => "views".to_owned(),
+            Self::Share(number) => format!("share {number}"),
             Self::Open(name, Importer { tgid, sdid, started }, slot) => {
                 format!("open {} {tgid} {sdid} {started} {slot}", name.to_hex())
             }
@@ -44,6 +55,8 @@ impl Request {
             ("objects", _) => Self::Objects,
             ("inject", _) => Self::Inject(rest.to_owned()),
             ("disarm", _) => Self::Disarm,
+            ("views", _) => Self::EndLostViews,
+            ("share", [number]) => Self::Share(number.parse().ok()?),
             ("open", [name, tgid, sdid, started, slot]) => {
                 let importer = Importer {
                     tgid: tgid.parse().ok()?,
@@ -58,7 +71,9 @@ impl Request {
 
     /// Sends the request. A reply is a return code, a space, and a text.
     pub(super) fn ask(&self, socket: &Path) -> io::Result<Result<(String, Option<OwnedFd>)>> {
-        let connection = Connection::connect(socket)?;
+        let timeout =
+            if matches!(self, Self::EndLostViews) { VIEWER_TIMEOUT } else { REPLY_TIMEOUT };
+        let connection = Connection::connect(socket, timeout)?;
         connection.send(&self.encode(), None)?;
         let (reply, fd) = connection.receive()?;
         let (code, text) = reply.split_once(' ').ok_or(io::ErrorKind::UnexpectedEof)?;
@@ -67,6 +82,19 @@ impl Request {
             code => Err(Failure::new(code, text)),
         })
     }
+}
+
+impl Member {
+    pub fn ask(self, request: &Request) -> Result<(String, Option<OwnedFd>)> {
+        let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
+        request.ask(&socket_path(&self.registry.dir, self.slot)).map_err(broken)?
+    }
+}
+
+/// The memory that goes with a reply.
+enum Attachment {
+    Permit(Permit),
+    Arena(Arc<Arena>),
 }
 
 impl Sim {
@@ -90,7 +118,10 @@ impl Sim {
         let request = Request::decode(&connection.receive()?.0);
         match self.answer(request.ok_or(io::ErrorKind::InvalidData)?, registry, connection) {
             Ok((text, None)) => connection.send(&format!("0 {text}"), None),
-            Ok((text, Some(permit))) => connection
+            Ok((text, Some(Attachment::Arena(arena)))) => {
+                connection.send(&format!("0 {text}"), Some(arena.fd()))
+            }
+            Ok((text, Some(Attachment::Permit(permit)))) => connection
                 .send(&format!("0 {text}"), Some(permit.arena.fd()))
                 .inspect_err(|_| permit.release()),
             Err(Failure { code, message }) => connection.send(&format!("{code} {message}"), None),
@@ -102,7 +133,7 @@ impl Sim {
         request: Request,
         registry: &'static Registry,
         connection: &Connection,
-    ) -> Result<(String, Option<Permit>)> {
+    ) -> Result<(String, Option<Attachment>)> {
         match request {
             Request::Identify => {
                 let pid = sys::peer_pid(connection.0.as_fd());
@@ -129,7 +160,19 @@ impl Sim {
                 let Approval { permit, offset, len, page } =
                     self.approve_import(name, importer, registry.member(slot))?;
                 let (size, number) = (permit.arena.size(), permit.number);
-                Ok((format!("{size} {number} {offset} {len} {page}"), Some(permit)))
+                Ok((
+                    format!("{size} {number} {offset} {len} {page}"),
+                    Some(Attachment::Permit(permit)),
+                ))
+            }
+            Request::EndLostViews => {
+                self.end_lost_views();
+                Ok((String::new(), None))
+            }
+            Request::Share(number) => {
+                let physical = self.shared_memory(number)?;
+                let text = format!("{} {}", physical.arena.size(), physical.properties.attribute);
+                Ok((text, Some(Attachment::Arena(physical.arena.clone()))))
             }
         }
     }
@@ -142,8 +185,7 @@ impl Sim {
     ) -> Result<Approval> {
         let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
         let request = Request::Open(name, importer, exporter.registry.slot);
-        let socket = socket_path(&exporter.registry.dir, exporter.slot);
-        let (text, fd) = request.ask(&socket).map_err(broken)??;
+        let (text, fd) = exporter.ask(&request)?;
         let numbers: Vec<usize> = text.split(' ').map_while(|n| n.parse().ok()).collect();
         let (&[size, number, offset, len, page], Some(fd)) = (&numbers[..], fd) else {
             return Err(broken(io::ErrorKind::InvalidData.into()));

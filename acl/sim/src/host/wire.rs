@@ -17,7 +17,7 @@ use rustix::net::{
 
 const MAX_MESSAGE: usize = 16 << 10;
 /// How long a sender waits for the reply of a stopped process.
-const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
+pub(super) const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 /// How long a receiver waits for the request of a stopped process.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(2);
 
@@ -64,8 +64,8 @@ impl Connection {
         Self::new(socket, REQUEST_TIMEOUT)
     }
 
-    pub fn connect(path: &Path) -> io::Result<Self> {
-        let connection = Self::new(socket()?, REPLY_TIMEOUT)?;
+    pub fn connect(path: &Path, timeout: Duration) -> io::Result<Self> {
+        let connection = Self::new(socket()?, timeout)?;
         with_address(path, |address| net::connect(&connection.0, address))?;
         Ok(connection)
     }

@@ -1,12 +1,14 @@
 //! The exporter's side: names, whitelists, and the checks on importers.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::ops::Range;
 use std::sync::Arc;
 
+use super::opening::{Opening, Withheld, prune};
 use super::{Name, Permit, unknown_name};
 use crate::Soc;
 use crate::error::{Failure, Result, code, ensure, failure};
-use crate::host::Member;
+use crate::host::{Member, Request};
 use crate::memory::{Arena, arena_offset, chip_of};
 use crate::product::server_of;
 use crate::sim::Sim;
@@ -33,23 +35,6 @@ pub(crate) struct Approval {
     pub page: usize,
 }
 
-struct Opening {
-    permit: Permit,
-    /// `None` for this process.
-    process: Option<Member>,
-}
-
-/// Keeps the openings that live importers have not closed. Returns whether any remain.
-fn prune(openings: &mut Vec<Opening>) -> bool {
-    openings.retain(|Opening { permit, process }| {
-        if permit.is_held() && process.is_some_and(|process| !process.is_alive()) {
-            permit.release();
-        }
-        permit.is_held()
-    });
-    !openings.is_empty()
-}
-
 struct Export {
     arena: Arc<Arena>,
     address: usize,
@@ -72,6 +57,18 @@ pub(crate) struct Exports {
     /// Destroyed names that importers still held.
     still_open: HashMap<Name, Vec<Opening>>,
     last_permit: usize,
+    withheld: Withheld,
+    /// Importers that have host views of revoked mappings, and have not been told yet.
+    viewers: Vec<Option<Member>>,
+}
+
+fn revoke(openings: &[Opening], viewers: &mut Vec<Option<Member>>) {
+    for Opening { permit, process } in openings {
+        permit.revoke();
+        if permit.is_viewed() && !viewers.contains(process) {
+            viewers.push(*process);
+        }
+    }
 }
 
 impl Exports {
@@ -87,10 +84,20 @@ impl Exports {
         for name in names.iter().filter(|_| span > CACHED_BLOCK) {
             if let Some(export) = self.live.get_mut(name) {
                 export.unmapped = true;
-                export.openings.iter().for_each(|o| o.permit.revoke());
+                revoke(&export.openings, &mut self.viewers);
             }
         }
         true
+    }
+
+    /// Returns whether the block that is being freed must stay out of use for now.
+    pub fn withhold_if_mapped(&mut self, span: &Range<usize>, soc: Soc) -> bool {
+        self.withheld.note_free(span, soc)
+    }
+
+    /// The withheld blocks of a chip that may be used again.
+    pub fn take_released(&mut self, chip: u32, soc: Soc) -> Vec<Range<usize>> {
+        self.withheld.take_released(chip, soc)
     }
 
     fn destroy(&mut self, name: Name) -> Result {
@@ -107,8 +114,11 @@ impl Exports {
                 }
             }
         }
-        export.openings.iter().for_each(|o| o.permit.revoke());
+        revoke(&export.openings, &mut self.viewers);
         if prune(&mut export.openings) {
+            for &block in &export.blocks {
+                self.withheld.note_destroyed(block, &export.openings);
+            }
             self.still_open.insert(name, export.openings);
             if self.still_open.len().is_power_of_two() {
                 self.still_open.retain(|_, openings| prune(openings));
@@ -123,7 +133,10 @@ impl Exports {
             let _ = self.destroy(name);
         }
         // Their permits would keep the chip's memory committed.
-        self.still_open.retain(|name, _| name.chip != chip);
+        for (_, openings) in self.still_open.extract_if(|name, _| name.chip == chip) {
+            revoke(&openings, &mut self.viewers);
+        }
+        self.withheld.forget_chip(chip);
     }
 }
 
@@ -185,7 +198,21 @@ impl Sim {
     pub fn destroy_name(&self, name: &[u8]) -> Result {
         self.current_context()?;
         let name = self.parse_name(name)?;
-        self.exports.lock().destroy(name)
+        self.exports.lock().destroy(name)?;
+        self.tell_viewers();
+        Ok(())
+    }
+
+    /// Makes importers end their host views of the mappings that this process has revoked.
+    pub fn tell_viewers(&self) {
+        let viewers = std::mem::take(&mut self.exports.lock().viewers);
+        for viewer in viewers {
+            match viewer {
+                // An importer that does not answer ends its views when it runs again.
+                Some(process) => drop(process.ask(&Request::EndLostViews)),
+                None => self.end_lost_views(),
+            }
+        }
     }
 
     /// The SDID, if it is another server's.

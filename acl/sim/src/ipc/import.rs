@@ -35,6 +35,22 @@ pub(crate) struct Import {
 
 impl Import {
     pub fn check_mapped(&self, soc: Soc) -> Result {
+        self.check_permit(soc)?;
+        ensure!(
+            self.exporter_is_alive(),
+            RT_DRV_INTERNAL_ERROR,
+            "the import at {:#x} is unmapped: its exporter has died",
+            self.address
+        );
+        Ok(())
+    }
+
+    pub fn exporter_is_alive(&self) -> bool {
+        self.exporter.is_none_or(Member::is_alive)
+    }
+
+    /// Fails if the exporter has unmapped the import.
+    pub fn check_permit(&self, soc: Soc) -> Result {
         let address = self.address;
         ensure!(
             !self.permit.arena.is_closed(),
@@ -45,11 +61,6 @@ impl Import {
             self.permit.is_valid() || soc.has_v3_memory(),
             RT_DRV_INTERNAL_ERROR,
             "the import at {address:#x} is unmapped: its name was destroyed"
-        );
-        ensure!(
-            self.exporter.is_none_or(Member::is_alive),
-            RT_DRV_INTERNAL_ERROR,
-            "the import at {address:#x} is unmapped: its exporter has died"
         );
         Ok(())
     }
@@ -214,6 +225,7 @@ impl Sim {
         let range = address..address + import.mapped_len;
         self.audit_release("the import", range.clone());
         self.imports.write().by_address.remove(&address);
+        self.views.end_range(range.clone());
         import.permit.release();
         if let Some(chip) = self.devices.open_chip(import.chip) {
             chip.heap.import_addresses.lock().free_range(range);

@@ -1,17 +1,20 @@
-//! Device memory shared between processes by name.
+//! Device memory shared between processes by name, or by a shareable handle.
 //!
-//! An importer asks the exporter's service thread once, and gets the exporter's arena and a permit.
-//! After that, the importer needs only that the exporter stays alive.
+//! An importer of a name asks the exporter's service thread once, and gets the exporter's arena
+//! and a permit. After that, the importer needs only that the exporter stays alive.
 
 mod export;
 mod import;
 mod name;
+mod opening;
 mod permit;
+mod shareable;
 
 pub(crate) use export::{Approval, Exports, Importer};
 pub(crate) use import::{Import, Imports};
 pub(crate) use name::{NAME_BUFFER, Name};
 pub(crate) use permit::Permit;
+pub(crate) use shareable::Shareable;
 
 use crate::error::{Failure, Result, failure};
 use crate::sim::Sim;

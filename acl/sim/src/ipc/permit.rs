@@ -8,6 +8,9 @@ use crate::memory::{Arena, PERMITS};
 
 const FREE: u64 = 0;
 const REVOKED: u64 = 1 << 63;
+/// The importer has a host view, which a revocation alone does not end.
+const VIEWED: u64 = 1 << 62;
+const NUMBER: u64 = !(REVOKED | VIEWED);
 
 #[derive(Clone)]
 pub(crate) struct Permit {
@@ -32,24 +35,32 @@ impl Permit {
         self.arena.permit(self.number).load(SeqCst)
     }
 
-    fn replace(&self, value: u64) {
-        let ours = |word| (word & !REVOKED == self.number as u64).then_some(value);
+    fn update(&self, change: impl Fn(u64) -> u64) {
+        let ours = |word| (word & NUMBER == self.number as u64).then(|| change(word));
         let _ = self.arena.permit(self.number).fetch_update(SeqCst, SeqCst, ours);
     }
 
     pub fn is_valid(&self) -> bool {
-        self.word() == self.number as u64
+        self.word() & !VIEWED == self.number as u64
     }
 
     pub fn is_held(&self) -> bool {
-        self.word() & !REVOKED == self.number as u64
+        self.word() & NUMBER == self.number as u64
+    }
+
+    pub fn is_viewed(&self) -> bool {
+        self.word() & !REVOKED == self.number as u64 | VIEWED
+    }
+
+    pub fn set_viewed(&self, is_viewed: bool) {
+        self.update(|word| if is_viewed { word | VIEWED } else { word & !VIEWED });
     }
 
     pub fn revoke(&self) {
-        self.replace(self.number as u64 | REVOKED);
+        self.update(|word| word | REVOKED);
     }
 
     pub fn release(&self) {
-        self.replace(FREE);
+        self.update(|_| FREE);
     }
 }

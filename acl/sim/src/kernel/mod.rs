@@ -69,6 +69,8 @@ pub(crate) struct Kernels {
     functions: Handles<Function>,
     /// Functions by the key that `rtFunctionRegister` was given.
     stubs: RwLock<BTreeMap<usize, Arc<Function>>>,
+    /// Those keys, by the name that was registered with them.
+    stub_names: Mutex<BTreeMap<Vec<u8>, usize>>,
     library: Option<TwinLibrary>,
 }
 
@@ -78,6 +80,7 @@ impl Kernels {
             modules: Handles::new("binary"),
             functions: Handles::new("function"),
             stubs: RwLock::default(),
+            stub_names: Mutex::default(),
             library,
         }
     }
@@ -106,6 +109,15 @@ impl Kernels {
         Ok(handle)
     }
 
+    /// The function whose name ends with the tiling key.
+    pub fn function_with_key(&self, module: Handle, key: u64) -> Result<Handle> {
+        let (traits, suffix) = (&self.modules.get(module)?.traits, format!("_{key}"));
+        let name = traits.keys().find(|name| name.ends_with(&suffix));
+        let name =
+            name.ok_or_else(|| failure!(RT_PARAM_INVALID, "the binary has no tiling key {key}"))?;
+        self.function_handle(module, name)
+    }
+
     pub fn function(&self, handle: Handle) -> Result<Arc<Function>> {
         self.functions.get(handle)
     }
@@ -121,6 +133,15 @@ impl Kernels {
         Ok(())
     }
 
+    pub fn name_stub(&self, stub: usize, name: &[u8]) {
+        self.stub_names.lock().insert(name.to_vec(), stub);
+    }
+
+    pub fn stub_named(&self, name: &[u8]) -> Result<usize> {
+        let stub = self.stub_names.lock().get(name).copied();
+        stub.ok_or_else(|| failure!(RT_KERNEL_LOOKUP, "no stub is named {}", name.escape_ascii()))
+    }
+
     pub fn stub(&self, stub: usize) -> Result<Arc<Function>> {
         let function = self.stubs.read().get(&stub).cloned();
         function.ok_or_else(|| failure!(RT_INTERNAL_ERROR, "stub {stub:#x} is not registered"))
@@ -129,7 +150,9 @@ impl Kernels {
     fn forget_functions(&self, module: &Arc<Module>) {
         let belongs = |function: &Function| Arc::ptr_eq(&function.module, module);
         self.functions.remove_where(belongs);
-        self.stubs.write().retain(|_, function| !belongs(function));
+        let mut stubs = self.stubs.write();
+        stubs.retain(|_, function| !belongs(function));
+        self.stub_names.lock().retain(|_, stub| stubs.contains_key(stub));
     }
 
     pub fn unload_chip(&self, chip: u32) {

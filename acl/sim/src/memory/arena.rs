@@ -103,7 +103,7 @@ impl Arena {
     }
 
     /// Stores the range's pages without a key from now on, so that the host can access them.
-    pub fn view(&self, offset: usize, len: usize) -> Bytes<'_> {
+    pub fn prepare_view(&self, offset: usize, len: usize) {
         let (start, end) = (offset / PAGE * PAGE, (offset + len).next_multiple_of(PAGE));
         let [from_end, highest] = self.viewed();
         from_end.fetch_max((self.size - start) as u64, Ordering::AcqRel);
@@ -112,7 +112,6 @@ impl Arena {
             copy_keyed(self.data(page, PAGE), self.data(page, PAGE));
         }
         self.set_states(start, end - start, PLAIN | WRITTEN);
-        self.data(offset, len)
     }
 
     /// Marks released pages as holes, except for pages that a host view could still write.

@@ -10,6 +10,7 @@ use crate::sys::mapping::Bytes;
 const ON_CHIP_ALIGNMENT: usize = 64;
 
 /// One end of a copy, as the caller gave it.
+#[derive(Clone, Copy)]
 pub(crate) enum Operand<'a> {
     Host(Bytes<'a>),
     Device { address: usize, len: usize },
@@ -38,7 +39,7 @@ impl Sim {
         }
     }
 
-    fn audit_foreign_import(&self, region: &Region<'_>, access: &str) {
+    pub(super) fn audit_foreign_import(&self, region: &Region<'_>, access: &str) {
         if region.is_foreign() {
             let address = region.address;
             let detail =
@@ -57,7 +58,14 @@ impl Sim {
 
     pub fn copy(&self, to: Operand<'_>, from: Operand<'_>) -> Result {
         self.working_context()?;
-        self.copy_now(&self.operand(to)?, &self.operand(from)?)
+        let (to, from) = (self.operand(to)?, self.operand(from)?);
+        let is_imported = to.is_imported_by_handle() || from.is_imported_by_handle();
+        ensure!(
+            !is_imported || to.home() != from.home() || self.machine.soc.has_v3_memory(),
+            RT_FEATURE_NOT_SUPPORT,
+            "a synchronous copy within a device cannot use an imported handle"
+        );
+        self.copy_now(&to, &from)
     }
 
     fn copy_now(&self, to: &Region<'_>, from: &Region<'_>) -> Result {
@@ -73,16 +81,13 @@ impl Sim {
         Ok(())
     }
 
-    pub fn copy_async(
+    pub(super) fn check_async(
         &self,
-        to: Operand<'_>,
-        from: Operand<'_>,
+        to: &Region<'_>,
+        from: &Region<'_>,
         direction: Option<(bool, bool)>,
-        stream: Handle,
+        chip: u32,
     ) -> Result {
-        let stream = self.own_stream(stream)?;
-        self.devices.check_working(stream.chip.id)?;
-        let (to, from) = (self.operand(to)?, self.operand(from)?);
         let on_host = (to.home() == Home::Host, from.home() == Home::Host);
         ensure!(
             on_host != (true, true),
@@ -94,17 +99,31 @@ impl Sim {
             RT_PARAM_INVALID,
             "the kind of copy does not match its pointers"
         );
-        for region in [&to, &from] {
-            if let Home::Chip(chip) = region.home() {
-                self.devices.check_working(chip)?;
+        for region in [to, from] {
+            if let Home::Chip(home) = region.home() {
+                self.devices.check_working(home)?;
             }
-            region.check_path(self, stream.chip.id)?;
+            region.check_path(self, chip)?;
         }
+        Ok(())
+    }
+
+    pub fn copy_async(
+        &self,
+        to: Operand<'_>,
+        from: Operand<'_>,
+        direction: Option<(bool, bool)>,
+        stream: Handle,
+    ) -> Result {
+        let stream = self.own_stream(stream)?;
+        self.devices.check_working(stream.chip.id)?;
+        let (to, from) = (self.operand(to)?, self.operand(from)?);
+        self.check_async(&to, &from, direction, stream.chip.id)?;
         if to.is_pageable() || from.is_pageable() {
             self.wait_for(&stream, None)?;
             return self.copy_now(&to, &from);
         }
-        if on_host != (false, false) {
+        if to.home() == Home::Host || from.home() == Home::Host {
             self.audit_foreign_import(&to, "host copy");
             self.audit_foreign_import(&from, "host copy");
         }

@@ -1,24 +1,28 @@
 //! Device and pinned memory: allocating and freeing it.
 
 mod arena;
+mod bulk;
 mod copy;
 mod heap;
 mod physical;
 mod pinned;
 mod region;
 mod strided;
+mod views;
 mod virtual_memory;
 
 use std::ops::Range;
 
 pub(crate) use arena::{Arena, PERMITS};
+pub(crate) use bulk::{BatchEntry, Rows};
 pub(crate) use copy::{Operand, direction_of};
 use heap::Layout;
 pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of, is_device};
-pub(crate) use physical::{Location, Properties};
+pub(crate) use physical::{Location, Physical, Properties};
 pub(crate) use pinned::PinnedMemory;
 pub(crate) use region::{Home, Region};
 pub(crate) use strided::{Dimension, StridedCopy};
+pub(crate) use views::Views;
 pub(crate) use virtual_memory::VirtualMemory;
 
 use crate::Soc;
@@ -58,6 +62,8 @@ impl Sim {
         if !self.host.claim(Resource::Memory, chip.id, span, capacity as u64) {
             return Err(exhausted());
         }
+        let released = self.exports.lock().take_released(chip.id, self.machine.soc);
+        released.into_iter().for_each(|span| chip.heap.recycle(span));
         chip.heap.allocate(layout).ok_or_else(|| {
             self.host.release(Resource::Memory, chip.id, span);
             exhausted()
@@ -73,11 +79,16 @@ impl Sim {
         // Check before the removal, which could make the queued work fault and leave the queue.
         self.audit_release("device memory", address..address + layout.size);
         let layout = chip.heap.remove(address).ok_or_else(unknown)?;
+        let span = address..address + layout.span;
+        self.views.end_range(span.clone());
         if self.exports.lock().note_free(address, layout.span) {
             let detail = format_args!("{address:#x} was freed before its IPC name was destroyed");
             self.violation("free-while-named", detail);
         }
-        chip.heap.recycle(address..address + layout.span);
+        self.tell_viewers();
+        if !self.exports.lock().withhold_if_mapped(&span, self.machine.soc) {
+            chip.heap.recycle(span);
+        }
         self.host.release(Resource::Memory, chip.id, layout.span as u64);
         Ok(())
     }

@@ -1,10 +1,11 @@
 //! Physical handles: device memory that has no address until it is mapped.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use super::{Arena, GIANT_PAGE, HUGE_PAGE, Home};
 use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::Resource;
+use crate::ipc::Shareable;
 use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
@@ -38,6 +39,16 @@ pub(crate) struct Properties {
     pub reserved: u64,
 }
 
+impl Properties {
+    pub fn page(&self) -> Result<usize> {
+        match self.attribute {
+            4 | 5 | 8 | 9 | 12 | 13 | 15 | 16 => Ok(HUGE_PAGE),
+            10 | 11 | 14 | 17 => Ok(GIANT_PAGE),
+            other => Err(failure!(INVALID_PARAM, "a handle cannot have attribute {other}")),
+        }
+    }
+}
+
 /// The memory behind a handle. It lasts until the handle is freed and its last mapping is gone.
 pub(crate) struct Physical {
     /// Each handle has its own file, so the memory lasts for as long as any process holds it.
@@ -47,6 +58,8 @@ pub(crate) struct Physical {
     pub home: Home,
     pub properties: Properties,
     pub is_imported: bool,
+    /// Set by the export or the import.
+    pub shared_as: OnceLock<Shareable>,
 }
 
 impl Drop for Physical {
@@ -59,14 +72,10 @@ impl Drop for Physical {
 
 impl Sim {
     pub fn granularity(&self, properties: &Properties) -> Result<usize> {
-        let Properties { attribute, location, .. } = *properties;
+        let location = properties.location;
         ensure!(!location.is_host(), RT_FEATURE_NOT_SUPPORT, "host handles are not simulated");
         ensure!(location.kind == Location::DEVICE, INVALID_PARAM, "no location {}", location.kind);
-        let page = match attribute {
-            4 | 5 | 8 | 9 | 12 | 13 | 15 | 16 => HUGE_PAGE,
-            10 | 11 | 14 | 17 => GIANT_PAGE,
-            _ => return Err(failure!(INVALID_PARAM, "a handle cannot have attribute {attribute}")),
-        };
+        let page = properties.page()?;
         self.devices.physical_id(location.id).map(|_| page)
     }
 
@@ -109,6 +118,7 @@ impl Sim {
             home: Home::Chip(chip),
             properties: *properties,
             is_imported: false,
+            shared_as: OnceLock::new(),
         }))
     }
 }

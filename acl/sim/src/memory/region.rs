@@ -1,5 +1,6 @@
 //! Resolves an address and a length to the bytes there, with all access checks.
 
+use std::io;
 use std::sync::Arc;
 
 use super::arena::Arena;
@@ -9,7 +10,7 @@ use crate::Soc;
 use crate::error::{Result, ensure, failure};
 use crate::ipc::Import;
 use crate::sim::Sim;
-use crate::sys::mapping::{Bytes, Mapping};
+use crate::sys::mapping::{Bytes, Mapping, Window};
 
 /// Where memory physically is.
 #[derive(Clone, Copy, PartialEq)]
@@ -73,6 +74,22 @@ impl<'a> Region<'a> {
             Backing::Imported(import) => Some(import.chip),
             Backing::Mapped(first, _) => Some(first.physical.chip),
         }
+    }
+
+    /// The import by name that this region is part of.
+    pub fn import(&self) -> Option<&Arc<Import>> {
+        match &self.backing {
+            Backing::Imported(import) => Some(import),
+            _ => None,
+        }
+    }
+
+    pub fn is_imported_by_handle(&self) -> bool {
+        matches!(&self.backing, Backing::Mapped(first, _) if first.physical.is_imported)
+    }
+
+    pub fn is_imported(&self) -> bool {
+        self.import().is_some() || self.is_imported_by_handle()
     }
 
     /// Whether this is an import of another device's or server's memory.
@@ -196,11 +213,21 @@ impl<'a> Region<'a> {
         }
     }
 
-    pub fn host_view(&self) -> usize {
-        match self.storage(0) {
-            (Storage::Host(bytes), _) => bytes.address(),
-            (Storage::Device(arena, offset), len) => arena.view(offset, len).address(),
+    /// Maps device memory into a new window. Also returns the host address of the first byte.
+    pub fn open_window(&self) -> io::Result<(Window, usize)> {
+        let host_page = rustix::param::page_size();
+        let lead = self.offset % host_page;
+        let (window, mut position) = (Window::reserve((lead + self.len).max(1))?, lead);
+        for (storage, len) in self.pieces() {
+            if let Storage::Device(arena, offset) = storage {
+                let before = offset % host_page;
+                arena.prepare_view(offset, len);
+                window.place(position - before, before + len, arena.fd(), offset - before)?;
+            }
+            position += len;
         }
+        let first = window.start() + lead;
+        Ok((window, first))
     }
 
     pub fn fill(&self, value: u8) {

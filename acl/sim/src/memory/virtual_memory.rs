@@ -89,6 +89,14 @@ impl VirtualMemory {
         self.handles.add(Arc::new(physical))
     }
 
+    /// Memory that this process holds through a handle, or else through a mapping.
+    pub fn find_held(&self, matches: impl Fn(&Physical) -> bool) -> Option<Arc<Physical>> {
+        self.handles.all_where(&matches).pop().or_else(|| {
+            let addresses = self.addresses.read();
+            addresses.mappings.values().map(|it| &it.physical).find(|it| matches(it)).cloned()
+        })
+    }
+
     pub fn count_handles(&self, on: impl Fn(u32) -> bool) -> usize {
         self.handles.count(|physical| on(physical.chip))
     }
@@ -188,10 +196,11 @@ impl VirtualMemory {
 }
 
 impl Sim {
-    pub fn map(&self, address: usize, size: usize, handle: Handle) -> Result {
+    pub fn map(&'static self, address: usize, size: usize, handle: Handle) -> Result {
         let physical = self.virtual_memory.handles.get(handle)?;
         self.devices.check_working(physical.chip)?;
-        let (whole, page) = (physical.arena.size(), self.granularity(&physical.properties)?);
+        self.check_mappable(&physical)?;
+        let (whole, page) = (physical.arena.size(), physical.properties.page()?);
         ensure!(size == whole, RT_PARAM_INVALID, "the handle has {whole} bytes, not {size}");
         let is_aligned = address.is_multiple_of(page);
         ensure!(is_aligned, RT_PARAM_INVALID, "{address:#x} is not a multiple of {page}");
@@ -218,6 +227,7 @@ impl Sim {
         let mapping = self.virtual_memory.mapping_from(address)?;
         self.audit_release("the mapping", address..mapping.end());
         self.virtual_memory.addresses.write().mappings.remove(&address);
+        self.views.end_range(address..mapping.end());
         Ok(())
     }
 

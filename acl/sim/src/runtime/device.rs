@@ -230,6 +230,8 @@ impl Sim {
         self.exports.lock().destroy_chip(id);
         self.imports.write().close_chip(id);
         *self.devices.slot(id).chip.write() = None;
+        self.views.end_chip(id);
+        self.tell_viewers();
         self.host.release_chip(id);
         let closed = self.devices.slot(id);
         if closed.was_forced.swap(false, SeqCst) {

@@ -128,7 +128,7 @@ impl Sim {
 
     pub fn wait_for_value(&self, address: usize, value: u64, kind: u32, stream: Handle) -> Result {
         let satisfies: Comparison = match kind {
-            0 => |word, value| word >= value,
+            0 => |word, value| word.wrapping_sub(value).cast_signed() >= 0,
             1 => |word, value| word == value,
             2 => |word, value| word & value != 0,
             3 => |word, value| !(word | value) != 0,

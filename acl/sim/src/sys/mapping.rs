@@ -56,6 +56,55 @@ impl<'a> Bytes<'a> {
     }
 }
 
+/// Host addresses through which a program reaches parts of files. Once the window is dropped, every
+/// access faults. The addresses stay reserved, so that no other memory ever appears at them.
+pub(crate) struct Window {
+    start: usize,
+    len: usize,
+}
+
+const INACCESSIBLE: MapFlags = MapFlags::PRIVATE.union(MapFlags::NORESERVE);
+
+impl Window {
+    pub fn reserve(len: usize) -> io::Result<Self> {
+        // SAFETY: the kernel picks an unused address.
+        let start =
+            unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), INACCESSIBLE) }?;
+        Ok(Self { start: start.expose_provenance(), len })
+    }
+
+    pub fn start(&self) -> usize {
+        self.start
+    }
+
+    /// Shows a part of the file at a position. The position and the offset start host pages.
+    pub fn place(
+        &self,
+        position: usize,
+        len: usize,
+        file: impl AsFd,
+        offset: usize,
+    ) -> io::Result<()> {
+        assert!(position <= self.len && len <= self.len - position);
+        let start = ptr::with_exposed_provenance_mut(self.start + position);
+        let flags = MapFlags::SHARED | MapFlags::FIXED;
+        // SAFETY: the range is part of this window, to which no Rust reference points.
+        unsafe { mm::mmap(start, len, READ_WRITE, flags, file, offset as u64) }?;
+        // SAFETY: the range was just mapped, and this advice leaves its contents alone.
+        let _ = unsafe { mm::madvise(start, len, Advice::LinuxDontDump) };
+        Ok(())
+    }
+}
+
+impl Drop for Window {
+    fn drop(&mut self) {
+        let start = ptr::with_exposed_provenance_mut(self.start);
+        let flags = INACCESSIBLE | MapFlags::FIXED;
+        // SAFETY: the range is this window, to which no Rust reference points.
+        let _ = unsafe { mm::mmap_anonymous(start, self.len, ProtFlags::empty(), flags) };
+    }
+}
+
 /// A shared mapping, committed page by page as it is touched.
 pub(crate) struct Mapping {
     start: *mut u8,

@@ -204,6 +204,8 @@ fn rt_binaries() {
         case("rtfn.ok", rtFunctionRegister(binary, 1, unknown, nop, 0), 0);
         case("rtfn.twice", rtFunctionRegister(binary, 1, nop, nop, 0), 507028);
         case("rtfn.unknown", rtFunctionRegister(binary, 2, unknown, unknown, 0), 507000);
+        case("rtfn.by_name_unknown", rtGetFunctionByName(nop, &mut 0), 507027);
+        assert_eq!(get(|out| rtGetFunctionByName(unknown, out)), 1);
         case("rtfn.null_handle", rtFunctionRegister(0, 2, nop, nop, 0), 107000);
 
         let words = [0_u64];

@@ -15,8 +15,25 @@ mod violations;
 
 /// Kernels, and the streams that they run on.
 mod execution {
+    mod bulk_copies;
+    mod copy_operator;
     mod kernels;
     mod launches;
     mod streams;
     mod user_twins;
+    mod waits;
+}
+
+/// What a program sets up and asks about before it queues work.
+mod runtime {
+    mod properties;
+    mod releases;
+    mod startup;
+}
+
+/// Memory that is reached through a second address or from a second process.
+mod sharing {
+    mod shareable_handles;
+    mod views;
+    mod virtual_memory;
 }

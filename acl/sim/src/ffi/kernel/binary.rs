@@ -1,8 +1,11 @@
 //! Binaries and their functions.
 
-use std::ffi::c_char;
+use std::ffi::{OsStr, c_char};
+use std::fs;
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
-use crate::error::{Result, ensure};
+use crate::error::{Result, ensure, failure};
 use crate::ffi::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::runtime::handles::Handle;
 
@@ -54,6 +57,34 @@ exports!(
         output(module, ACL, || sim.load_module(data, magic_among(options.unwrap_or_default())?))
     }
 
+    fn aclrtBinaryLoadFromFile(
+        sim: &Sim,
+        path: *const c_char,
+        options: Option<&LoadOptions>,
+        module: Out<'_, Handle>,
+    ) -> Result {
+        // SAFETY: `path` is null or a C string.
+        let path = Path::new(OsStr::from_bytes(required(unsafe { c_bytes(path) }, ACL)?));
+        // SAFETY: the list holds as many options as it says.
+        let options = options.and_then(|list| unsafe { c_slice(list.first, list.count) });
+        output(module, ACL, || {
+            let name = path.display();
+            ensure!(path.is_file(), RT_PARAM_INVALID, "no file {name}");
+            let data =
+                fs::read(path).map_err(|error| failure!(RT_PARAM_INVALID, "{name}: {error}"))?;
+            sim.load_module(&data, magic_among(options.unwrap_or_default())?)
+        })
+    }
+
+    fn aclrtBinaryGetFunctionByEntry(
+        sim: &Sim,
+        module: Handle,
+        tiling_key: u64,
+        function: Out<'_, Handle>,
+    ) -> Result {
+        output(function, ACL, || sim.kernels.function_with_key(nonzero(module, ACL)?, tiling_key))
+    }
+
     fn aclrtBinaryGetFunction(
         sim: &Sim,
         module: Handle,
@@ -94,8 +125,18 @@ exports!(
         _mode: u32,
     ) -> Result {
         // SAFETY: each is null or a C string.
-        let symbol = unsafe { c_bytes(symbol).or_else(|| c_bytes(stub_name)) };
-        let symbol = String::from_utf8_lossy(required(symbol, RT)?);
-        sim.kernels.register_stub(nonzero(module, RT)?, nonzero(stub, RT)?, &symbol)
+        let (symbol, stub_name) = unsafe { (c_bytes(symbol), c_bytes(stub_name)) };
+        let symbol = String::from_utf8_lossy(required(symbol.or(stub_name), RT)?);
+        sim.kernels.register_stub(nonzero(module, RT)?, nonzero(stub, RT)?, &symbol)?;
+        if let Some(name) = stub_name {
+            sim.kernels.name_stub(stub, name);
+        }
+        Ok(())
+    }
+
+    fn rtGetFunctionByName(sim: &Sim, name: *const c_char, stub: Out<'_, usize>) -> Result {
+        // SAFETY: `name` is null or a C string.
+        let name = unsafe { c_bytes(name) };
+        output(stub, RT, || sim.kernels.stub_named(required(name, RT)?))
     }
 );

@@ -51,13 +51,9 @@ exports!(
         sim.free(nonzero(address, ACL)?)
     }
 
-    /// Not part of CANN: a host address of device memory, valid until it is freed or closed.
+    /// Not part of CANN: a host address of device memory, which faults once the memory is gone.
     fn npudHostView(sim: &Sim, address: usize, size: usize, view: Out<'_, usize>) -> Result {
-        output(view, ACL, || {
-            let region = sim.locate(address, size)?;
-            region.check_alive(sim)?;
-            Ok(region.host_view())
-        })
+        output(view, ACL, || sim.host_view(address, size))
     }
 
     fn aclrtMallocHost(sim: &Sim, address: Out<'_, usize>, size: usize) -> Result {

@@ -121,6 +121,7 @@ unsafe extern "C" {
         symbol: *const c_char,
         mode: u32,
     ) -> i32;
+    pub safe fn rtGetFunctionByName(name: *const c_char, stub: *mut Ptr) -> i32;
     pub safe fn rtKernelLaunch(
         stub: Ptr,
         blocks: u32,

@@ -4,7 +4,7 @@ use std::ffi::{CStr, CString};
 use std::io::{self, BufRead, BufReader, Write};
 use std::process::{Child, ChildStdout, Stdio};
 
-use super::abi::*;
+use super::framework_abi::*;
 use super::harness::{Variables, host_dir, rerun};
 
 pub const ROLE: &str = "peer";
@@ -130,6 +130,28 @@ fn perform(verb: &str, args: &[usize]) -> Result<Vec<usize>, i32> {
             ok(aclrtMemset(page, 4096, int(value), 4096));
             let name = export(page, 4096)?;
             done(allow(&name, tgid.try_into().unwrap())).map(|_| numbers(name.to_bytes()))
+        }
+        ("view", &[at, len]) => Ok(vec![view(at, len)]),
+        ("peek", &[at]) => Ok(peek(at).into_iter().map(usize::from).collect()),
+        // Returns a handle that is full of the value, its shareable handle, and its address.
+        ("export_handle", &[value]) => {
+            let (handle, mut shareable) = (physical(), 0);
+            let at = map(handle)?;
+            ok(aclrtMemset(at, GRAIN, int(value), GRAIN));
+            done(aclrtMemExportToShareableHandle(handle, 0, 0, &mut shareable))?;
+            Ok(vec![handle, shareable, at])
+        }
+        ("list", &[shareable, tgid]) => {
+            done(aclrtMemSetPidToShareableHandle(shareable, &tgid.try_into().unwrap(), 1))
+        }
+        ("import_handle", &[shareable]) => Ok(vec![map(import_handle(shareable)?)?]),
+        ("import_fabric", fabric @ [_, ..]) if fabric.len() == 16 => {
+            Ok(vec![map(attempt(|out| {
+                aclrtMemImportFromShareableHandleV2(fabric.as_ptr(), 2, 0, out)
+            })?)?])
+        }
+        ("free_handle", &[handle, at]) => {
+            done(aclrtUnmapMem(at)).and(done(aclrtFreePhysical(handle)))
         }
         ("fork", []) => {
             fork_idle_child();
