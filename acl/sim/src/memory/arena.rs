@@ -1,4 +1,5 @@
-//! The bytes of one chip in one process: a sparse memfd, which importers map too.
+//! The bytes of one chip in one process, or of one physical handle: a sparse memfd, which
+//! importers map too.
 //!
 //! Untouched memory must read as junk, and zeroed memory as zeros, without being committed. So each
 //! page has a key, and stores its bytes XORed with that key: a hole reads as the key. The key
@@ -57,7 +58,7 @@ fn copy_keyed(to: Bytes<'_>, from: Bytes<'_>) {
 }
 
 impl Arena {
-    /// `size` is a multiple of 1 GiB.
+    /// `size` is a multiple of 2 MiB.
     pub fn create(size: usize) -> io::Result<Self> {
         let file = File::from(memfd_create("npud-sim-device", MemfdFlags::CLOEXEC)?);
         file.set_len(file_len(size) as u64)?;
@@ -102,7 +103,7 @@ impl Arena {
     }
 
     /// Stores the range's pages without a key from now on, so that the host can access them.
-    pub fn view(&self, offset: usize, len: usize) -> Bytes<'_> {
+    pub fn prepare_view(&self, offset: usize, len: usize) {
         let (start, end) = (offset / PAGE * PAGE, (offset + len).next_multiple_of(PAGE));
         let [from_end, highest] = self.viewed();
         from_end.fetch_max((self.size - start) as u64, Ordering::AcqRel);
@@ -111,7 +112,6 @@ impl Arena {
             copy_keyed(self.data(page, PAGE), self.data(page, PAGE));
         }
         self.set_states(start, end - start, PLAIN | WRITTEN);
-        self.data(offset, len)
     }
 
     /// Marks released pages as holes, except for pages that a host view could still write.
