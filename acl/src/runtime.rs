@@ -117,8 +117,9 @@ impl Acl {
         let output = &raw mut id;
         // SAFETY: the output is a live local. Despite their names, all three take a visible id.
         unsafe {
+            let by_older_name = || call!(self, aclrtGetPhyDevIdByLogicDevId(device.0, output));
             call!(self, aclrtGetPhyDevIdByUserDevId(device.0, output))
-                .or_if_missing(|| call!(self, aclrtGetPhyDevIdByLogicDevId(device.0, output)))
+                .or_else(|error| if error.is_unsupported() { by_older_name() } else { Err(error) })
                 .or_if_missing(|| {
                     call!(self, rtGetDevicePhyIdByIndex(device.index(), output.cast()))
                 })

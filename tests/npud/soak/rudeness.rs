@@ -92,8 +92,8 @@ pub async fn soak(phases: &[Phase], length: Duration) {
         while !is_over.get() {
             for phase in phases {
                 run_phase(phase, &addresses, growth, &mut counts).await;
+                within(TIMEOUT, "the memory's return", async || growth() < RESIDUE).await;
             }
-            within(TIMEOUT, "the memory's return", async || growth() < RESIDUE).await;
             println!("after {:.1?}, {} MiB are left", start.elapsed(), growth() / MIB);
             is_over.set(start.elapsed() >= length);
         }

@@ -47,6 +47,18 @@ async fn a_c_program_links_against_the_folder_and_runs() {
 }
 
 #[tokio::test]
+async fn the_folder_also_serves_as_cann_8_5() {
+    let folder = tempfile::tempdir().unwrap();
+    assert!(write_cann(folder.path()).await.status.success());
+    let mut selftest = npud();
+    selftest.args(["selftest", "--only", "ids,ipc-size", "--cann-dir"]).arg(folder.path());
+    let output = selftest.env("NPUD_SIM_CANN", "8.5").output().await.unwrap();
+    let text = String::from_utf8_lossy(&output.stdout);
+    assert!(output.status.success(), "{output:?}");
+    assert!(text.lines().any(|it| it.contains("ipc-size") && it.contains("unsupported")), "{text}");
+}
+
+#[tokio::test]
 async fn a_folder_with_another_cann_is_left_as_it_is() {
     let folder = tempfile::tempdir().unwrap();
     let libraries = folder.path().join("lib64");
