@@ -43,7 +43,7 @@ pub use kernel::call::{CallBuilder, Inline, KernelCall, LaunchAttributes};
 pub use kernel::launch::LaunchPath;
 pub use kernel::module::{Kernel, Magic, Module};
 pub use loader::{LoadError, load, load_with_packages, toolkit_of};
-pub use memory::device::{DeviceMemory, DeviceRange, HUGE_PAGE, Pages};
+pub use memory::device::{DeviceMemory, DeviceRange, HUGE_PAGE, NORMAL_PAGE, Pages};
 pub use memory::host::{HostBytes, KERNEL_CAN_REGISTER, PinnedMemory, SharedMemory};
 pub use memory::ipc::{Export, IpcName, unmaps_importers};
 pub use profiler::{Profiler, ProfilerConfig};

@@ -60,9 +60,15 @@ pub struct Acl {
 impl Acl {
     /// Starts the runtime, unless something else in this process already has.
     pub fn init(functions: Functions) -> Result<Arc<Self>> {
+        Self::init_with(functions, None)
+    }
+
+    /// Like [`init`](Self::init), with the path of a configuration file. CANN reads only the file
+    /// of a process's first call.
+    pub fn init_with(functions: Functions, config: Option<&CStr>) -> Result<Arc<Self>> {
         let acl = Self { functions, soc_name: OnceLock::new() };
-        // SAFETY: a null configuration path is allowed.
-        match unsafe { call!(acl, aclInit(ptr::null())) } {
+        // SAFETY: the path is null or a C string.
+        match unsafe { call!(acl, aclInit(config.map_or(ptr::null(), CStr::as_ptr))) } {
             Err(error) if error.code() != Some(code::REPEAT_INITIALIZE) => Err(error),
             _ => Ok(Arc::new(acl)),
         }

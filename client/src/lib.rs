@@ -47,7 +47,9 @@ pub use connection::tls::Tls;
 pub use device::{Device, VISIBLE_DEVICES};
 pub use error::{Error, ErrorKind, FailedCommands, Result};
 #[cfg(feature = "attach")]
-pub use local::{AttachedSet, LocalMemory, Mapping, Publication};
+pub use local::{
+    AttachedSet, Framework, LocalMemory, Mapping, Publication, local_releases_finished,
+};
 pub use memory::buffer::{Address, Buffer};
 pub use memory::host_buffer::HostBuffer;
 pub use npud_proto::Reason;

@@ -24,6 +24,8 @@ pub const LEASE_KEY: &str = "npud-lease";
 pub const RUN_KEY: &str = "npud-run";
 /// The metadata key of a number that an `Attach` call chooses. `Detach` accepts it as the id.
 pub const ATTEMPT_KEY: &str = "npud-attempt";
+/// With this metadata key set to 1, an `Attach` call says that its caller applies `offset_bytes`.
+pub const OFFSETS_KEY: &str = "npud-offsets";
 /// The metadata keys of a reply's correlation id, and of a caller's own id for its call.
 pub const CORRELATION_KEY: &str = "npud-correlation";
 pub const EXTERNAL_ID_KEY: &str = "npud-external-id";

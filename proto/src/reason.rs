@@ -75,6 +75,8 @@ reasons! {
     Published "PUBLISHED" FailedPrecondition "A publication must be withdrawn, not freed.";
     NotPublished "NOT_PUBLISHED" FailedPrecondition "Only a publication can be withdrawn.";
     OwnPublication "OWN_PUBLICATION" FailedPrecondition "A publisher cannot attach its own memory.";
+    OffsetIgnored "OFFSET_IGNORED" FailedPrecondition
+        "The publication does not start on a page, and the importer would ignore its offset.";
     OwnerRefused "OWNER_REFUSED" FailedPrecondition "The publisher failed to whitelist a process.";
     ImportRefused "IMPORT_REFUSED" FailedPrecondition "The driver would not open the IPC name.";
     NotCommitted "NOT_COMMITTED" FailedPrecondition "The set is still a draft.";

@@ -59,7 +59,7 @@ pub fn shape_of(method: &str) -> Shape {
         "Copy" | "PutSignal" => TRANSFERS,
         "WaitMany" | "Test" => CONDITIONS,
         "Launch" => LAUNCH,
-        "Publish" => &[(5, GRANTS)],
+        "Publish" | "PublishRange" => &[(5, GRANTS)],
         "ExtendSet" => &[(2, Numbers(8, limits::SET_BUFFERS))],
         "CommitSet" => &[(2, Map(limits::METADATA_BYTES)), (3, GRANTS)],
         "Subscribe" => &[(1, FILTER), (2, FILTER), (3, FILTER)],

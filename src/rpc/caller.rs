@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use npud_proto::v1::command::Kind as Command;
-use npud_proto::{ATTEMPT_KEY, CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, RUN_KEY};
+use npud_proto::{ATTEMPT_KEY, CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, OFFSETS_KEY, RUN_KEY};
 use tonic::codegen::http::HeaderMap;
 use tonic::{Response, Status};
 
@@ -24,6 +24,7 @@ pub struct Caller<'a> {
     pub broker: &'a Arc<Broker>,
     pub peer: Arc<Peer>,
     pub attempt: Option<u64>,
+    pub applies_offsets: bool,
     lease: Option<u64>,
     origin: Origin,
     is_spare: bool,
@@ -68,7 +69,8 @@ impl Api {
         run.map_or(Ok(()), |run| self.0.leases.handles.check_run(run, has_keepers))?;
         let caller = self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
         let attempt = if method == "attach" { number(ATTEMPT_KEY)? } else { None };
-        Ok(Caller { attempt, ..caller })
+        let applies_offsets = method == "attach" && number(OFFSETS_KEY)? == Some(1);
+        Ok(Caller { attempt, applies_offsets, ..caller })
     }
 
     pub fn caller(&self, peer: Arc<Peer>, lease: Option<u64>, external_id: u64) -> Caller<'_> {
@@ -76,7 +78,15 @@ impl Api {
         if lease.is_none() && trace::is_watched() {
             origin.lease = self.0.leases.default_lease_of(&peer).unwrap_or(0);
         }
-        Caller { broker: &self.0, peer, attempt: None, lease, origin, is_spare: false }
+        Caller {
+            broker: &self.0,
+            peer,
+            attempt: None,
+            applies_offsets: false,
+            lease,
+            origin,
+            is_spare: false,
+        }
     }
 }
 

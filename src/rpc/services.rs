@@ -194,7 +194,7 @@ service!(stream_service_server, |broker, caller| {
 
 service!(share_service_server, |broker, caller| {
     fn attach(request: AttachRequest) -> AttachResponse =
-        broker.shares.attach(caller.attempt, &caller.call()?, request).await?;
+        broker.shares.attach(caller.attempt, caller.applies_offsets, &caller.call()?, request).await?;
     fn detach(request: DetachRequest) -> DetachResponse =
         broker.shares.detach(&caller.peer, request.attachment)?.await.map(empty)?;
     fn renew_attachment(request: RenewAttachmentRequest) -> RenewAttachmentResponse =
@@ -206,7 +206,9 @@ service!(share_service_server, |broker, caller| {
     fn revoke(request: RevokeRequest) -> RevokeResponse =
         broker.revoke(&caller.call()?, request).await?;
     fn publish(request: PublishRequest) -> PublishResponse =
-        PublishResponse { buffer: broker.shares.publish(&caller.call()?, request).await? };
+        PublishResponse { buffer: broker.shares.publish(&caller.call()?, request, 0).await? };
+    fn publish_range(request: PublishRangeRequest) -> PublishRangeResponse =
+        PublishRangeResponse { buffer: broker.shares.publish_range(&caller.call()?, request).await? };
     fn answer_whitelist(request: AnswerWhitelistRequest) -> AnswerWhitelistResponse =
         broker.shares.answer_whitelist(&caller.call()?, request).map(empty)?;
     fn withdraw(request: WithdrawRequest) -> WithdrawResponse =

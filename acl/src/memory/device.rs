@@ -13,7 +13,7 @@ pub(crate) const HOST_TO_DEVICE: u32 = 1;
 pub(crate) const DEVICE_TO_HOST: u32 = 2;
 pub(crate) const DEVICE_TO_DEVICE: u32 = 3;
 
-const NORMAL_PAGE: u64 = 4 << 10;
+pub const NORMAL_PAGE: u64 = 4 << 10;
 /// CANN uses whole pages of this size for an allocation of more than half a page.
 pub const HUGE_PAGE: u64 = 2 << 20;
 
@@ -46,6 +46,7 @@ pub(crate) enum Origin {
     Allocated { base: Raw },
     Imported(IpcName),
     Borrowed,
+    Derived { _source: Arc<DeviceMemory> },
 }
 
 impl DeviceMemory {
@@ -113,6 +114,30 @@ impl DeviceMemory {
     /// The range must be device memory of the context's device, for as long as the result lives.
     pub unsafe fn borrow(context: &Arc<Context>, address: *mut c_void, size: u64) -> Self {
         Self { context: context.clone(), address: Raw(address), size, origin: Origin::Borrowed }
+    }
+
+    /// Returns the bytes from `offset` on. They keep all of `whole` allocated or mapped.
+    pub fn after(whole: Arc<Self>, offset: u64) -> Result<Arc<Self>> {
+        if offset == 0 {
+            return Ok(whole);
+        }
+        let size = whole.size.checked_sub(offset).ok_or(OUT_OF_BOUNDS)?;
+        let (context, address) = (whole.context.clone(), Raw(whole.range(offset, size)?.address));
+        Ok(Arc::new(Self { context, address, size, origin: Origin::Derived { _source: whole } }))
+    }
+
+    /// Returns this memory together with the bytes before it, back to a multiple of `page`.
+    ///
+    /// # Safety
+    ///
+    /// The added bytes may belong to other code, so the result may only be exported.
+    pub unsafe fn back_to_page(part: Arc<Self>, page: u64) -> Result<Arc<Self>> {
+        let added = part.address() % page;
+        let size = part.size.checked_add(added).ok_or(OUT_OF_BOUNDS)?;
+        let added = usize::try_from(added).map_err(|_| OUT_OF_BOUNDS)?;
+        let (context, address) =
+            (part.context.clone(), Raw(part.address.0.wrapping_byte_sub(added)));
+        Ok(Arc::new(Self { context, address, size, origin: Origin::Derived { _source: part } }))
     }
 
     /// The device address, which means nothing to another process.
@@ -200,7 +225,7 @@ impl Drop for DeviceMemory {
                 self.context.release(|acl| unsafe { call!(acl, aclrtFree(base.0)) })
             }
             Origin::Imported(name) => self.context.release(|acl| name.close(acl, self.address)),
-            Origin::Borrowed => {}
+            Origin::Borrowed | Origin::Derived { .. } => {}
         }
     }
 }

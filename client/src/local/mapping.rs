@@ -30,18 +30,21 @@ impl Buffer {
     ///
     /// Attaching a buffer twice returns the same address, which is mapped until both are dropped.
     pub async fn attach(&self) -> Result<Mapping> {
-        let attachment = self.whitelist(Importer::ThisProcess).await?;
+        let attachment = self.request_attachment(Importer::ThisProcess, true).await?;
         runtime::run(move |runtime| {
             let (name, device) = (IpcName::new(&attachment.ipc_name())?, attachment.details.device);
+            let offset = attachment.details.offset_bytes;
             runtime.mappings.retain(|_, mapping| mapping.strong_count() > 0);
             let memory = match runtime.mappings.get(&name).and_then(Weak::upgrade) {
                 Some(memory) => memory,
                 None => {
                     let context = runtime.context(&attachment.handle.client, device)?;
-                    Arc::new(DeviceMemory::import(&context, &name, attachment.size())?)
+                    let size = offset.saturating_add(attachment.size());
+                    Arc::new(DeviceMemory::import(&context, &name, size)?)
                 }
             };
             runtime.mappings.insert(name, Arc::downgrade(&memory));
+            let memory = DeviceMemory::after(memory, offset)?;
             let mapped = Arc::downgrade(&memory);
             let probe = Arc::new(move || read_one_byte(mapped.clone()).boxed());
             attachment.handle.client.0.kept.set_probe(attachment.handle.id, probe);

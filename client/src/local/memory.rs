@@ -5,10 +5,10 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use npud_acl::{DeviceMemory, Pages};
+use npud_acl::{DeviceMemory, Export, HUGE_PAGE, NORMAL_PAGE, Pages, code};
 
 use super::runtime::{self, AwaitedDrop, OnCannThread};
-use crate::{Client, Device, Error, Result};
+use crate::{Client, Device, Error, Reason, Result};
 
 /// Device memory in this process's own CANN: allocated here, borrowed, or mapped.
 pub struct LocalMemory {
@@ -33,8 +33,9 @@ impl Device {
         .await
     }
 
-    /// Wraps memory that other code of this process allocated. To be published, the memory must
-    /// start on a page. Importers see all of its last page.
+    /// Wraps memory that other code of this process allocated. [`publish`](Device::publish) needs
+    /// memory that starts on a page, and [`publish_exposing_pages`](Device::publish_exposing_pages)
+    /// does not.
     ///
     /// # Safety
     ///
@@ -46,11 +47,50 @@ impl Device {
             let context = runtime.context(&device.client, device.id())?;
             // SAFETY: the caller guarantees that the range is device memory that stays allocated.
             let memory = unsafe { DeviceMemory::borrow(&context, address as *mut c_void, size) };
-            Error::check_bounds(0, size, memory.mapped_size().unwrap_or(size))?;
+            match memory.mapped_size() {
+                Ok(mapped) => Error::check_bounds(0, size, mapped)?,
+                Err(_) if address.checked_add(size).is_none() || memory.has_unmapped_end() => {
+                    let message =
+                        format!("{size} bytes at {address:#x} pass the end of the memory");
+                    return Err(Error::new(Reason::OutOfBounds, message));
+                }
+                Err(_) => {}
+            }
             Ok(LocalMemory::new(&device.client, Arc::new(memory), device.id()))
         })
         .await
     }
+}
+
+/// Names `memory`, and returns its offset in the name's memory. Call this on CANN's thread.
+pub(super) fn export(memory: &Arc<DeviceMemory>, may_expose_pages: bool) -> Result<(Export, u64)> {
+    let address = memory.address();
+    let from_page = |page| {
+        // SAFETY: the result is only exported.
+        let pages = unsafe { DeviceMemory::back_to_page(memory.clone(), page) }?;
+        Ok((Export::new(&pages)?, address % page))
+    };
+    // CANN cannot tell the size of a page. It refuses a start that is not on one with this code.
+    let may_be_off_a_page = |error: &npud_acl::Error| {
+        error.code() == Some(code::RT_DRV_INTERNAL_ERROR) && !address.is_multiple_of(HUGE_PAGE)
+    };
+    if may_expose_pages {
+        return Ok(match from_page(NORMAL_PAGE) {
+            Err(error) if may_be_off_a_page(&error) => from_page(HUGE_PAGE),
+            outcome => outcome,
+        }?);
+    }
+    Export::new(memory).map(|export| (export, 0)).map_err(|error| {
+        if !may_be_off_a_page(&error) {
+            return error.into();
+        }
+        let message = format!(
+            "the memory at {address:#x} does not seem to start on a page. To publish it together \
+             with the rest of its pages, which importers can then read and write, use \
+             `publish_exposing_pages`, or `expose_pages=True` in Python. In this process: {error}"
+        );
+        Error::new(Reason::LocalCann, message)
+    })
 }
 
 impl LocalMemory {

@@ -1,12 +1,15 @@
 //! Memory in this process, through its own CANN or simulator.
 
+mod framework;
 mod mapping;
 mod memory;
 mod publication;
 mod runtime;
 
+pub use framework::Framework;
 pub use mapping::{AttachedSet, Mapping};
 pub use memory::LocalMemory;
 pub use publication::Publication;
 pub(crate) use publication::{Exports, whitelist_importer};
+pub use runtime::local_releases_finished;
 pub(crate) use runtime::physical_ids;

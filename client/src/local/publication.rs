@@ -9,7 +9,7 @@ use npud_acl::Export;
 use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 
-use super::LocalMemory;
+use super::memory::{LocalMemory, export};
 use super::runtime::{self, OnCannThread};
 use crate::command::encode_duration;
 use crate::connection::room::Class;
@@ -35,14 +35,36 @@ pub struct Publication {
 
 impl Device {
     /// Publishes all of `memory`, which is on this chip. With a `name`, grantees can
-    /// [look it up](Client::lookup).
+    /// [look it up](Client::lookup). The memory must start on a page. Importers can read and
+    /// write all of its last page.
     pub async fn publish(
         &self,
         memory: impl Into<Arc<LocalMemory>>,
         name: Option<Name>,
         grants: Vec<Grant>,
     ) -> Result<Publication> {
-        let memory = memory.into();
+        self.publish_with(memory.into(), name, grants, false).await
+    }
+
+    /// Like [`publish`](Self::publish), for memory that may start anywhere in a page of 4 KiB or
+    /// 2 MiB. **Importers can read and write all of the pages that the memory touches**, including
+    /// whatever this process keeps there, now or later.
+    pub async fn publish_exposing_pages(
+        &self,
+        memory: impl Into<Arc<LocalMemory>>,
+        name: Option<Name>,
+        grants: Vec<Grant>,
+    ) -> Result<Publication> {
+        self.publish_with(memory.into(), name, grants, true).await
+    }
+
+    async fn publish_with(
+        &self,
+        memory: Arc<LocalMemory>,
+        name: Option<Name>,
+        grants: Vec<Grant>,
+        may_expose_pages: bool,
+    ) -> Result<Publication> {
         let (device, size_bytes) = (self.id(), memory.size());
         if memory.device() != device {
             let message = format!("the memory is on device {}, not {device}", memory.device());
@@ -50,8 +72,9 @@ impl Device {
         }
         let publish = async move |client: Client| {
             let exported = memory.memory.clone();
-            let export = runtime::run(move |_| {
-                Ok(Arc::new(OnCannThread::new(Mutex::new(Export::new(&exported)?))))
+            let (export, offset_bytes) = runtime::run(move |_| {
+                let (export, offset) = export(&exported, may_expose_pages)?;
+                Ok((Arc::new(OnCannThread::new(Mutex::new(export))), offset))
             })
             .await?;
             let ipc_name = Bytes::copy_from_slice(export.lock().name().as_bytes());
@@ -60,9 +83,22 @@ impl Device {
                 exports.retain(|_, export| export.strong_count() > 0);
                 exports.insert(ipc_name.clone(), Arc::downgrade(&export));
             }
-            let request =
-                pb::PublishRequest { device: Some(device), ipc_name, size_bytes, name, grants };
-            let buffer = client.share_service().publish(request).await?.into_inner().buffer;
+            let (mut shares, on) = (client.share_service(), Some(device));
+            // An older daemon has only `Publish`.
+            let buffer = if offset_bytes == 0 {
+                let request = pb::PublishRequest { device: on, ipc_name, size_bytes, name, grants };
+                shares.publish(request).await?.into_inner().buffer
+            } else {
+                let request = pb::PublishRangeRequest {
+                    device: on,
+                    ipc_name,
+                    size_bytes,
+                    name,
+                    grants,
+                    offset_bytes,
+                };
+                shares.publish_range(request).await?.into_inner().buffer
+            };
             let info = pb::BufferInfo { buffer, device, size_bytes, shareable: true };
             Ok(Publication { buffer: Buffer::borrowed(client, info), export: Some(export), memory })
         };

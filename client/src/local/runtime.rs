@@ -11,6 +11,7 @@ use std::thread;
 use npud_acl::{Acl, Context, Device, DeviceMemory, Functions, IpcName};
 use tokio::sync::oneshot;
 
+use super::Framework;
 use crate::connection::releases::Releases;
 use crate::{Client, Error, Reason, Result, VISIBLE_DEVICES};
 
@@ -65,6 +66,12 @@ pub async fn run<T: Send + 'static>(
     let (reply, outcome) = oneshot::channel();
     post(move |runtime| drop(reply.send(task(runtime))));
     outcome.await.unwrap_or_else(|_| Err(failure("the thread for CANN's calls is not running")))
+}
+
+/// Waits until CANN has closed or freed the local memory that has been dropped so far. Call this
+/// before other code of the process calls `aclFinalize`.
+pub async fn local_releases_finished() {
+    let _ = run(|_| Ok(())).await;
 }
 
 /// Holds CANN objects. Whichever thread drops this, the objects are dropped on CANN's thread.
@@ -129,7 +136,19 @@ impl Runtime {
         if let Some(acl) = &self.acl {
             return Ok(acl.clone());
         }
-        let functions = match (named_folder(CANN_DIR), simulator_dir(client)) {
+        let framework = Framework::registered();
+        if let Some(folder) = &framework.simulator {
+            let Some(host) = named_folder(SIM_DIR) else {
+                return Err(failure(format_args!(
+                    "this process has the simulator in {} as its CANN, so {SIM_DIR} must name the \
+                     daemon's simulated host before the process starts",
+                    folder.display()
+                )));
+            };
+            self.simulated_host = Some(real_path(&host));
+        }
+        let folder = framework.simulator.clone().or_else(|| named_folder(CANN_DIR));
+        let functions = match (folder, simulator_dir(client)) {
             (None, Some(dir)) => {
                 let functions = join_simulator(dir)?;
                 self.simulated_host = named_folder(SIM_DIR).is_none().then(|| real_path(dir));
@@ -144,11 +163,13 @@ impl Runtime {
                 loaded.map_err(advice)?.0
             }
         };
-        Ok(self.acl.insert(Acl::init(functions)?).clone())
+        let config = framework.config_for(&functions);
+        Ok(self.acl.insert(Acl::init_with(functions, config.as_deref())?).clone())
     }
 
     /// A context on the chip with the physical id `device`.
     pub fn context(&mut self, client: &Client, device: u32) -> Result<Arc<Context>> {
+        let acl = self.acl(client)?;
         if let (Some(joined), Some(wanted)) = (&self.simulated_host, simulator_dir(client))
             && *joined != real_path(wanted)
         {
@@ -161,7 +182,6 @@ impl Runtime {
         if let Some(context) = self.contexts.get(&device).and_then(Weak::upgrade) {
             return Ok(context);
         }
-        let acl = self.acl(client)?;
         let visible_id = acl
             .devices()?
             .into_iter()

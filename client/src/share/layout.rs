@@ -3,6 +3,10 @@
 /// PyTorch's allocator aligns tensors on an NPU to this many bytes.
 const ALIGNMENT: u64 = 512;
 
+/// On A2 and A3 chips, CANN's operators may read past a tensor's end. So each piece of a larger
+/// allocation needs its length rounded up to this many bytes, and this many bytes more.
+const SLACK: u64 = 32;
+
 /// Where each tensor of a resident set goes, and the buffers to allocate for the set.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]
@@ -17,19 +21,21 @@ impl SetLayout {
     /// The usual limit on a buffer's size. A set with few buffers is quick to attach.
     pub const BUFFER_BYTES: u64 = 8 << 30;
 
-    /// Packs tensors of these sizes in order, each aligned to 512 bytes. A tensor that would end
-    /// after `buffer_bytes` starts a new buffer, so a larger tensor gets its own buffer.
+    /// Packs tensors of these sizes in order, each aligned to 512 bytes. Each has room for its
+    /// size rounded up to 32 bytes, plus 32. A tensor whose room would end after `buffer_bytes`
+    /// starts a new buffer, so a larger tensor gets its own buffer.
     pub fn pack(sizes: impl IntoIterator<Item = u64>, buffer_bytes: u64) -> Self {
         let (mut places, mut buffer_sizes, mut index, mut end) = (Vec::new(), Vec::new(), 0, 0_u64);
         for size in sizes {
             // A size that overflows is left for the daemon to refuse.
             let mut offset = end.checked_next_multiple_of(ALIGNMENT).unwrap_or(u64::MAX);
-            if offset > 0 && size > 0 && offset.saturating_add(size) > buffer_bytes {
+            let room = size.div_ceil(SLACK).saturating_add(1).saturating_mul(SLACK);
+            if offset > 0 && size > 0 && offset.saturating_add(room) > buffer_bytes {
                 buffer_sizes.push(end);
                 (index, offset) = (index + 1, 0);
             }
             places.push((index, offset));
-            end = offset.saturating_add(size);
+            end = offset.saturating_add(room);
         }
         buffer_sizes.push(end.max(1));
         Self { places, buffer_sizes }
@@ -47,30 +53,31 @@ mod tests {
     }
 
     #[test]
-    fn tensors_are_aligned_and_the_last_is_not_padded() {
-        check(&[1, 512, 513], &[(0, 0), (0, 512), (0, 1024)], &[1537]);
+    fn tensors_are_aligned_and_each_has_its_slack() {
+        check(&[1, 480, 513], &[(0, 0), (0, 512), (0, 1024)], &[1600]);
+        check(&[481, 512], &[(0, 0), (0, 1024)], &[1568]);
     }
 
     #[test]
     fn a_new_buffer_starts_only_past_the_limit() {
-        check(&[1, 1536], &[(0, 0), (0, 512)], &[2048]);
-        check(&[1, 1537], &[(0, 0), (1, 0)], &[1, 1537]);
+        check(&[1, 1504], &[(0, 0), (0, 512)], &[2048]);
+        check(&[1, 1505], &[(0, 0), (1, 0)], &[64, 1568]);
     }
 
     #[test]
     fn a_tensor_over_the_limit_gets_its_own_buffer() {
-        check(&[5000, 1, 5000], &[(0, 0), (1, 0), (2, 0)], &[5000, 1, 5000]);
+        check(&[5000, 1, 5000], &[(0, 0), (1, 0), (2, 0)], &[5056, 64, 5056]);
     }
 
     #[test]
     fn an_empty_tensor_never_makes_an_empty_buffer() {
         check(&[], &[], &[1]);
-        check(&[0, 0], &[(0, 0), (0, 0)], &[1]);
-        check(&[0, 5000, 0], &[(0, 0), (0, 0), (0, 5120)], &[5120]);
+        check(&[0, 0], &[(0, 0), (0, 512)], &[544]);
+        check(&[5000, 0], &[(0, 0), (0, 5120)], &[5152]);
     }
 
     #[test]
     fn a_huge_size_does_not_wrap() {
-        check(&[1, u64::MAX, 1], &[(0, 0), (1, 0), (2, 0)], &[1, u64::MAX, 1]);
+        check(&[1, u64::MAX, 1], &[(0, 0), (1, 0), (2, 0)], &[64, u64::MAX, 64]);
     }
 }

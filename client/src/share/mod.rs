@@ -88,8 +88,17 @@ impl Buffer {
             .publication_ended)
     }
 
-    /// Whitelists a process, which then opens the name itself.
+    /// Whitelists a process, which then opens the name itself. A publication that does not start
+    /// on a page is refused, because the process would map other bytes first.
     pub async fn whitelist(&self, importer: Importer) -> Result<Attachment> {
+        self.request_attachment(importer, false).await
+    }
+
+    pub(crate) async fn request_attachment(
+        &self,
+        importer: Importer,
+        applies_offsets: bool,
+    ) -> Result<Attachment> {
         let (bare_tgid, sdid, time_limit) = match importer {
             Importer::ThisProcess => (None, None, None),
             Importer::Process { bare_tgid } => (Some(bare_tgid), None, None),
@@ -100,6 +109,10 @@ impl Buffer {
         let (buffer, device) = (self.handle(), self.device());
         let request =
             pb::AttachRequest { buffer, bare_tgid, sdid, time_limit: encode_duration(time_limit) };
+        let mut request = tonic::Request::new(request);
+        if applies_offsets {
+            request.metadata_mut().insert(npud_proto::OFFSETS_KEY, 1_u64.into());
+        }
         let attach = async move |client: Client| {
             let details = client.0.kept.attach(&client, device, request).await?;
             let handle = Handle::new(client, Kind::Attachment, details.attachment);

@@ -6,6 +6,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::FutureExt;
 use futures_util::future::OptionFuture;
+use npud_proto::OFFSETS_KEY;
 use npud_proto::v1::{self as pb, attach_response::Name};
 use scopeguard::ScopeGuard;
 use tokio::sync::watch;
@@ -47,6 +48,7 @@ impl Shares {
     pub async fn attach(
         self: &Arc<Self>,
         attempt: Option<u64>,
+        applies_offsets: bool,
         call: &Call,
         request: pb::AttachRequest,
     ) -> Result<pb::AttachResponse> {
@@ -73,6 +75,15 @@ impl Shares {
         {
             let message = "that process published the buffer, and the driver lets no process open its own name";
             return Err(Reason::OwnPublication.because(message));
+        }
+        let offset_bytes = share.publication.as_ref().map_or(0, |publication| publication.offset);
+        if offset_bytes > 0 && !applies_offsets {
+            let message = format!(
+                "the buffer starts {offset_bytes} bytes into its mapping, and this importer would \
+                 ignore that offset; attach with a newer client, or apply `offset_bytes` and send \
+                 `{OFFSETS_KEY}: 1`"
+            );
+            return Err(Reason::OffsetIgnored.because(message).with("offset", offset_bytes));
         }
         let time_limit = importer.sdid.map(|_| time_limit(request.time_limit)).transpose()?;
         let (expiry, renewals) = watch::channel(time_limit.map(|limit| Instant::now() + limit));
@@ -110,7 +121,7 @@ impl Shares {
             name,
             bare_tgid,
             device,
-            offset_bytes: 0,
+            offset_bytes,
             size_bytes,
             keeper_bare_tgid,
         })

@@ -4,6 +4,7 @@
 //! user could make the daemon open another user's memory, even after that user has disconnected.
 
 use std::collections::{HashMap, HashSet, VecDeque};
+use std::ops::Range;
 use std::sync::Arc;
 
 use npud_acl::IpcName;
@@ -70,12 +71,12 @@ impl Claim {
     pub async fn open(
         self,
         chip: Arc<OpenChip>,
-        size: u64,
+        range: Range<u64>,
         kind: BufferKind,
     ) -> Result<Arc<Buffer>> {
         let (claims, identity, claimant) =
             (self.claims.clone(), self.identity.clone(), self.claimant.clone());
-        let buffer = Buffer::import(chip, self.name.clone(), size, kind, Box::new(self)).await?;
+        let buffer = Buffer::import(chip, self.name.clone(), range, kind, Box::new(self)).await?;
         let mut state = claims.0.lock();
         if state.opened_for.insert(identity.clone(), claimant).is_none() {
             state.oldest_first.push_back(identity);

@@ -28,10 +28,28 @@ struct Withdrawal {
 }
 
 impl Shares {
-    pub async fn publish(&self, call: &Call, request: pb::PublishRequest) -> Result<u64> {
+    pub async fn publish_range(&self, call: &Call, range: pb::PublishRangeRequest) -> Result<u64> {
+        let pb::PublishRangeRequest { device, ipc_name, size_bytes, name, grants, offset_bytes } =
+            range;
+        let request = pb::PublishRequest { device, ipc_name, size_bytes, name, grants };
+        self.publish(call, request, offset_bytes).await
+    }
+
+    pub async fn publish(
+        &self,
+        call: &Call,
+        request: pb::PublishRequest,
+        offset: u64,
+    ) -> Result<u64> {
         let (chip, size) = (call.peer.chip(&self.host, request.device)?, request.size_bytes);
         let ipc_name = ipc_name(&request.ipc_name)?;
         check_not_empty(size)?;
+        let end = offset.checked_add(size).ok_or_else(|| {
+            Error::invalid(
+                "offset_bytes",
+                format_args!("is {offset}, which overflows with the size"),
+            )
+        })?;
         let (grants, owner) = (Grants::new(&request.grants)?, self.local_process(call)?.key());
         if call.lease.events.is_none() {
             let message =
@@ -48,12 +66,15 @@ impl Shares {
         let listing = request.name.map(take_name).transpose()?;
         let claim = self.claims.claim(chip, &ipc_name, Claimant::Publisher(owner))?;
         let (lease, relay) = (call.lease.clone(), self.relay.clone());
-        let publication = Publication { owner, lease, ipc_name, listing, relay };
+        let publication = Publication { owner, lease, ipc_name, offset, listing, relay };
         let daemon = Importer { bare_tgid: self.host.check_pid_namespace()?, sdid: None };
         let open = chip.open(call.owner()).await?;
         publication.whitelist(daemon).await?;
-        let entry =
-            BufferEntry::new(handle, claim.open(open, size, BufferKind::Published).await?, grants);
+        let entry = BufferEntry::new(
+            handle,
+            claim.open(open, offset..end, BufferKind::Published).await?,
+            grants,
+        );
         trace::note(Kind::Ipc, "publish", Some(chip.id), &call.origin, |it| it.size_bytes = size);
         entry
             .sharing
@@ -75,7 +96,8 @@ impl Shares {
         }
         let claim =
             self.claims.claim(chip, &ipc_name, Claimant::Importer(call.peer.identity.clone()))?;
-        let buffer = claim.open(chip.open(call.owner()).await?, size, BufferKind::Remote).await?;
+        let buffer =
+            claim.open(chip.open(call.owner()).await?, 0..size, BufferKind::Remote).await?;
         trace::note(Kind::Ipc, "import", Some(id), &call.origin, |it| it.size_bytes = size);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))
     }

@@ -26,6 +26,8 @@ pub struct Publication {
     pub owner: ProcessKey,
     pub lease: Arc<Lease>,
     pub ipc_name: IpcName,
+    /// Where the buffer starts in the memory that the name covers.
+    pub offset: u64,
     pub listing: Option<Listing>,
     pub relay: Arc<Relay>,
 }

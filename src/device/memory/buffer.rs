@@ -56,6 +56,8 @@ pub(super) struct Backing {
     chip: Arc<OpenChip>,
     pub naming: Naming,
     pub memory: Arc<DeviceMemory>,
+    /// Where the mapping starts. For a publication with an offset, that is before `memory`.
+    start: u64,
     _reservation: Option<Reservation>,
     loss: Arc<Loss>,
     released: OnceLock<watch::Sender<()>>,
@@ -67,7 +69,7 @@ impl Drop for Backing {
         if let Some((export, _)) = self.naming.export.get_mut().take() {
             self.chip.undestroyed_names.destroy_or_keep(export);
         }
-        self.chip.shared.addresses.remove(self.memory.address());
+        self.chip.shared.addresses.remove(self.start);
     }
 }
 
@@ -97,7 +99,7 @@ impl Buffer {
             let charges = charge.into_iter().chain(padding.map(Arc::new)).collect();
             // An importer sees whole pages, so the padding is zeroed too.
             let unzeroed = fill_for_one_turn(&memory, 0..memory.size(), 0)?;
-            Ok((Self::new(chip, memory, size, kind, None, charges)?, unzeroed))
+            Ok((Self::new(chip, memory, 0..size, kind, None, charges)?, unzeroed))
         });
         let (buffer, unzeroed) = allocation.await?;
         chip.unless_cleared(buffer.clone().fill(
@@ -110,15 +112,16 @@ impl Buffer {
         Ok(buffer)
     }
 
-    /// Opens a name that the daemon has been whitelisted for. `reservation` is dropped after the
-    /// name has been closed again.
+    /// Opens a name that the daemon has been whitelisted for. The buffer is `range` of the name's
+    /// memory. `reservation` is dropped after the name has been closed again.
     pub async fn import(
         chip: Arc<OpenChip>,
         name: IpcName,
-        size: u64,
+        range: Range<u64>,
         kind: BufferKind,
         reservation: Reservation,
     ) -> Result<Arc<Self>> {
+        let size = range.end;
         let import = chip.on_side_thread(move |chip| {
             chip.shared.keeper_names.check_is_none(&chip.identity_of(&name))?;
             let memory = DeviceMemory::import(chip.root(), &name, size).map_err(|error| {
@@ -133,7 +136,7 @@ impl Buffer {
                 Err(_) if kind == BufferKind::Published && memory.has_unmapped_end() => {
                     Err(overstated(size))
                 }
-                _ => Self::new(chip, memory, size, kind, Some(reservation), vec![]),
+                _ => Self::new(chip, memory, range, kind, Some(reservation), vec![]),
             }
         });
         import.await
@@ -142,24 +145,26 @@ impl Buffer {
     fn new(
         chip: Arc<OpenChip>,
         memory: DeviceMemory,
-        size: u64,
+        range: Range<u64>,
         kind: BufferKind,
         reservation: Option<Reservation>,
         charges: Vec<Arc<Charge>>,
     ) -> Result<Arc<Self>> {
-        let loss = Arc::default();
-        chip.shared.addresses.insert(memory.address(), memory.size(), &loss)?;
+        let (loss, start, mapped_size) = (Arc::default(), memory.address(), memory.size());
+        let memory = DeviceMemory::after(Arc::new(memory), range.start)?;
+        chip.shared.addresses.insert(start, mapped_size, &loss)?;
         let backing = Backing {
             chip: chip.clone(),
             naming: Naming::default(),
-            memory: Arc::new(memory),
+            memory,
+            start,
             _reservation: reservation,
             loss,
             released: OnceLock::new(),
         };
         Ok(Self::with_storage(
             Storage::Own(DropOnSideThread::new(chip, backing, charges)),
-            size,
+            range.end - range.start,
             kind,
         ))
     }

@@ -81,7 +81,7 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
              Fence Quiet Barrier CreateEvent DestroyEvent RecordEvent WaitEvent ElapsedTime \
              CreateStream DescribeStream DestroyStream Synchronize CancelStream Acknowledge Submit \
              Attach Detach RenewAttachment CheckAttachment Grant Revoke Publish AnswerWhitelist \
-             Withdraw Lookup \
+             PublishRange Withdraw Lookup \
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
              EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
         ),

@@ -120,9 +120,9 @@ impl KeptAttachments {
         self: &Arc<Self>,
         client: &Client,
         device: u32,
-        request: pb::AttachRequest,
+        mut request: Request<pb::AttachRequest>,
     ) -> Result<pb::AttachResponse> {
-        let (buffer, mut request) = (request.buffer, Request::new(request));
+        let buffer = request.get_ref().buffer;
         // Each `RandomState` has different keys.
         let attempt = client.identity().has_keepers.then(|| RandomState::new().hash_one(()));
         if let Some(attempt) = attempt {

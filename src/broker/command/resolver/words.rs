@@ -20,6 +20,10 @@ fn word(call: &Call, address: Option<pb::Address>) -> Result<Place> {
         let message = format!("a signal word must be 4-byte aligned, and offset {offset} is not");
         return Err(Reason::MisalignedWord.because(message).with("offset", offset));
     }
+    if !word.buffer.position().is_multiple_of(WORD_BYTES) {
+        let message = "a signal word must be 4-byte aligned, and this publication's start is not";
+        return Err(Reason::MisalignedWord.because(message).with("offset", offset));
+    }
     Ok(word)
 }
 
