@@ -1,6 +1,6 @@
-"""The build backend: maturin, and the `npud` program beside the module, for `npud.testing`.
+"""The build backend: maturin, and the `npud` program and the simulator's library for `npud.testing`.
 
-The config setting `profile=dev` makes a debug build of both.
+The config setting `profile=dev` makes a debug build of all three.
 """
 
 import json
@@ -14,8 +14,10 @@ from typing import NoReturn
 import maturin
 
 PACKAGE = Path(__file__).resolve().parent.parent
-# maturin puts this folder in the wheel, and pip puts what it holds on PATH.
-SCRIPTS = PACKAGE / "npud._native.data" / "scripts"
+# maturin puts this folder in the wheel.
+DATA = PACKAGE / "npud._native.data"
+# pip installs these as PREFIX/bin and PREFIX/lib/npud, where `npud sim cann` looks for the library.
+FOLDERS = {"npud": DATA / "scripts", "libnpud_sim.so": DATA / "data" / "lib" / "npud"}
 
 
 class UnsupportedOperation(Exception):
@@ -29,17 +31,18 @@ def build_wheel(
 ) -> str:
     """Build the wheel, and give its file name."""
     profile = (config_settings or {}).get("profile", "release")
-    program = _build_program(profile)
-    SCRIPTS.mkdir(parents=True, exist_ok=True)
+    built = _build_program(profile)
     try:
-        shutil.copy(program, SCRIPTS)
+        for name, folder in FOLDERS.items():
+            folder.mkdir(parents=True, exist_ok=True)
+            shutil.copy(built[name], folder)
         # Cargo gives the simulator's library no hash, so two workspaces cannot share one folder.
-        target = program.parent.parent / "python"
+        target = built["npud"].parent.parent / "python"
         arguments = ["--profile", profile, "--target-dir", str(target)]
         settings = {"maturin.build-args": shlex.join(arguments)}
         return str(maturin.build_wheel(wheel_directory, settings, metadata_directory))
     finally:
-        shutil.rmtree(SCRIPTS.parent)
+        shutil.rmtree(DATA)
 
 
 def build_sdist(sdist_directory: str, config_settings: object = None) -> NoReturn:
@@ -47,11 +50,12 @@ def build_sdist(sdist_directory: str, config_settings: object = None) -> NoRetur
     raise UnsupportedOperation("npud has no source distribution; build a wheel from its repository")
 
 
-def _build_program(profile: str) -> Path:
+def _build_program(profile: str) -> dict[str, Path]:
+    """Build the program and its dependencies, and return their files by name."""
     if shutil.which("cargo") is None:
         raise SystemExit("building npud needs Rust, and cargo is not on PATH")
     command = ["cargo", "build", "--locked", "--bin", "npud", "--profile", profile]
     command += ["--message-format", "json-render-diagnostics"]
     messages = subprocess.check_output(command, cwd=PACKAGE.parent.parent, text=True)
-    programs = (json.loads(line).get("executable") for line in messages.splitlines())
-    return Path(next(filter(None, programs)))
+    files = (json.loads(line).get("filenames", []) for line in messages.splitlines())
+    return {Path(file).name: Path(file) for group in files for file in group}

@@ -19,11 +19,12 @@ mod _native {
         objects::buffer::{Attachment, Buffer},
         objects::client::{Client, connect_plain_tcp, connect_tls, connect_unix},
         objects::launch::{Function, Module},
-        objects::local::{Memory, Publication},
+        objects::local::{Memory, Publication, local_releases_finished, register_framework},
         objects::set::{Draft, ResidentSet, lay_out_set},
         objects::stream::{Event, Pending, Stream},
         objects::team::{Block, Team},
         runtime::call::Call,
         runtime::doorbell::Doorbell,
+        runtime::region::Returned,
     };
 }

@@ -15,7 +15,9 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::error::{Failure, Result};
+use crate::runtime::call::Call;
 use crate::runtime::process::ProcessLocal;
+use crate::runtime::region::Region;
 
 /// A contiguous NumPy array of bytes. The buffer protocol would need the GIL for its release.
 pub struct Array {
@@ -69,7 +71,12 @@ pub async fn borrow(device: &Device, address: u64, size: u64) -> Result<LocalMem
     Ok(unsafe { device.borrow_local(address, size) }.await?)
 }
 
-type Owner = Arc<ProcessLocal<Box<dyn Send + Sync>>>;
+type Owner = Arc<ProcessLocal<Backing>>;
+
+enum Backing {
+    Host { _bytes: Vec<u8> },
+    Device(Arc<Region>),
+}
 
 /// A range of host or device memory, and its owner. Each view of the range keeps the owner alive.
 #[derive(Clone)]
@@ -84,35 +91,37 @@ pub struct Span {
 
 impl From<Vec<u8>> for Span {
     fn from(mut bytes: Vec<u8>) -> Self {
-        Self::new(bytes.as_mut_ptr().expose_provenance(), bytes.len(), DLDevice::CPU, bytes)
+        let (address, size) = (bytes.as_mut_ptr().expose_provenance(), bytes.len());
+        Self::new(address, size, DLDevice::CPU, Backing::Host { _bytes: bytes })
     }
 }
 
 impl Span {
-    fn new(
-        address: usize,
-        size: usize,
-        device: DLDevice,
-        owner: impl Send + Sync + 'static,
-    ) -> Self {
-        Self { address, size, device, owner: Arc::new(ProcessLocal::new(Box::new(owner))) }
+    fn new(address: usize, size: usize, device: DLDevice, backing: Backing) -> Self {
+        Self { address, size, device, owner: Arc::new(ProcessLocal::new(backing)) }
     }
 
-    /// All of `memory`: as host memory if it is simulated, or else with torch_npu's device type.
-    pub async fn of_memory<M>(memory: Arc<M>) -> Result<Self>
-    where
-        M: AsRef<LocalMemory> + Send + Sync + 'static,
-    {
-        let local = (*memory).as_ref();
+    /// All of `region`, with torch_npu's device type. Simulated memory is host memory instead,
+    /// unless `is_npu`.
+    pub async fn of_region(region: Arc<Region>, is_npu: bool) -> Result<Self> {
+        let local = region.memory();
         let fit = |number| usize::try_from(number).map_err(Failure::invalid);
-        let (address, device) = match local.host_view().await? {
+        let host_view = if is_npu { None } else { local.host_view().await? };
+        let (address, device) = match host_view {
             Some(view) => (view, DLDevice::CPU),
             None => {
                 let device_id = local.device_index().cast_signed();
                 (fit(local.address())?, DLDevice { device_type: DLDeviceType::EXTDEV, device_id })
             }
         };
-        Ok(Self::new(address, fit(local.size())?, device, memory))
+        Ok(Self::new(address, fit(local.size())?, device, Backing::Device(region)))
+    }
+
+    fn npu_region(&self) -> Result<&Arc<Region>> {
+        match self.owner.get()? {
+            Backing::Device(region) if self.device != DLDevice::CPU => Ok(region),
+            _ => Err(Failure::invalid("this is host memory")),
+        }
     }
 
     fn export<M: ManagedTensorBase>(&self, layout: &Layout) -> PyResult<Managed<M>> {
@@ -160,6 +169,22 @@ impl Span {
             return Err(Failure::invalid("the slice passes the end of its memory"));
         }
         Ok(Self { address: self.address + offset, size, owner: self.owner.clone(), ..*self })
+    }
+
+    /// Copies an NPU's memory to the host. This works even after the client has been closed.
+    fn read(&self) -> Result<Call> {
+        let (region, size) = (self.npu_region()?.clone(), self.size as u64);
+        let offset = self.address as u64 - region.memory().address();
+        Ok(Call::new(async move {
+            let bytes =
+                if size == 0 { Vec::new() } else { region.memory().read(offset, size).await? };
+            Ok(Self::from(bytes))
+        }))
+    }
+
+    /// From now on, torch_npu may have queued work on this NPU memory. See [`Region`].
+    fn note_lent(&self) -> Result<()> {
+        self.npu_region().map(|region| region.note_lent())
     }
 
     /// DLPack's device type and id.

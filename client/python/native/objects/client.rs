@@ -169,10 +169,16 @@ impl Client {
         })
     }
 
-    fn publish(&self, memory: &Memory, name: Option<Name>, grants: Vec<Grant>) -> Result<Call> {
+    fn publish(
+        &self,
+        memory: &Memory,
+        name: Option<Name>,
+        grants: Vec<Grant>,
+        expose_pages: bool,
+    ) -> Result<Call> {
         let (region, name) = (memory.region()?, name.map(|name| name.0));
         self.0.make(|client, session| {
-            Publication::of(client, session, region, name, names::grants(grants))
+            Publication::of(client, session, region, name, names::grants(grants), expose_pages)
         })
     }
 

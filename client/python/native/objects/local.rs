@@ -1,8 +1,11 @@
 //! Device memory in this process: mapped, allocated or borrowed, and perhaps published.
 
+use std::path::PathBuf;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
-use npud_client::{LocalMemory, Mapping};
+use futures_util::FutureExt;
+use npud_client::{Framework, LocalMemory, Mapping};
 use pyo3::prelude::*;
 use tokio::sync::RwLock;
 
@@ -11,24 +14,28 @@ use crate::convert::span::{Array, Span};
 use crate::error::{Failure, Result};
 use crate::objects::buffer::Buffer;
 use crate::runtime::call::Call;
+use crate::runtime::region::{Region, Source};
 use crate::runtime::session::{Session, Slot};
 
-pub enum Region {
-    Mapped(Mapping),
-    /// `_owner` keeps borrowed memory allocated.
-    Own {
-        memory: Arc<LocalMemory>,
-        _owner: Option<Py<PyAny>>,
-    },
+/// Whether torch_npu and this package share the simulator, whose memory then counts as an NPU's.
+static SHARES_SIMULATOR: AtomicBool = AtomicBool::new(false);
+
+#[pyfunction]
+pub fn register_framework(
+    config: Option<PathBuf>,
+    older_config: Option<PathBuf>,
+    simulator: Option<PathBuf>,
+) {
+    SHARES_SIMULATOR.store(simulator.is_some(), Ordering::Relaxed);
+    let mut framework = Framework::default();
+    (framework.config, framework.older_config, framework.simulator) =
+        (config, older_config, simulator);
+    framework.register();
 }
 
-impl AsRef<LocalMemory> for Region {
-    fn as_ref(&self) -> &LocalMemory {
-        match self {
-            Self::Mapped(mapping) => mapping,
-            Self::Own { memory, .. } => memory,
-        }
-    }
+#[pyfunction]
+pub fn local_releases_finished() -> Call {
+    Call::new(npud_client::local_releases_finished().map(Ok))
 }
 
 #[pyclass(frozen, module = "npud._native")]
@@ -41,23 +48,27 @@ pub struct Memory {
     #[pyo3(get)]
     device: u32,
     #[pyo3(get)]
+    device_index: u32,
+    #[pyo3(get)]
     keeper_bare_tgid: Option<u32>,
 }
 
 impl Memory {
     pub fn mapped(session: &Session, mapping: Mapping) -> Self {
         let keeper_bare_tgid = mapping.keeper_bare_tgid();
-        Self { keeper_bare_tgid, ..Self::new(session, "mapping", Region::Mapped(mapping)) }
+        Self { keeper_bare_tgid, ..Self::new(session, "mapping", Source::Mapped(mapping)) }
     }
 
     pub fn own(session: &Session, memory: LocalMemory, owner: Option<Py<PyAny>>) -> Self {
-        Self::new(session, "memory", Region::Own { memory: Arc::new(memory), _owner: owner })
+        Self::new(session, "memory", Source::Own { memory: Arc::new(memory), _owner: owner })
     }
 
-    fn new(session: &Session, what: &'static str, region: Region) -> Self {
-        let memory = region.as_ref();
+    fn new(session: &Session, what: &'static str, source: Source) -> Self {
+        let region = Region::new(source);
+        let memory = region.memory();
         let (address, size, device) = (memory.address(), memory.size(), memory.device());
         Self {
+            device_index: memory.device_index(),
             slot: session.slot(what, Arc::new(region)),
             address,
             size,
@@ -75,22 +86,22 @@ impl Memory {
 impl Memory {
     fn read(&self, offset: u64, size: u64) -> Result<Call> {
         self.slot
-            .call(async move |region| Ok(Span::from((*region).as_ref().read(offset, size).await?)))
+            .call(async move |region| Ok(Span::from(region.memory().read(offset, size).await?)))
     }
 
     fn write(&self, offset: u64, data: Array) -> Result<Call> {
-        self.slot
-            .call(async move |region| Ok((*region).as_ref().write(offset, data.lend()).await?))
+        self.slot.call(async move |region| Ok(region.memory().write(offset, data.lend()).await?))
     }
 
     fn span(&self) -> Result<Call> {
-        self.slot.call(Span::of_memory)
+        let is_npu = SHARES_SIMULATOR.load(Ordering::Relaxed);
+        self.slot.call(move |region| Span::of_region(region, is_npu))
     }
 
     fn close(&self) -> Call {
         self.slot.close(async |region| match Arc::into_inner(region) {
-            Some(Region::Mapped(mapping)) => mapping.detach().await,
-            _ => Ok(()),
+            Some(region) => region.close().await,
+            None => Ok(()),
         })
     }
 
@@ -102,9 +113,9 @@ impl Memory {
         first.get().slot.call(async move |_| {
             let losses = regions.iter().map(|region| {
                 Box::pin(async {
-                    match &**region {
-                        Region::Mapped(mapping) => mapping.lost().await,
-                        Region::Own { .. } => std::future::pending().await,
+                    match region.source() {
+                        Source::Mapped(mapping) => mapping.lost().await,
+                        Source::Own { .. } => std::future::pending().await,
                     }
                 })
             });
@@ -143,14 +154,18 @@ impl Publication {
         region: Arc<Region>,
         name: Option<npud_client::Name>,
         grants: Vec<npud_client::Grant>,
+        expose_pages: bool,
     ) -> Result<(Self, Buffer)> {
-        let Region::Own { memory, .. } = &*region else {
+        let Source::Own { memory, .. } = region.source() else {
             return Err(Failure::invalid("a mapping cannot be published; grant its buffer"));
         };
         let (device, memory) = (client.physical_device(memory.device()), memory.clone());
         // This runs in its own task, so that the owner stays alive even if the call is cancelled.
         let published = tokio::spawn(async move {
-            let publication = device.publish(memory, name, grants).await?;
+            let publication = match expose_pages {
+                true => device.publish_exposing_pages(memory, name, grants).await,
+                false => device.publish(memory, name, grants).await,
+            }?;
             let buffer = publication.buffer().clone();
             Ok::<_, Failure>((Published { publication: Some(publication), region }, buffer))
         });

@@ -3,4 +3,5 @@
 pub mod call;
 pub mod doorbell;
 pub mod process;
+pub mod region;
 pub mod session;

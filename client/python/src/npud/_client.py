@@ -4,20 +4,24 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from . import _native, _sets
 from ._calls import Mode, Session, operation
 from ._device import Device, DeviceInfo, device_info
 from ._memory._buffer import Buffer, Place
-from ._memory._local import LocalMemory
+from ._memory._local import LocalMemory, wait_for_torch
 from ._memory._publication import Publication
 from ._names import Grant, Name
 from ._packing import Plan, RawTensor
 from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._tensors import _npu, _torch
 from ._tensors._arrays import HostData
 from ._work._commands import Commands, Comparison, Condition
 from ._work._kernels import Launch
+
+if TYPE_CHECKING:
+    from torch import Tensor as TorchTensor
 
 
 @dataclasses.dataclass(frozen=True)
@@ -87,10 +91,30 @@ class Client(Commands[Mode]):
 
     @operation
     async def publish(
-        self, memory: LocalMemory[Any], name: str | Name | None = None, grants: Sequence[Grant] = ()
+        self,
+        memory: LocalMemory[Any] | TorchTensor,
+        name: str | Name | None = None,
+        grants: Sequence[Grant] = (),
+        *,
+        expose_pages: bool = False,
     ) -> Publication[Mode]:
-        """Offer memory of this process to the grantees. With a name, they can look it up."""
-        call = self._native.publish(memory._native, name, grants)
+        """Offer memory of this process, or a torch_npu tensor's bytes, to the grantees.
+
+        With a name, they can look it up. The work that torch_npu has queued so far ends first.
+
+        The driver shares whole pages, so importers can read and write all of the last page. Memory
+        that does not start on a page, like most tensors, needs `expose_pages`. Importers can then
+        also reach the bytes before it in its first page, which may be 2 MiB of other tensors.
+        """
+        if _torch.is_on_npu(memory):
+            tensor: TorchTensor = memory
+            device = await self._finish(self._native.physical_id(tensor.device.index))
+            memory = await self.physical_device(device)._borrow(*_npu.extent(tensor), tensor)
+        elif not isinstance(memory, LocalMemory):
+            kind = type(memory).__name__
+            raise TypeError(f"expected a LocalMemory or a tensor on an NPU, not this {kind}")
+        await wait_for_torch(self._session, memory._native)
+        call = self._native.publish(memory._native, name, grants, expose_pages)
         return Publication(self._session, *await self._finish(call))
 
     @operation
@@ -110,6 +134,8 @@ class Client(Commands[Mode]):
         wait: float | None = None,
     ) -> None:
         """Copy NumPy arrays or PyTorch tensors into a new resident set, all or nothing.
+
+        A torch_npu tensor keeps its format and its strides, and so does an attached `Tensor`.
 
         The set stays until it is evicted or its keeper exits. With no keeper, it ends with the
         daemon. A number in `device` is a visible device id. If another process is creating a set

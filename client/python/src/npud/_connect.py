@@ -7,6 +7,7 @@ from typing import NamedTuple, TypeAlias
 from . import _native
 from ._calls import Asyncio, Blocking, Session, finish_on_loop
 from ._client import Client
+from ._tensors import _cann
 from .errors import InvalidArgumentError
 
 StrPath: TypeAlias = str | os.PathLike[str]
@@ -41,6 +42,7 @@ async def connect_async(
 
 
 def _dial(address: StrPath | None, tls: Tls | None) -> _native.Call[_native.Client]:
+    _cann.prepare()
     if not isinstance(address, str):
         if tls:
             raise _bad_address("`tls` needs an address of the form tls://HOST:PORT")

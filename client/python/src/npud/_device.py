@@ -11,6 +11,7 @@ from ._calls import Connected, Mode, Session, operation
 from ._memory._buffer import Buffer
 from ._memory._local import LocalMemory
 from ._names import Name
+from ._tensors import _queue
 from ._tensors._arrays import HostData, as_bytes
 from ._work._kernels import Module
 from ._work._stream import Event, Stream
@@ -156,11 +157,15 @@ class Device(Connected[Mode]):
         """Wrap device memory that other code of this process allocated, such as a torch_npu tensor.
 
         The range must be on this chip, and stay allocated while `owner` lives. `owner` is kept
-        alive until the result, its views and its publication are released. To be published, the
-        range must start on a page. Importers see all of its last page.
+        alive until the result, its views and its publication are released. See `Client.publish` for
+        a range that does not start on a page.
         """
-        call = self._client.borrow_local(self.id, address, size, owner)
-        return LocalMemory(self._session, await self._finish(call))
+        return await self._borrow(address, size, owner)
+
+    async def _borrow(self, address: int, size: int, owner: object) -> LocalMemory[Mode]:
+        native = await self._finish(self._client.borrow_local(self.id, address, size, owner))
+        _queue.note_shared(native.device_index)
+        return LocalMemory(self._session, native)
 
     @operation
     async def import_buffer(self, ipc_name: bytes, size: int) -> Buffer[Mode]:

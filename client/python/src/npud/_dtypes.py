@@ -1,9 +1,21 @@
 """Element types, by the names that safetensors and resident sets give them."""
 
-from typing import Any
+import sys
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import ml_dtypes
 import numpy as np
+from numpy.typing import DTypeLike
+
+if TYPE_CHECKING:
+    from torch import dtype as TorchDType
+
+DType: TypeAlias = "DTypeLike | TorchDType"
+"""A dtype of NumPy or of PyTorch."""
+
+F4 = "F4"
+# PyTorch's fp4 element is a byte with two numbers. NumPy's has one number in a byte.
+TORCH_F4, NUMPY_F4 = "float4_e2m1fn_x2", "float4_e2m1fn"
 
 # Each entry has NumPy's type and DLPack's type code. PyTorch uses the same type names as NumPy.
 _TYPES: dict[str, tuple[Any, int]] = {
@@ -30,11 +42,33 @@ _TYPES: dict[str, tuple[Any, int]] = {
 
 NUMPY: dict[str, np.dtype[Any]] = {name: np.dtype(kind) for name, (kind, _) in _TYPES.items()}
 DLPACK_CODES = {name: code for name, (_, code) in _TYPES.items()}
-_BY_COMMON_NAME = {dtype.name: name for name, dtype in NUMPY.items()}
+_BY_COMMON_NAME = {dtype.name: name for name, dtype in NUMPY.items()} | {TORCH_F4: F4}
 
 
-def name_of(common_name: str) -> str:
-    """`F32` for `float32`."""
+def name_of(dtype: DType) -> str:
+    """`F32` for the `float32` of NumPy or of PyTorch."""
+    common_name = _torch_name(dtype) or np.dtype(dtype).name
     if common_name not in _BY_COMMON_NAME:
         raise TypeError(f"its dtype {common_name} is not one of {', '.join(_BY_COMMON_NAME)}")
     return _BY_COMMON_NAME[common_name]
+
+
+def to_numpy(dtype: DType) -> np.dtype[Any]:
+    """PyTorch's fp4 becomes `uint8`, because NumPy has no type for a pair of numbers."""
+    name = _torch_name(dtype)
+    try:
+        result: np.dtype[Any] = np.dtype("uint8" if name == TORCH_F4 else name or dtype)
+    except TypeError:
+        if name is None:
+            raise
+        raise TypeError(f"NumPy has no type for {dtype}") from None
+    return result
+
+
+def is_torch_f4(dtype: DType) -> bool:
+    return _torch_name(dtype) == TORCH_F4
+
+
+def _torch_name(dtype: object) -> str | None:
+    torch = sys.modules.get("torch")
+    return str(dtype).removeprefix("torch.") if torch and isinstance(dtype, torch.dtype) else None

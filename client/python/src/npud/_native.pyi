@@ -28,6 +28,7 @@ __all__ = [
     "Pending",
     "Publication",
     "ResidentSet",
+    "Returned",
     "Span",
     "Stream",
     "Team",
@@ -35,6 +36,8 @@ __all__ = [
     "connect_tls",
     "connect_unix",
     "lay_out_set",
+    "local_releases_finished",
+    "register_framework",
 ]
 
 SET_BUFFER_BYTES: int
@@ -54,6 +57,10 @@ def connect_tls(
     address: str, ca: _Path, cert: _Path, key: _Path, server_name: str | None
 ) -> Call[Client]: ...
 def lay_out_set(sizes: list[int], buffer_bytes: int) -> tuple[list[tuple[int, int]], list[int]]: ...
+def local_releases_finished() -> Call[None]: ...
+def register_framework(
+    config: _Path | None, older_config: _Path | None, simulator: _Path | None
+) -> None: ...
 
 @final
 class Call(Generic[_T]):
@@ -71,12 +78,24 @@ class Doorbell:
     def take(self) -> list[int]: ...
 
 @final
+class Returned:
+    @property
+    def device_index(self) -> int: ...
+    @staticmethod
+    def wait(seconds: int) -> list[Returned] | None: ...
+    @staticmethod
+    def stop() -> None: ...
+    def release(self) -> None: ...
+
+@final
 class Span:
     @property
     def size(self) -> int: ...
     @property
     def __array_interface__(self) -> dict[str, Any]: ...
     def slice(self, offset: int, size: int) -> Span: ...
+    def read(self) -> Call[Span]: ...
+    def note_lent(self) -> None: ...
     def device(self) -> tuple[int, int]: ...
     def dlpack(
         self,
@@ -103,7 +122,7 @@ class Client:
     def allocate_local(self, device: int, size: int) -> Call[Memory]: ...
     def borrow_local(self, device: int, address: int, size: int, owner: object) -> Call[Memory]: ...
     def publish(
-        self, memory: Memory, name: str | Name | None, grants: Sequence[Grant]
+        self, memory: Memory, name: str | Name | None, grants: Sequence[Grant], expose_pages: bool
     ) -> Call[tuple[Publication, Buffer]]: ...
     def create_stream(
         self, device: int, priority: int, fast_launch: bool, fast_sync: bool
@@ -226,6 +245,8 @@ class Team:
 
 @final
 class Memory:
+    @property
+    def device_index(self) -> int: ...
     @property
     def keeper_bare_tgid(self) -> int | None: ...
     @property

@@ -12,7 +12,7 @@ from . import _native
 from ._calls import Connected, Mode, Releases, Resource, Session, operation, unless_interrupted
 from ._memory._buffer import Buffer
 from ._names import Grant, Name
-from ._packing import Plan, TensorInfo
+from ._packing import Plan, TensorInfo, naming
 from ._tensors._tensor import Tensor
 from .errors import ClosedError, Error
 
@@ -166,7 +166,11 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
 
     def torch(self) -> dict[str, TorchTensor]:
         """`Tensor.torch` of each tensor, as needed for `load_state_dict(..., assign=True)`."""
-        return {name: tensor.torch() for name, tensor in self.items()}
+        views = {}
+        for name, tensor in self.items():
+            with naming(name):
+                views[name] = tensor.torch()
+        return views
 
     @operation
     async def lost(self, timeout: float | None = None) -> Error | None:

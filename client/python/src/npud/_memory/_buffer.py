@@ -6,9 +6,10 @@ import dataclasses
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .. import _native
+from .._dtypes import DType
 from .._calls import Mode, Releases, Resource, Session, operation
 from .._names import Grant
 from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after
@@ -65,7 +66,7 @@ class Buffer(Resource[Mode]):
 
     @operation
     async def read(
-        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+        self, dtype: DType = np.uint8, shape: Shape | None = None, *, offset: int = 0
     ) -> NDArray[Any]:
         """Read into a new array. With no shape, it is flat and reaches the buffer's end."""
         form = Form.within(room_after(offset, self.size), dtype, shape)

@@ -2,16 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
 from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .. import _dtypes, _native
+from .._dtypes import DType
 from .._calls import Mode, Releases, Resource, Session, operation
-from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after, row_major_strides
+from .._tensors import _layouts, _queue
+from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after
 from .._tensors._tensor import Tensor
 from ..errors import Error
+
+
+async def wait_for_torch(session: Session[Any], memory: _native.Memory) -> None:
+    """CANN's copies do not wait for the work that torch_npu has queued on the same memory."""
+    if session.blocking:
+        _queue.synchronize(memory.device_index)
+    elif _queue.may_have_work(memory.device_index):
+        await asyncio.to_thread(_queue.synchronize, memory.device_index)
 
 
 class LocalMemory(Resource[Mode]):
@@ -36,26 +47,31 @@ class LocalMemory(Resource[Mode]):
 
     @operation
     async def tensor(
-        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+        self, dtype: DType = np.uint8, shape: Shape | None = None, *, offset: int = 0
     ) -> Tensor:
         """A view with no copy. With no shape, it is flat and reaches the memory's end."""
         form = Form.within(room_after(offset, self.size), dtype, shape)
-        name, strides = _dtypes.name_of(form.dtype.name), row_major_strides(form.shape)
+        name, shape = _dtypes.name_of(dtype), form.shape
+        if name == _dtypes.F4:
+            shape, _ = _layouts.from_pairs(shape, ())
+        strides = _layouts.row_major_strides(shape)
         span = (await self._finish(self._native.span())).slice(offset, form.size)
-        return Tensor(name, form.shape, strides, None, self.device, self.address + offset, span)
+        return Tensor(name, shape, strides, None, self.device, self.address + offset, span)
 
     @operation
     async def read(
-        self, dtype: DTypeLike = np.uint8, shape: Shape | None = None, *, offset: int = 0
+        self, dtype: DType = np.uint8, shape: Shape | None = None, *, offset: int = 0
     ) -> NDArray[Any]:
-        """Copy into a new array, without the daemon."""
+        """Copy into a new array, without the daemon, after the work that torch_npu has queued."""
         form = Form.within(room_after(offset, self.size), dtype, shape)
+        await wait_for_torch(self._session, self._native)
         return form.view(await self._finish(self._native.read(offset, form.size)))
 
     @operation
     async def write(self, data: HostData, *, offset: int = 0) -> None:
-        """Copy an array in, without the daemon."""
+        """Copy an array in, without the daemon, after the work that torch_npu has queued."""
         room_after(offset, self.size)
+        await wait_for_torch(self._session, self._native)
         await self._finish(self._native.write(offset, as_bytes(data)))
 
 

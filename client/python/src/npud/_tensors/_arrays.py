@@ -8,12 +8,14 @@ from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple, Protocol, SupportsIndex, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from typing_extensions import Buffer
 
-from .. import _native
+from .. import _dtypes, _native
+from .._dtypes import DType
 from ..errors import InvalidArgumentError, OutOfRangeError
 from . import _torch
+from ._tensor import Tensor
 
 
 class SupportsArray(Protocol):
@@ -29,6 +31,8 @@ def as_array(data: Any) -> NDArray[Any]:
     """Lists and Python numbers are refused, because they have no fixed width."""
     if isinstance(data, np.ndarray):
         return np.asarray(data)
+    if isinstance(data, Tensor):
+        return data._to_host()
     if _torch.is_tensor(data):
         return _torch.to_numpy(data)
     if hasattr(data, "__array__"):
@@ -47,8 +51,8 @@ def as_bytes(data: Any) -> NDArray[np.uint8]:
     return np.ascontiguousarray(array, plain_dtype(array.dtype)).reshape(-1).view(np.uint8)
 
 
-def plain_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    plain: np.dtype[Any] = np.dtype(dtype)
+def plain_dtype(dtype: DType) -> np.dtype[Any]:
+    plain = _dtypes.to_numpy(dtype)
     if plain.hasobject or plain.itemsize == 0:
         raise TypeError(f"device memory cannot hold the dtype {plain}")
     return plain if plain.isnative else plain.newbyteorder("=")
@@ -67,10 +71,6 @@ def room_after(offset: int, size: int) -> int:
     return size - offset
 
 
-def row_major_strides(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(max(n, 1) for n in shape[axis + 1 :]) for axis in range(len(shape)))
-
-
 class Form(NamedTuple):
     """How to read some bytes as an array."""
 
@@ -78,7 +78,7 @@ class Form(NamedTuple):
     shape: tuple[int, ...]
 
     @staticmethod
-    def within(room: int, dtype: DTypeLike, shape: Shape | None) -> Form:
+    def within(room: int, dtype: DType, shape: Shape | None) -> Form:
         """With no shape, the array is flat and has as many elements as fit."""
         dtype = plain_dtype(dtype)
         if shape is None:

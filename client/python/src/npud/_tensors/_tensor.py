@@ -9,7 +9,8 @@ import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from .. import _dtypes, _native
-from . import _torch
+from ..errors import UnimplementedError
+from . import _layouts, _npu, _queue
 
 if TYPE_CHECKING:
     from torch import Tensor as TorchTensor
@@ -45,7 +46,7 @@ class Tensor:
 
     @property
     def on_host(self) -> bool:
-        """Whether its chip is simulated, so that NumPy and CPU PyTorch can view it."""
+        """Whether NumPy and CPU PyTorch can view it: its chip is simulated, with no torch_npu."""
         return self._span.device()[0] == _DLPACK_CPU
 
     def storage(self) -> Tensor:
@@ -55,19 +56,29 @@ class Tensor:
         )
 
     def numpy(self) -> NDArray[Any]:
-        """A NumPy view, on the simulator only. bf16 and fp8 use the types of `ml_dtypes`."""
+        """A NumPy view, if it is `on_host`. bf16 and fp8 use the types of `ml_dtypes`."""
         self._check_plain()
         dtype = self._numpy_dtype()
         strides = [stride * dtype.itemsize for stride in self.strides]
         return np.ndarray(self.shape, dtype, np.asarray(self._span), strides=strides)
 
     def torch(self) -> TorchTensor:
-        """A PyTorch view: on the CPU for the simulator, and else a torch_npu tensor.
+        """A PyTorch view: a CPU tensor if it is `on_host`, and else a torch_npu tensor.
 
-        Unlike `torch.from_dlpack`, this keeps fp8 and `npu_format` on torch_npu. That path has not
-        yet been run on an NPU.
+        Unlike `torch.from_dlpack`, this keeps fp4, fp8 and `npu_format`. An element of PyTorch's
+        fp4 is a pair of numbers, so its last dimension is half as long.
         """
-        return _torch.from_tensor(self, self._numpy_dtype().name)
+        import torch
+
+        name = _dtypes.TORCH_F4 if self.dtype == _dtypes.F4 else self._numpy_dtype().name
+        if (dtype := getattr(torch, name, None)) is None:
+            raise UnimplementedError(f"this PyTorch has no {name}", "UNSUPPORTED")
+        it = self._in_whole_bytes()
+        if self.on_host:
+            carrier = dataclasses.replace(it, dtype="U8") if dtype.itemsize == 1 else it
+            return torch.from_dlpack(carrier).view(dtype)
+        it._check_span(dtype.itemsize)
+        return _npu.view(it._span, it.address, dtype, it.shape, it.strides, it.npu_format)
 
     def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> NDArray[Any]:
         view = self.numpy()
@@ -88,21 +99,49 @@ class Tensor:
     ) -> Any:
         """Export the view. `stream` is ignored, so order your work after npud's with a signal."""
         self._check_plain()
+        if not self.on_host:
+            if self.dtype.startswith("F8"):
+                raise BufferError("torch_npu would make a malformed tensor of fp8; use torch()")
+            _queue.lend(self._span)
         bits = 8 * self._numpy_dtype().itemsize
         layout = _dtypes.DLPACK_CODES[self.dtype], bits, self.shape, self.strides
         return self._span.dlpack(layout, max_version, dl_device, copy)
 
-    def _retyped(self, dtype: str) -> Tensor:
-        return dataclasses.replace(self, dtype=dtype)
+    def _to_host(self) -> NDArray[Any]:
+        """Return the elements, as a copy if the host cannot view them."""
+        it = self._in_whole_bytes()
+        it._check_plain()
+        if not self.on_host:
+            _queue.synchronize(self._span.device()[1])
+            it = dataclasses.replace(it, _span=self._span.read().wait())
+        return it.numpy()
+
+    def _in_whole_bytes(self) -> Tensor:
+        """Return fp4 as bytes with two numbers each, and any other type as it is."""
+        if self.dtype != _dtypes.F4:
+            return self
+        if (pairs := _layouts.in_pairs(self.shape, self.strides)) is None:
+            raise BufferError(
+                f"F4 of shape {self.shape} and strides {self.strides} has rows that are not whole "
+                "bytes; view its storage() instead"
+            )
+        return dataclasses.replace(self, dtype="U8", shape=pairs[0], strides=pairs[1])
+
+    def _check_span(self, width: int) -> None:
+        """torch_npu's constructors check nothing."""
+        size = width * _layouts.elements_spanned(self.shape, self.strides)
+        if size > self.nbytes or min((0, *self.shape, *self.strides)) < 0:
+            raise BufferError("the tensor's layout passes the end of its memory")
 
     def _numpy_dtype(self) -> np.dtype[Any]:
         if self.dtype not in _dtypes.NUMPY:
-            raise BufferError(f"{self.dtype} is packed below a byte; view its storage() instead")
+            views = "torch() or storage()" if self.dtype == _dtypes.F4 else "storage()"
+            raise BufferError(f"{self.dtype} is packed below a byte; view its {views} instead")
         return _dtypes.NUMPY[self.dtype]
 
     def _check_plain(self) -> None:
-        if self.npu_format not in _torch.PLAIN_FORMATS:
+        if self.npu_format not in _layouts.PLAIN_FORMATS:
             raise BufferError(
                 f"this view would lose npu_format {self.npu_format}; "
-                "use torch() on an NPU, or view its storage()"
+                "use torch() with torch_npu, or view its storage()"
             )

@@ -1,93 +1,77 @@
-"""Conversions to and from PyTorch's tensors. PyTorch is imported only when it is needed.
-
-The code for torch_npu is based on torch_npu's source, and has not yet been run on an NPU.
-"""
+"""Conversions from PyTorch's tensors and dtypes. PyTorch is imported only when it is needed."""
 
 from __future__ import annotations
 
 import sys
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from .. import _dtypes
 from ..errors import UnimplementedError
+from . import _layouts, _npu
 
 if TYPE_CHECKING:
     import torch
-
-    from ._tensor import Tensor
-
-# CANN's NCHW, ND and NCDHW, whose bytes are just what the shape and the strides say.
-PLAIN_FORMATS = (None, 0, 2, 30)
 
 
 def is_tensor(value: object) -> bool:
     return (module := sys.modules.get("torch")) is not None and isinstance(value, module.Tensor)
 
 
+def is_on_npu(value: Any) -> bool:
+    return is_tensor(value) and value.device.type == "npu"
+
+
 def dtype_name(tensor: torch.Tensor) -> str:
-    """Return the dtype's name. Refuse a tensor that a plain copy to the host would damage."""
+    """Return the dtype's name. Refuse a tensor that has no plain bytes."""
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no data")
     if str(tensor.layout) != "torch.strided":
         raise TypeError(f"its layout is {tensor.layout}; make it dense first")
-    if tensor.device.type == "npu":
-        import torch_npu
-
-        if (npu_format := int(torch_npu.get_npu_format(tensor))) not in PLAIN_FORMATS:
-            raise UnimplementedError(
-                f"a copy through the host would lose npu_format {npu_format}; "
-                "cast the tensor to ND, or pass its storage as a RawTensor",
-                "FORMAT_LOST",
-            )
-    return _dtypes.name_of(str(tensor.dtype).removeprefix("torch."))
+    return _dtypes.name_of(tensor.dtype)
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
-    import torch
-
-    dtype = _dtypes.NUMPY[dtype_name(tensor)]
-    # PyTorch cannot export bf16 or fp8 to NumPy, so every type is exported as same-width integers.
-    bits = getattr(torch, f"int{8 * dtype.itemsize}")
-    integers: NDArray[Any] = tensor.detach().cpu().resolve_conj().resolve_neg().view(bits).numpy()
-    return integers.view(dtype)
-
-
-def from_tensor(tensor: Tensor, dtype_name: str) -> torch.Tensor:
-    import torch
-
-    if not hasattr(torch, dtype_name):
-        raise UnimplementedError(f"this PyTorch has no {dtype_name}", "UNSUPPORTED")
-    if not tensor.on_host:
-        import torch_npu
-
-        torch_npu.npu.init()
-        if tensor.npu_format not in PLAIN_FORMATS:
-            return _with_format(tensor, getattr(torch, dtype_name))
-    # torch_npu's DLPack has no fp8.
-    carrier = tensor._retyped("U8") if tensor.dtype.startswith("F8") else tensor
-    return torch.from_dlpack(carrier).view(getattr(torch, dtype_name))
-
-
-def _with_format(tensor: Tensor, dtype: torch.dtype) -> torch.Tensor:
-    import torch
-    import torch_npu
-
-    device = torch.device("npu", tensor._span.device()[1])
-    storage = torch_npu._C._construct_storage_from_data_pointer(
-        tensor.address, device, tensor.nbytes
-    )
-    # The storage has no deleter, but PyTorch keeps its attributes while any tensor uses it.
-    storage.npud_tensor = tensor
-    layout = {"size": tensor.shape, "stride": tensor.strides, "storage_offset": 0}
-    result = torch_npu._C._construct_NPU_Tensor_From_Storage_And_Metadata(
-        {**layout, "dtype": dtype, "npu_format": tensor.npu_format}, storage
-    )
-    if (kept := int(torch_npu.get_npu_format(result))) != tensor.npu_format:
+    """Return the tensor's elements. Those of fp4 are bytes, each with two numbers."""
+    dtype_name(tensor)
+    if not is_on_npu(tensor):
+        return _host_view(tensor.detach().cpu().resolve_conj().resolve_neg())
+    if (npu_format := _npu.format_of(tensor)) is not None:
         raise UnimplementedError(
-            f"this torch_npu made format {kept} of npu_format {tensor.npu_format}; it needs "
-            "release 7.3.0 or later, and torch.npu.config.allow_internal_format",
+            f"plain bytes would lose npu_format {npu_format}; put the tensor in a set, which keeps "
+            "its format, or first call torch_npu.npu_format_cast(tensor, 2)",
             "FORMAT_LOST",
         )
-    return result
+    return _strided(_read_extent(tensor), tensor)
+
+
+def npu_storage(tensor: torch.Tensor) -> NDArray[Any]:
+    """Return an NPU tensor's memory. Gaps between elements hold others' data, so they are zeroed."""
+    extent = _read_extent(tensor)
+    if _npu.format_of(tensor) is not None or _layouts.base_shape(tensor.shape, tensor.stride()):
+        return extent
+    storage = np.zeros_like(extent)
+    _strided(storage, tensor)[...] = _strided(extent, tensor)
+    return storage
+
+
+def _read_extent(tensor: torch.Tensor) -> NDArray[Any]:
+    flat = _npu.read_extent(tensor).view(tensor.dtype)
+    flat = flat.conj().resolve_conj() if tensor.is_conj() else flat
+    return _host_view(flat.neg() if tensor.is_neg() else flat)
+
+
+def _strided(flat: NDArray[Any], like: torch.Tensor) -> NDArray[Any]:
+    strides = [stride * flat.itemsize for stride in like.stride()]
+    return np.lib.stride_tricks.as_strided(flat, like.shape, strides)
+
+
+def _host_view(tensor: torch.Tensor) -> NDArray[Any]:
+    import torch
+
+    dtype = _dtypes.to_numpy(tensor.dtype)
+    # PyTorch cannot export bf16 or fp8 to NumPy, so every type is exported as same-width integers.
+    integers: NDArray[Any] = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
+    return integers.view(dtype)

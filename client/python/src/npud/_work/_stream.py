@@ -6,10 +6,11 @@ from collections.abc import Callable, Sequence
 from typing import Any, Generic, Literal
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from .. import _native
+from .._dtypes import DType
 from .._calls import Connected, Mode, Releases, Resource, Session, operation
 from .._memory._buffer import Place, room_at
 from .._native import Stream as NativeStream
@@ -86,7 +87,7 @@ class Stream(Commands[Mode]):
 
     @operation
     async def read(
-        self, src: Place, dtype: DTypeLike = np.uint8, shape: Shape | None = None
+        self, src: Place, dtype: DType = np.uint8, shape: Shape | None = None
     ) -> Pending[NDArray[Any], Mode]:
         """Read into a new array. With no shape, it is flat and reaches the end of `src`."""
         form = Form.within(room_at(src), dtype, shape)

@@ -8,9 +8,10 @@ from collections.abc import Sequence
 from typing import Any, Generic, TypeAlias
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
 from .. import _native
+from .._dtypes import DType
 from .._calls import Mode, Releases, Resource, Session, operation
 from .._memory._buffer import Address, Buffer, Place
 from .._tensors._arrays import Form, HostData, as_array, as_bytes, plain_dtype
@@ -36,7 +37,7 @@ class Symmetric:
         """Its size in bytes."""
         return self._block.size
 
-    def view(self, dtype: DTypeLike) -> Symmetric:
+    def view(self, dtype: DType) -> Symmetric:
         """The same bytes as elements of another type. A partial last element is left out."""
         form = Form.within(self.nbytes, dtype, None)
         return Symmetric(form.dtype, self._block.slice(0, form.size))
@@ -118,7 +119,7 @@ class Team(Resource[Mode]):
         return Address(self._native, pe, array.offset, array.nbytes)
 
     @operation
-    async def allocate(self, length: int, dtype: DTypeLike, *, alignment: int = 0) -> Symmetric:
+    async def allocate(self, length: int, dtype: DType, *, alignment: int = 0) -> Symmetric:
         """Collective: allocate `length` zeroed elements on every PE."""
         dtype = plain_dtype(dtype)
         call = self._native.allocate(operator.index(length) * dtype.itemsize, alignment)

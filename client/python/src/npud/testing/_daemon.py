@@ -18,6 +18,7 @@ from typing_extensions import Self
 
 import npud
 
+from .._tensors._cann import shared_simulator
 from . import _keepers
 
 _TIMEOUT_SECONDS = 30
@@ -51,6 +52,24 @@ def _host(pid: int, *hardware: object) -> Path:
     return Path(folder)
 
 
+def hardware_variables(devices: int | None, soc: str | None, memory: str | None) -> dict[str, str]:
+    """The simulator's variables for the values that are given."""
+    values = {"NPUD_SIM_DEVICES": devices, "NPUD_SIM_SOC": soc, "NPUD_SIM_MEMORY": memory}
+    return {name: str(value) for name, value in values.items() if value is not None}
+
+
+def _choose_host(wanted: dict[str, str]) -> tuple[Path, dict[str, str]]:
+    """Return the host's folder and variables. Use torch_npu's host, if it has the wanted chips."""
+    defaults = hardware_variables(8, "910B", "64GiB")
+    if shared_simulator() and (folder := os.getenv("NPUD_SIM_DIR")):
+        names = [*defaults, "NPUD_SIM_CANN"]
+        its_own = {name: os.environ[name] for name in names if os.getenv(name)}
+        if wanted.items() <= (defaults | its_own).items():
+            return Path(folder), its_own
+    hardware = defaults | wanted
+    return _host(os.getpid(), *hardware.values()), hardware
+
+
 class SimulatedDaemon:
     """A new `npud serve --sim` on a private socket.
 
@@ -58,7 +77,8 @@ class SimulatedDaemon:
 
     `args` are further flags of `npud serve`, and `env` further variables, such as
     `NPUD_SIM_FAULTS`. One process can map memory from only one combination of `devices`, `soc`
-    and `memory`: map any other in a subprocess.
+    and `memory`: map any other in a subprocess. They default to eight 910B chips of 64 GiB, or to
+    torch_npu's chips under `python -m npud.testing`.
 
     With `keepers`, resident sets and attachments survive `kill` and `restart`. The keepers end
     with `stop`.
@@ -72,15 +92,15 @@ class SimulatedDaemon:
     def __init__(
         self,
         *,
-        devices: int = 8,
-        soc: str = "910B",
-        memory: str = "64GiB",
+        devices: int | None = None,
+        soc: str | None = None,
+        memory: str | None = None,
         args: Sequence[str | os.PathLike[str]] = (),
         env: Mapping[str, str] | None = None,
         keepers: bool = False,
     ) -> None:
         program, self._owner = executable(), os.getpid()
-        host = _host(self._owner, devices, soc, memory)
+        host, hardware = _choose_host(hardware_variables(devices, soc, memory))
         self._violations_file, self._earlier_violations = host / "violations", 0
         self._earlier_violations = len(self.violations())
         self._folder = Path(tempfile.mkdtemp(prefix="npud-"))
@@ -88,9 +108,7 @@ class SimulatedDaemon:
         self._env = {
             **{k: v for k, v in os.environ.items() if not k.startswith(_HIDDEN_VARIABLES)},
             "NPUD_SIM_DIR": str(host),
-            "NPUD_SIM_DEVICES": str(devices),
-            "NPUD_SIM_SOC": soc,
-            "NPUD_SIM_MEMORY": memory,
+            **hardware,
             **(env or {}),
         }
         self._keeper_dir = self._folder / "keepers"

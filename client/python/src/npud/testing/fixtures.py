@@ -6,6 +6,7 @@ import pytest
 
 import npud
 
+from .._tensors._cann import shared_simulator
 from ._daemon import SimulatedDaemon
 
 
@@ -27,7 +28,8 @@ def npud_daemon(request: pytest.FixtureRequest) -> Iterator[SimulatedDaemon]:
     with SimulatedDaemon(**options) as daemon, pytest.MonkeyPatch.context() as patch:
         patch.setenv("NPUD_SOCKET", str(daemon.socket))
         # These would lead the test's commands to another daemon, or its mappings to other chips.
-        for name in ["NPUD_ADDRESS", "NPUD_CANN_DIR", "NPUD_SIM_DIR", "ASCEND_RT_VISIBLE_DEVICES"]:
+        hidden = ["NPUD_ADDRESS", "ASCEND_RT_VISIBLE_DEVICES"]
+        for name in hidden if shared_simulator() else [*hidden, "NPUD_CANN_DIR", "NPUD_SIM_DIR"]:
             patch.delenv(name, raising=False)
         yield daemon
 
