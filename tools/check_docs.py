@@ -55,7 +55,8 @@ def tests() -> Iterator[str]:
             rust = read(f"{path}.rs", f"{path}/mod.rs")
             is_rust = re.search(rf"test\b.*\]\n(#.*\n)*(async )?fn {name}\(", rust)
             is_conditional = f"] {module}::{name}," in read("tests/conditional/main.rs")
-            is_python = f"def {name}(" in read(f"client/python/tests/{module}.py")
+            python = "client/python/tests/" + module.replace("::", "/")
+            is_python = f"def {name}(" in read(f"{python}.py")
             if not (is_rust or is_conditional or is_python):
                 yield f"{page}: there is no test {module}::{name}"
 

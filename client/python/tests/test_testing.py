@@ -1,7 +1,9 @@
 import os
+import subprocess
+import sys
 
 import pytest
-from support import run
+from support import PATIENCE, run
 
 import npud
 from npud.testing import DaemonError, SimulatedDaemon
@@ -78,3 +80,15 @@ def test_faults_can_be_injected():
     faults = {"NPUD_SIM_FAULTS": "aclrtMalloc:1+:fail=207001"}
     with SimulatedDaemon(env=faults) as daemon, pytest.raises(npud.ResourceExhaustedError):
         daemon.connect().device(0).allocate(4)
+
+
+def test_the_simulators_folder_alone_leaves_views_on_the_cpu():
+    program = """if True:
+        import numpy as np
+        from npud.testing import SimulatedDaemon
+        with SimulatedDaemon() as daemon, daemon.connect() as client:
+            client.put_set("set", {"x": np.arange(3)}, device=0)
+            raise SystemExit(int(client.attach_set("set")["x"].numpy().sum()))
+    """
+    command = [sys.executable, "-m", "npud.testing", sys.executable, "-c", program]
+    assert subprocess.run(command, timeout=PATIENCE).returncode == 3

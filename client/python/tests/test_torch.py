@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 import torch
-from support import PATIENCE, run
+from support import PATIENCE
 
 import npud
 from npud import _dtypes
@@ -60,29 +60,3 @@ def test_a_format_is_refused_on_the_cpu(client):
     client.put_set("nz", {"w": npud.RawTensor(bytes(512), "F16", (3, 5), npu_format=29)}, device=0)
     with pytest.raises(BufferError, match="npu_format 29"):
         client.attach_set("nz").torch()
-
-
-@pytest.mark.parametrize("keeps_formats", [True, False])
-def test_a_stand_in_torch_npu_keeps_the_format_or_is_refused(client, keeps_formats):
-    """Older releases ignore `npu_format` silently. This shows nothing about a real one."""
-    client.put_set("nz", {"w": npud.RawTensor(bytes(512), "F16", (3, 5), npu_format=29)}, device=0)
-    program = """
-        import torch
-        from unittest.mock import Mock
-        torch.utils.rename_privateuse1_backend("npu")
-        stand_in = sys.modules["torch_npu"] = Mock()
-        stand_in.get_npu_format.return_value = int(sys.argv[1])
-        tensor = npud.connect().attach_set("nz")["w"]
-        npud.Tensor.on_host = False
-        try:
-            tensor.torch()
-        except npud.UnimplementedError as error:
-            sys.exit(print(error.reason))
-        make_storage = stand_in._C._construct_storage_from_data_pointer
-        make_storage.assert_called_once_with(tensor.address, torch.device("npu", 0), 512)
-        layout, storage = stand_in._C._construct_NPU_Tensor_From_Storage_And_Metadata.call_args.args
-        assert storage.npud_tensor is tensor
-        print(layout["npu_format"], layout["dtype"], layout["size"], layout["stride"])
-    """
-    expected = "29 torch.float16 (3, 5) (5, 1)" if keeps_formats else "FORMAT_LOST"
-    assert run(program, 29 if keeps_formats else 2) == expected

@@ -36,7 +36,7 @@ impl Framework {
 
     pub(super) fn config_for(&self, cann: &Functions) -> Option<CString> {
         // torch_npu needs CANN 8.3 for this call too.
-        let is_current = cann.aclrtIpcMemGetExportKey.is_some();
+        let is_current = !cann.missing().contains(&"aclrtIpcMemGetExportKey");
         let path = if is_current { &self.config } else { &self.older_config };
         CString::new(path.as_ref()?.as_os_str().as_bytes()).ok()
     }

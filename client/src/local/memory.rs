@@ -42,24 +42,61 @@ impl Device {
     /// The range must be device memory on this chip, and stay allocated until the result has been
     /// dropped and any publication of it withdrawn.
     pub async unsafe fn borrow_local(&self, address: u64, size: u64) -> Result<LocalMemory> {
+        // SAFETY: the caller's promise.
+        unsafe { self.borrow(address, size, false) }.await
+    }
+
+    /// Like [`borrow_local`](Self::borrow_local), but the range may continue over several adjacent
+    /// mappings, as a tensor does in torch_npu's expandable segments.
+    ///
+    /// # Safety
+    ///
+    /// As for `borrow_local`.
+    pub async unsafe fn borrow_local_mappings(
+        &self,
+        address: u64,
+        size: u64,
+    ) -> Result<LocalMemory> {
+        // SAFETY: the caller's promise.
+        unsafe { self.borrow(address, size, true) }.await
+    }
+
+    async unsafe fn borrow(
+        &self,
+        address: u64,
+        size: u64,
+        may_continue: bool,
+    ) -> Result<LocalMemory> {
         let device = self.clone();
         runtime::run(move |runtime| {
             let context = runtime.context(&device.client, device.id())?;
             // SAFETY: the caller guarantees that the range is device memory that stays allocated.
             let memory = unsafe { DeviceMemory::borrow(&context, address as *mut c_void, size) };
-            match memory.mapped_size() {
-                Ok(mapped) => Error::check_bounds(0, size, mapped)?,
-                Err(_) if address.checked_add(size).is_none() || memory.has_unmapped_end() => {
-                    let message =
-                        format!("{size} bytes at {address:#x} pass the end of the memory");
-                    return Err(Error::new(Reason::OutOfBounds, message));
-                }
-                Err(_) => {}
-            }
-            Ok(LocalMemory::new(&device.client, Arc::new(memory), device.id()))
+            let memory = Arc::new(memory);
+            check_size(&memory, may_continue)?;
+            Ok(LocalMemory::new(&device.client, memory, device.id()))
         })
         .await
     }
+}
+
+/// Refuses a stated size that passes the end of the memory, as far as this CANN can tell.
+fn check_size(memory: &Arc<DeviceMemory>, may_continue: bool) -> Result<()> {
+    let (address, size) = (memory.address(), memory.size());
+    let Ok(mut mapped) = memory.mapped_size() else {
+        if address.checked_add(size).is_none() || memory.has_unmapped_end() {
+            let message = format!("{size} bytes at {address:#x} pass the end of the memory");
+            return Err(Error::new(Reason::OutOfBounds, message));
+        }
+        return Ok(());
+    };
+    while may_continue
+        && mapped < size
+        && let Ok(more @ 1..) = DeviceMemory::after(memory.clone(), mapped)?.mapped_size()
+    {
+        mapped = mapped.saturating_add(more);
+    }
+    Error::check_bounds(0, size, mapped)
 }
 
 /// Names `memory`, and returns its offset in the name's memory. Call this on CANN's thread.

@@ -88,7 +88,14 @@ impl Rig {
     fn publication(&self) -> Publication {
         let (call, ipc_name) = (&self.owner.call, IpcName::new(b"name").unwrap());
         let (owner, lease) = (call.peer.live_process().unwrap().key(), call.lease.clone());
-        Publication { owner, lease, ipc_name, offset: 0, listing: None, relay: self.shares.relay.clone() }
+        Publication {
+            owner,
+            lease,
+            ipc_name,
+            offset: 0,
+            listing: None,
+            relay: self.shares.relay.clone(),
+        }
     }
 }
 

@@ -66,9 +66,19 @@ impl Array {
 }
 
 /// Device memory that Python code names by its address.
-pub async fn borrow(device: &Device, address: u64, size: u64) -> Result<LocalMemory> {
+pub async fn borrow(
+    device: &Device,
+    address: u64,
+    size: u64,
+    is_tensor: bool,
+) -> Result<LocalMemory> {
     // SAFETY: `Device.borrow_local` requires this of its caller, and the owner is kept alive.
-    Ok(unsafe { device.borrow_local(address, size) }.await?)
+    Ok(unsafe {
+        match is_tensor {
+            true => device.borrow_local_mappings(address, size).await,
+            false => device.borrow_local(address, size).await,
+        }
+    }?)
 }
 
 type Owner = Arc<ProcessLocal<Backing>>;

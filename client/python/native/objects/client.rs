@@ -162,9 +162,17 @@ impl Client {
         })
     }
 
-    fn borrow_local(&self, device: u32, address: u64, size: u64, owner: Py<PyAny>) -> Result<Call> {
+    fn borrow_local(
+        &self,
+        device: u32,
+        address: u64,
+        size: u64,
+        owner: Py<PyAny>,
+        is_tensor: bool,
+    ) -> Result<Call> {
         self.0.make(async move |client, session| {
-            let memory = span::borrow(&client.physical_device(device), address, size).await?;
+            let memory =
+                span::borrow(&client.physical_device(device), address, size, is_tensor).await?;
             Ok(Memory::own(&session, memory, Some(owner)))
         })
     }

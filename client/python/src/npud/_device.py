@@ -11,7 +11,7 @@ from ._calls import Connected, Mode, Session, operation
 from ._memory._buffer import Buffer
 from ._memory._local import LocalMemory
 from ._names import Name
-from ._tensors import _queue
+from ._tensors import _queue, _torch
 from ._tensors._arrays import HostData, as_bytes
 from ._work._kernels import Module
 from ._work._stream import Event, Stream
@@ -163,7 +163,8 @@ class Device(Connected[Mode]):
         return await self._borrow(address, size, owner)
 
     async def _borrow(self, address: int, size: int, owner: object) -> LocalMemory[Mode]:
-        native = await self._finish(self._client.borrow_local(self.id, address, size, owner))
+        call = self._client.borrow_local(self.id, address, size, owner, _torch.is_on_npu(owner))
+        native = await self._finish(call)
         _queue.note_shared(native.device_index)
         return LocalMemory(self._session, native)
 
