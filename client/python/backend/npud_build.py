@@ -1,4 +1,4 @@
-"""The build backend: maturin, and the `npud` program and the simulator's library for `npud.testing`.
+"""The build backend: maturin, plus the `npud` program and the simulator's library.
 
 The config setting `profile=dev` makes a debug build of all three.
 """

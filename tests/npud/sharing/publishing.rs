@@ -44,6 +44,23 @@ async fn a_publication_is_reached_by_importers_copies_and_signals() {
 }
 
 #[tokio::test]
+async fn memory_inside_a_page_is_attached_only_by_importers_that_apply_its_offset() {
+    on_each_profile(async |daemon| {
+        let (mut owner, mut importer) = (Actor::start(daemon).await, Actor::start(daemon).await);
+        let handle = owner.get(format!("publish-part part {} 5000", MIB + 512)).await;
+        assert_eq!(importer.ask(format!("attach-and-disconnect {handle}")).await, "OFFSET_IGNORED");
+        importer.must(format!("attach {handle}")).await;
+        importer.must("holds 1").await;
+        importer.must("put 2").await;
+        owner.must("publication-holds 2").await;
+        let published = daemon.client().await.lookup("part", None).await.unwrap();
+        assert_eq!(published.size(), 5000);
+        assert_same(&published.read(0, 5000).await.unwrap(), &pattern(2, 5000), "the part");
+    })
+    .await;
+}
+
+#[tokio::test]
 async fn two_jobs_that_publish_the_same_name_do_not_meet() {
     let daemon = Daemon::start().await;
     let mut owners = [Actor::start(&daemon).await, Actor::start(&daemon).await];
@@ -139,6 +156,13 @@ async fn an_overstated_size_is_refused_where_cann_can_tell() {
         let daemon = Setup::default().env("NPUD_SIM_CANN", cann).start().await;
         let mut owner = Actor::start(&daemon).await;
         assert_eq!(owner.ask("overstate 4096 8192").await, "SIZE_OVERSTATED", "{cann}");
+        for (range, reason) in [
+            ("4000 97", "SIZE_OVERSTATED"),
+            ("1048576 8", "SIZE_OVERSTATED"),
+            ("18446744073709551615 8", "INVALID_FIELD"),
+        ] {
+            assert_eq!(owner.ask(format!("overstate 4096 {range}")).await, reason, "{cann}");
+        }
         daemon.stop().await;
     }
 }

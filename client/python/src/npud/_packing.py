@@ -149,7 +149,6 @@ def _describe_raw(name: str, raw: RawTensor) -> tuple[TensorInfo, _Source, Hasha
 
 def _describe_torch(name: str, tensor: Any) -> tuple[TensorInfo, _Source, Hashable]:
     dtype, shape = _torch.dtype_name(tensor), tuple(tensor.shape)
-    memory = tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
     info = TensorInfo(name, dtype, shape, (), None, 0, 0, tensor.nbytes)
     # A manifest counts fp4 in numbers, so it cannot describe pairs that lie along another axis.
     has_strides = dtype != _dtypes.F4 or tensor.stride()[-1:] in [(), (1,)]
@@ -162,6 +161,7 @@ def _describe_torch(name: str, tensor: Any) -> tuple[TensorInfo, _Source, Hashab
         numbers, strides = _layouts.from_pairs(shape, info.strides)
         info = info._replace(shape=numbers, strides=strides)
     _check_storage(info)
+    memory = tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
     read = _torch.npu_storage if keeps_layout else _torch.to_numpy
     return info, lambda: read(tensor), (*memory, shape, dtype)
 

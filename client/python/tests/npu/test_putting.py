@@ -43,9 +43,11 @@ def test_a_tensor_keeps_its_values_and_its_strides(client, device):
     assert with_gaps[with_gaps != 0].tolist() == host[:, 1:5:2].flatten().tolist()
 
 
-def test_a_conjugate_keeps_its_values(client):
-    client.put_set("set", {"z": torch.tensor([1 + 2j]).npu().conj()}, device=0)
-    assert client.attach_set("set")["z"].torch().cpu().tolist() == [1 - 2j]
+def test_a_pending_conjugation_or_negation_is_applied(client):
+    number = torch.tensor([1 + 2j]).npu()
+    client.put_set("set", {"z": number, "c": number.conj(), "n": number._neg_view()}, device=0)
+    views = client.attach_set("set").torch().values()
+    assert [view.cpu().item() for view in views] == [1 + 2j, 1 - 2j, -1 - 2j]
 
 
 def test_tied_weights_stay_tied(client):

@@ -191,6 +191,18 @@ impl ActorState {
                 self.publication =
                     Some(device.publish(memory, Some(Name::new(namespace, name)), grants).await?);
             }
+            ["publish-part", name, offset, size] => {
+                let whole = device.allocate_local(number(offset) + number(size)).await?;
+                let address = whole.address() + number(offset);
+                self.kept.push(Box::new(whole));
+                #[allow(unsafe_code)]
+                // SAFETY: the actor keeps the memory until it ends.
+                let part = unsafe { device.borrow_local(address, number(size)) }.await?;
+                part.write(0, pattern(1, part.size())).await?;
+                let grants = vec![Grant::attach_by_user(client.identity().uid.unwrap())];
+                let publish = device.publish_exposing_pages(part, Some(name.into()), grants);
+                return Ok(self.publication.insert(publish.await?).buffer().handle().to_string());
+            }
             ["publication-holds", seed] => {
                 let memory = self.publication().memory();
                 return Ok(verdict(
@@ -214,9 +226,16 @@ impl ActorState {
                 return Ok(super::name_as_word(export.unwrap().name().as_bytes()));
             }
             ["lose-lease"] => drop(self.kept.pop()),
-            ["publish-name", name] => return self.publish_name(ipc_name(name), None, 4096).await,
+            ["publish-name", name] => {
+                return self.publish_name(ipc_name(name), None, 0, 4096).await;
+            }
             ["overstate", size, stated] => {
-                return self.publish_without_client(number(size), number(stated)).await;
+                return self.publish_without_client(number(size), 0, number(stated)).await;
+            }
+            ["overstate", size, offset, stated] => {
+                return self
+                    .publish_without_client(number(size), number(offset), number(stated))
+                    .await;
             }
             ["draft", name] => self.kept.push(Box::new(sample_draft(&client, name).await?)),
             ["create-set", name] => {

@@ -59,12 +59,13 @@ impl ActorState {
     pub(super) async fn publish_without_client(
         &mut self,
         size: u64,
+        offset: u64,
         stated: u64,
     ) -> Result<String> {
         let memory =
             DeviceMemory::allocate(&self.own_context(), size, npud_acl::Pages::Whole).unwrap();
         let export = npud_acl::Export::new(&memory.into()).unwrap();
-        self.publish_name(export.name().clone(), Some(export), stated).await
+        self.publish_name(export.name().clone(), Some(export), offset, stated).await
     }
 
     /// Without `export`, the name belongs to another process, and the actor only pretends to whitelist.
@@ -72,6 +73,7 @@ impl ActorState {
         &mut self,
         name: IpcName,
         export: Option<npud_acl::Export>,
+        offset: u64,
         stated: u64,
     ) -> Result<String> {
         let socket = format!("unix://{}", std::env::var("NPUD_SOCKET").unwrap());
@@ -96,10 +98,24 @@ impl ActorState {
             answering.answer_whitelist(under(lease, answer)).await.unwrap();
             std::future::pending().await
         };
-        let publish = shares.publish(under(lease, request));
+        let publish = async {
+            if offset == 0 {
+                return shares.publish(under(lease, request)).await.map(|it| it.get_ref().buffer);
+            }
+            let pb::PublishRequest { device, ipc_name, size_bytes, name, grants } = request;
+            let request = pb::PublishRangeRequest {
+                device,
+                ipc_name,
+                size_bytes,
+                name,
+                grants,
+                offset_bytes: offset,
+            };
+            shares.publish_range(under(lease, request)).await.map(|it| it.get_ref().buffer)
+        };
         let published =
             tokio::select! { published = publish => published, never = answer => never };
         self.kept.extend([Box::new(export) as Box<dyn std::any::Any>, Box::new(hold)]);
-        Ok(published?.into_inner().buffer.to_string())
+        Ok(published?.to_string())
     }
 }

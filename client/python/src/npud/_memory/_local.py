@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _dtypes, _native
-from .._dtypes import DType
 from .._calls import Mode, Releases, Resource, Session, operation
+from .._dtypes import DType
 from .._tensors import _layouts, _queue
 from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after
 from .._tensors._tensor import Tensor

@@ -63,6 +63,9 @@ def format_of(tensor: torch.Tensor) -> int | None:
     """Return None for a plain format."""
     import torch_npu
 
+    # PyTorch would run an operator to apply a pending conjugation or negation.
+    tensor = tensor.conj() if tensor.is_conj() else tensor
+    tensor = tensor._neg_view() if tensor.is_neg() else tensor
     npu_format = int(torch_npu.get_npu_format(tensor))
     return None if npu_format in _layouts.PLAIN_FORMATS else npu_format
 

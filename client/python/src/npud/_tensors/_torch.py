@@ -48,7 +48,7 @@ def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
 
 
 def npu_storage(tensor: torch.Tensor) -> NDArray[Any]:
-    """Return an NPU tensor's memory. Gaps between elements hold others' data, so they are zeroed."""
+    """Return an NPU tensor's memory. Gaps may hold other data, so they are zeroed."""
     extent = _read_extent(tensor)
     if _npu.format_of(tensor) is not None or _layouts.base_shape(tensor.shape, tensor.stride()):
         return extent

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from typing_extensions import TypeVar
 
 from .. import _native
-from .._dtypes import DType
 from .._calls import Connected, Mode, Releases, Resource, Session, operation
+from .._dtypes import DType
 from .._memory._buffer import Place, room_at
 from .._native import Stream as NativeStream
 from .._tensors._arrays import Form, HostData, Shape, as_bytes

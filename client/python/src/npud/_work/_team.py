@@ -11,8 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .. import _native
-from .._dtypes import DType
 from .._calls import Mode, Releases, Resource, Session, operation
+from .._dtypes import DType
 from .._memory._buffer import Address, Buffer, Place
 from .._tensors._arrays import Form, HostData, as_array, as_bytes, plain_dtype
 from ..errors import InvalidArgumentError
