@@ -145,7 +145,7 @@ mod tests {
         assert_eq!(visible_logical_ids("4,5"), [4, 5]);
         assert_eq!(visible_logical_ids("1,3,x,5"), [1, 3]);
         assert_eq!(visible_logical_ids("1, 2"), [1]);
-        assert_eq!(visible_logical_ids("5,4"), []);
-        assert_eq!(visible_logical_ids(""), []);
+        assert_eq!(visible_logical_ids("5,4"), [0_u32; 0]);
+        assert_eq!(visible_logical_ids(""), [0_u32; 0]);
     }
 }

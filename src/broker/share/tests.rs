@@ -68,7 +68,10 @@ impl Rig {
 
     async fn attach(&self) -> std::result::Result<pb::AttachResponse, Reason> {
         let request = pb::AttachRequest { buffer: self.buffer, ..Default::default() };
-        self.shares.attach(None, &self.importer.call, request).await.map_err(|error| error.reason())
+        self.shares
+            .attach(None, false, &self.importer.call, request)
+            .await
+            .map_err(|error| error.reason())
     }
 
     fn detach(&self, attached: &pb::AttachResponse) {
