@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
+from marks import publishes_a_tensor
 from support import PATIENCE, run
 
 import npud
@@ -112,6 +113,7 @@ def test_a_large_tensor_is_borrowed_up_to_its_end(device):
         device.borrow_local(tensor.data_ptr(), 1 << 40, tensor)
 
 
+@publishes_a_tensor
 def test_tensors_anywhere_in_a_segment_are_published(client):
     lengths = [3, 1000, 5000, 7, 300_000, 400_000, 2_000_000]
     tensors = [torch.arange(length, dtype=torch.int32).npu() for length in lengths]

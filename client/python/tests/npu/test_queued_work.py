@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+from marks import publishes_a_tensor
 from support import PATIENCE, run
 
 
@@ -115,12 +116,23 @@ def test_npud_reads_and_writes_after_queued_work():
         tensor.copy_(numbers[9:10])
         memory.write(np.int32(5))
         print(*tensor.cpu().tolist())
+    """
+    assert run(program).split() == list("12345")
+
+
+@publishes_a_tensor
+def test_a_tensor_is_published_after_queued_work():
+    program = """
+        import torch
+        client = npud.connect()
+        numbers = client.attach_set("set")["x"].torch()
+        tensor = torch.zeros(1, dtype=torch.int32).to("npu:1")
         tensor.copy_(numbers[6:7])
         with client.publish(tensor, expose_pages=True) as publication:
             print(*publication.buffer.read(np.int32))
             publication.withdraw()
     """
-    assert run(program).split() == list("123456")
+    assert run(program) == "6"
 
 
 def test_memory_stays_until_torch_npu_can_synchronize(monkeypatch):
