@@ -68,7 +68,10 @@ impl Rig {
 
     async fn attach(&self) -> std::result::Result<pb::AttachResponse, Reason> {
         let request = pb::AttachRequest { buffer: self.buffer, ..Default::default() };
-        self.shares.attach(None, &self.importer.call, request).await.map_err(|error| error.reason())
+        self.shares
+            .attach(None, false, &self.importer.call, request)
+            .await
+            .map_err(|error| error.reason())
     }
 
     fn detach(&self, attached: &pb::AttachResponse) {
@@ -88,7 +91,14 @@ impl Rig {
     fn publication(&self) -> Publication {
         let (call, ipc_name) = (&self.owner.call, IpcName::new(b"name").unwrap());
         let (owner, lease) = (call.peer.live_process().unwrap().key(), call.lease.clone());
-        Publication { owner, lease, ipc_name, listing: None, relay: self.shares.relay.clone() }
+        Publication {
+            owner,
+            lease,
+            ipc_name,
+            offset: 0,
+            listing: None,
+            relay: self.shares.relay.clone(),
+        }
     }
 }
 

@@ -162,17 +162,31 @@ impl Client {
         })
     }
 
-    fn borrow_local(&self, device: u32, address: u64, size: u64, owner: Py<PyAny>) -> Result<Call> {
+    fn borrow_local(
+        &self,
+        device: u32,
+        address: u64,
+        size: u64,
+        owner: Py<PyAny>,
+        is_tensor: bool,
+    ) -> Result<Call> {
         self.0.make(async move |client, session| {
-            let memory = span::borrow(&client.physical_device(device), address, size).await?;
+            let memory =
+                span::borrow(&client.physical_device(device), address, size, is_tensor).await?;
             Ok(Memory::own(&session, memory, Some(owner)))
         })
     }
 
-    fn publish(&self, memory: &Memory, name: Option<Name>, grants: Vec<Grant>) -> Result<Call> {
+    fn publish(
+        &self,
+        memory: &Memory,
+        name: Option<Name>,
+        grants: Vec<Grant>,
+        expose_pages: bool,
+    ) -> Result<Call> {
         let (region, name) = (memory.region()?, name.map(|name| name.0));
         self.0.make(|client, session| {
-            Publication::of(client, session, region, name, names::grants(grants))
+            Publication::of(client, session, region, name, names::grants(grants), expose_pages)
         })
     }
 
