@@ -47,7 +47,7 @@ async fn a_publication_is_reached_by_importers_copies_and_signals() {
 async fn memory_inside_a_page_is_attached_only_by_importers_that_apply_its_offset() {
     on_each_profile(async |daemon| {
         let (mut owner, mut importer) = (Actor::start(daemon).await, Actor::start(daemon).await);
-        let handle = owner.get(format!("publish-part part {} 5000", MIB + 512)).await;
+        let handle: u64 = owner.get(format!("publish-part part {} 5000", MIB + 512)).await;
         assert_eq!(importer.ask(format!("attach-and-disconnect {handle}")).await, "OFFSET_IGNORED");
         importer.must(format!("attach {handle}")).await;
         importer.must("holds 1").await;

@@ -192,12 +192,13 @@ impl ActorState {
                     Some(device.publish(memory, Some(Name::new(namespace, name)), grants).await?);
             }
             ["publish-part", name, offset, size] => {
-                let whole = device.allocate_local(number(offset) + number(size)).await?;
-                let address = whole.address() + number(offset);
+                let (offset, size): (u64, u64) = (number(offset), number(size));
+                let whole = device.allocate_local(offset + size).await?;
+                let address = whole.address() + offset;
                 self.kept.push(Box::new(whole));
                 #[allow(unsafe_code)]
                 // SAFETY: the actor keeps the memory until it ends.
-                let part = unsafe { device.borrow_local(address, number(size)) }.await?;
+                let part = unsafe { device.borrow_local(address, size) }.await?;
                 part.write(0, pattern(1, part.size())).await?;
                 let grants = vec![Grant::attach_by_user(client.identity().uid.unwrap())];
                 let publish = device.publish_exposing_pages(part, Some(name.into()), grants);
