@@ -9,8 +9,9 @@ from npud.testing import executable
 
 
 @pytest.mark.parametrize("loader", ["put_set", "npud load"])
-def test_each_tensor_of_a_set_has_canns_slack(client, tmp_path, loader):
-    tensors = {f"t{size}": np.ones(size, np.uint8) for size in [0, 1, 480, 481, 512, 4096]}
+@pytest.mark.parametrize("sizes", [[0, 1, 480, 481, 512, 4096], [4065], [4096], [2 << 20]], ids=str)
+def test_each_tensor_of_a_set_has_canns_slack(client, tmp_path, loader, sizes):
+    tensors = {f"t{size}": np.ones(size, np.uint8) for size in sizes}
     if loader == "put_set":
         client.put_set("set", tensors, device=0)
     else:
@@ -18,7 +19,11 @@ def test_each_tensor_of_a_set_has_canns_slack(client, tmp_path, loader):
         subprocess.check_call([executable(), "load", path, "--name", "set", "--device", "0"])
     found = client.lookup_set("set")
     manifest = sorted(found.manifest(), key=lambda info: info.offset)
-    ends = [*(info.offset for info in manifest[1:]), found.buffers[0].size]
+    mapped = -(-found.buffers[0].size // 4096) * 4096
+    # This fails unless the importer's mapping really has that many bytes.
+    mapping = found.buffers[0].attach()
+    client.device(0).borrow_local(mapping.address, mapped, mapping)
+    ends = [*(info.offset for info in manifest[1:]), mapped]
     for info, end in zip(manifest, ends, strict=True):
         assert end - info.offset >= -(-info.nbytes // 32) * 32 + 32, info.name
     assert found.buffers[0].read().sum() == sum(array.size for array in tensors.values())

@@ -40,11 +40,12 @@ def test_memory_inside_a_page_is_published_only_with_consent(client, device, siz
 def test_an_importer_that_ignores_offsets_is_refused(client, device):
     memory = device.allocate_local(4096)
     part = device.borrow_local(memory.address + 512, 8, memory)
-    buffer = client.publish(part, expose_pages=True).buffer
+    publication = client.publish(part, expose_pages=True)
     # This sends the same request as the `attach` of a client that knows no offsets.
     with pytest.raises(npud.FailedPreconditionError, match="starts 512 bytes into") as refusal:
-        buffer.whitelist(os.getppid())
+        publication.buffer.whitelist(os.getppid())
     assert refusal.value.reason == "OFFSET_IGNORED"
+    publication.withdraw(PATIENCE)
 
 
 def test_a_signal_word_in_a_publication_must_be_aligned_on_the_device(client, device):
@@ -55,6 +56,8 @@ def test_a_signal_word_in_a_publication_must_be_aligned_on_the_device(client, de
     assert memory.read(np.int32, 1, offset=512).tolist() == [7]
     with pytest.raises(npud.InvalidArgumentError, match="aligned"):
         client.signal(npud.Signal.set(misaligned.buffer, 7))
+    for publication in [aligned, misaligned]:
+        publication.withdraw(PATIENCE)
 
 
 @pytest.mark.parametrize("cann", ["9.1", "8.5", "8.1"])

@@ -98,7 +98,7 @@ class Client(Commands[Mode]):
         *,
         expose_pages: bool = False,
     ) -> Publication[Mode]:
-        """Offer memory of this process, or a torch_npu tensor's bytes, to the grantees.
+        """Offer memory of this process, or a contiguous torch_npu tensor, to the grantees.
 
         With a name, they can look it up. The work that torch_npu has queued so far ends first.
 
@@ -109,7 +109,8 @@ class Client(Commands[Mode]):
         if _torch.is_on_npu(memory):
             tensor: TorchTensor = memory
             device = await self._finish(self._native.physical_id(tensor.device.index))
-            memory = await self.physical_device(device)._borrow(*_npu.extent(tensor), tensor)
+            address, size = _npu.extent_to_publish(tensor)
+            memory = await self.physical_device(device)._borrow(address, size, tensor)
         elif not isinstance(memory, LocalMemory):
             kind = type(memory).__name__
             raise TypeError(f"expected a LocalMemory or a tensor on an NPU, not this {kind}")

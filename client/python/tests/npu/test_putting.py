@@ -113,6 +113,16 @@ def test_a_large_tensor_is_borrowed_up_to_its_end(device):
         device.borrow_local(tensor.data_ptr(), 1 << 40, tensor)
 
 
+def test_a_view_whose_memory_holds_other_elements_is_not_published(client):
+    plain = torch.ones(4, 4).npu()
+    weight = torch_npu.empty_with_format((32, 32), dtype=torch.half, device="npu", acl_format=NZ)
+    for view in [plain.T, plain[:, :2], weight[16:]]:
+        with pytest.raises(npud.InvalidArgumentError, match="publish a dense copy"):
+            client.publish(view, expose_pages=True)
+    with pytest.raises(TypeError, match="a tensor on an NPU"):
+        client.publish(torch.ones(4))
+
+
 @publishes_a_tensor
 def test_tensors_anywhere_in_a_segment_are_published(client):
     lengths = [3, 1000, 5000, 7, 300_000, 400_000, 2_000_000]

@@ -24,8 +24,11 @@ def prepare() -> None:
 @functools.cache
 def shared_simulator() -> Path | None:
     """The `lib64` of `npud sim cann`, if torch_npu is installed and would load it as its CANN."""
-    if _torch_npu_folder() is None:
-        return None
+    return simulator_on_library_path() if _torch_npu_folder() else None
+
+
+def simulator_on_library_path() -> Path | None:
+    """The `lib64` of `npud sim cann`, if this process's CANN is there."""
     libraries = (Path(folder, "libascendcl.so") for folder in _library_path())
     library = next(filter(os.path.exists, libraries), None)
     if library is None or library.resolve().name != "libnpud_sim.so":

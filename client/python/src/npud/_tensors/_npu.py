@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from .. import _native
-from ..errors import UnimplementedError
+from ..errors import InvalidArgumentError, UnimplementedError
 from . import _layouts, _queue
 
 if TYPE_CHECKING:
@@ -79,6 +79,15 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
     return tensor.data_ptr(), elements * tensor.element_size()
 
 
+def extent_to_publish(tensor: torch.Tensor) -> tuple[int, int]:
+    """An importer gets only bytes, so they must be the tensor's own, and in their usual order."""
+    is_part = format_of(tensor) is not None and _whole_storage(tensor).nbytes != tensor.nbytes
+    if is_part or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
+        message = "the tensor is a view with another layout than its memory; publish a dense copy"
+        raise InvalidArgumentError(message, "INVALID_FIELD")
+    return extent(tensor)
+
+
 def read_extent(tensor: torch.Tensor) -> torch.Tensor:
     """Copy the bytes of `extent` to the host, after all of the device's queued work."""
     import torch
@@ -97,7 +106,7 @@ def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
 
     if (npu_format := format_of(tensor)) is None:
         return tensor
-    whole = torch_npu._C._tensor_construct_from_storage(tensor.untyped_storage())
+    whole = _whole_storage(tensor)
     if whole.element_size() != tensor.element_size():
         raise _format_lost(
             f"it views a {whole.dtype} storage in npu_format {npu_format} as {tensor.dtype}; "
@@ -116,6 +125,13 @@ def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     if format_of(copy) != npu_format:
         raise _format_lost(f"{problem} it in that format; see allow_internal_format")
     return copy
+
+
+def _whole_storage(tensor: torch.Tensor) -> torch.Tensor:
+    """Return the tensor that the storage was made for."""
+    import torch_npu
+
+    return torch_npu._C._tensor_construct_from_storage(tensor.untyped_storage())
 
 
 def _construct(

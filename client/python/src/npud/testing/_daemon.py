@@ -18,7 +18,7 @@ from typing_extensions import Self
 
 import npud
 
-from .._tensors._cann import shared_simulator
+from .._tensors._cann import simulator_on_library_path
 from . import _keepers
 
 _TIMEOUT_SECONDS = 30
@@ -61,7 +61,7 @@ def hardware_variables(devices: int | None, soc: str | None, memory: str | None)
 def _choose_host(wanted: dict[str, str]) -> tuple[Path, dict[str, str]]:
     """Return the host's folder and variables. Use torch_npu's host, if it has the wanted chips."""
     defaults = hardware_variables(8, "910B", "64GiB")
-    if shared_simulator() and (folder := os.getenv("NPUD_SIM_DIR")):
+    if simulator_on_library_path() and (folder := os.getenv("NPUD_SIM_DIR")):
         names = [*defaults, "NPUD_SIM_CANN"]
         its_own = {name: os.environ[name] for name in names if os.getenv(name)}
         if wanted.items() <= (defaults | its_own).items():
