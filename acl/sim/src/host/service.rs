@@ -27,6 +27,8 @@ pub(crate) enum Request {
     Disarm,
     /// The last field is the importer's slot.
     Open(Name, Importer, usize),
+    /// Asks for one of the physical handles under a name that the sender is opening.
+    Handle(Name, usize),
     /// An exporter has revoked a mapping of which the receiver has a host view.
     EndLostViews,
     /// Asks for the memory behind a shareable handle.
@@ -41,6 +43,7 @@ impl Request {
             Self::Inject(spec) => format!("inject {spec}"),
             Self::Disarm => "disarm".to_owned(),
             Self::EndLostViews => "views".to_owned(),
+            Self::Handle(name, index) => format!("handle {} {index}", name.to_hex()),
             Self::Share(number) => format!("share {number}"),
             Self::Open(name, Importer { tgid, sdid, started }, slot) => {
                 format!("open {} {tgid} {sdid} {started} {slot}", name.to_hex())
@@ -56,6 +59,7 @@ impl Request {
             ("inject", _) => Self::Inject(rest.to_owned()),
             ("disarm", _) => Self::Disarm,
             ("views", _) => Self::EndLostViews,
+            ("handle", [name, index]) => Self::Handle(Name::from_hex(name)?, index.parse().ok()?),
             ("share", [number]) => Self::Share(number.parse().ok()?),
             ("open", [name, tgid, sdid, started, slot]) => {
                 let importer = Importer {
@@ -157,13 +161,17 @@ impl Sim {
                 Ok((calls.map(|(function, count)| format!("{function}={count} ")).collect(), None))
             }
             Request::Open(name, importer, slot) => {
-                let Approval { permit, offset, len, page } =
+                let Approval { permit, offset, len, page, handles } =
                     self.approve_import(name, importer, registry.member(slot))?;
                 let (size, number) = (permit.arena.size(), permit.number);
                 Ok((
-                    format!("{size} {number} {offset} {len} {page}"),
+                    format!("{size} {number} {offset} {len} {page} {}", handles.len()),
                     Some(Attachment::Permit(permit)),
                 ))
+            }
+            Request::Handle(name, index) => {
+                let arena = self.exports.lock().handle(name, index)?;
+                Ok((arena.size().to_string(), Some(Attachment::Arena(arena))))
             }
             Request::EndLostViews => {
                 self.end_lost_views();
@@ -187,11 +195,23 @@ impl Sim {
         let request = Request::Open(name, importer, exporter.registry.slot);
         let (text, fd) = exporter.ask(&request)?;
         let numbers: Vec<usize> = text.split(' ').map_while(|n| n.parse().ok()).collect();
-        let (&[size, number, offset, len, page], Some(fd)) = (&numbers[..], fd) else {
+        let (&[size, number, offset, len, page, ref rest @ ..], Some(fd)) = (&numbers[..], fd)
+        else {
             return Err(broken(io::ErrorKind::InvalidData.into()));
         };
         let arena = self.imports.write().map_arena(fd.into(), size).map_err(broken)?;
         let permit = Permit { arena, number };
-        Ok(Approval { permit, offset, len, page })
+        let fetch = |index| {
+            let (size, fd) = exporter.ask(&Request::Handle(name, index))?;
+            // The kernel drops the descriptor if this process may open no more files.
+            let (size, fd) = size.parse().ok().zip(fd).ok_or_else(|| {
+                failure!(RT_DRV_INTERNAL_ERROR, "no file descriptor is left for handle {index}")
+            })?;
+            self.imports.write().map_arena(fd.into(), size).map_err(broken)
+        };
+        // An exporter with an older simulator sends no count.
+        let handles = (0..rest.first().copied().unwrap_or(0)).map(fetch).collect::<Result<_>>();
+        let handles = handles.inspect_err(|_| permit.release())?;
+        Ok(Approval { permit, offset, len, page, handles })
     }
 }

@@ -4,12 +4,13 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use super::extent::Extent;
 use super::opening::{Opening, Withheld, prune};
 use super::{Name, Permit, unknown_name};
 use crate::Soc;
 use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::{Member, Request};
-use crate::memory::{Arena, arena_offset, chip_of};
+use crate::memory::Arena;
 use crate::product::server_of;
 use crate::sim::Sim;
 use crate::sys;
@@ -33,16 +34,16 @@ pub(crate) struct Approval {
     pub offset: usize,
     pub len: usize,
     pub page: usize,
+    /// The adjacent physical handles that `offset` counts in. If there is none, it counts in the
+    /// permit's arena.
+    pub handles: Vec<Arc<Arena>>,
 }
 
 struct Export {
     arena: Arc<Arena>,
     address: usize,
     len: usize,
-    page: usize,
-    open_to_peers: bool,
-    /// The starts of the allocations that the export covers.
-    blocks: Vec<usize>,
+    extent: Extent,
     /// When each (SDID on another server, TGID) was whitelisted. `None` allows any process.
     whitelist: Option<HashMap<(Option<u32>, u32), u64>>,
     openings: Vec<Opening>,
@@ -76,6 +77,17 @@ impl Exports {
         self.live.keys().filter(|name| on(name.chip)).count()
     }
 
+    /// Whether a name covers a part of the allocation or mapping that starts here.
+    pub fn is_named(&self, block: usize) -> bool {
+        self.by_block.contains_key(&block)
+    }
+
+    /// The memory of one of the physical handles under a name.
+    pub fn handle(&self, name: Name, index: usize) -> Result<Arc<Arena>> {
+        let handle = self.live.get(&name).and_then(|export| export.extent.handles.get(index));
+        handle.cloned().ok_or_else(unknown_name)
+    }
+
     /// Returns whether the block that is being freed still has a name.
     pub fn note_free(&mut self, block: usize, span: usize) -> bool {
         let Some(names) = self.by_block.remove(&block) else {
@@ -106,7 +118,7 @@ impl Exports {
             ensure!(!held, RT_INVALID_HANDLE, "the name is destroyed, but still open");
             return Err(unknown_name());
         };
-        for block in &export.blocks {
+        for block in &export.extent.blocks {
             if let Some(names) = self.by_block.get_mut(block) {
                 names.remove(&name);
                 if names.is_empty() {
@@ -116,8 +128,11 @@ impl Exports {
         }
         revoke(&export.openings, &mut self.viewers);
         if prune(&mut export.openings) {
-            for &block in &export.blocks {
-                self.withheld.note_destroyed(block, &export.openings);
+            // A handle has a file of its own, which no later allocation gets.
+            if export.extent.handles.is_empty() {
+                for &block in &export.extent.blocks {
+                    self.withheld.note_destroyed(block, &export.openings);
+                }
             }
             self.still_open.insert(name, export.openings);
             if self.still_open.len().is_power_of_two() {
@@ -144,49 +159,33 @@ impl Sim {
     pub fn export(&self, address: usize, len: usize, whitelisted: bool) -> Result<Vec<u8>> {
         ensure!(len > 0, RT_PARAM_INVALID, "cannot export 0 bytes");
         self.working_context()?;
-        let refused = |why: &str| {
-            failure!(RT_DRV_INTERNAL_ERROR, "cannot export {len} bytes at {address:#x}: {why}")
-        };
-        let chip = chip_of(address).and_then(|id| self.devices.open_chip(id));
-        let block = chip.and_then(|chip| Some((chip.heap.block_at(address)?, chip)));
-        let ((start, layout), chip) =
-            block.ok_or_else(|| refused("not allocated device memory"))?;
-        if !address.is_multiple_of(layout.page) {
-            return Err(refused(&format!("not aligned to its {}-byte page", layout.page)));
-        }
-        let end = address.saturating_add(len);
-        let blocks = if self.machine.soc.has_v3_memory() {
-            (end <= start + layout.size.next_multiple_of(32)).then(|| vec![start])
-        } else {
-            chip.heap.blocks_covering(address..end)
-        };
-        let blocks = blocks.ok_or_else(|| refused("it passes the end of the allocation"))?;
-
+        let tgid = self.host.bare_tgid();
+        // The lock keeps an unmap from passing between the checks and the new name.
+        let mut exports = self.exports.lock();
+        let (chip, extent) = self.extent(address, len)?;
         let name = Name {
-            tgid: self.host.bare_tgid(),
+            tgid,
             serial: self.host.next_name_serial(),
             chip: chip.id,
             sdid: self.machine.sdid(chip.id),
         };
-        let mut exports = self.exports.lock();
         let same_range = |name| {
             let export = exports.live.get(name);
             export.is_some_and(|e| (e.address, e.len) == (address, len))
         };
-        if exports.by_block.get(&start).into_iter().flatten().any(same_range) {
+        let names = extent.blocks.first().and_then(|block| exports.by_block.get(block));
+        if names.into_iter().flatten().any(same_range) {
             let detail = format_args!("{len} bytes at {address:#x} already have an IPC name");
             self.violation("double-export", detail);
         }
-        for &block in &blocks {
+        for &block in &extent.blocks {
             exports.by_block.entry(block).or_default().insert(name);
         }
         let export = Export {
             arena: chip.heap.arena.clone(),
             address,
             len,
-            page: layout.page,
-            open_to_peers: layout.is_p2p || self.machine.soc != Soc::Ascend310P,
-            blocks,
+            extent,
             whitelist: whitelisted.then(HashMap::new),
             openings: Vec::new(),
             unmapped: false,
@@ -283,7 +282,7 @@ impl Sim {
             let message = format_args!("process {tgid} has not been whitelisted since it started");
             return Err(Failure::new(code, message));
         }
-        let reachable = export.open_to_peers || importer.sdid == name.sdid;
+        let reachable = export.extent.open_to_peers || importer.sdid == name.sdid;
         ensure!(reachable, RT_DRV_INTERNAL_ERROR, "another device needs memory with a _P2P policy");
         let permit = Permit::issue(&export.arena, &mut exports.last_permit);
         let permit =
@@ -294,9 +293,10 @@ impl Sim {
         export.openings.push(Opening { permit: permit.clone(), process });
         Ok(Approval {
             permit,
-            offset: arena_offset(export.address),
+            offset: export.extent.offset,
             len: export.len,
-            page: export.page,
+            page: export.extent.page,
+            handles: export.extent.handles.clone(),
         })
     }
 }

@@ -26,14 +26,24 @@ pub(crate) struct Import {
     pub len: usize,
     /// The length in whole pages.
     pub mapped_len: usize,
-    /// The offset in the exporter's arena.
+    /// The offset in the exporter's arena, or in the first handle.
     pub offset: usize,
+    /// The exporter's physical handles, each with the offset at which it starts.
+    handles: Vec<(usize, Arc<Arena>)>,
     pub permit: Permit,
     /// `None` for this process.
-    exporter: Option<Member>,
+    pub exporter: Option<Member>,
 }
 
 impl Import {
+    /// The arena that stores the byte at an offset, and the byte's offset in that arena.
+    pub fn storage(&self, offset: usize) -> (&Arena, usize) {
+        match self.handles[..self.handles.partition_point(|&(start, _)| start <= offset)].last() {
+            Some((start, arena)) => (arena, offset - start),
+            None => (&self.permit.arena, offset),
+        }
+    }
+
     pub fn check_mapped(&self, soc: Soc) -> Result {
         self.check_permit(soc)?;
         ensure!(
@@ -181,7 +191,13 @@ impl Sim {
         exporter: Option<Member>,
         enable_peer_access: bool,
     ) -> Result<usize> {
-        let Approval { permit, offset, len, page } = approval;
+        let Approval { permit, offset, len, page, handles } = approval;
+        let mut end = 0;
+        let handles = handles.into_iter().map(|arena| {
+            let start = end;
+            end += arena.size();
+            (start, arena)
+        });
         let is_local = server_of(name.sdid) == self.machine.server();
         if is_local {
             if enable_peer_access {
@@ -206,6 +222,7 @@ impl Sim {
             len,
             mapped_len,
             offset,
+            handles: handles.collect(),
             permit,
             exporter,
         };

@@ -1,9 +1,10 @@
 //! Device memory shared between processes by name, or by a shareable handle.
 //!
-//! An importer of a name asks the exporter's service thread once, and gets the exporter's arena
-//! and a permit. After that, the importer needs only that the exporter stays alive.
+//! An importer of a name asks the exporter's service thread for the exporter's arena, a permit,
+//! and any physical handles under the name. After that, it needs only that the exporter stays alive.
 
 mod export;
+mod extent;
 mod import;
 mod name;
 mod opening;

@@ -153,7 +153,10 @@ impl<'a> Region<'a> {
             Backing::Pageable(bytes) => Storage::Host(bytes.slice(offset, left)),
             Backing::Pinned(block) => Storage::Host(block.bytes().slice(offset, left)),
             Backing::Allocated(_, arena) => Storage::Device(arena, offset),
-            Backing::Imported(import) => Storage::Device(&import.permit.arena, offset),
+            Backing::Imported(import) => {
+                let (arena, offset) = import.storage(offset);
+                return (Storage::Device(arena, offset), left.min(arena.size() - offset));
+            }
             Backing::Mapped(first, rest) => {
                 let address = self.address + position;
                 let before = &rest[..rest.partition_point(|mapping| mapping.address <= address)];

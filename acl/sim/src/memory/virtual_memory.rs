@@ -225,8 +225,15 @@ impl Sim {
 
     pub fn unmap(&self, address: usize) -> Result {
         let mapping = self.virtual_memory.mapping_from(address)?;
+        let exports = self.exports.lock();
+        ensure!(
+            !exports.is_named(address),
+            RT_DRV_INTERNAL_ERROR,
+            "the mapping at {address:#x} is busy until its IPC names are destroyed"
+        );
         self.audit_release("the mapping", address..mapping.end());
         self.virtual_memory.addresses.write().mappings.remove(&address);
+        drop(exports);
         self.views.end_range(address..mapping.end());
         Ok(())
     }

@@ -33,6 +33,7 @@ mod runtime {
 
 /// Memory that is reached through a second address or from a second process.
 mod sharing {
+    mod named_mappings;
     mod shareable_handles;
     mod views;
     mod virtual_memory;

@@ -71,7 +71,6 @@ fn bad_arguments() {
         }
         assert_eq!([0; 2].map(|_| aclrtMapMem(at, GRAIN, 0, handle, 0)), [0, 507899]);
         assert_eq!([aclrtUnmapMem(at + 1), aclrtFree(at)], [107000; 2]);
-        assert_eq!(export(at, GRAIN), Err(REFUSED));
         assert_eq!(aclrtMemSetAccess(at, GRAIN, &[1, 0, 1, 0, 0, 0], 1), 207000);
 
         ok(aclrtSetDevice(1));

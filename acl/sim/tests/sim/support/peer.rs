@@ -76,8 +76,17 @@ impl Peer {
 
     /// Makes the peer fill a page with the value and share it with this process.
     pub fn share_page(&mut self, value: u8) -> CString {
+        self.share("share", value)
+    }
+
+    /// As `share_page`, with memory that the peer maps from a physical handle.
+    pub fn share_mapping(&mut self, value: u8) -> CString {
+        self.share("share_mapping", value)
+    }
+
+    fn share(&mut self, verb: &str, value: u8) -> CString {
         let args = [value.into(), std::process::id() as usize];
-        CString::new(bytes(&self.ask("share", &args).unwrap())).unwrap()
+        CString::new(bytes(&self.ask(verb, &args).unwrap())).unwrap()
     }
 
     pub fn kill(&mut self) {
@@ -125,8 +134,8 @@ fn perform(verb: &str, args: &[usize]) -> Result<Vec<usize>, i32> {
         }
         ("open", name) => open(&CString::new(bytes(name)).unwrap()).map(|at| vec![at]),
         ("close", &[at]) => done(rtIpcCloseMemory(at)),
-        ("share", &[value, tgid]) => {
-            let page = pages(4096);
+        ("share" | "share_mapping", &[value, tgid]) => {
+            let page = if verb == "share" { pages(4096) } else { map(physical())? };
             ok(aclrtMemset(page, 4096, int(value), 4096));
             let name = export(page, 4096)?;
             done(allow(&name, tgid.try_into().unwrap())).map(|_| numbers(name.to_bytes()))
