@@ -10,6 +10,8 @@ use std::os::fd::OwnedFd;
 use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use std::thread;
+use std::time::Duration;
 
 use super::wire;
 use crate::sys::mapping::Mapping;
@@ -22,6 +24,11 @@ const SLOT_WORDS: usize = 8 + 2 * CHIPS;
 const TABLE_BYTES: usize = (1 + SLOTS) * SLOT_WORDS * 8;
 /// The byte whose lock lets one process join at a time.
 const JOIN_LOCK: usize = SLOTS;
+
+/// The byte that others wait on for a process to end. Unlike a slot, it never gets another owner.
+fn lifetime_lock(generation: u64) -> io::Result<usize> {
+    usize::try_from(generation.saturating_add(JOIN_LOCK as u64)).map_err(io::Error::other)
+}
 
 #[derive(Clone, Copy)]
 pub(super) enum Header {
@@ -152,6 +159,7 @@ impl Joining {
         }
         let listener = wire::listen(&socket_path(&dir, slot))?;
         table.header(Header::SlotsUsed).fetch_max(slot as u64 + 1, SeqCst);
+        sys::lock_byte(&locks, lifetime_lock(generation)?)?;
         sys::lock_byte(&locks, slot)?;
         sys::unlock_byte(&locks, JOIN_LOCK)?;
         Ok(Registry { dir, locks, table, slot, listener })
@@ -203,6 +211,15 @@ impl PartialEq for Member {
 }
 
 impl Member {
+    pub fn wait_for_death(self) {
+        let _ = lifetime_lock(self.generation)
+            .and_then(|byte| sys::wait_for_unlock(&self.registry.locks, byte));
+        // A process with an older simulator holds no lifetime lock.
+        while self.is_alive() {
+            thread::sleep(Duration::from_millis(1));
+        }
+    }
+
     pub fn is_alive(self) -> bool {
         self.registry.is_occupied(self.slot)
             && self.registry.table.get(self.slot, Field::Generation) == self.generation

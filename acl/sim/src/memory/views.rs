@@ -1,23 +1,20 @@
 //! Host views of device memory, which fault once that memory is gone.
 //!
 //! A free, a close or an unmap in this process ends its views at once. An exporter that unmaps an
-//! import asks the importer to end its views. A thread watches for exporters that die.
+//! import asks the importer to end its views. For each exporter, a thread sleeps until it dies.
 
 use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
-use std::thread;
-use std::time::Duration;
 
-use parking_lot::{Condvar, Mutex};
+use parking_lot::Mutex;
 
 use crate::error::{Result, failure};
+use crate::host::Member;
 use crate::ipc::Import;
 use crate::sim::Sim;
 use crate::sys;
 use crate::sys::mapping::Window;
-
-const WATCH_INTERVAL: Duration = Duration::from_millis(1);
 
 struct View {
     _window: Window,
@@ -30,13 +27,13 @@ struct View {
 struct Table {
     /// By device address and length.
     views: BTreeMap<(usize, usize), View>,
-    is_watched: bool,
+    /// The exporters whose death a thread is waiting for.
+    watched: Vec<Member>,
 }
 
 #[derive(Default)]
 pub(crate) struct Views {
     table: Mutex<Table>,
-    import_viewed: Condvar,
 }
 
 impl Views {
@@ -68,26 +65,21 @@ impl Sim {
             return Ok(view.host_address);
         }
         let cannot = |error| failure!(RT_MEMORY_ALLOCATION, "cannot make a host view: {error}");
-        if import.is_some() && !table.is_watched {
-            sys::spawn_helper("sim-views".to_owned(), || self.watch_exporters()).map_err(cannot)?;
-            table.is_watched = true;
+        let exporter = import.as_ref().and_then(|import| import.exporter);
+        if let Some(exporter) = exporter.filter(|it| !table.watched.contains(it)) {
+            sys::spawn_helper("sim-views".to_owned(), move || self.watch(exporter))
+                .map_err(cannot)?;
+            table.watched.push(exporter);
         }
         let (_window, host_address) = region.open_window().map_err(cannot)?;
         table.views.insert((address, len), View { _window, host_address, chip, import });
-        self.views.import_viewed.notify_one();
         Ok(host_address)
     }
 
-    fn watch_exporters(&self) {
-        loop {
-            let mut table = self.views.table.lock();
-            while table.views.values().all(|view| view.import.is_none()) {
-                self.views.import_viewed.wait(&mut table);
-            }
-            drop(table);
-            self.end_lost_views();
-            thread::sleep(WATCH_INTERVAL);
-        }
+    fn watch(&self, exporter: Member) {
+        exporter.wait_for_death();
+        self.end_lost_views();
+        self.views.table.lock().watched.retain(|watched| *watched != exporter);
     }
 
     /// Ends the views of imports that are no longer mapped.
@@ -100,16 +92,10 @@ impl Sim {
                 || import.check_permit(self.machine.soc).is_err()
         };
         let mut table = self.views.table.lock();
-        let lost: Vec<_> = table
-            .views
-            .values()
-            .filter_map(|view| view.import.clone().filter(&mut is_lost))
-            .collect();
-        for import in lost {
-            let shows_it =
-                |view: &View| view.import.as_ref().is_some_and(|it| Arc::ptr_eq(it, &import));
-            table.views.retain(|_, view| !shows_it(view));
-            import.permit.set_viewed(false);
-        }
+        let lost =
+            table.views.extract_if(.., |_, view| view.import.as_ref().is_some_and(&mut is_lost));
+        // The exporter may reuse the memory once the mark is gone, so all windows close first.
+        let imports: Vec<_> = lost.filter_map(|(_, view)| view.import).collect();
+        imports.iter().for_each(|import| import.permit.set_viewed(false));
     }
 }

@@ -55,6 +55,13 @@ pub(crate) fn unlock_byte(file: &File, byte: usize) -> io::Result<()> {
     lock_command(file, libc::F_SETLK, libc::F_UNLCK, byte).map(drop)
 }
 
+/// Sleeps until no process holds the byte's lock. The wait belongs to the open file, because the
+/// kernel would report a deadlock if two processes waited for each other's record locks.
+pub(crate) fn wait_for_unlock(file: &File, byte: usize) -> io::Result<()> {
+    lock_command(file, libc::F_OFD_SETLKW, libc::F_RDLCK, byte)?;
+    lock_command(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte).map(drop)
+}
+
 /// Whether any process, this one included, holds the byte's lock.
 pub(crate) fn byte_is_locked(file: &File, byte: usize) -> bool {
     lock_command(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte).is_ok_and(|k| k != libc::F_UNLCK)

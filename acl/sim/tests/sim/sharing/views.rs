@@ -3,7 +3,7 @@
 use std::ffi::CString;
 
 use crate::support::framework_abi::*;
-use crate::support::harness::{alone, eventually, violating};
+use crate::support::harness::{alone, eventually, pause, violating};
 use crate::support::peer::Peer;
 
 const ON_A_950: &[(&str, &str)] = &[("NPUD_SIM_SOC", "950")];
@@ -37,11 +37,16 @@ impl Viewed {
         ok(rtIpcDestroyMemoryName(self.name.as_ptr()));
         ok(aclrtFree(self.page));
     }
+}
 
-    fn signal(&self, signal: i32) {
-        // SAFETY: it only sends a signal to the peer, which is a child of this process.
-        assert_eq!(unsafe { libc::kill(self.peer.process.id().cast_signed(), signal) }, 0);
-    }
+/// After `SIGSTOP`, it waits until the peer has stopped.
+fn signal(peer: &Peer, signal: i32) {
+    // SAFETY: it only sends a signal to the peer, which is a child of this process.
+    assert_eq!(unsafe { libc::kill(peer.process.id().cast_signed(), signal) }, 0);
+    let stat = format!("/proc/{}/stat", peer.process.id());
+    eventually(|| {
+        signal != libc::SIGSTOP || std::fs::read_to_string(&stat).unwrap().contains(") T ")
+    });
 }
 
 #[test]
@@ -97,12 +102,10 @@ fn destroying_the_name_ends_the_view_before_it_returns() {
 fn a_stopped_viewer_keeps_the_pages_from_their_next_owner() {
     alone(&[], || {
         let mut viewed = Viewed::new();
-        viewed.signal(libc::SIGSTOP);
-        let stat = format!("/proc/{}/stat", viewed.peer.process.id());
-        eventually(|| std::fs::read_to_string(&stat).unwrap().contains(") T "));
+        signal(&viewed.peer, libc::SIGSTOP);
         viewed.destroy_and_free();
         let next = pages(4096);
-        viewed.signal(libc::SIGCONT);
+        signal(&viewed.peer, libc::SIGCONT);
         assert_ne!(next, viewed.page);
         assert_eq!(viewed.peer.read(viewed.import, 1), Err(507899));
         assert_eq!(viewed.peek(), None);
@@ -152,4 +155,60 @@ fn the_exporters_death_ends_the_view_without_any_call() {
 #[test]
 fn the_exporters_death_ends_the_view_on_a_950_too() {
     alone(ON_A_950, outlive_the_exporter);
+}
+
+/// How often each thread that waits for an exporter's death has gone to sleep.
+fn sleeps_of_watchers() -> Vec<String> {
+    let threads = std::fs::read_dir("/proc/self/task").unwrap().map(Result::unwrap);
+    let statuses = threads.filter_map(|it| std::fs::read_to_string(it.path().join("status")).ok());
+    let sleeps = |status: String| {
+        status.lines().find(|line| line.starts_with("voluntary_ctxt_switches")).unwrap().to_owned()
+    };
+    statuses.filter(|status| status.starts_with("Name:\tsim-views")).map(sleeps).collect()
+}
+
+#[test]
+fn one_thread_sleeps_for_each_live_exporter() {
+    alone(&[], || {
+        ok(aclrtSetDevice(0));
+        let mut peers = [Peer::start(), Peer::start()];
+        let [first, second, other] =
+            [0, 0, 1].map(|index| view(open(&peers[index].share_page(3)).unwrap(), 1));
+        eventually(|| {
+            let before = sleeps_of_watchers();
+            pause();
+            before.len() == 2 && sleeps_of_watchers() == before
+        });
+        peers[0].kill();
+        eventually(|| sleeps_of_watchers().len() == 1);
+        assert_eq!([first, second, other].map(peek), [None, None, Some(3)]);
+    });
+}
+
+#[test]
+fn a_death_is_seen_by_a_stopped_viewer_after_another_process_took_the_slot() {
+    alone(&[], || {
+        let (mut exporter, mut viewer) = (Peer::start(), Peer::start());
+        let name = exporter.ask("share", &[3, viewer.tgid() as usize]).unwrap();
+        let import = viewer.ask("open", &name).unwrap()[0];
+        let seen = viewer.ask("view", &[import, 1]).unwrap()[0];
+        // The exporter's child keeps all its descriptors.
+        exporter.ask("fork", &[]).unwrap();
+        signal(&viewer, libc::SIGSTOP);
+        exporter.kill();
+        let _successor = Peer::start();
+        signal(&viewer, libc::SIGCONT);
+        eventually(|| viewer.ask("peek", &[seen]).unwrap().is_empty());
+    });
+}
+
+#[test]
+fn a_stopped_viewer_ends_its_view_without_any_call() {
+    alone(&[], || {
+        let mut viewed = Viewed::new();
+        signal(&viewed.peer, libc::SIGSTOP);
+        viewed.destroy_and_free();
+        signal(&viewed.peer, libc::SIGCONT);
+        eventually(|| viewed.peek().is_none());
+    });
 }

@@ -88,7 +88,7 @@ pub fn on_new_thread<T: Send>(body: impl FnOnce() -> T + Send) -> T {
 }
 
 #[track_caller]
-pub fn eventually(condition: impl Fn() -> bool) {
+pub fn eventually(mut condition: impl FnMut() -> bool) {
     let deadline = Instant::now() + Duration::from_secs(20);
     while !condition() {
         assert!(Instant::now() < deadline, "the condition never held");
