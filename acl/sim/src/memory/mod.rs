@@ -115,6 +115,12 @@ impl Sim {
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P cannot register host memory");
         let is_host_page = address.is_multiple_of(PAGE) && !is_device(address);
         ensure!(is_host_page, RT_PARAM_INVALID, "{address:#x} does not start a 4 KiB host page");
+        let len = memory.bytes().len();
+        ensure!(
+            memory.is_mapped(),
+            RT_PARAM_INVALID,
+            "{len} bytes at {address:#x} are not all mapped in this process"
+        );
         self.pinned.register(chip, memory)
     }
 

@@ -194,6 +194,8 @@ impl Sim {
                 waited => outcome = outcome.and(waited),
             }
         }
+        let is_alive = self.contexts.find(context.handle).is_some();
+        ensure!(is_alive, RT_CONTEXT_NULL, "another thread destroyed the context during the wait");
         outcome
     }
 

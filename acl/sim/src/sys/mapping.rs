@@ -7,7 +7,7 @@ use std::os::fd::AsFd;
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
 /// A readable and writable range of host memory.
 #[derive(Clone, Copy)]
@@ -148,6 +148,16 @@ impl Mapping {
     pub fn bytes(&self) -> Bytes<'_> {
         // SAFETY: the range stays mapped while `self` is borrowed.
         unsafe { Bytes::from_raw(self.start, self.len) }
+    }
+
+    /// Whether every page of the range is part of this process's address space.
+    pub fn is_mapped(&self) -> bool {
+        let lead = self.start.addr() % rustix::param::page_size();
+        let end = self.start.addr().checked_add(self.len);
+        let start = self.start.wrapping_sub(lead).cast();
+        // SAFETY: an asynchronous msync only looks the range up, and fails if it has a gap.
+        end.is_some_and(|end| isize::try_from(end).is_ok())
+            && unsafe { mm::msync(start, lead + self.len, MsyncFlags::ASYNC) }.is_ok()
     }
 
     pub fn byte(&self, offset: usize) -> &AtomicU8 {

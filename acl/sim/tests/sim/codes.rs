@@ -197,6 +197,8 @@ fn rt_binaries() {
         case("rtbin.truncated", register(ELF, half, &mut 0), 107000);
         case("rtbin.length_understated", register(ELF, &object[..64], &mut 0), 107000);
         case("rtbin.no_elf_ident", register(ELF, &[&[0; 4], &object[4..]].concat(), &mut 0), 0);
+        let for_x86 = [&object[..18], &[62, 0], &object[20..]].concat();
+        case("rtbin.wrong_machine", register(ELF, &for_x86, &mut 0), 0);
         case("rtbin.unregister_null", rtDevBinaryUnRegister(0), 107000);
 
         let binary = get(|out| register(ELF, &object, out));
@@ -211,6 +213,8 @@ fn rt_binaries() {
         let words = [0_u64];
         let (args, stream) = (address(&words), new_stream());
         case("rtlaunch.ok", rtKernelLaunch(1, 1, args, 8, 0, stream), 0);
+        case("rtlaunch.null_stream", rtKernelLaunch(1, 1, args, 8, 0, 0), 0);
+        ok(aclrtSynchronizeStream(0));
         case("rtlaunch.blockdim_zero", rtKernelLaunch(1, 0, args, 8, 0, stream), 107000);
         case("rtlaunch.blockdim_65535", rtKernelLaunch(1, 65535, args, 8, 0, stream), 0);
         case("rtlaunch.blockdim_65536", rtKernelLaunch(1, 65536, args, 8, 0, stream), 107000);

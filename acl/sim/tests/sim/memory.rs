@@ -213,3 +213,17 @@ fn host_memory_is_registered_by_whole_pages_and_once() {
         assert_eq!(aclrtHostUnregister(page), 507911);
     });
 }
+
+#[test]
+fn only_mapped_memory_can_be_registered() {
+    alone(&[], || {
+        ok(aclrtSetDevice(0));
+        let buffer = vec![0_u8; 8192];
+        let page = address(&buffer).next_multiple_of(4096);
+        for (at, len) in [(page, usize::MAX), (page, 1 << 63), (page, 1 << 50), (4096, 1)] {
+            assert_eq!(aclrtHostRegister(at, len, 0, &mut 0), 107000);
+        }
+        ok(aclrtHostRegister(page, 4096, 0, &mut 0));
+        ok(aclrtHostUnregister(page));
+    });
+}

@@ -63,13 +63,21 @@ impl Batch {
     /// Each list is null or as long as its count. Each host pointer is valid for its length.
     unsafe fn run(self, sim: &Sim, failed: &mut usize, stream: Option<Handle>) -> Result {
         let (count, kinds) = (nonzero(self.count, ACL)?, self.attribute_count);
+        // SAFETY: the caller guarantees that the list is valid.
+        let lens = required(unsafe { c_slice(self.lens, count) }, ACL)?;
+        let skips_empty = sim.machine.cann == Cann::V9_1;
+        // CANN checks no other argument of a batch that has no bytes.
+        if skips_empty && lens.iter().all(|&len| len == 0) {
+            *failed = usize::MAX;
+            return Ok(());
+        }
         // SAFETY: the caller guarantees that the lists are valid.
         let lists = unsafe {
             let copies = (c_slice(self.to, count).zip(c_slice(self.rooms, count)))
-                .zip(c_slice(self.from, count).zip(c_slice(self.lens, count)));
+                .zip(c_slice(self.from, count));
             copies.zip(c_slice(self.attributes, kinds).zip(c_slice(self.firsts, kinds)))
         };
-        let (((to, rooms), (from, lens)), (attributes, firsts)) = required(lists, ACL)?;
+        let (((to, rooms), from), (attributes, firsts)) = required(lists, ACL)?;
         let fits = lens.iter().zip(rooms).all(|(len, room)| len <= room);
         ensure!(fits, INVALID_PARAM, "a copy is larger than the room at its destination");
         let is_clear = attributes.iter().all(|attribute| attribute.reserved == [0; 16]);
@@ -92,7 +100,6 @@ impl Batch {
         sim.working_context()?;
 
         let (mut entries, mut direction) = (Vec::new(), None);
-        let skips_empty = sim.machine.cann == Cann::V9_1;
         for index in (0..count).filter(|&index| lens[index] > 0 || !skips_empty) {
             *failed = index;
             let len = nonzero(lens[index], RT)?;

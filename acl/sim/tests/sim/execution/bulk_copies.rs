@@ -92,3 +92,19 @@ fn a_910b_refuses_a_synchronous_batch_on_an_import() {
 fn a_950_refuses_2d_host_copies_on_an_import_too() {
     alone(&[("NPUD_SIM_SOC", "950")], || copy_to_an_import(207000));
 }
+
+/// A batch of one copy of no bytes, with null for every other list and no device set.
+fn empty_batch() -> (i32, usize) {
+    let (lens, mut failed) = ([0_usize], 99);
+    (aclrtMemcpyBatch(0, 0, 0, address(&lens), 1, 0, 0, 0, &mut failed), failed)
+}
+
+#[test]
+fn a_batch_of_no_bytes_needs_no_other_argument() {
+    alone(&[], || assert_eq!(empty_batch(), (0, usize::MAX)));
+}
+
+#[test]
+fn cann_8_5_checks_a_batch_of_no_bytes() {
+    alone(&[("NPUD_SIM_CANN", "8.5")], || assert_eq!(empty_batch(), (100000, 99)));
+}

@@ -1,7 +1,7 @@
 //! Waits of the host with timeouts, and waits of one stream for another.
 
 use crate::support::framework_abi::*;
-use crate::support::harness::{alone, violating};
+use crate::support::harness::{alone, pause, violating};
 
 /// A stream that is blocked until the returned function is called.
 fn gated_stream() -> (Ptr, impl Fn()) {
@@ -167,5 +167,22 @@ fn freeing_a_word_under_a_wait_is_a_violation() {
         ok(aclrtValueWait(word, 0, 1, 0));
         ok(aclrtFree(word));
         assert_eq!(aclrtSynchronizeStream(0), 507013);
+    });
+}
+
+#[test]
+fn a_wait_for_the_device_fails_if_a_reset_drops_the_work() {
+    violating(&["leak: 1 memory"], &[], || {
+        ok(aclrtSetDevice(0));
+        let context = get(|out| aclrtGetCurrentContext(out));
+        ok(aclrtValueWait(malloc(8), 1, 1, 0));
+        let waiter = std::thread::spawn(move || {
+            // If this thread is late, the context is gone already, and the code is the same.
+            aclrtSetCurrentContext(context);
+            aclrtSynchronizeDevice()
+        });
+        pause();
+        ok(aclrtResetDeviceForce(0));
+        assert_eq!(waiter.join().unwrap(), 107002);
     });
 }
