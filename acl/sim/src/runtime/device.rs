@@ -218,9 +218,10 @@ impl Sim {
         };
         self.report_leaks(Some(id), &format!("when device {id} was closed"));
         self.report_held_contexts(id);
+        // A thread that the stop wakes must find its context gone.
+        self.contexts.remove_where(|context| context.chip.id == id);
         chip.engine.stop();
         self.streams.remove_where(|stream| stream.chip.id == id);
-        self.contexts.remove_where(|context| context.chip.id == id);
         self.events.remove_where(|event| event.chip == id);
         self.notifies.remove_where(|notify| notify.chip == id);
         self.virtual_memory.close_chip(id);
