@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 import torch
 import torch_npu
-from marks import publishes_a_tensor
 from support import PATIENCE, run
 
 import npud
@@ -123,7 +122,6 @@ def test_a_view_whose_memory_holds_other_elements_is_not_published(client):
         client.publish(torch.ones(4))
 
 
-@publishes_a_tensor
 def test_tensors_anywhere_in_a_segment_are_published(client):
     lengths = [3, 1000, 5000, 7, 300_000, 400_000, 2_000_000]
     tensors = [torch.arange(length, dtype=torch.int32).npu() for length in lengths]

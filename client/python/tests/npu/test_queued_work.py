@@ -2,7 +2,6 @@
 
 import numpy as np
 import pytest
-from marks import publishes_a_tensor
 from support import PATIENCE, run
 
 
@@ -120,7 +119,6 @@ def test_npud_reads_and_writes_after_queued_work():
     assert run(program).split() == list("12345")
 
 
-@publishes_a_tensor
 def test_a_tensor_is_published_after_queued_work():
     program = """
         import torch
