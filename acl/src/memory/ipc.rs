@@ -130,6 +130,11 @@ impl Export {
         &self.name
     }
 
+    /// The address and the size of the named memory, unless the name has been destroyed.
+    pub fn extent(&self) -> Option<(u64, u64)> {
+        (!self.destroyed).then(|| (self.memory.address(), self.memory.size))
+    }
+
     /// Lets a process of this host open the name. Only destroying the name undoes this.
     pub fn allow(&self, bare_tgid: u32) -> Result<()> {
         let (acl, name) = (self.memory.context.enter()?, self.name.padded());

@@ -76,3 +76,15 @@ def test_an_overstated_size_is_not_borrowed(cann):
                     print(error.reason)
     """
     assert run(program, cann).split() == ["OUT_OF_BOUNDS"] * 2
+
+
+def test_a_range_has_one_publication_at_a_time(client, device):
+    memory = device.allocate_local(4096)
+    tail = device.borrow_local(memory.address + 512, 4096 - 512, memory)
+    publication = client.publish(memory)
+    for again in [memory, tail]:
+        with pytest.raises(npud.Error, match="only one name") as refusal:
+            client.publish(again, expose_pages=True)
+        assert refusal.value.reason == "IPC_NAME_IN_USE"
+    publication.withdraw(PATIENCE)
+    client.publish(tail, expose_pages=True).withdraw(PATIENCE)

@@ -100,24 +100,37 @@ fn check_size(memory: &Arc<DeviceMemory>, may_continue: bool) -> Result<()> {
 }
 
 /// Names `memory`, and returns its offset in the name's memory. Call this on CANN's thread.
-pub(super) fn export(memory: &Arc<DeviceMemory>, may_expose_pages: bool) -> Result<(Export, u64)> {
+/// `is_named` tells whether an address and a size have a name already.
+pub(super) fn export(
+    memory: &Arc<DeviceMemory>,
+    may_expose_pages: bool,
+    is_named: impl Fn((u64, u64)) -> bool,
+) -> Result<(Export, u64)> {
     let address = memory.address();
-    let from_page = |page| {
+    let name_from = |page| -> Result<npud_acl::Result<(Export, u64)>> {
         // SAFETY: the result is only exported.
         let pages = unsafe { DeviceMemory::back_to_page(memory.clone(), page) }?;
-        Ok((Export::new(&pages)?, address % page))
+        if is_named((pages.address(), pages.size())) {
+            let message = format!(
+                "the memory at {address:#x} starts in the same page and ends at the same byte as \
+                 another publication, and the driver gives a range only one name; withdraw that \
+                 publication first, or grant it to more users"
+            );
+            return Err(Error::new(Reason::IpcNameInUse, message));
+        }
+        Ok(Export::new(&pages).map(|export| (export, address % page)))
     };
     // CANN cannot tell the size of a page. It refuses a start that is not on one with this code.
     let may_be_off_a_page = |error: &npud_acl::Error| {
         error.code() == Some(code::RT_DRV_INTERNAL_ERROR) && !address.is_multiple_of(HUGE_PAGE)
     };
     if may_expose_pages {
-        return Ok(match from_page(NORMAL_PAGE) {
-            Err(error) if may_be_off_a_page(&error) => from_page(HUGE_PAGE),
+        return Ok(match name_from(NORMAL_PAGE)? {
+            Err(error) if may_be_off_a_page(&error) => name_from(HUGE_PAGE)?,
             outcome => outcome,
         }?);
     }
-    Export::new(memory).map(|export| (export, 0)).map_err(|error| {
+    name_from(1)?.map_err(|error| {
         if !may_be_off_a_page(&error) {
             return error.into();
         }

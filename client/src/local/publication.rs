@@ -72,9 +72,17 @@ impl Device {
         }
         let publish = async move |client: Client| {
             let exported = memory.memory.clone();
-            let (export, offset_bytes) = runtime::run(move |_| {
-                let (export, offset) = export(&exported, may_expose_pages)?;
-                Ok((Arc::new(OnCannThread::new(Mutex::new(export))), offset))
+            let (export, offset_bytes) = runtime::run(move |runtime| {
+                runtime.exports.retain(|_, export| export.strong_count() > 0);
+                let is_named = |extent| {
+                    let other = runtime.exports.get(&extent).and_then(Weak::upgrade);
+                    other.is_some_and(|other| other.lock().extent().is_some())
+                };
+                let (export, offset) = export(&exported, may_expose_pages, is_named)?;
+                let extent = export.extent();
+                let export = Arc::new(OnCannThread::new(Mutex::new(export)));
+                runtime.exports.extend(extent.map(|extent| (extent, Arc::downgrade(&export))));
+                Ok((export, offset))
             })
             .await?;
             let ipc_name = Bytes::copy_from_slice(export.lock().name().as_bytes());

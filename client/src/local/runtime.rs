@@ -8,7 +8,8 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, LazyLock, Weak, mpsc};
 use std::thread;
 
-use npud_acl::{Acl, Context, Device, DeviceMemory, Functions, IpcName};
+use npud_acl::{Acl, Context, Device, DeviceMemory, Export, Functions, IpcName};
+use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
 use super::Framework;
@@ -29,6 +30,8 @@ pub struct Runtime {
     contexts: HashMap<u32, Weak<Context>>,
     /// The driver gives a process one mapping of a name.
     pub mappings: HashMap<IpcName, Weak<DeviceMemory>>,
+    /// The names that this process has made, by the address and the size of their memory.
+    pub exports: HashMap<(u64, u64), Weak<OnCannThread<Mutex<Export>>>>,
 }
 
 /// A fork copies neither CANN's threads nor this crate's.

@@ -101,6 +101,7 @@ class Client(Commands[Mode]):
         """Offer memory of this process, or a contiguous torch_npu tensor, to the grantees.
 
         With a name, they can look it up. The work that torch_npu has queued so far ends first.
+        Do not resize a published tensor, because that frees its memory.
 
         The driver shares whole pages, so importers can read and write all of the last page. Memory
         that does not start on a page, like most tensors, needs `expose_pages`. Importers can then

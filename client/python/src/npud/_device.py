@@ -159,11 +159,17 @@ class Device(Connected[Mode]):
         The range must be on this chip, and stay allocated while `owner` lives. `owner` is kept
         alive until the result, its views and its publication are released. See `Client.publish` for
         a range that does not start on a page.
+
+        If `owner` is a torch_npu tensor or storage, the range may span several mappings of an
+        expandable segment. Do not resize it, because that frees its memory.
         """
         return await self._borrow(address, size, owner)
 
     async def _borrow(self, address: int, size: int, owner: object) -> LocalMemory[Mode]:
-        call = self._client.borrow_local(self.id, address, size, owner, _torch.is_on_npu(owner))
+        storage = _torch.npu_storage_of(owner)
+        # A tensor can be given other memory, as `Module.to` does, and would then free this memory.
+        is_torch = storage is not None
+        call = self._client.borrow_local(self.id, address, size, (owner, storage), is_torch)
         native = await self._finish(call)
         _queue.note_shared(native.device_index)
         return LocalMemory(self._session, native)

@@ -15,7 +15,7 @@ from ._dtypes import DType
 from ._tensors import _layouts, _npu, _torch
 from ._tensors._arrays import HostData, as_array, as_bytes
 from ._tensors._tensor import Tensor
-from .errors import Error, InvalidArgumentError
+from .errors import Error, InvalidArgumentError, UnimplementedError
 
 BUFFER_BYTES = _native.SET_BUFFER_BYTES
 # Adjacent tensors are joined into writes of up to this size, because each write is a round trip.
@@ -153,6 +153,9 @@ def _describe_torch(name: str, tensor: Any) -> tuple[TensorInfo, _Source, Hashab
     # A manifest counts fp4 in numbers, so it cannot describe pairs that lie along another axis.
     has_strides = dtype != _dtypes.F4 or tensor.stride()[-1:] in [(), (1,)]
     keeps_layout = _torch.is_on_npu(tensor) and has_strides
+    if not has_strides and _torch.is_on_npu(tensor) and _npu.format_of(tensor) is not None:
+        message = "fp4 in an npu_format needs a last stride of 1; put it before it is transposed"
+        raise UnimplementedError(message, "FORMAT_LOST")
     if keeps_layout:
         tensor = _npu.with_own_storage(tensor)
         npu_format, (_, nbytes) = _npu.format_of(tensor), _npu.extent(tensor)

@@ -122,6 +122,26 @@ def test_a_view_whose_memory_holds_other_elements_is_not_published(client):
         client.publish(torch.ones(4))
 
 
+def test_a_publication_keeps_its_memory_when_its_tensor_gets_other_memory(client):
+    def filled(value):
+        return torch.full((64,), value, dtype=torch.int32).npu()
+
+    parameter = torch.nn.Parameter(filled(1), requires_grad=False)
+    publication = client.publish(parameter, expose_pages=True)
+    address, parameter.data = parameter.data_ptr(), filled(2)
+    others = [filled(3) for _ in range(8)]
+    assert address not in [other.data_ptr() for other in others]
+    assert publication.buffer.read(np.int32).tolist() == [1] * 64
+    publication.withdraw(PATIENCE)
+
+
+def test_a_large_storage_is_borrowed_and_an_empty_tensor_is_not_published(client, device):
+    storage = torch.zeros(12_000_000, dtype=torch.int32).npu().untyped_storage()
+    assert device.borrow_local(storage.data_ptr(), 48_000_000, storage).size == 48_000_000
+    with pytest.raises(npud.InvalidArgumentError, match="empty tensor"):
+        client.publish(torch.zeros(0).npu(), expose_pages=True)
+
+
 def test_tensors_anywhere_in_a_segment_are_published(client):
     lengths = [3, 1000, 5000, 7, 300_000, 400_000, 2_000_000]
     tensors = [torch.arange(length, dtype=torch.int32).npu() for length in lengths]

@@ -81,6 +81,8 @@ def extent(tensor: torch.Tensor) -> tuple[int, int]:
 
 def extent_to_publish(tensor: torch.Tensor) -> tuple[int, int]:
     """An importer gets only bytes, so they must be the tensor's own, and in their usual order."""
+    if tensor.numel() == 0:
+        raise InvalidArgumentError("an empty tensor has no memory to publish", "INVALID_FIELD")
     is_part = format_of(tensor) is not None and _whole_storage(tensor).nbytes != tensor.nbytes
     if is_part or not tensor.is_contiguous() or tensor.is_conj() or tensor.is_neg():
         message = "the tensor is a view with another layout than its memory; publish a dense copy"

@@ -24,6 +24,15 @@ def is_on_npu(value: Any) -> bool:
     return is_tensor(value) and value.device.type == "npu"
 
 
+def npu_storage_of(value: Any) -> object | None:
+    """Return the storage of an NPU tensor, an NPU storage itself, or else None."""
+    if is_on_npu(value):
+        storage: object = value.untyped_storage()
+        return storage
+    is_storage = (torch := sys.modules.get("torch")) is not None and torch.is_storage(value)
+    return value if is_storage and value.device.type == "npu" else None
+
+
 def dtype_name(tensor: torch.Tensor) -> str:
     """Return the dtype's name. Refuse a tensor that has no plain bytes."""
     if tensor.is_meta:
