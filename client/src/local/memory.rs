@@ -110,7 +110,8 @@ pub(super) fn export(
     let name_from = |page| -> Result<npud_acl::Result<(Export, u64)>> {
         // SAFETY: the result is only exported.
         let pages = unsafe { DeviceMemory::back_to_page(memory.clone(), page) }?;
-        if is_named((pages.address(), pages.size())) {
+        // Without the consent, only the caller decides the range, and so can avoid a second name.
+        if may_expose_pages && is_named((pages.address(), pages.size())) {
             let message = format!(
                 "the memory at {address:#x} starts in the same page and ends at the same byte as \
                  another publication, and the driver gives a range only one name; withdraw that \

@@ -281,8 +281,8 @@ async fn the_toolkits_compiler_builds_the_kernels() {
     assert!(absent.detail("kernel-build").contains("has no compiler"), "{}", absent.json);
     assert_eq!(absent.with("skipped"), ["launch-rt", "mixed-kernel"]);
 
-    let halves = ["copy_mixed_0_mix_aic", "copy_mixed_0_mix_aiv"];
-    fs::write(path("cann/plain.o"), npud_sim::kernel_object_naming(&["copy_bytes_0"])).unwrap();
+    let halves = ["copy_mixed_mix_aic", "copy_mixed_mix_aiv"];
+    fs::write(path("cann/plain.o"), npud_sim::kernel_object_naming(&["copy_bytes"])).unwrap();
     fs::write(path("cann/mixed.o"), npud_sim::kernel_object_naming(&halves)).unwrap();
     fs::create_dir(path("cann/bin")).unwrap();
     let script = |name, text| {
