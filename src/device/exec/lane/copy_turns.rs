@@ -79,7 +79,9 @@ impl Lane {
             return;
         }
         let is_copy_next = self.waiting.front().is_some_and(|it| is_large_copy(&it.run));
-        if !is_copy_next || self.host_step.is_some() || !self.stopping.is_empty() {
+        // The turn includes fetching the queue's staging memory, so that few streams pin any.
+        let waits_elsewhere = self.host_step.is_some() && self.queue.is_some();
+        if !is_copy_next || waits_elsewhere || !self.stopping.is_empty() {
             self.copy_turn = None;
         }
     }
