@@ -32,9 +32,9 @@ impl Attachment {
     }
 }
 
-/// Sends a share's changed records to its keeper, if it has one. A keeper that has ended needs none.
+/// Sends a detach or a renewal to the share's keeper, if it has one. A keeper that has ended needs none.
 pub fn save(share: &Share) -> impl Future<Output = Result<()>> + use<> {
-    OptionFuture::from(share.kept().map(|kept| kept.save())).map(|outcome| match outcome {
+    OptionFuture::from(share.kept().map(|kept| kept.send_changes())).map(|outcome| match outcome {
         Some(Err(error)) if error.reason() != Reason::KeeperGone => Err(error),
         _ => Ok(()),
     })

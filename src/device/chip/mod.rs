@@ -14,7 +14,7 @@ mod undestroyed;
 
 pub use controls::Profiler;
 pub use import_guard::{Loss, overstated};
-pub use keeper::{KeeperEvent, KeeperSettings, Session, Starter};
+pub use keeper::{KeeperEvent, KeeperSettings, Saved, Session, Starter};
 pub use open::{DropOnSideThread, OpenChip};
 pub use state::{Chip, SharedChipState};
 pub use streams::{PooledStream, Slot};

@@ -20,7 +20,7 @@ use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 
 pub use names::KeeperNames;
-pub use session::Session;
+pub use session::{Saved, Session};
 pub use start::Starter;
 
 use super::threads;

@@ -26,8 +26,8 @@ pub struct Session {
     /// This is held from a request to its reply.
     conversation: Mutex<()>,
     unsent: Mutex<Unsent>,
-    /// The number of noted changes that are in the keeper, or in its socket.
-    saved: watch::Sender<u64>,
+    /// How many of the noted changes have reached each [`Saved`] stage.
+    saved: [watch::Sender<u64>; 2],
     ended: OnceLock<Error>,
     /// The number of blocks that this daemon must still free, and when that number last changed.
     blocks: Mutex<(usize, Instant)>,
@@ -36,6 +36,14 @@ pub struct Session {
     unfreed: Mutex<Vec<u64>>,
     /// The daemon is stopping, and some blocks stay for the next daemon.
     has_left_blocks: AtomicBool,
+}
+
+/// How far a change has come.
+#[derive(Clone, Copy)]
+pub enum Saved {
+    /// It is in the keeper's socket. The keeper applies it even if the daemon dies now.
+    Sent,
+    Confirmed,
 }
 
 /// The next request carries all these changes, so none of them overtakes an earlier one.
@@ -73,7 +81,7 @@ impl Session {
             acl: acl.clone(),
             conversation: Mutex::default(),
             unsent: Mutex::default(),
-            saved: watch::Sender::new(0),
+            saved: Default::default(),
             ended: OnceLock::new(),
             blocks: Mutex::new((blocks.len(), Instant::now())),
             held_bytes: 0.into(),
@@ -96,7 +104,7 @@ impl Session {
         let _ = self.socket.shutdown(Shutdown::Both);
         let cause =
             self.ended.get_or_init(|| Reason::KeeperGone.because(message).with("device", device));
-        self.saved.send_modify(|_| ());
+        self.saved.iter().for_each(|saved| saved.send_modify(|_| ()));
         cause.clone()
     }
 
@@ -112,8 +120,12 @@ impl Session {
     }
 
     /// Sends the changes so far, even if the future is dropped. Callers share one request.
-    pub fn save(self: &Arc<Self>, side: &SideThread) -> impl Future<Output = Result<()>> + use<> {
-        let (mut unsent, mut saved) = (self.unsent.lock(), self.saved.subscribe());
+    pub fn save(
+        self: &Arc<Self>,
+        side: &SideThread,
+        stage: Saved,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let (mut unsent, mut saved) = (self.unsent.lock(), self.saved[stage as usize].subscribe());
         let (noted, session) = (unsent.noted, self.clone());
         if !unsent.changes.is_empty() && !std::mem::replace(&mut unsent.is_save_queued, true) {
             let session = self.clone();
@@ -149,9 +161,12 @@ impl Session {
         self.check_alive()?;
         let request = Request { changes: changes.into_values().collect(), action: Some(action) };
         send(&self.socket, &request, None).map_err(|_| self.end())?;
-        // The keeper applies a whole frame even if the daemon dies, and before it serves the next one.
-        self.saved.send_if_modified(|saved| std::mem::replace(saved, noted) != noted);
+        let reach = |stage: Saved| {
+            self.saved[stage as usize].send_if_modified(|it| std::mem::replace(it, noted) != noted)
+        };
+        reach(Saved::Sent);
         let (Reply { failure, block, .. }, _) = receive(&self.socket).map_err(|_| self.end())?;
+        reach(Saved::Confirmed);
         failure.map_or(Ok(block.unwrap_or_default()), |failure| Err(self.explain(failure)))
     }
 

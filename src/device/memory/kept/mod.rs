@@ -12,7 +12,7 @@ pub use mapping::{Kept, Mapping};
 
 use self::block::Block;
 use super::buffer::{Buffer, BufferKind, Storage, allocation_failure};
-use crate::device::chip::{Chip, OpenChip, Session};
+use crate::device::chip::{Chip, OpenChip, Saved, Session};
 use crate::device::turns::WorkOwner;
 use crate::error::{Error, Result};
 use crate::quota::{Charge, Payer, Resource};
@@ -87,6 +87,11 @@ impl Kept {
 
     /// Sends the changes so far to the keeper, even if the future is dropped.
     pub fn save(&self) -> impl Future<Output = Result<()>> + Send + use<> {
-        self.chip.health.unless_stuck(self.session.save(&self.chip.side))
+        self.chip.health.unless_stuck(self.session.save(&self.chip.side, Saved::Confirmed))
+    }
+
+    /// Like [`save`](Self::save), but does not wait for the keeper's reply, which is faster.
+    pub fn send_changes(&self) -> impl Future<Output = Result<()>> + Send + use<> {
+        self.chip.health.unless_stuck(self.session.save(&self.chip.side, Saved::Sent))
     }
 }
