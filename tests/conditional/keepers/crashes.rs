@@ -163,7 +163,10 @@ pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_al
             let admin = daemon.client().await;
             for chip in [0, 1] {
                 daemon.wait_for_blocks(chip, 1).await;
-                assert_eq!(allocated(&admin.physical_device(chip)).await, WEIGHTS_BYTES);
+                // The daemon counts a block until the keeper's reply has arrived.
+                let device = admin.physical_device(chip);
+                within(TIMEOUT, "the count", async || allocated(&device).await == WEIGHTS_BYTES)
+                    .await;
             }
             open_steps.insert(open_step);
             if !tripwire.has_tripped.swap(false, SeqCst) {
