@@ -164,8 +164,11 @@ impl Sim {
                 let Approval { permit, offset, len, page, handles } =
                     self.approve_import(name, importer, registry.member(slot))?;
                 let (size, number) = (permit.arena.size(), permit.number);
+                // A released client's simulator accepts exactly five numbers.
+                let count =
+                    if handles.is_empty() { String::new() } else { format!(" {}", handles.len()) };
                 Ok((
-                    format!("{size} {number} {offset} {len} {page} {}", handles.len()),
+                    format!("{size} {number} {offset} {len} {page}{count}"),
                     Some(Attachment::Permit(permit)),
                 ))
             }
@@ -194,7 +197,9 @@ impl Sim {
         let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
         let request = Request::Open(name, importer, exporter.registry.slot);
         let (text, fd) = exporter.ask(&request)?;
-        let numbers: Vec<usize> = text.split(' ').map_while(|n| n.parse().ok()).collect();
+        // The count of handles is left out if it is 0.
+        let numbers = text.split(' ').map_while(|n| n.parse().ok()).chain([0]);
+        let numbers: Vec<usize> = numbers.take(6).collect();
         let (&[size, number, offset, len, page, ref rest @ ..], Some(fd)) = (&numbers[..], fd)
         else {
             return Err(broken(io::ErrorKind::InvalidData.into()));
