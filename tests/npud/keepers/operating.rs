@@ -19,9 +19,9 @@ async fn a_keeper_starts_when_needed_and_exits_when_it_has_held_nothing_for_the_
     assert_eq!(daemon.running_keeper(0), None);
     for _ in 0..2 {
         commit_weights(&client, "model", &[0]).await.unwrap();
-        let session =
-            |pid: u32| rustix::process::getsid(rustix::process::Pid::from_raw(pid.cast_signed()));
-        assert_ne!(session(daemon.keeper_pid(0)), session(daemon.pid()));
+        // The keeper leads a session of its own.
+        let keeper = rustix::process::Pid::from_raw(daemon.keeper_pid(0).cast_signed());
+        assert_eq!(rustix::process::getsid(keeper).ok(), keeper);
         tokio::time::sleep(millis(400)).await;
         assert_weights(&client, "model", &[0]).await;
         client.evict_set("model", Eviction::Wait(None)).await.unwrap();
