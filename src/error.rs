@@ -48,6 +48,11 @@ impl Error {
         self.0.metadata.iter().any(|(key, _)| *key == "cann_code")
     }
 
+    /// Returns the value that [`with`](Self::with) has added under `key`.
+    pub fn detail(&self, key: &str) -> Option<&str> {
+        self.0.metadata.iter().find(|(it, _)| *it == key).map(|(_, value)| &**value)
+    }
+
     /// This is for the few reasons that occur with a second code.
     pub fn with_code(mut self, code: Code) -> Self {
         Arc::make_mut(&mut self.0).code = code;

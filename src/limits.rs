@@ -60,9 +60,13 @@ pub const DAEMON_MEMORY: Limit = limit(3072 << 20, "bytes of the daemon's memory
 // Each buffer is a mapping, and Linux allows a process 65,530 of those.
 pub const HOST_BUFFERS: Limit = limit(16_384, "shared host buffers");
 
-pub fn host_buffer_bytes() -> Limit {
+pub fn host_memory_bytes() -> u64 {
     let host = rustix::system::sysinfo();
-    let half = host.totalram / 2 * u64::from(host.mem_unit);
+    host.totalram * u64::from(host.mem_unit)
+}
+
+pub fn host_buffer_bytes() -> Limit {
+    let half = host_memory_bytes() / 2;
     limit(usize::try_from(half).unwrap_or(usize::MAX), "bytes in all shared host buffers")
 }
 
@@ -88,6 +92,9 @@ pub const USER_ATTACHMENTS: Limit = limit(131_072, "attachments of one user");
 pub const USER_IMPORTERS: Limit = limit(4096, "processes with attachments of one user");
 pub const NAME_BYTES: Limit = limit(255, "bytes in a name or a namespace");
 pub const SETS: Limit = limit(4096, "resident sets and drafts");
+// Each parked set is an open file of a keeper.
+pub const PARKED_SETS: Limit = limit(512, "parked sets");
+pub const FINGERPRINT_BYTES: Limit = limit(16 << 10, "bytes in a set's fingerprint");
 pub const SET_BUFFERS: Limit = limit(1024, "buffers in one set");
 pub const SET_TENSORS: Limit = limit(1 << 20, "tensors in one set");
 pub const MANIFEST_BYTES: Limit = limit(128 << 20, "bytes in one manifest");

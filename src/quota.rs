@@ -33,7 +33,8 @@ resources!(
     Connections,
     Leases,
     Sets,
-    Subscriptions
+    Subscriptions,
+    ParkedMemory
 );
 
 pub type PerResource<T> = [T; Resource::ALL.len()];
@@ -51,6 +52,7 @@ impl Resource {
             Self::Leases => "leases",
             Self::Sets => "sets",
             Self::Subscriptions => "subscriptions",
+            Self::ParkedMemory => "parked-memory",
         }
     }
 
@@ -69,7 +71,7 @@ impl Resource {
     }
 
     pub fn is_bytes(self) -> bool {
-        matches!(self, Self::DeviceMemory | Self::PinnedMemory)
+        matches!(self, Self::DeviceMemory | Self::PinnedMemory | Self::ParkedMemory)
     }
 }
 

@@ -1,9 +1,11 @@
 //! What the daemon stores in a keeper, so that the next daemon can take over.
 //!
 //! This is a stored format. Never change a key, a tag or its meaning. A value is one byte with its
-//! version, and then a protobuf message. Every record belongs to a block, and ends with that block.
+//! version, and then a protobuf message. A record belongs to a block and ends with it, or it belongs
+//! to a parked set.
 
 use std::collections::BTreeMap;
+use std::os::fd::OwnedFd;
 
 use bytes::Bytes;
 use npud_keeper::protocol::{Block, Record};
@@ -12,11 +14,27 @@ use prost::Message;
 
 const VERSION: u8 = 1;
 
+/// What a record belongs to. The first six keys are on a set's first block, or on the parked set.
+#[derive(Clone, Copy)]
+pub enum Anchor {
+    Block(u64),
+    /// The number is the parked set's [`Set::step`].
+    Parked(u64),
+}
+
 pub enum Key {
-    /// This holds a [`Set`], and is on the set's first buffer. Writing it commits the set.
+    /// This holds a [`Set`]. Writing it commits the set.
     Set,
-    /// This holds the set's [`Grants`], and is on the same buffer.
+    /// This holds the set's [`Grants`].
     Grants,
+    /// This holds the set's [`Hashes`].
+    Hashes,
+    /// This holds the `Timestamp` of the set's last look-up.
+    Used,
+    /// This is empty. A newer version has taken the set's name.
+    Superseded,
+    /// This is empty, and has the file with a parked set's buffers, one after the other.
+    Memory,
     /// This is empty. It says that the keeper of that chip may hold the commit of the block's set.
     Home(u32),
     Attachment(u64),
@@ -53,6 +71,45 @@ pub struct Set {
     pub metadata: BTreeMap<String, String>,
     #[prost(message, required, tag = 7)]
     pub commit_time: prost_types::Timestamp,
+    #[prost(string, tag = 8)]
+    pub fingerprint: String,
+    /// A set shares this with the versions that it replaced. 0 is shared with no other set.
+    #[prost(uint64, tag = 9)]
+    pub family: u64,
+    /// This grows at each commit, parking and restoring. Of a family's records, the highest counts.
+    #[prost(uint64, tag = 10)]
+    pub step: u64,
+    /// The number of versions before this one.
+    #[prost(uint64, tag = 11)]
+    pub replaced: u64,
+    /// A parked set has these in place of `buffers`.
+    #[prost(message, repeated, tag = 12)]
+    pub parked_buffers: Vec<Extent>,
+    /// With `user`, these two choose the quotas that apply when someone else restores the set.
+    #[prost(uint32, repeated, tag = 13)]
+    pub gids: Vec<u32>,
+    #[prost(bool, tag = 14)]
+    pub in_daemon_namespaces: bool,
+}
+
+#[derive(Clone, Copy, Message)]
+pub struct Extent {
+    #[prost(uint32, tag = 1)]
+    pub device: u32,
+    #[prost(uint64, tag = 2)]
+    pub size: u64,
+}
+
+#[derive(Message)]
+pub struct Hashes {
+    /// The CRC-32 of each tensor.
+    #[prost(fixed32, repeated, tag = 1)]
+    pub tensors: Vec<u32>,
+    /// How many tensors the last verification found changed, and the name of the first.
+    #[prost(uint64, tag = 2)]
+    pub changed_count: u64,
+    #[prost(string, tag = 3)]
+    pub first_changed: String,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Hash, Message)]
@@ -131,13 +188,29 @@ pub struct Admission {
     pub in_daemon_namespaces: bool,
 }
 
-/// A block as an earlier daemon left it.
+/// All that an earlier daemon left in one keeper.
+#[derive(Default)]
+pub struct Stored {
+    pub blocks: Vec<StoredBlock>,
+    pub parked: BTreeMap<u64, StoredSet>,
+}
+
+/// The records that describe a set. They mean nothing without `set`.
+#[derive(Default)]
+pub struct StoredSet {
+    pub set: Option<Set>,
+    pub grants: Grants,
+    pub hashes: Hashes,
+    pub used: Option<prost_types::Timestamp>,
+    pub is_superseded: bool,
+    pub memory: Option<OwnedFd>,
+}
+
 #[derive(Default)]
 pub struct StoredBlock {
     pub block: Block,
     pub label: Label,
-    pub set: Option<Set>,
-    pub grants: Grants,
+    pub commit: StoredSet,
     pub homes: Vec<u32>,
     pub attachments: Vec<(u64, Attachment)>,
     pub losses: BTreeMap<u64, pb::Error>,
@@ -146,18 +219,30 @@ pub struct StoredBlock {
 }
 
 impl Key {
-    /// Makes the change that writes this record of `block`, or that removes it if there is no value.
-    pub fn change(&self, block: u64, value: Option<Bytes>) -> Record {
+    /// `Set` is first, so that a set ends before any other part of its description does.
+    pub const OF_A_SET: [Self; 6] =
+        [Self::Set, Self::Grants, Self::Hashes, Self::Used, Self::Superseded, Self::Memory];
+
+    /// Makes the change that writes this record, or that removes it if there is no value.
+    pub fn change(&self, anchor: Anchor, value: Option<Bytes>) -> Record {
         let key = match self {
             Self::Set => "set".to_owned(),
             Self::Grants => "grants".to_owned(),
+            Self::Hashes => "hashes".to_owned(),
+            Self::Used => "used".to_owned(),
+            Self::Superseded => "superseded".to_owned(),
+            Self::Memory => "memory".to_owned(),
             Self::Home(device) => format!("home/{device}"),
             Self::Attachment(id) => format!("attachment/{id}"),
             Self::Loss(id) => format!("loss/{id}"),
             Self::Admission(it, lease) => format!("admission/{}/{}/{lease}", it.pid, it.start_time),
             Self::Revocation => "revocation".to_owned(),
         };
-        Record { block, key, value, has_file: false }
+        let (block, key) = match anchor {
+            Anchor::Block(block) => (block, key),
+            Anchor::Parked(step) => (0, format!("parked/{step}/{key}")),
+        };
+        Record { block, key, has_file: matches!(self, Self::Memory) && value.is_some(), value }
     }
 }
 
@@ -182,27 +267,54 @@ fn is_known(grant: &pb::Grant) -> bool {
     grant.access() != pb::Access::Unspecified && grant.grantee.is_some_and(|it| it.who.is_some())
 }
 
+impl StoredSet {
+    /// Returns false if `key` is not one of a set's keys.
+    fn add(&mut self, key: &str, what: &str, value: &[u8]) -> Result<bool, String> {
+        match key {
+            "set" => self.set = Some(decode(what, value)?),
+            "grants" => {
+                self.grants = decode(what, value)?;
+                if !self.grants.grants.iter().all(is_known) {
+                    return Err(format!("{what} has a kind of grant that this npud does not know"));
+                }
+            }
+            "hashes" => self.hashes = decode(what, value)?,
+            "used" => self.used = Some(decode(what, value)?),
+            "superseded" => self.is_superseded = decode::<()>(what, value).map(|()| true)?,
+            _ => return Ok(false),
+        }
+        Ok(true)
+    }
+}
+
 /// Fails with the first thing that this release does not know, because ignoring it could lose a set.
-pub fn read(blocks: Vec<Block>, records: Vec<Record>) -> Result<Vec<StoredBlock>, String> {
-    let mut stored = BTreeMap::new();
+pub fn read(blocks: Vec<Block>, records: Vec<(Record, Option<OwnedFd>)>) -> Result<Stored, String> {
+    let (mut stored, mut parked) = (BTreeMap::new(), BTreeMap::<u64, StoredSet>::new());
     for block in blocks {
         let label = decode(&format!("the label of block {}", block.id), &block.label)?;
         stored.insert(block.id, StoredBlock { block, label, ..StoredBlock::default() });
     }
-    for Record { block, key, value, .. } in records {
+    for (Record { block, key, value, .. }, file) in records {
         let (what, value) = (&format!("the record {key:?}"), &value.unwrap_or_default());
         let unknown = || format!("{what} is of a kind that this npud does not know");
-        let it = stored.get_mut(&block).ok_or_else(unknown)?;
         let (kind, rest) = key.split_once('/').unwrap_or((&key, ""));
+        if (block, kind) == (0, "parked") {
+            let (step, key) = rest.split_once('/').ok_or_else(unknown)?;
+            let it = parked.entry(step.parse().map_err(|_| unknown())?).or_default();
+            if key == "memory" {
+                decode::<()>(what, value)?;
+                let lost =
+                    || format!("the file of {what} did not arrive; raise the limit on files");
+                it.memory = Some(file.ok_or_else(lost)?);
+            } else if !it.add(key, what, value)? {
+                return Err(unknown());
+            }
+            continue;
+        }
+        let it = stored.get_mut(&block).ok_or_else(unknown)?;
         let id = || rest.parse().map_err(|_| unknown());
         match kind {
-            "set" if rest.is_empty() => it.set = Some(decode(what, value)?),
-            "grants" if rest.is_empty() => {
-                it.grants = decode(what, value)?;
-                if !it.grants.grants.iter().all(is_known) {
-                    return Err(format!("{what} has a kind of grant that this npud does not know"));
-                }
-            }
+            _ if it.commit.add(&key, what, value)? => {}
             "revocation" if rest.is_empty() => it.revocation = decode(what, value)?,
             "home" => {
                 decode::<()>(what, value)?;
@@ -214,5 +326,5 @@ pub fn read(blocks: Vec<Block>, records: Vec<Record>) -> Result<Vec<StoredBlock>
             _ => return Err(unknown()),
         }
     }
-    Ok(stored.into_values().collect())
+    Ok(Stored { blocks: stored.into_values().collect(), parked })
 }

@@ -48,7 +48,8 @@ pub use device::{Device, VISIBLE_DEVICES};
 pub use error::{Error, ErrorKind, FailedCommands, Result};
 #[cfg(feature = "attach")]
 pub use local::{
-    AttachedSet, Framework, LocalMemory, Mapping, Publication, local_releases_finished,
+    AttachOptions, AttachedSet, Framework, LocalMemory, Mapping, Publication,
+    local_releases_finished,
 };
 pub use memory::buffer::{Address, Buffer};
 pub use memory::host_buffer::HostBuffer;
@@ -62,8 +63,9 @@ pub use npud_proto::v1::{
     SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
     WhoAmIResponse as Identity,
 };
+pub use share::draft::{DraftOptions, DraftSet};
 pub use share::layout::SetLayout;
-pub use share::set::{DraftSet, Eviction, ResidentSet};
+pub use share::set::{Eviction, FindOptions, ResidentSet, Verification};
 pub use share::{Attachment, Importer};
 pub use stream::event::Event;
 pub use stream::{Pending, Stream, StreamOptions};

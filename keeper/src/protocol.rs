@@ -40,7 +40,7 @@ pub struct Welcome {
 pub struct Request {
     #[prost(message, repeated, tag = 1)]
     pub changes: Vec<Record>,
-    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10")]
+    #[prost(oneof = "Action", tags = "2, 3, 4, 5, 6, 7, 8, 9, 10, 11")]
     pub action: Option<Action>,
 }
 
@@ -72,6 +72,9 @@ pub enum Action {
     /// Runs a little work on the chip, if the keeper has it open.
     #[prost(message, tag = 10)]
     Probe(()),
+    /// Closes the chip if there is no block. The keeper stays, for its records.
+    #[prost(message, tag = 11)]
+    Close(()),
 }
 
 /// One allocation.
@@ -123,7 +126,8 @@ pub struct Record {
     /// A change with no value removes the record.
     #[prost(bytes = "bytes", optional, tag = 3)]
     pub value: Option<Bytes>,
-    /// The record also holds the file that was sent with this message, such as a memfd.
+    /// The record also holds the file that was sent with this message, such as a memfd. If no file
+    /// has arrived, the whole request fails and changes nothing.
     #[prost(bool, tag = 4)]
     pub has_file: bool,
 }

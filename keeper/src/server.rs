@@ -69,10 +69,16 @@ fn converse(
 
 fn answer(daemon: &UnixStream, store: &mut Store) -> io::Result<()> {
     let (Request { changes, action }, file) = receive(daemon)?;
-    let Some(action) = action else {
-        let failure = format!("protocol version {VERSION} has no such action");
-        return send(daemon, &Reply { failure: Some(failure.into()), ..Reply::default() }, None);
+    let refuse = |failure: String| {
+        send(daemon, &Reply { failure: Some(failure.into()), ..Reply::default() }, None)
     };
+    let Some(action) = action else {
+        return refuse(format!("protocol version {VERSION} has no such action"));
+    };
+    // The kernel drops a file in silence if this process may open no more.
+    if file.is_none() && changes.iter().any(|it| it.has_file && it.value.is_some()) {
+        return refuse("the keeper got no file; raise its limit on open files".to_owned());
+    }
     store.apply(changes, file);
     if let Action::List(()) = action {
         store.list().try_for_each(|(reply, file)| send(daemon, &reply, file))?;

@@ -78,6 +78,7 @@ impl Store {
             Action::DestroyName(id) => self.find(id)?.destroy_name()?,
             Action::Free(id) => self.free(id)?,
             Action::Probe(()) => self.context.as_ref().map_or(Ok(()), Context::probe)?,
+            Action::Close(()) => drop(self.context.take_if(|_| self.blocks.is_empty())),
         }
         Ok(None)
     }

@@ -26,6 +26,8 @@ pub const RUN_KEY: &str = "npud-run";
 pub const ATTEMPT_KEY: &str = "npud-attempt";
 /// With this metadata key set to 1, an `Attach` call says that its caller applies `offset_bytes`.
 pub const OFFSETS_KEY: &str = "npud-offsets";
+/// With this metadata key set to 1, an `Attach` call accepts a set that `VerifySet` has marked.
+pub const ACCEPT_CHANGED_KEY: &str = "npud-accept-changed";
 /// The metadata keys of a reply's correlation id, and of a caller's own id for its call.
 pub const CORRELATION_KEY: &str = "npud-correlation";
 pub const EXTERNAL_ID_KEY: &str = "npud-external-id";

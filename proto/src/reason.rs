@@ -85,6 +85,12 @@ reasons! {
     NotResident "NOT_RESIDENT" FailedPrecondition "A set holds only the daemon's own memory.";
     InASet "IN_A_SET" FailedPrecondition "The buffer belongs to a resident set.";
     Evicting "EVICTING" FailedPrecondition "The buffer's set is being evicted.";
+    FingerprintMismatch "FINGERPRINT_MISMATCH" FailedPrecondition
+        "The set has another fingerprint than the one that was demanded.";
+    SetChanged "SET_CHANGED" FailedPrecondition
+        "Tensors of the set have changed since its commit, so attaching it needs consent.";
+    SetAttached "SET_ATTACHED" FailedPrecondition "A set cannot be parked while it is attached.";
+    NotParked "NOT_PARKED" FailedPrecondition "Only a parked set can move to other chips.";
     DeviceInUse "DEVICE_IN_USE" FailedPrecondition "The chip is in use; a reset must be forced.";
     Resetting "RESETTING" FailedPrecondition "Another reset of the chip is running.";
     NotResumable "NOT_RESUMABLE" FailedPrecondition "The lease was not made as a resumable one.";
@@ -118,7 +124,7 @@ reasons! {
     KeeperGone "KEEPER_GONE" Aborted "The keeper that held the memory has ended.";
     PeGone "PE_GONE" Aborted "A PE of the team has left or died.";
     Revoked "REVOKED" Aborted "The owner revoked access, which destroyed the IPC name.";
-    Evicted "EVICTED" Aborted "The set was evicted.";
+    Evicted "EVICTED" Aborted "The set was evicted, or was replaced or parked during the call.";
     Undrained "UNDRAINED" Aborted "The chip was put back in service before it closed.";
     Cancelled "CANCELLED" Cancelled "The stream or the call was cancelled.";
     DeviceUnavailable "DEVICE_UNAVAILABLE" Unavailable "The chip is failed, lost or being reset.";

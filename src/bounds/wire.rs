@@ -61,6 +61,8 @@ pub fn shape_of(method: &str) -> Shape {
         "Launch" => LAUNCH,
         "Publish" | "PublishRange" => &[(5, GRANTS)],
         "ExtendSet" => &[(2, Numbers(8, limits::SET_BUFFERS))],
+        "AddHashes" => &[(2, Numbers(4, limits::SET_TENSORS))],
+        "RestoreSet" => &[(2, Numbers(4, limits::SET_BUFFERS))],
         "CommitSet" => &[(2, Map(limits::METADATA_BYTES)), (3, GRANTS)],
         "Subscribe" => &[(1, FILTER), (2, FILTER), (3, FILTER)],
         "StartProfiler" => &[(1, FILTER)],

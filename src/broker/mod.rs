@@ -27,6 +27,7 @@ use tokio::sync::mpsc::UnboundedReceiver;
 pub use access::{Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit};
 pub use lease::Call;
 pub use sets::Manifest;
+pub use share::AttachOptions;
 
 use self::fields::required;
 use crate::device::{Host, KeeperEvent};
@@ -44,6 +45,10 @@ pub struct Settings {
     pub lease_grace_time: Duration,
     pub chip_idle_time: Duration,
     pub chip_stuck_time: Duration,
+    /// The most bytes of all parked sets. The default depends on the host.
+    pub parking_limit: Option<u64>,
+    /// Whether the least recently used sets are parked when another set does not fit.
+    pub auto_park: bool,
     /// The folder that CANN was loaded from. The simulator has none.
     pub cann_dir: Option<PathBuf>,
     /// This is passed to clients unchanged.
@@ -57,7 +62,7 @@ pub struct Broker {
     pub memory: Arc<memory::Memory>,
     pub kernels: kernels::Kernels,
     pub shares: Arc<share::Shares>,
-    pub sets: sets::Sets,
+    pub sets: Arc<sets::Sets>,
     pub commands: command::Commands,
     pub admin: Arc<admin::Admin>,
 }
@@ -80,16 +85,18 @@ impl Broker {
             leases.stopping.clone().run_until_cancelled_owned(audit::report_each_second()),
         );
         let Settings { launch_path, launch_timeout, .. } = settings;
+        let accounts = Arc::new(access::Accounts::new(policy));
+        let parking = sets::Parking::new(settings.parking_limit, settings.auto_park);
         Arc::new(Self {
-            accounts: Arc::new(access::Accounts::new(policy)),
             kernels: kernels::Kernels { host: host.clone(), launch_path, launch_timeout },
-            sets: sets::Sets::new(shares.clone()),
+            sets: sets::Sets::new(&host, &leases, &shares, &accounts, parking),
             commands: command::Commands {
                 host: host.clone(),
                 memory: memory.clone(),
                 lobby: Default::default(),
             },
             host,
+            accounts,
             leases,
             memory,
             shares,
@@ -99,8 +106,19 @@ impl Broker {
 
     /// Takes over the resident sets that the keepers hold. Call this once, before serving.
     pub async fn recover(&self, events: UnboundedReceiver<KeeperEvent>) -> anyhow::Result<()> {
-        let recovery = sets::Recovery::new(&self.host, &self.leases, &self.accounts, &self.sets);
-        self.admin.follow_keepers(recovery, events).await
+        self.admin.follow_keepers(sets::Recovery::new(self.sets.clone()), events).await
+    }
+
+    /// If the buffer is for a new set and does not fit, this may park other sets.
+    pub async fn allocate(&self, call: &Call, request: pb::AllocateRequest) -> Result<u64> {
+        loop {
+            match (self.memory.allocate(call, request).await, request.device) {
+                (Err(error), Some(device)) if request.shareable && self.sets.may_park_for(call) => {
+                    Box::pin(self.sets.make_room(call, call.peer.user(), device, error)).await?
+                }
+                (outcome, _) => return outcome,
+            }
+        }
     }
 
     /// The new policy also applies to open connections, from their next command on.

@@ -19,7 +19,7 @@ use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kernels::{list, run, sim};
 use npud_selftest::Program;
 use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami};
-use sets::{evict, inspect, load, ls};
+use sets::{evict, inspect, load, ls, parking, verify};
 
 use crate::checkup::symbols as check_symbols;
 use crate::{config, logging};
@@ -66,6 +66,12 @@ enum Command {
     Ls(ls::Args),
     /// Show a resident set's buffers, metadata and tensors
     Inspect(inspect::Args),
+    /// Find the tensors of a resident set that have changed since it was loaded
+    Verify(verify::Args),
+    /// Move a resident set that no process has attached into host memory
+    Park(parking::ParkArgs),
+    /// Move a parked set back to its chip, or to another
+    Restore(parking::RestoreArgs),
     /// Remove a resident set, once no process has it attached
     Evict(evict::Args),
     /// List the functions of a compiled kernel object; needs no daemon
@@ -134,6 +140,9 @@ fn run_subcommand(command: Command) -> anyhow::Result<()> {
         Command::Load(args) => as_client(load::run(args)),
         Command::Ls(args) => as_client(ls::run(args)),
         Command::Inspect(args) => as_client(inspect::run(args)),
+        Command::Verify(args) => as_client(verify::run(args)),
+        Command::Park(args) => as_client(parking::park(args)),
+        Command::Restore(args) => as_client(parking::restore(args)),
         Command::Evict(args) => as_client(evict::run(args)),
         Command::Kernels(args) => list::run(&args),
         Command::Run(args) => as_client(run::run(args)),

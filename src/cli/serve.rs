@@ -172,6 +172,8 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         lease_grace_time: options.lease_grace_time,
         chip_idle_time: options.chip_idle_time,
         chip_stuck_time: options.chip_stuck_time,
+        parking_limit: options.parking_limit.map(|size| size.0),
+        auto_park: options.auto_park,
         cann_dir,
         simulator_dir: simulator
             .as_ref()

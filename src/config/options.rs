@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::Context;
+use bytesize::ByteSize;
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use npud_acl::LaunchPath;
 use tracing_subscriber::EnvFilter;
@@ -51,6 +52,12 @@ pub struct Options {
     /// Hold shareable memory in keepers, whose sockets are in this folder, so that resident sets outlive the daemon
     #[arg(long, value_name = "DIR")]
     pub keeper_dir: Option<PathBuf>,
+    /// The most host memory that all parked sets may take [default: a quarter of the host's memory]
+    #[arg(long, value_name = "SIZE")]
+    pub parking_limit: Option<ByteSize>,
+    /// When a new or restored set does not fit on its chip, park the least recently used sets
+    #[arg(long)]
+    pub auto_park: bool,
     /// Launch kernels with this CANN function [default: the best that is present]
     #[arg(long, value_name = "FUNCTION", value_parser = launch_paths())]
     pub launch_path: Option<LaunchPath>,

@@ -18,5 +18,8 @@ pub use chip::{
 pub use command::*;
 pub use exec::*;
 pub use host::Host;
-pub use memory::{Buffer, BufferKind, Event, Function, HostBuffer, Importer, Kept, Writer};
+pub use memory::{
+    Buffer, BufferKind, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
+    ParkedMemory, Scan, Writer,
+};
 pub use turns::WorkOwner;

@@ -3,12 +3,15 @@
 use std::sync::Arc;
 
 use npud_proto::v1::command::Kind as Command;
-use npud_proto::{ATTEMPT_KEY, CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, OFFSETS_KEY, RUN_KEY};
+use npud_proto::{
+    ACCEPT_CHANGED_KEY, ATTEMPT_KEY, CORRELATION_KEY, EXTERNAL_ID_KEY, LEASE_KEY, OFFSETS_KEY,
+    RUN_KEY,
+};
 use tonic::codegen::http::HeaderMap;
 use tonic::{Response, Status};
 
 use super::http2::{Body, Incoming, Messages};
-use crate::broker::{Broker, Call, Peer, command};
+use crate::broker::{AttachOptions, Broker, Call, Peer, command};
 use crate::device::Output;
 use crate::error::{Error, Result};
 use crate::metrics::Method;
@@ -23,8 +26,7 @@ pub struct Api(pub Arc<Broker>);
 pub struct Caller<'a> {
     pub broker: &'a Arc<Broker>,
     pub peer: Arc<Peer>,
-    pub attempt: Option<u64>,
-    pub applies_offsets: bool,
+    pub attach_options: AttachOptions,
     lease: Option<u64>,
     origin: Origin,
     is_spare: bool,
@@ -68,9 +70,15 @@ impl Api {
         let run = number(RUN_KEY)?.filter(|_| !(has_keepers && FOR_ANY_RUN.contains(&method)));
         run.map_or(Ok(()), |run| self.0.leases.handles.check_run(run, has_keepers))?;
         let caller = self.caller(peer, number(LEASE_KEY)?, number(EXTERNAL_ID_KEY)?.unwrap_or(0));
-        let attempt = if method == "attach" { number(ATTEMPT_KEY)? } else { None };
-        let applies_offsets = method == "attach" && number(OFFSETS_KEY)? == Some(1);
-        Ok(Caller { attempt, applies_offsets, ..caller })
+        if method != "attach" {
+            return Ok(caller);
+        }
+        let attach_options = AttachOptions {
+            attempt: number(ATTEMPT_KEY)?,
+            applies_offsets: number(OFFSETS_KEY)? == Some(1),
+            accepts_changed: number(ACCEPT_CHANGED_KEY)? == Some(1),
+        };
+        Ok(Caller { attach_options, ..caller })
     }
 
     pub fn caller(&self, peer: Arc<Peer>, lease: Option<u64>, external_id: u64) -> Caller<'_> {
@@ -81,8 +89,7 @@ impl Api {
         Caller {
             broker: &self.0,
             peer,
-            attempt: None,
-            applies_offsets: false,
+            attach_options: AttachOptions::default(),
             lease,
             origin,
             is_spare: false,

@@ -96,7 +96,7 @@ service!(lease_service_server, |broker, caller| {
 
 service!(memory_service_server, |broker, caller| {
     fn allocate(request: AllocateRequest) -> AllocateResponse =
-        AllocateResponse { buffer: broker.memory.allocate(&caller.call()?, request).await? };
+        AllocateResponse { buffer: broker.allocate(&caller.call()?, request).await? };
     fn free(request: FreeRequest) -> FreeResponse =
         broker.memory.free(&caller.call()?, request.buffer).map(empty)?;
     fn describe_buffer(request: DescribeBufferRequest) -> DescribeBufferResponse =
@@ -194,13 +194,13 @@ service!(stream_service_server, |broker, caller| {
 
 service!(share_service_server, |broker, caller| {
     fn attach(request: AttachRequest) -> AttachResponse =
-        broker.shares.attach(caller.attempt, caller.applies_offsets, &caller.call()?, request).await?;
+        broker.shares.attach(caller.attach_options, &caller.call()?, request).await?;
     fn detach(request: DetachRequest) -> DetachResponse =
         broker.shares.detach(&caller.peer, request.attachment)?.await.map(empty)?;
     fn renew_attachment(request: RenewAttachmentRequest) -> RenewAttachmentResponse =
         broker.shares.renew_attachment(&caller.peer, request)?.await.map(empty)?;
     fn check_attachment(request: CheckAttachmentRequest) -> CheckAttachmentResponse =
-        CheckAttachmentResponse { loss: broker.shares.check_attachment(&caller.peer, request.attachment)? };
+        broker.shares.check_attachment(&caller.peer, request.attachment)?;
     fn grant(request: GrantRequest) -> GrantResponse =
         broker.grant(&caller.call()?, request).await?;
     fn revoke(request: RevokeRequest) -> RevokeResponse =
@@ -222,6 +222,10 @@ service!(share_service_server, |broker, caller| {
 service!(set_service_server, |broker, caller| {
     fn create_set(request: CreateSetRequest) -> CreateSetResponse =
         CreateSetResponse { set: broker.sets.create(&caller.call()?, request).await? };
+    fn begin_set(request: BeginSetRequest) -> BeginSetResponse =
+        BeginSetResponse { set: broker.sets.begin(&caller.call()?, request).await? };
+    fn add_hashes(request: AddHashesRequest) -> AddHashesResponse =
+        broker.sets.add_hashes(&caller.call()?, request).map(empty)?;
     fn extend_set(request: Split<ExtendSetRequest>) -> ExtendSetResponse =
         broker.sets.extend(&caller.call()?, request).map(empty)?;
     fn commit_set(request: CommitSetRequest) -> CommitSetResponse =
@@ -230,12 +234,20 @@ service!(set_service_server, |broker, caller| {
         broker.sets.discard(&caller.call()?, request.set).map(empty)?;
     fn lookup_set(request: LookupSetRequest) -> LookupSetResponse =
         broker.sets.lookup(&caller.call()?, request).await?;
+    fn find_set(request: FindSetRequest) -> FindSetResponse =
+        broker.sets.find(&caller.call()?, request).await?;
     fn read_manifest(request: ReadManifestRequest) -> ReadManifestResponse =
         broker.sets.read_manifest(&caller.call()?, &request)?;
     fn list_sets(request: ListSetsRequest) -> ListSetsResponse =
         ListSetsResponse { sets: broker.sets.list(&caller.call()?, &request.namespace) };
     fn evict_set(request: EvictSetRequest) -> EvictSetResponse =
         broker.sets.evict(&caller.call()?, request).await.map(empty)?;
+    fn verify_set(request: VerifySetRequest) -> VerifySetResponse =
+        broker.sets.verify(&caller.call()?, request).await?;
+    fn park_set(request: ParkSetRequest) -> ParkSetResponse =
+        ParkSetResponse { summary: Some(broker.sets.park(&caller.call()?, request).await?) };
+    fn restore_set(request: RestoreSetRequest) -> RestoreSetResponse =
+        RestoreSetResponse { summary: Some(broker.sets.restore(&caller.call()?, request).await?) };
 });
 
 service!(trace_service_server, |broker, caller| {

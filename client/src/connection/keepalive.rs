@@ -63,6 +63,7 @@ pub(crate) async fn keep_alive(
             .map(|response| response.event)
         {
             Ok(Some(HoldEvent::Notice(notice))) => client.0.notices.post(notice.into()),
+            Ok(Some(HoldEvent::Superseded(it))) => client.0.notices.post_superseded(it.attachment),
             #[cfg(feature = "attach")]
             Ok(Some(HoldEvent::Whitelist(order))) => {
                 tokio::spawn(crate::local::whitelist_importer(client, order));

@@ -1,6 +1,6 @@
 //! Notices: messages that the daemon sends to a client without a request.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use futures_util::Stream;
 use npud_proto::v1 as pb;
@@ -35,6 +35,8 @@ pub(crate) struct Notices(watch::Sender<Log>);
 struct Log {
     posted: u64,
     current: BTreeMap<u64, Notice>,
+    /// The attachments whose sets have newer versions. A program may take any `Notice` for a loss.
+    superseded: BTreeSet<u64>,
 }
 
 impl Log {
@@ -63,6 +65,14 @@ impl Notices {
         }
     }
 
+    pub fn post_superseded(&self, attachment: u64) {
+        self.0.send_if_modified(|log| log.superseded.insert(attachment));
+    }
+
+    pub async fn until_superseded(&self, attachment: u64) {
+        let _ = self.0.subscribe().wait_for(|log| log.superseded.contains(&attachment)).await;
+    }
+
     pub fn post(&self, notice: Notice) {
         self.0.send_modify(|log| {
             log.posted += 1;
@@ -72,6 +82,7 @@ impl Notices {
 
     pub fn forget(&self, detached: u64) {
         self.0.send_if_modified(|log| {
+            log.superseded.remove(&detached);
             log.current.retain(|_, notice| match notice {
                 Notice::AttachmentLost { attachment, .. } => *attachment != detached,
                 Notice::Disconnected { .. } => true,

@@ -4,12 +4,12 @@ use std::ops::Deref;
 use std::sync::{Arc, Weak};
 
 use futures_util::FutureExt;
-use futures_util::future::{select_all, try_join_all};
 use npud_acl::{DeviceMemory, IpcName, code};
+use npud_proto::{ACCEPT_CHANGED_KEY, OFFSETS_KEY};
 
 use super::LocalMemory;
 use super::runtime::{self, AwaitedDrop, OnCannThread};
-use crate::{Attachment, Buffer, Error, Importer, ResidentSet, Result, Tensor};
+use crate::{Attachment, Buffer, Error, Importer, Result};
 
 /// CANN refuses synchronous copies with this code while any thread captures a graph in global mode.
 const CAPTURE_MODE_NOT_SUPPORTED: i32 = 107_030;
@@ -30,7 +30,13 @@ impl Buffer {
     ///
     /// Attaching a buffer twice returns the same address, which is mapped until both are dropped.
     pub async fn attach(&self) -> Result<Mapping> {
-        let attachment = self.request_attachment(Importer::ThisProcess, true).await?;
+        self.attach_with_consent(false).await
+    }
+
+    pub(super) async fn attach_with_consent(&self, accept_changed: bool) -> Result<Mapping> {
+        let switches: &[_] =
+            if accept_changed { &[OFFSETS_KEY, ACCEPT_CHANGED_KEY] } else { &[OFFSETS_KEY] };
+        let attachment = self.request_attachment(Importer::ThisProcess, switches).await?;
         runtime::run(move |runtime| {
             let (name, device) = (IpcName::new(&attachment.ipc_name())?, attachment.details.device);
             let offset = attachment.details.offset_bytes;
@@ -85,6 +91,11 @@ impl Mapping {
         self.attachment.lost().await
     }
 
+    /// See [`Attachment::superseded`].
+    pub async fn superseded(&self) -> Result<()> {
+        self.attachment.superseded().await
+    }
+
     /// Like dropping the mapping, but waits for the daemon. See [`Attachment::detach`].
     pub async fn detach(self) -> Result<()> {
         let Self { memory, attachment, _drop } = self;
@@ -98,48 +109,5 @@ impl Deref for Mapping {
 
     fn deref(&self) -> &LocalMemory {
         &self.memory
-    }
-}
-
-/// A resident set in this process's address space.
-#[non_exhaustive]
-pub struct AttachedSet {
-    pub tensors: Vec<Tensor>,
-    /// [`Tensor::buffer_index`] is an index into this list.
-    pub mappings: Vec<Mapping>,
-}
-
-impl ResidentSet {
-    /// Maps all of the set's buffers, and fetches its manifest. No tensor is copied.
-    pub async fn attach(&self) -> Result<AttachedSet> {
-        let mappings = try_join_all(self.buffers.iter().map(Buffer::attach));
-        let (mappings, tensors) = tokio::try_join!(mappings, self.manifest())?;
-        Ok(AttachedSet { tensors, mappings })
-    }
-}
-
-impl AttachedSet {
-    /// The mapping that holds `tensor`, which must belong to this set.
-    pub fn mapping_of(&self, tensor: &Tensor) -> &Mapping {
-        &self.mappings[tensor.buffer_index as usize]
-    }
-
-    /// The tensor's device address, for this process's own CANN calls.
-    pub fn address_of(&self, tensor: &Tensor) -> u64 {
-        self.mapping_of(tensor).address() + tensor.offset_bytes
-    }
-
-    pub async fn read(&self, tensor: &Tensor) -> Result<Vec<u8>> {
-        self.mapping_of(tensor).read(tensor.offset_bytes, tensor.size_bytes).await
-    }
-
-    /// Waits until any of the set's mappings is [lost](Mapping::lost).
-    pub async fn lost(&self) -> Error {
-        select_all(self.mappings.iter().map(|mapping| Box::pin(mapping.lost()))).await.0
-    }
-
-    /// Like dropping the set, but waits for the daemon.
-    pub async fn detach(self) -> Result<()> {
-        try_join_all(self.mappings.into_iter().map(Mapping::detach)).await.map(drop)
     }
 }

@@ -5,11 +5,13 @@ mod mapping;
 mod memory;
 mod publication;
 mod runtime;
+mod set;
 
 pub use framework::Framework;
-pub use mapping::{AttachedSet, Mapping};
+pub use mapping::Mapping;
 pub use memory::LocalMemory;
 pub use publication::Publication;
 pub(crate) use publication::{Exports, whitelist_importer};
 pub use runtime::local_releases_finished;
 pub(crate) use runtime::physical_ids;
+pub use set::{AttachOptions, AttachedSet};

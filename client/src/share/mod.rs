@@ -1,5 +1,6 @@
 //! The parts of sharing that need no CANN in this process.
 
+pub(crate) mod draft;
 pub(crate) mod kept;
 pub(crate) mod layout;
 pub(crate) mod set;
@@ -91,13 +92,14 @@ impl Buffer {
     /// Whitelists a process, which then opens the name itself. A publication that does not start
     /// on a page is refused, because the process would map other bytes first.
     pub async fn whitelist(&self, importer: Importer) -> Result<Attachment> {
-        self.request_attachment(importer, false).await
+        self.request_attachment(importer, &[]).await
     }
 
+    /// `switches` are the metadata keys to set to 1.
     pub(crate) async fn request_attachment(
         &self,
         importer: Importer,
-        applies_offsets: bool,
+        switches: &[&'static str],
     ) -> Result<Attachment> {
         let (bare_tgid, sdid, time_limit) = match importer {
             Importer::ThisProcess => (None, None, None),
@@ -110,8 +112,8 @@ impl Buffer {
         let request =
             pb::AttachRequest { buffer, bare_tgid, sdid, time_limit: encode_duration(time_limit) };
         let mut request = tonic::Request::new(request);
-        if applies_offsets {
-            request.metadata_mut().insert(npud_proto::OFFSETS_KEY, 1_u64.into());
+        for &key in switches {
+            request.metadata_mut().insert(key, 1_u64.into());
         }
         let attach = async move |client: Client| {
             let details = client.0.kept.attach(&client, device, request).await?;
@@ -178,6 +180,16 @@ impl Attachment {
                 }
                 None => return Error::disconnected("its lease has ended"),
             }
+        }
+    }
+
+    /// Waits until a newer version has taken the name of the buffer's set. The memory stays valid.
+    /// The error is the cause if the memory is [lost](Self::lost) first.
+    pub async fn superseded(&self) -> Result<()> {
+        tokio::select! {
+            biased;
+            () = self.handle.client.0.notices.until_superseded(self.handle.id) => Ok(()),
+            cause = self.lost() => Err(cause),
         }
     }
 

@@ -1,34 +1,47 @@
 //! Resident sets: named tensors that stay on the device after their creator exits.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
 use npud_proto::v1 as pb;
-use prost::Message;
 
 use crate::command::encode_duration;
 use crate::connection::calls::rpc;
-use crate::connection::handle::{Handle, Kind};
 use crate::connection::room::Class;
 use crate::{Buffer, Client, Grant, Grantee, Name, Result, SetSummary, Tensor};
 
-const PAGE_BYTES: usize = 1 << 20;
-
-/// A set that no other client can see yet. Dropping the draft frees the name.
-pub struct DraftSet {
-    handle: Arc<Handle>,
-    buffers: Vec<Buffer>,
-}
+pub(super) const PAGE_BYTES: usize = 1 << 20;
 
 /// A committed set, as it was when it was looked up.
 #[non_exhaustive]
 pub struct ResidentSet {
     pub summary: SetSummary,
-    /// [`Tensor::buffer_index`] is an index into this list.
+    /// [`Tensor::buffer_index`] is an index into this list. A parked set has no buffers.
     pub buffers: Vec<Buffer>,
     pub metadata: BTreeMap<String, String>,
     client: Client,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct FindOptions {
+    /// How long to wait for the set to appear, for an eviction to end, or for a draft that may
+    /// replace a set with another fingerprint.
+    pub wait: Option<Duration>,
+    /// A set with another fingerprint gives [`FingerprintMismatch`](crate::Reason::FingerprintMismatch).
+    pub fingerprint: Option<String>,
+    /// Does not restore a parked set, and does not count as a use of the set.
+    pub leave_parked: bool,
+}
+
+/// What [`Client::verify_set`] has found.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Verification {
+    /// The number of tensors that have changed since the commit.
+    pub changed_count: u64,
+    /// The names of those tensors, as many as fit in 1 MiB.
+    pub changed_names: Vec<String>,
+    pub summary: SetSummary,
 }
 
 /// What to do about the processes that have a set attached.
@@ -41,23 +54,7 @@ pub enum Eviction {
 }
 
 impl Client {
-    /// Reserves a name. If another creator's draft has the name, this waits up to `wait` for that
-    /// draft to end. [`AlreadyExists`](crate::ErrorKind::AlreadyExists) means that it kept the
-    /// name.
-    pub async fn create_set(
-        &self,
-        name: impl Into<Name>,
-        wait: Option<Duration>,
-    ) -> Result<DraftSet> {
-        let request = pb::CreateSetRequest { name: Some(name.into()), wait: encode_duration(wait) };
-        let create = async move |client: Client| {
-            let set = client.set_service().create_set(request).await?.into_inner().set;
-            Ok(DraftSet { handle: Handle::new(client, Kind::Draft, set), buffers: Vec::new() })
-        };
-        self.create(Class::waiting(wait), create).await
-    }
-
-    /// Finds a committed set, waiting up to `wait` for it to appear.
+    /// Finds a committed set, waiting up to `wait` for it to appear. This restores a parked set.
     pub async fn lookup_set(
         &self,
         name: impl Into<Name>,
@@ -66,10 +63,70 @@ impl Client {
         let request = pb::LookupSetRequest { name: Some(name.into()), wait: encode_duration(wait) };
         let pb::LookupSetResponse { summary, buffers, metadata } =
             self.call(Class::waiting(wait), rpc!(self.set_service(), lookup_set(request))).await?;
+        Ok(self.resident_set(pb::FindSetResponse { summary, buffers, metadata }))
+    }
+
+    /// Like [`lookup_set`](Self::lookup_set), with options.
+    pub async fn find_set(
+        &self,
+        name: impl Into<Name>,
+        options: FindOptions,
+    ) -> Result<ResidentSet> {
+        let (class, wait) = (Class::waiting(options.wait), encode_duration(options.wait));
+        let request = match options {
+            // An older daemon has only this call.
+            FindOptions { wait, fingerprint: None, leave_parked: false } => {
+                return self.lookup_set(name, wait).await;
+            }
+            FindOptions { fingerprint, leave_parked, .. } => {
+                pb::FindSetRequest { name: Some(name.into()), wait, fingerprint, leave_parked }
+            }
+        };
+        Ok(self.resident_set(self.call(class, rpc!(self.set_service(), find_set(request))).await?))
+    }
+
+    fn resident_set(&self, found: pb::FindSetResponse) -> ResidentSet {
+        let pb::FindSetResponse { summary, buffers, metadata } = found;
         let buffers =
             buffers.into_iter().map(|info| Buffer::borrowed(self.clone(), info)).collect();
-        let summary = summary.unwrap_or_default();
-        Ok(ResidentSet { summary, buffers, metadata, client: self.clone() })
+        ResidentSet {
+            summary: summary.unwrap_or_default(),
+            buffers,
+            metadata,
+            client: self.clone(),
+        }
+    }
+
+    /// Hashes each tensor again. If any has changed, the set is marked, and attaching it then needs
+    /// consent. If none has changed, the mark is removed.
+    pub async fn verify_set(&self, name: impl Into<Name>) -> Result<Verification> {
+        self.verify(pb::VerifySetRequest { name: Some(name.into()), accept: false }).await
+    }
+
+    /// Like [`verify_set`](Self::verify_set), but takes the present bytes as the set's contents.
+    pub async fn accept_set_changes(&self, name: impl Into<Name>) -> Result<Verification> {
+        self.verify(pb::VerifySetRequest { name: Some(name.into()), accept: true }).await
+    }
+
+    async fn verify(&self, request: pb::VerifySetRequest) -> Result<Verification> {
+        let pb::VerifySetResponse { changed_count, changed_names, summary } =
+            self.call(Class::Wait, rpc!(self.set_service(), verify_set(request))).await?;
+        Ok(Verification { changed_count, changed_names, summary: summary.unwrap_or_default() })
+    }
+
+    /// Moves a set that no process has attached into host memory. Its buffers' handles end.
+    pub async fn park_set(&self, name: impl Into<Name>) -> Result<SetSummary> {
+        let request = pb::ParkSetRequest { name: Some(name.into()) };
+        let reply = self.call(Class::Wait, rpc!(self.set_service(), park_set(request))).await?;
+        Ok(reply.summary.unwrap_or_default())
+    }
+
+    /// Moves a parked set to one chip, or to one chip for each of [`SetSummary::devices`]. These
+    /// are physical ids. With none, the set returns to the chips that it was on.
+    pub async fn restore_set(&self, name: impl Into<Name>, devices: &[u32]) -> Result<SetSummary> {
+        let request = pb::RestoreSetRequest { name: Some(name.into()), devices: devices.into() };
+        let reply = self.call(Class::Wait, rpc!(self.set_service(), restore_set(request))).await?;
+        Ok(reply.summary.unwrap_or_default())
     }
 
     /// The committed sets that this client may access, in one namespace or in all.
@@ -88,70 +145,15 @@ impl Client {
     }
 }
 
-impl DraftSet {
-    async fn extend(&self, buffers: Vec<u64>, tensors: Vec<Tensor>) -> Result<()> {
-        let request = pb::ExtendSetRequest { set: self.handle.id, buffers, tensors };
-        self.handle
-            .client
-            .call(
-                Class::Data(request.encoded_len()),
-                rpc!(self.handle.client.set_service(), extend_set(request)),
-            )
-            .await
-            .map(drop)
-    }
-
-    /// Adds a shareable buffer that this client owns, and returns its [`Tensor::buffer_index`].
-    pub async fn add_buffer(&mut self, buffer: &Buffer) -> Result<u32> {
-        self.extend(vec![buffer.handle()], Vec::new()).await?;
-        self.buffers.push(buffer.clone());
-        Ok(u32::try_from(self.buffers.len() - 1).unwrap_or(u32::MAX))
-    }
-
-    /// Adds entries to the manifest, a page at a time.
-    pub async fn add_tensors(&mut self, tensors: impl IntoIterator<Item = Tensor>) -> Result<()> {
-        let (mut page, mut bytes) = (Vec::new(), 0);
-        for tensor in tensors {
-            bytes += tensor.encoded_len();
-            page.push(tensor);
-            if bytes >= PAGE_BYTES {
-                self.extend(Vec::new(), std::mem::take(&mut page)).await?;
-                bytes = 0;
-            }
-        }
-        self.extend(Vec::new(), page).await
-    }
-
-    /// Like dropping the draft, but waits for the daemon, so that the name is free at once.
-    pub async fn discard(self) -> Result<()> {
-        self.handle.release().await
-    }
-
-    /// Makes the whole set visible at once. Its buffers are no longer freed with this client.
-    pub async fn commit(
-        self,
-        metadata: BTreeMap<String, String>,
-        grants: Vec<Grant>,
-    ) -> Result<()> {
-        let request = pb::CommitSetRequest { set: self.handle.id, metadata, grants };
-        self.handle
-            .client
-            .call(
-                Class::Data(request.encoded_len()),
-                rpc!(self.handle.client.set_service(), commit_set(request)),
-            )
-            .await?;
-        for handle in self.buffers.iter().map(|buffer| &buffer.handle).chain([&self.handle]) {
-            handle.disown();
-        }
-        Ok(())
-    }
-}
-
 impl ResidentSet {
     /// All of the set's tensors, in the order they were added.
     pub async fn manifest(&self) -> Result<Vec<Tensor>> {
-        let (mut tensors, mut page_token) = (Vec::new(), String::new());
+        Ok(self.manifest_and_hashes().await?.0)
+    }
+
+    /// Like [`manifest`](Self::manifest), with the CRC-32 that each tensor should have.
+    pub async fn manifest_and_hashes(&self) -> Result<(Vec<Tensor>, Vec<u32>)> {
+        let (mut tensors, mut hashes, mut page_token) = (Vec::new(), Vec::new(), String::new());
         loop {
             let request =
                 pb::ReadManifestRequest { set: self.summary.set, page_token, page_size: 0 };
@@ -163,9 +165,10 @@ impl ResidentSet {
                 )
                 .await?;
             tensors.extend(page.tensors);
+            hashes.extend(page.hashes);
             page_token = page.next_page_token;
             if page_token.is_empty() {
-                return Ok(tensors);
+                return Ok((tensors, hashes));
             }
         }
     }

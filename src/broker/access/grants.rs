@@ -57,6 +57,14 @@ impl Grants {
         limits::GRANTS.check(grants.len() + 1).map(|_| grants.push((who, access)))
     }
 
+    /// Adds all of the other grants, or none.
+    pub fn add_all(&self, others: &Self) -> Result<()> {
+        let (others, mut grants) = (others.0.read().clone(), self.0.write());
+        let is_kept = |(who, _): &&(Who, Access)| others.iter().all(|(other, _)| other != who);
+        let all: Vec<_> = grants.iter().filter(is_kept).chain(&others).copied().collect();
+        limits::GRANTS.check(all.len()).map(|_| *grants = all)
+    }
+
     pub fn remove(&self, grantee: Option<pb::Grantee>) -> Result<()> {
         who(grantee).map(|who| self.0.write().retain(|(other, _)| *other != who))
     }

@@ -97,6 +97,13 @@ impl Accounts {
         self.0.lock().account_of(user).force(resource, amount)
     }
 
+    /// Returns a payer with the quotas that `subject` would have on a connection now.
+    pub fn payer_for(&self, subject: &Subject) -> Arc<dyn Payer> {
+        let mut state = self.0.lock();
+        let limits = Resource::ALL.map(|resource| state.policy.limit_of(subject, resource));
+        Arc::new(AbsentUser { user: subject.user, account: state.account_of(subject.user), limits })
+    }
+
     /// `then` gets a function that says whether a subject now has no rights at all.
     pub fn set_policy(&self, policy: Policy, then: impl FnOnce(&dyn Fn(&Subject) -> bool)) {
         let mut state = self.0.lock();
@@ -163,16 +170,39 @@ impl Peer {
     /// This writes no audit line for a refusal.
     fn charge_quietly(&self, resource: Resource, amount: u64) -> Result<Charge> {
         let limit = self.limits[resource as usize].load(Ordering::Relaxed);
-        // If there is no quota, the driver refuses an absurd size, with a better message.
-        let amount = if limit == u64::MAX { amount.min(1 << 48) } else { amount };
-        self.account.charge(resource, amount, limit).map_err(|used| {
-            let (user, name) = (self.user(), resource.name());
-            let [most, held, more] = [limit, used, amount].map(|it| resource.spell(it));
-            let error = Reason::OverQuota.because(format!(
-                "user {user} has a `{name}` quota of {most} and holds {held}, so {more} more would pass it"
-            ));
-            error.with("quota", name).with("value", amount).with("used", used).with("limit", limit)
-        })
+        charge_within(&self.account, self.user(), resource, amount, limit)
+    }
+}
+
+fn charge_within(
+    account: &Arc<Account>,
+    user: User,
+    resource: Resource,
+    amount: u64,
+    limit: u64,
+) -> Result<Charge> {
+    // If there is no quota, the driver refuses an absurd size, with a better message.
+    let amount = if limit == u64::MAX { amount.min(1 << 48) } else { amount };
+    account.charge(resource, amount, limit).map_err(|used| {
+        let ([most, held, more], name) =
+            ([limit, used, amount].map(|it| resource.spell(it)), resource.name());
+        let error = Reason::OverQuota.because(format!(
+            "user {user} has a `{name}` quota of {most} and holds {held}, so {more} more would pass it"
+        ));
+        error.with("quota", name).with("value", amount).with("used", used).with("limit", limit)
+    })
+}
+
+/// A user who pays for what another caller does, such as restoring that user's set.
+struct AbsentUser {
+    user: User,
+    account: Arc<Account>,
+    limits: PerResource<u64>,
+}
+
+impl Payer for AbsentUser {
+    fn charge(&self, resource: Resource, amount: u64) -> Result<Charge> {
+        charge_within(&self.account, self.user, resource, amount, self.limits[resource as usize])
     }
 }
 

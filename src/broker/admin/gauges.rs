@@ -10,12 +10,13 @@ use prometheus::{GaugeVec, Opts, TextEncoder};
 
 use super::Admin;
 use crate::broker::lease::Call;
+use crate::broker::sets::ResidentSet;
 use crate::error::Result;
 use crate::metrics;
 use crate::text::printable;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &[&str], &str); 16] = [
+const GAUGES: [(&str, &[&str], &str); 17] = [
     ("npud_build_info", &["version"], "Always 1"),
     ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
     ("npud_device_info", &["device", "soc", "simulated"], "Always 1"),
@@ -32,6 +33,7 @@ const GAUGES: [(&str, &[&str], &str); 16] = [
     ("npud_request_memory_bytes", &[], "The host memory that is charged to clients"),
     ("npud_leases", &["user"], "Leases"),
     ("npud_resident_sets", &["user"], "Resident sets"),
+    ("npud_parked_bytes", &["user"], "The host memory that parked sets take"),
 ];
 
 const STATES: [DeviceState; 5] = [
@@ -94,6 +96,12 @@ impl Admin {
                 add("npud_streams", &[id, user], usage.streams.into());
             }
         }
+        self.leases.handles.for_each(|_, entry| {
+            if let Some(set) = entry.as_kind::<ResidentSet>() {
+                let user = set.name.owner.to_string();
+                add("npud_parked_bytes", &[&printable(&user)], set.parked_bytes());
+            }
+        });
         let mut families = metrics::gather();
         families.extend(gauges.values().flat_map(Collector::collect));
         families.retain(|family| !family.get_metric().is_empty());

@@ -79,12 +79,17 @@ impl Admin {
 
     /// The driver has unmapped the importers, or soon will. The chip itself still serves.
     fn end_memory_of(&self, session: &Arc<Session>) {
-        let (Err(cause), true) = (session.check_alive(), session.holds_blocks()) else { return };
         let (device, lost_bytes) = (session.welcome.device, session.held_bytes());
+        if let count @ 1.. = session.parked_sets() {
+            let problem =
+                "a keeper has ended; restore its parked sets, or they end with the daemon";
+            tracing::warn!(device, count, "{problem}");
+        }
+        let (Err(cause), true) = (session.check_alive(), session.holds_blocks()) else { return };
         tracing::error!(device, lost_bytes, %cause, "a keeper's memory is lost");
         let is_lost = |it: &Buffer| it.kept().is_some_and(|it| Arc::ptr_eq(&it.session, session));
         let has_lost = |set: &ResidentSet| {
-            set.shares.iter().filter_map(|it| it.buffer()).any(|it| is_lost(&it))
+            set.shares().iter().filter_map(|it| it.buffer()).any(|it| is_lost(&it))
         };
         for share in self.shares.on(Some(device)) {
             if share.buffer().is_some_and(|it| is_lost(&it)) {

@@ -136,12 +136,13 @@ impl Admin {
             let mut holder = Holder::new(HolderKind::Set, Some(user));
             let pb::SetSummary { name, commit_time, .. } = set.summary();
             let pb::Name { namespace, name, .. } = name.unwrap_or_default();
-            holder.summary.name = format!("{namespace}/{name}");
+            let state = if set.is_superseded() { " (superseded)" } else { "" };
+            holder.summary.name = format!("{namespace}/{name}{state}");
             holder.summary.start_time = commit_time;
-            let keepers =
-                set.shares.iter().filter_map(|it| Some(it.kept()?.session.welcome.bare_tgid));
+            let shares = set.shares();
+            let keepers = shares.iter().filter_map(|it| Some(it.kept()?.session.welcome.bare_tgid));
             holder.summary.keeper_bare_tgids = Vec::from_iter(BTreeSet::from_iter(keepers));
-            for share in set.shares.iter().filter(|share| counted.insert(share.handle)) {
+            for share in shares.iter().filter(|share| counted.insert(share.handle)) {
                 share.buffer().inspect(|buffer| holder.count(buffer, &mut rest));
             }
             holders.insert(Key::Set(handle), holder);

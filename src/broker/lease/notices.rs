@@ -15,31 +15,25 @@ pub struct NoticeBoard(watch::Sender<Board>);
 #[derive(Default)]
 struct Board {
     posted: u64,
-    by_process: HashMap<ProcessKey, BTreeMap<u64, pb::Notice>>,
-    /// The keys in `by_process` of the notice about each attachment.
-    by_attachment: HashMap<u64, (ProcessKey, u64)>,
+    by_process: HashMap<ProcessKey, BTreeMap<u64, HoldEvent>>,
+    /// The keys in `by_process` of the events about each attachment.
+    by_attachment: HashMap<u64, Vec<(ProcessKey, u64)>>,
 }
 
 impl NoticeBoard {
-    /// Only the first notice about an attachment counts.
-    pub fn post(&self, process: ProcessKey, notice: pb::Notice) {
-        let attachment = notice.attachment;
-        self.0.send_if_modified(|board| {
-            if board.by_attachment.contains_key(&attachment) {
-                return false;
-            }
+    /// An attachment gets each kind of event at most once.
+    pub fn post(&self, process: ProcessKey, attachment: u64, event: HoldEvent) {
+        self.0.send_modify(|board| {
             board.posted += 1;
-            board.by_attachment.insert(attachment, (process, board.posted));
-            board.by_process.entry(process).or_default().insert(board.posted, notice);
-            true
+            board.by_attachment.entry(attachment).or_default().push((process, board.posted));
+            board.by_process.entry(process).or_default().insert(board.posted, event);
         });
     }
 
     pub fn remove(&self, attachment: u64) {
         self.0.send_if_modified(|board| {
-            if let Some((process, serial)) = board.by_attachment.remove(&attachment)
-                && let Some(notices) = board.by_process.get_mut(&process)
-            {
+            for (process, serial) in board.by_attachment.remove(&attachment).unwrap_or_default() {
+                let Some(notices) = board.by_process.get_mut(&process) else { continue };
                 notices.remove(&serial);
                 if notices.is_empty() {
                     board.by_process.remove(&process);
@@ -64,7 +58,7 @@ impl NoticeBoard {
             let is_open = match next {
                 Some((serial, notice)) => {
                     sent = serial;
-                    let event = Some(HoldEvent::Notice(notice));
+                    let event = Some(notice);
                     events.send(Ok(pb::HoldResponse { event, grace: None })).await.is_ok()
                 }
                 None => board.changed().await.is_ok(),

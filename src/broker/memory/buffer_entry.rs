@@ -28,6 +28,12 @@ impl BufferEntry {
         Self { handle, buffer: Writer::new(buffer), grants, sharing: OnceLock::new() }
     }
 
+    /// Returns an entry for the same buffer and the same importers, to take this entry's place.
+    pub fn successor(&self, grants: &Arc<Grants>) -> Self {
+        let new = Self::new(self.handle, self.buffer.clone(), grants.clone());
+        Self { sharing: self.sharing.clone(), ..new }
+    }
+
     pub fn info(&self) -> pb::BufferInfo {
         let (device, size_bytes) = (self.buffer.chip().id, self.buffer.size);
         let shareable = matches!(self.buffer.kind, BufferKind::Shareable | BufferKind::Published);

@@ -11,8 +11,9 @@ use npud_proto::v1 as pb;
 
 pub use buffer_entry::{BufferEntry, Sharing, in_a_set};
 
+use super::access::User;
 use super::lease::{Call, Owner};
-use crate::device::{Buffer, BufferKind, Host, HostBuffer};
+use crate::device::{Buffer, BufferKind, Host, HostBuffer, OpenChip};
 use crate::error::{Because, Error, Reason, Result};
 use crate::quota::{Account, Charge, Payer, Resource};
 
@@ -28,6 +29,19 @@ pub fn check_not_empty(size_bytes: u64) -> Result<()> {
     (size_bytes > 0).then_some(()).ok_or_else(error)
 }
 
+/// The memory comes from the chip's keeper, if the daemon uses keepers.
+pub async fn allocate_shareable(
+    chip: Arc<OpenChip>,
+    payer: Arc<dyn Payer>,
+    user: User,
+    size: u64,
+) -> Result<Arc<Buffer>> {
+    match chip.keeper {
+        Some(_) => Buffer::allocate_kept(chip, payer, user.to_string(), size).await,
+        None => Buffer::allocate(chip, Some(payer), size, true).await,
+    }
+}
+
 impl Memory {
     pub fn new(host: Arc<Host>, shares_host_memory: bool) -> Self {
         Self { host, shares_host_memory, host_usage: Arc::default() }
@@ -38,11 +52,9 @@ impl Memory {
         let chip = call.peer.chip(&self.host, device)?;
         check_not_empty(size_bytes)?;
         let (chip, payer) = (chip.open(call.owner()).await?, call.peer.clone());
-        let buffer = match shareable && chip.keeper.is_some() {
-            true => {
-                Buffer::allocate_kept(chip, payer, call.peer.user().to_string(), size_bytes).await?
-            }
-            false => Buffer::allocate(chip, Some(payer), size_bytes, shareable).await?,
+        let buffer = match shareable {
+            true => allocate_shareable(chip, payer, call.peer.user(), size_bytes).await?,
+            false => Buffer::allocate(chip, Some(payer), size_bytes, false).await?,
         };
         buffer.trace_as(&call.origin);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))

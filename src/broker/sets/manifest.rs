@@ -2,6 +2,7 @@
 
 use std::collections::HashSet;
 use std::hash::{BuildHasher, RandomState};
+use std::sync::Arc;
 
 use npud_proto::dtype_bits;
 use npud_proto::v1 as pb;
@@ -16,11 +17,23 @@ const PAGE_BYTES: usize = 1 << 20;
 /// The memory of a tensor in a draft, without its encoding.
 pub const TENSOR_BYTES: usize = 96;
 
+/// Where a tensor's bytes are. The tags are those of `pb::Tensor`, so this decodes from one.
+#[derive(Clone, Copy, Message)]
+pub struct Span {
+    #[prost(uint32, tag = 2)]
+    pub buffer_index: u32,
+    #[prost(uint64, tag = 3)]
+    pub offset: u64,
+    #[prost(uint64, tag = 4)]
+    pub size: u64,
+}
+
 #[derive(Default)]
 pub struct Manifest {
     /// The tensors stay encoded, because a decoded tensor can be ten times as large.
     tensors: Vec<Box<[u8]>>,
     encoded_bytes: usize,
+    spans: Arc<Vec<Span>>,
     /// A 128-bit hash of each name, with secret keys. These are needed only while the set is a draft.
     names: HashSet<[u64; 2]>,
     keys: [RandomState; 2],
@@ -34,7 +47,7 @@ impl Manifest {
         buffer_sizes: &[u64],
     ) -> Result<()> {
         limits::SET_TENSORS.check(self.tensors.len() + tensors.len())?;
-        let (mut names, mut encoded) = (HashSet::new(), Vec::new());
+        let (mut names, mut encoded, mut spans) = (HashSet::new(), Vec::new(), Vec::new());
         for tensor in tensors {
             let tensor = tensor?;
             let name = self.keys.each_ref().map(|key| key.hash_one(&tensor.name));
@@ -44,18 +57,23 @@ impl Manifest {
                 .and_then(|()| is_new.then_some(()).ok_or_else(duplicate))
                 .map_err(|error| error.during(format_args!("tensor {}", quoted(&tensor.name))))?;
             encoded.push(tensor.encode_to_vec().into_boxed_slice());
+            let pb::Tensor { buffer_index, offset_bytes: offset, size_bytes: size, .. } = tensor;
+            spans.push(Span { buffer_index, offset, size });
         }
         let more_bytes: usize = encoded.iter().map(|tensor| tensor.len()).sum();
         self.encoded_bytes = limits::MANIFEST_BYTES.check(self.encoded_bytes + more_bytes)?;
         self.names.extend(names);
         self.tensors.extend(encoded);
+        Arc::make_mut(&mut self.spans).extend(spans);
         Ok(())
     }
 
     /// Takes the tensors of a set that an earlier daemon has checked and committed.
     pub fn of_record(tensors: Vec<Vec<u8>>) -> Self {
         let encoded_bytes = tensors.iter().map(Vec::len).sum();
+        let spans = tensors.iter().map(|tensor| Span::decode(&tensor[..]).unwrap_or_default());
         Self {
+            spans: Arc::new(spans.collect()),
             tensors: tensors.into_iter().map(Into::into).collect(),
             encoded_bytes,
             ..Self::default()
@@ -79,7 +97,28 @@ impl Manifest {
         self.tensors.len()
     }
 
-    pub fn page(&self, token: &str, page_size: u32) -> Result<pb::ReadManifestResponse> {
+    pub fn spans(&self) -> Arc<Vec<Span>> {
+        self.spans.clone()
+    }
+
+    /// Returns the names of the tensors at these positions, for as many as fit in a page.
+    pub fn names(&self, positions: impl Iterator<Item = usize>) -> Vec<String> {
+        let tensors = positions.filter_map(|it| pb::Tensor::decode(&*self.tensors[it]).ok());
+        let mut bytes = 0;
+        let fits = |name: &String| {
+            bytes += name.len() + 4;
+            bytes <= PAGE_BYTES
+        };
+        tensors.map(|tensor| tensor.name).take_while(fits).collect()
+    }
+
+    /// `hashes` are those of all the tensors.
+    pub fn page(
+        &self,
+        token: &str,
+        page_size: u32,
+        hashes: &[u32],
+    ) -> Result<pb::ReadManifestResponse> {
         let start = if token.is_empty() { Some(0) } else { token.parse().ok() };
         let (start, rest) = start
             .and_then(|start: usize| Some((start, self.tensors.get(start..)?)))
@@ -103,7 +142,8 @@ impl Manifest {
         } else {
             String::new()
         };
-        Ok(pb::ReadManifestResponse { tensors, next_page_token })
+        let hashes = hashes.get(start..start + tensors.len()).unwrap_or_default().to_vec();
+        Ok(pb::ReadManifestResponse { tensors, next_page_token, hashes })
     }
 }
 

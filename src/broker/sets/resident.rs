@@ -1,83 +1,182 @@
-//! A committed set, which its user owns until it is evicted.
+//! One version of a committed set, which its user owns until it is evicted or superseded.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use futures_util::future::OptionFuture;
+use futures_util::future::try_join_all;
 use npud_proto::v1 as pb;
+use parking_lot::Mutex;
+use tokio::sync::SetOnce;
 use tokio::task::JoinHandle;
 
+use super::family::Family;
 use super::manifest::Manifest;
+use super::place::Place;
 use crate::bounds::Held;
-use crate::broker::access::{Grants, Peer};
+use crate::broker::access::{Peer, Subject};
 use crate::broker::lease::{Ending, Handles, Holding, Object};
 use crate::broker::share::{Listing, Name, Share, record_grants};
-use crate::device::Kept;
+use crate::device::Home;
 use crate::error::{Error, Reason, Result};
-use crate::quota::Charge;
-use crate::records::{self, Key};
+use crate::records::{self, Hashes, Key};
 
-/// What a draft collects, and a committed set keeps.
-pub struct Contents {
-    pub listing: Listing,
-    pub buffers: Vec<pb::BufferInfo>,
+/// What never changes after the commit.
+pub(super) struct Description {
     pub manifest: Manifest,
-    /// The host memory of the buffers' list, the manifest and the metadata.
-    pub memory: Held,
-    pub _charge: Charge,
+    pub metadata: BTreeMap<String, String>,
+    pub fingerprint: String,
+    /// The number of versions before this one.
+    pub replaced: u64,
+    pub commit_time: SystemTime,
+    /// The owner as it committed the set. Its groups choose its quotas.
+    pub subject: Subject,
+    pub _memory: Held,
 }
 
 pub struct ResidentSet {
     pub(super) handle: u64,
-    pub(super) handles: Arc<Handles>,
-    pub(super) contents: Contents,
-    pub(super) metadata: BTreeMap<String, String>,
-    pub(super) commit_time: SystemTime,
-    /// The set's buffers share these grants.
-    pub(super) grants: Arc<Grants>,
-    pub shares: Vec<Arc<Share>>,
+    handles: Arc<Handles>,
+    pub name: Name,
+    pub(super) description: Description,
+    pub(super) family: Arc<Family>,
+    pub(super) state: Mutex<State>,
+    /// Parking, restoring and verifying hold this, so they do not overlap.
+    pub(super) turn: tokio::sync::Mutex<()>,
+    ended: SetOnce<Error>,
+}
+
+pub(super) struct State {
+    pub place: Arc<Place>,
+    /// The home that the set is moving to. Until it has moved, changes are written to both homes.
+    pub next_home: Option<Arc<Home>>,
+    /// The set is being parked, so its buffers cannot be used.
+    pub is_leaving: bool,
+    pub hashes: Hashes,
+    pub last_lookup: SystemTime,
+    pub listing: Option<Listing>,
+    pub is_superseded: bool,
+    /// The number of evictions that are waiting for the importers to detach.
+    pub evictions: usize,
+}
+
+impl State {
+    pub fn homes(&self) -> Vec<Arc<Home>> {
+        self.place.home.iter().chain(&self.next_home).cloned().collect()
+    }
 }
 
 impl ResidentSet {
-    /// Returns the block whose records hold the set, if keepers hold the set.
-    pub(super) fn home(&self) -> Option<Arc<Kept>> {
-        self.shares.first()?.kept()
+    pub(super) fn new(
+        handle: u64,
+        handles: &Arc<Handles>,
+        name: Name,
+        description: Description,
+        family: &Arc<Family>,
+        place: Arc<Place>,
+        hashes: Hashes,
+    ) -> Arc<Self> {
+        let (last_lookup, (next_home, is_leaving, listing, is_superseded, evictions)) =
+            (description.commit_time, Default::default());
+        let state = Mutex::new(State {
+            place,
+            next_home,
+            is_leaving,
+            hashes,
+            last_lookup,
+            listing,
+            is_superseded,
+            evictions,
+        });
+        let (handles, (turn, ended)) = (handles.clone(), Default::default());
+        let set =
+            Self { handle, handles, name, description, family: family.clone(), state, turn, ended };
+        let set = Arc::new(set);
+        family.add(&set);
+        set
     }
 
-    /// Notes the one write that commits the set for later daemons.
-    pub(super) fn record(&self) {
-        let blocks: Vec<_> = self.shares.iter().filter_map(|share| share.kept()).collect();
-        let Some(home) = blocks.first() else { return };
+    pub(super) fn place(&self) -> Arc<Place> {
+        self.state.lock().place.clone()
+    }
+
+    pub fn shares(&self) -> Vec<Arc<Share>> {
+        self.place().shares()
+    }
+
+    pub fn parked_bytes(&self) -> u64 {
+        Some(self.place()).filter(|it| it.is_parked()).map_or(0, |it| it.size_bytes())
+    }
+
+    pub fn is_superseded(&self) -> bool {
+        self.state.lock().is_superseded
+    }
+
+    pub(super) fn is_being_evicted(&self) -> bool {
+        self.state.lock().evictions > 0
+    }
+
+    /// Whether loading `fingerprint` again would change nothing.
+    pub(super) fn is_intact_copy_of(&self, fingerprint: &str) -> bool {
+        let state = self.state.lock();
+        let is_same = !fingerprint.is_empty() && fingerprint == self.description.fingerprint;
+        is_same && state.hashes.changed_count == 0 && state.evictions == 0
+    }
+
+    pub(super) fn check_not_ended(&self) -> Result<()> {
+        self.ended.get().cloned().map_or(Ok(()), Err)
+    }
+
+    pub(super) async fn unless_ended<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            biased;
+            cause = self.ended.wait() => Err(cause.clone()),
+            outcome = work => outcome,
+        }
+    }
+
+    /// Notes the records by which a later daemon finds the set in `place`. The last one commits it.
+    pub(super) fn record(&self, place: &Place) {
+        let Some(home) = &place.home else { return };
+        let blocks: Vec<_> = place.shares().iter().filter_map(|share| share.kept()).collect();
         blocks.iter().for_each(|block| block.set_resident(true));
-        let Name { owner, namespace, name } = self.contents.listing.name.clone();
+        let (Name { owner, namespace, name }, it) = (self.name.clone(), &self.description);
         let record = records::Set {
             user: owner.to_string(),
             namespace,
             name,
             buffers: blocks.iter().map(|block| block.block_id()).collect(),
-            tensors: self.contents.manifest.to_record(),
-            metadata: self.metadata.clone(),
-            commit_time: self.commit_time.into(),
+            tensors: it.manifest.to_record(),
+            metadata: it.metadata.clone(),
+            commit_time: it.commit_time.into(),
+            fingerprint: it.fingerprint.clone(),
+            family: self.family.id,
+            step: place.step,
+            replaced: it.replaced,
+            parked_buffers: if place.is_parked() { place.extents.clone() } else { vec![] },
+            gids: it.subject.gids.to_vec(),
+            in_daemon_namespaces: it.subject.in_daemon_namespaces,
         };
-        record_grants(home, &self.grants);
+        record_grants(home, &self.family.grants);
+        let state = self.state.lock();
+        home.write(&Key::Hashes, &state.hashes);
+        home.write(&Key::Used, &prost_types::Timestamp::from(state.last_lookup));
+        drop(state);
         home.write(&Key::Set, &record);
     }
 
     /// Waits until a later daemon would find the set as it is now.
     pub(super) async fn save(&self) -> Result<()> {
-        OptionFuture::from(self.home().map(|home| home.save())).await.unwrap_or(Ok(()))
+        let homes = self.state.lock().homes();
+        try_join_all(homes.iter().map(|home| home.save_if_alive())).await.map(drop)
     }
 
     /// Removes the set and its buffers' handles. With `force`, it also destroys their IPC names. The
     /// tasks finish even if nobody waits for them.
     pub(super) fn evict(&self, cause: &Error, force: bool) -> Vec<JoinHandle<Result<()>>> {
-        let mut destructions = Vec::new();
-        if let Some(home) = self.home() {
-            home.erase(&Key::Set);
-            destructions.push(tokio::spawn(home.save()));
-        }
-        for share in &self.shares {
+        let (place, homes) = self.finish(cause);
+        let mut destructions: Vec<_> = homes.iter().map(|it| tokio::spawn(it.erase())).collect();
+        for share in place.shares() {
             if force {
                 share.end(cause);
                 destructions.push(tokio::spawn(share.destroy_name()));
@@ -86,39 +185,54 @@ impl ResidentSet {
             self.handles.remove(share.handle, Ending::Released);
         }
         self.handles.remove(self.handle, Ending::Released);
-        self.log(if force { "set evicted by force" } else { "set evicted" });
         destructions
     }
 
+    /// Frees the name. The set cannot move after this, so the place that it returns is final.
+    fn finish(&self, cause: &Error) -> (Arc<Place>, Vec<Arc<Home>>) {
+        let mut state = self.state.lock();
+        let _ = self.ended.set(cause.clone());
+        state.listing = None;
+        (state.place.clone(), state.homes())
+    }
+
     pub(super) fn log(&self, event: &str) {
-        let Name { owner, namespace, name } = &self.contents.listing.name;
+        let Name { owner, namespace, name } = &self.name;
         tracing::info!(%owner, namespace, name, "{event}");
     }
 
-    fn log_loss(&self, cause: &Error) {
-        let Name { owner, namespace, name } = &self.contents.listing.name;
-        tracing::error!(%owner, namespace, name, %cause, "set lost");
-    }
-
     pub(super) fn is_administered_by(&self, peer: &Peer) -> bool {
-        self.contents.buffers.iter().all(|buffer| peer.is_admin_on(buffer.device))
+        self.place().extents.iter().all(|it| peer.is_admin_on(it.device))
     }
 
     pub fn summary(&self) -> pb::SetSummary {
-        let Contents { listing, buffers, manifest, .. } = &self.contents;
-        let importers: HashSet<_> = self.shares.iter().flat_map(|it| it.importers()).collect();
-        let devices: BTreeSet<_> = buffers.iter().map(|buffer| buffer.device).collect();
+        let state = self.state.lock();
+        let (place, evicting, changed_tensors) =
+            (state.place.clone(), state.evictions > 0, state.hashes.changed_count);
+        drop(state);
+        let superseded = self.family.superseded_versions().into_iter().flat_map(|it| it.shares());
+        let devices: BTreeSet<_> = place.extents.iter().map(|it| it.device).collect();
         pb::SetSummary {
             set: self.handle,
-            name: Some((&listing.name).into()),
+            name: Some((&self.name).into()),
             devices: Vec::from_iter(devices),
-            size_bytes: buffers.iter().map(|buffer| buffer.size_bytes).sum(),
-            tensor_count: manifest.tensor_count() as u64,
-            importers: u32::try_from(importers.len()).unwrap_or(u32::MAX),
-            commit_time: Some(self.commit_time.into()),
-            evicting: self.shares.iter().any(|share| share.is_being_evicted()),
+            size_bytes: place.size_bytes(),
+            tensor_count: self.description.manifest.tensor_count() as u64,
+            importers: count_importers(place.shares()),
+            commit_time: Some(self.description.commit_time.into()),
+            evicting,
+            fingerprint: self.description.fingerprint.clone(),
+            version: self.description.replaced + 1,
+            parked: place.is_parked(),
+            changed_tensors,
+            superseded_importers: count_importers(superseded),
         }
     }
+}
+
+pub(super) fn count_importers(shares: impl IntoIterator<Item = Arc<Share>>) -> u32 {
+    let importers: HashSet<_> = shares.into_iter().flat_map(|it| it.importers()).collect();
+    u32::try_from(importers.len()).unwrap_or(u32::MAX)
 }
 
 impl Object for ResidentSet {
@@ -127,7 +241,7 @@ impl Object for ResidentSet {
     }
 
     fn is_on(&self, device: u32) -> bool {
-        self.contents.buffers.iter().any(|buffer| buffer.device == device)
+        self.place().parts().iter().any(|part| part.info.device == device)
     }
 
     /// The set's buffers have handles of their own.
@@ -136,12 +250,12 @@ impl Object for ResidentSet {
     }
 
     fn end(&self, ending: Ending<'_>) {
-        if let Ending::Reset(cause) = ending {
-            if cause.reason() == Reason::KeeperGone {
-                self.log_loss(cause);
-            }
-            self.evict(cause, true);
+        let Ending::Reset(cause) = ending else { return drop(self.finish(&Error::stopping())) };
+        if cause.reason() == Reason::KeeperGone {
+            let Name { owner, namespace, name } = &self.name;
+            tracing::error!(%owner, namespace, name, %cause, "set lost");
         }
-        self.contents.listing.release();
+        self.evict(cause, true);
+        self.log("set evicted by force");
     }
 }

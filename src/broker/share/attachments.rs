@@ -44,11 +44,18 @@ pub struct Attachment {
     pub(super) _charge: (Charge, Counted),
 }
 
+/// What an `Attach` call says in its metadata.
+#[derive(Clone, Copy, Default)]
+pub struct AttachOptions {
+    pub attempt: Option<u64>,
+    pub applies_offsets: bool,
+    pub accepts_changed: bool,
+}
+
 impl Shares {
     pub async fn attach(
         self: &Arc<Self>,
-        attempt: Option<u64>,
-        applies_offsets: bool,
+        AttachOptions { attempt, applies_offsets, accepts_changed }: AttachOptions,
         call: &Call,
         request: pb::AttachRequest,
     ) -> Result<pb::AttachResponse> {
@@ -93,8 +100,10 @@ impl Shares {
 
         let (attachment, grants) =
             (call.lease.handles.next_handle(), (!is_owner).then_some(&*grants));
-        let name =
-            share.attach(call, AttachRequest { attachment, buffer, importer, process, grants })?;
+        let name = share.attach(
+            call,
+            AttachRequest { attachment, buffer, importer, process, grants, accepts_changed },
+        )?;
         let (caller, traced) = (call.peer.identity.clone(), (device, call.origin));
         let entry =
             Attachment { share, process, caller, is_for_another, attempt, expiry, traced, _charge };
@@ -187,10 +196,12 @@ impl Shares {
         })
     }
 
-    /// Returns why the attachment's memory is no longer valid, if that is so.
-    pub fn check_attachment(&self, peer: &Peer, attachment: u64) -> Result<Option<pb::Error>> {
-        self.with_attachment(peer, attachment, |it| it.share.clone())
-            .map(|it| it.loss_of(attachment))
+    pub fn check_attachment(&self, peer: &Peer, id: u64) -> Result<pb::CheckAttachmentResponse> {
+        let share = self.with_attachment(peer, id, |it| it.share.clone())?;
+        Ok(pb::CheckAttachmentResponse {
+            loss: share.loss_of(id),
+            superseded: share.is_superseded(),
+        })
     }
 
     /// Returns each attachment's handle, share, process and caller, with the oldest first.

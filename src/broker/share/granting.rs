@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use futures_util::FutureExt;
-use futures_util::future::{OptionFuture, join_all};
+use futures_util::future::{join_all, try_join_all};
 use npud_proto::v1::{self as pb, Access};
 
 use super::Shares;
@@ -12,20 +12,27 @@ use super::state::{Share, not_shareable};
 use crate::broker::access::Grants;
 use crate::broker::lease::{Call, Owner};
 use crate::broker::memory::{BufferEntry, in_a_set};
-use crate::device::Kept;
+use crate::device::Home;
 use crate::error::Result;
 use crate::records::{self, Key};
 
-/// A buffer or a set, with all the memory that its grants give access to.
+/// The memory that grants give access to, and the places where keepers hold those grants.
+#[derive(Default)]
+pub struct GrantScope {
+    pub shares: Vec<Arc<Share>>,
+    pub homes: Vec<Arc<Home>>,
+}
+
+/// A buffer or a set.
 pub struct GrantTarget<'a> {
     /// The kind and the handle, for the audit log.
     pub named: (&'static str, u64),
     pub grants: Arc<Grants>,
-    pub shares: Vec<Arc<Share>>,
+    pub is_shareable: bool,
+    /// A set can move at any time, so its scope is read after its grants have changed.
+    pub scope: Box<dyn Fn() -> GrantScope + Send + Sync>,
     /// A new grant may satisfy a look-up that is waiting in this directory.
     pub names: &'a Directory,
-    /// The block whose records hold the grants. Only a resident set in a keeper has one.
-    pub home: Option<Arc<Kept>>,
 }
 
 impl Shares {
@@ -33,24 +40,27 @@ impl Shares {
         BufferEntry::reach(call, handle, |entry, owner| match owner {
             _ if !call.owns(owner) => Err(call.peer.not_the_owner("change a buffer's grants")),
             Owner::User(_) => Err(in_a_set("change the set's grants")),
-            Owner::Lease(_) => Ok(GrantTarget {
-                named: ("buffer", handle),
-                grants: entry.grants.clone(),
-                shares: Vec::from_iter(self.share_of(entry)),
-                names: &self.publication_names,
-                home: None,
-            }),
+            Owner::Lease(_) => {
+                let shares = Vec::from_iter(self.share_of(entry));
+                Ok(GrantTarget {
+                    named: ("buffer", handle),
+                    grants: entry.grants.clone(),
+                    is_shareable: !shares.is_empty(),
+                    scope: Box::new(move || GrantScope { shares: shares.clone(), homes: vec![] }),
+                    names: &self.publication_names,
+                })
+            }
         })?
     }
 }
 
 impl GrantTarget<'_> {
     pub async fn grant(self, call: &Call, grant: pb::Grant) -> Result<pb::GrantResponse> {
-        if self.shares.is_empty() && grant.access() == Access::Attach {
+        if !self.is_shareable && grant.access() == Access::Attach {
             return Err(not_shareable());
         }
         // A grant that cannot be recorded must not take effect. A revoke always does.
-        self.home.iter().try_for_each(|home| home.chip.health.check_not_stuck())?;
+        (self.scope)().homes.iter().try_for_each(|home| home.chip.health.check_not_stuck())?;
         self.grants.add(grant)?;
         call.peer.audit_grants(self.named, &[grant]);
         self.names.announce_change();
@@ -70,7 +80,7 @@ impl GrantTarget<'_> {
         }
         call.peer.audit_revoke(self.named, grantee);
         if destroy_name {
-            self.shares.iter().for_each(|share| share.require_new_name());
+            (self.scope)().shares.iter().for_each(|share| share.require_new_name());
         }
         self.apply().await?;
         Ok(pb::RevokeResponse { publication_ended: self.is_ended_publication() })
@@ -78,16 +88,15 @@ impl GrantTarget<'_> {
 
     /// Records the grants, and then enforces them. Both go on if the caller leaves.
     async fn apply(&self) -> Result<()> {
-        let saving = self.home.as_ref().map(|home| {
-            record_grants(home, &self.grants);
-            home.save()
-        });
-        enforce(&self.grants, &self.shares).await?;
-        OptionFuture::from(saving).await.unwrap_or(Ok(()))
+        let GrantScope { shares, homes } = (self.scope)();
+        homes.iter().for_each(|home| record_grants(home, &self.grants));
+        let saves: Vec<_> = homes.iter().map(|home| home.save_if_alive()).collect();
+        enforce(&self.grants, &shares).await?;
+        try_join_all(saves).await.map(drop)
     }
 
     fn is_ended_publication(&self) -> bool {
-        self.shares.iter().any(|share| share.publication.is_some() && share.is_closed())
+        (self.scope)().shares.iter().any(|share| share.publication.is_some() && share.is_closed())
     }
 }
 
@@ -98,6 +107,6 @@ pub fn enforce(grants: &Grants, shares: &[Arc<Share>]) -> impl Future<Output = R
     join_all(destructions).map(|outcomes| outcomes.into_iter().collect())
 }
 
-pub fn record_grants(home: &Kept, grants: &Grants) {
+pub fn record_grants(home: &Home, grants: &Grants) {
     grants.with_list(|grants| home.write(&Key::Grants, &records::Grants { grants }));
 }

@@ -21,7 +21,8 @@ use std::time::Duration;
 use dashmap::DashMap;
 use futures_util::future::join_all;
 
-pub use granting::{GrantTarget, enforce, record_grants};
+pub use attachments::AttachOptions;
+pub use granting::{GrantScope, GrantTarget, enforce, record_grants};
 pub use names::{Directory, Listing, Name};
 pub use state::{Share, not_shareable};
 

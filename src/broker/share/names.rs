@@ -103,7 +103,7 @@ impl Name {
 #[derive(Default)]
 pub struct Directory {
     handles: Mutex<BTreeMap<Name, u64>>,
-    changed: Notify,
+    changed: Arc<Notify>,
 }
 
 /// A name that is taken. It is free again after this is released or dropped.
@@ -114,6 +114,17 @@ pub struct Listing {
 }
 
 impl Directory {
+    /// Returns an empty directory whose changes also wake the calls that wait on this one.
+    pub fn sibling(&self) -> Arc<Self> {
+        Arc::new(Self { handles: Mutex::default(), changed: self.changed.clone() })
+    }
+
+    /// Takes a name for `handle`, in the same step in which its present holder loses it.
+    pub fn take_over(self: &Arc<Self>, name: &Name, handle: u64) -> Listing {
+        self.handles.lock().insert(name.clone(), handle);
+        Listing { directory: self.clone(), name: name.clone(), handle }
+    }
+
     /// Takes a name for `handle`, or fails with the handle that has the name.
     pub fn take(self: &Arc<Self>, name: &Name, handle: u64) -> std::result::Result<Listing, u64> {
         let holder = *self.handles.lock().entry(name.clone()).or_insert(handle);

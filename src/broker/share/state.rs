@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::sync::{Arc, Weak};
+use std::time::SystemTime;
 
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use npud_acl::{IpcName, unmaps_importers};
-use npud_proto::v1::{self as pb, Access};
+use npud_proto::v1::{self as pb, Access, hold_response::Event as HoldEvent};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
@@ -42,6 +43,10 @@ struct State {
     closed: Option<Error>,
     /// The number of evictions that are waiting for the importers to detach.
     evictions: usize,
+    /// While this is set, an attach without consent fails with it.
+    mark: Option<Error>,
+    is_superseded: bool,
+    last_detach: Option<SystemTime>,
 }
 
 struct Attached {
@@ -60,6 +65,7 @@ pub struct AttachRequest<'a> {
     pub process: Option<ProcessKey>,
     /// The grants that must allow the attach. The owner needs none.
     pub grants: Option<&'a Grants>,
+    pub accepts_changed: bool,
 }
 
 pub fn not_shareable() -> Error {
@@ -83,7 +89,8 @@ impl Share {
         call: &Call,
         request: AttachRequest<'_>,
     ) -> Result<BoxFuture<'static, Result<IpcName>>> {
-        let AttachRequest { attachment, buffer, importer, process, grants } = request;
+        let AttachRequest { attachment, buffer, importer, process, grants, accepts_changed } =
+            request;
         let mut state = self.state.lock();
         if grants.is_some_and(|grants| !grants.allow(call.grantee(), Access::Attach)) {
             let message = "the buffer was granted for use in commands, not for attaching";
@@ -91,8 +98,9 @@ impl Share {
         }
         state.closed.clone().map_or(Ok(()), Err)?;
         if state.evictions > 0 {
-            return Err(Reason::Evicting.because("the buffer's set is being evicted"));
+            return Err(Reason::Evicting.because("the buffer's set is being evicted or parked"));
         }
+        state.mark.clone().filter(|_| !accepts_changed).map_or(Ok(()), Err)?;
         limits::ATTACHMENTS.check(state.attached.len() + 1)?;
         if let (Some(process), Some(grants)) = (process, grants) {
             state.admissions.add(call, process, grants, buffer.kept().map(AsRef::as_ref));
@@ -102,6 +110,9 @@ impl Share {
             None => buffer.whitelist(call.owner(), importer).boxed(),
         };
         state.attached.insert(attachment, Attached { process, buffer: Some(buffer), loss: None });
+        if state.is_superseded {
+            self.post_supersession(attachment, process);
+        }
         Ok(name)
     }
 
@@ -123,7 +134,10 @@ impl Share {
     }
 
     pub fn detach(&self, attachment: u64) {
-        self.state.lock().attached.remove(&attachment);
+        let mut state = self.state.lock();
+        state.attached.remove(&attachment);
+        state.last_detach = Some(SystemTime::now());
+        drop(state);
         self.notices.remove(attachment);
         self.detached.notify_waiters();
     }
@@ -169,6 +183,19 @@ impl Share {
     /// Refuses all later attaches. The present importers may stay.
     pub fn refuse_attaches(&self, cause: Error) {
         self.state.lock().closed.get_or_insert(cause);
+    }
+
+    /// Makes attaching need consent, or removes that need. The present importers may stay.
+    pub fn set_mark(&self, mark: Option<Error>) {
+        self.state.lock().mark = mark;
+    }
+
+    /// Tells the importers, present and future, that a newer version of the buffer's set exists.
+    pub fn supersede(&self) {
+        let mut state = self.state.lock();
+        if !std::mem::replace(&mut state.is_superseded, true) {
+            state.attached.iter().for_each(|(&id, it)| self.post_supersession(id, it.process));
+        }
     }
 
     /// Refuses attaches until the guard is dropped.
@@ -227,14 +254,22 @@ impl Share {
         self.state.lock().closed.is_some()
     }
 
-    pub fn is_being_evicted(&self) -> bool {
-        self.state.lock().evictions > 0
+    pub fn is_superseded(&self) -> bool {
+        self.state.lock().is_superseded
+    }
+
+    pub fn is_attached(&self) -> bool {
+        !self.state.lock().attached.is_empty()
+    }
+
+    pub fn last_detach(&self) -> Option<SystemTime> {
+        self.state.lock().last_detach
     }
 
     pub async fn all_detached(&self) {
         loop {
             let detached = self.detached.notified();
-            if self.state.lock().attached.is_empty() {
+            if !self.is_attached() {
                 return;
             }
             detached.await;
@@ -264,8 +299,14 @@ impl Share {
 
     fn post_notice(&self, attachment: u64, attached: &Attached) {
         if let (Some(process), cause @ Some(_)) = (attached.process, attached.loss.clone()) {
-            self.notices.post(process, pb::Notice { buffer: self.handle, attachment, cause });
+            let notice = pb::Notice { buffer: self.handle, attachment, cause };
+            self.notices.post(process, attachment, HoldEvent::Notice(notice));
         }
+    }
+
+    fn post_supersession(&self, attachment: u64, process: Option<ProcessKey>) {
+        let event = HoldEvent::Superseded(pb::Superseded { buffer: self.handle, attachment });
+        process.into_iter().for_each(|it| self.notices.post(it, attachment, event.clone()));
     }
 }
 

@@ -69,7 +69,7 @@ impl Rig {
     async fn attach(&self) -> std::result::Result<pb::AttachResponse, Reason> {
         let request = pb::AttachRequest { buffer: self.buffer, ..Default::default() };
         self.shares
-            .attach(None, false, &self.importer.call, request)
+            .attach(Default::default(), &self.importer.call, request)
             .await
             .map_err(|error| error.reason())
     }

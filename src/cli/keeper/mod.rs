@@ -88,6 +88,8 @@ fn keep(files: &Files, options: &Options) -> Result<()> {
     let inherited = systemd::inherited_socket(&files.socket())?.or_else(socket_on_stdin);
     let lock = files.lock_as_keeper().with_context(unusable)?;
     let listener = inherited.map_or_else(|| files.bind(), Ok).with_context(unusable)?;
+    // Each parked set is an open file.
+    npud_process::raise_open_file_limit();
     let (acl, device) = (start_cann(options)?, files.device);
     let visible = acl.devices()?.into_iter().find(|&it| acl.physical_id(it).ok() == Some(device));
     let store =

@@ -6,7 +6,7 @@ use std::time::Duration;
 use npud_client::{Eviction, Name};
 use npud_text::table;
 
-use super::set_name::SetName;
+use super::set_name::{SetName, look_at};
 use crate::cli::options::Target;
 
 #[derive(clap::Args)]
@@ -25,11 +25,11 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, name) = (args.daemon.connect().await?, Name::from(args.name));
-    let set = client.lookup_set(name.clone(), None).await?.summary;
-    if set.importers > 0 && !args.force {
+    let set = look_at(&client, name.clone()).await?.summary;
+    let importers = set.importers + set.superseded_importers;
+    if importers > 0 && !args.force {
         eprintln!(
-            "Waiting for the processes that have it attached ({}); --force does not wait.",
-            set.importers
+            "Waiting for the processes that have it attached ({importers}); --force does not wait."
         );
     }
     let eviction = if args.force { Eviction::Force } else { Eviction::Wait(args.timeout) };

@@ -8,7 +8,7 @@ use npud_text::table;
 use serde::Serialize;
 
 use super::ls::{self, Row};
-use super::set_name::SetName;
+use super::set_name::{SetName, look_at};
 use crate::cli::options::Target;
 
 const FORMAT_ND: i32 = 2;
@@ -17,7 +17,7 @@ const FORMAT_ND: i32 = 2;
 pub struct Args {
     #[command(flatten)]
     name: SetName,
-    /// Print a JSON object, which also has strides and formats
+    /// Print a JSON object, which also has strides, formats and hashes
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -51,11 +51,14 @@ struct TensorRow {
     buffer_index: u32,
     offset_bytes: u64,
     size_bytes: u64,
+    /// An older daemon gives no hashes.
+    crc32: Option<u32>,
 }
 
-impl From<Tensor> for TensorRow {
-    fn from(tensor: Tensor) -> Self {
+impl TensorRow {
+    fn new(tensor: Tensor, crc32: Option<u32>) -> Self {
         Self {
+            crc32,
             stride: tensor.strides(),
             name: tensor.name,
             dtype: tensor.dtype,
@@ -69,8 +72,10 @@ impl From<Tensor> for TensorRow {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let set = args.daemon.connect().await?.lookup_set(args.name, None).await?;
-    let tensors = set.manifest().await?.into_iter().map(TensorRow::from).collect();
+    let set = look_at(&args.daemon.connect().await?, args.name.into()).await?;
+    let (tensors, hashes) = set.manifest_and_hashes().await?;
+    let mut hashes = hashes.into_iter();
+    let tensors = tensors.into_iter().map(|it| TensorRow::new(it, hashes.next())).collect();
     let buffers = set.buffers.iter().map(|buffer| BufferRow {
         buffer: buffer.handle().to_string(),
         device: buffer.device(),
@@ -86,8 +91,17 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
 }
 
 fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
-    ls::write_table(output, &[report.set])?;
+    ls::write_table(output, std::slice::from_ref(&report.set))?;
     writeln!(output)?;
+    let Row { version, fingerprint, .. } = report.set;
+    if version > 1 || !fingerprint.is_empty() {
+        table::write(
+            output,
+            ["VERSION", "FINGERPRINT"],
+            std::iter::once([version.to_string(), fingerprint]),
+        )?;
+        writeln!(output)?;
+    }
     let buffers = report.buffers.into_iter().enumerate().map(|(index, row)| {
         [index.to_string(), row.buffer, row.device.to_string(), table::size(row.size_bytes)]
     });

@@ -34,6 +34,11 @@ pub struct Row {
     pub importers: u32,
     pub evicting: bool,
     pub commit_time: String,
+    pub fingerprint: String,
+    pub version: u64,
+    pub parked: bool,
+    pub changed_tensors: u64,
+    pub superseded_importers: u32,
     #[serde(skip)]
     age: Duration,
 }
@@ -52,21 +57,31 @@ impl From<SetSummary> for Row {
             importers: summary.importers,
             evicting: summary.evicting,
             commit_time,
+            fingerprint: summary.fingerprint,
+            version: summary.version.max(1),
+            parked: summary.parked,
+            changed_tensors: summary.changed_tensors,
+            superseded_importers: summary.superseded_importers,
             age,
         }
     }
 }
 
 pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
+    let remark =
+        |applies: bool, text: &str| if applies { format!(" ({text})") } else { String::new() };
     let cells = |row: &Row| {
+        let (changed, superseded) = (row.changed_tensors, row.superseded_importers);
         [
             row.namespace.clone(),
             row.name.clone(),
             row.owner.clone(),
-            table::list(row.devices.iter().copied()),
+            table::list(row.devices.iter().copied()) + &remark(row.parked, "parked"),
             table::size(row.size_bytes),
-            row.tensor_count.to_string(),
-            format!("{}{}", row.importers, if row.evicting { " (evicting)" } else { "" }),
+            row.tensor_count.to_string() + &remark(changed > 0, &format!("{changed} changed")),
+            row.importers.to_string()
+                + &remark(superseded > 0, &format!("{superseded} of older versions"))
+                + &remark(row.evicting, "evicting"),
             table::age(row.age),
         ]
     };

@@ -1,6 +1,6 @@
 //! A resident set's name and owner, as they are written on the command line.
 
-use npud_client::{Name, SharedUser};
+use npud_client::{Client, ErrorKind, FindOptions, Name, ResidentSet, SharedUser};
 
 /// Names an existing resident set.
 #[derive(clap::Args)]
@@ -41,6 +41,18 @@ pub fn owner_of(name: &Name) -> String {
         || name.owner_uid.unwrap_or_default().to_string(),
         |(_, spelling)| (*spelling).to_owned(),
     )
+}
+
+/// Finds a set without restoring it.
+pub async fn look_at(client: &Client, name: Name) -> npud_client::Result<ResidentSet> {
+    let options = FindOptions { leave_parked: true, ..FindOptions::default() };
+    match client.find_set(name.clone(), options).await {
+        // An upgrade leaves the older daemon running, and that daemon parks nothing.
+        Err(error) if error.kind() == ErrorKind::Unimplemented => {
+            client.lookup_set(name, None).await
+        }
+        outcome => outcome,
+    }
 }
 
 impl From<SetName> for Name {

@@ -3,7 +3,6 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 use npud_acl::{DeviceMemory, HUGE_PAGE, IpcName, Pages};
@@ -12,16 +11,13 @@ use tokio_util::sync::CancellationToken;
 
 use super::ipc_name::Naming;
 use super::kept::Kept;
+use super::pieces::PIECE_BYTES;
 use super::writers::Writers;
 use crate::device::chip::{Chip, DropOnSideThread, Loss, OpenChip, overstated};
 use crate::device::turns::WorkOwner;
 use crate::error::{Error, Reason, Result};
 use crate::quota::{Charge, Payer, Resource};
 use crate::trace::{self, Kind, Origin};
-
-/// The side thread fills pieces of this size, and starts no further piece after this time.
-const FILL_PIECE: u64 = 4 << 20;
-const FILL_TURN: Duration = Duration::from_millis(1);
 
 type Reservation = Box<dyn Send + Sync>;
 
@@ -98,7 +94,8 @@ impl Buffer {
             let padding = padding.map_err(|error| error.during("the buffer takes whole pages"))?;
             let charges = charge.into_iter().chain(padding.map(Arc::new)).collect();
             // An importer sees whole pages, so the padding is zeroed too.
-            let unzeroed = fill_for_one_turn(&memory, 0..memory.size(), 0)?;
+            let mut unzeroed = 0..memory.size();
+            fill_one_piece(&memory, &mut unzeroed, 0)?;
             Ok((Self::new(chip, memory, 0..size, kind, None, charges)?, unzeroed))
         });
         let (buffer, unzeroed) = allocation.await?;
@@ -236,11 +233,15 @@ impl Buffer {
         };
     }
 
-    pub fn check_usable(&self) -> Result<()> {
+    pub fn check_not_lost(&self) -> Result<()> {
         match &self.storage {
             Storage::Own(backing) => backing.loss.get().cloned().map_or(Ok(()), Err),
             Storage::Kept(kept) => kept.check_usable(),
-        }?;
+        }
+    }
+
+    pub fn check_usable(&self) -> Result<()> {
+        self.check_not_lost()?;
         self.chip().health.check()
     }
 
@@ -266,19 +267,18 @@ impl Buffer {
     pub(in crate::device) async fn fill(
         self: Arc<Self>,
         owner: Arc<WorkOwner>,
-        mut range: Range<u64>,
+        range: Range<u64>,
         value: u8,
         stop: CancellationToken,
     ) -> Result<()> {
-        while !range.is_empty() {
-            let (buffer, stop, pin) = (self.clone(), stop.clone(), self.map(&owner).await?);
-            let turn = self.chip().side.run(&owner, move || match stop.is_cancelled() {
-                true => Err(Error::caller_left()),
-                false => fill_for_one_turn(buffer.memory(&pin)?, range, value),
-            });
-            range = turn.await?;
+        if range.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        let fill = self.in_turns(&owner, range, move |range, memory| match stop.is_cancelled() {
+            true => Err(Error::caller_left()),
+            false => fill_one_piece(memory, range, value),
+        });
+        fill.await.map(drop)
     }
 
     /// Adds the buffer to the totals of its chip and its owner, or removes it from them.
@@ -308,21 +308,12 @@ fn taken_for(size: u64) -> u64 {
     if size > HUGE_PAGE / 2 { size.next_multiple_of(HUGE_PAGE) } else { size }
 }
 
-/// Fills the start of `range`, and returns the rest.
-fn fill_for_one_turn(
-    memory: &DeviceMemory,
-    mut range: Range<u64>,
-    value: u8,
-) -> Result<Range<u64>> {
-    let start = Instant::now();
-    loop {
-        let size = (range.end - range.start).min(FILL_PIECE);
-        memory.fill(range.start, size, value)?;
-        range.start += size;
-        if range.is_empty() || start.elapsed() >= FILL_TURN {
-            return Ok(range);
-        }
-    }
+/// Fills the start of `range`, and removes that part from it. Returns whether any is left.
+fn fill_one_piece(memory: &DeviceMemory, range: &mut Range<u64>, value: u8) -> Result<bool> {
+    let size = (range.end - range.start).min(PIECE_BYTES as u64);
+    memory.fill(range.start, size, value)?;
+    range.start += size;
+    Ok(!range.is_empty())
 }
 
 pub(super) fn allocation_failure(chip: &OpenChip, size: u64, error: Error) -> Error {

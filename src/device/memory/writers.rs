@@ -86,6 +86,11 @@ impl Buffer {
         self.writers.all.fetch_sub(1, Ordering::Release);
     }
 
+    /// Whether a handle, an attachment or an unfinished command can still write the buffer.
+    pub fn has_writers(&self) -> bool {
+        self.writers.all.load(Ordering::Acquire) > 0
+    }
+
     /// Whether no new command can write the buffer.
     pub(in crate::device) fn is_freed(&self) -> bool {
         self.writers.holders.load(Ordering::Relaxed) == 0

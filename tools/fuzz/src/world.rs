@@ -64,6 +64,8 @@ fn start_broker(host: Host) -> Arc<Broker> {
         lease_grace_time: never,
         chip_idle_time: never,
         chip_stuck_time: never,
+        parking_limit: None,
+        auto_park: false,
         cann_dir: None,
         simulator_dir: Default::default(),
     };

@@ -98,8 +98,14 @@ impl KeptAttachments {
     async fn hear_notices(&self, hold: Option<&mut Streaming<pb::HoldResponse>>) {
         let Some(hold) = hold else { return pending().await };
         while let Ok(Some(response)) = hold.message().await {
-            if let Some(HoldEvent::Notice(notice)) = response.event {
-                self.lose(notice.attachment, notice.cause.unwrap_or_default().into());
+            match response.event {
+                Some(HoldEvent::Notice(notice)) => {
+                    self.lose(notice.attachment, notice.cause.unwrap_or_default().into());
+                }
+                Some(HoldEvent::Superseded(it)) if self.contains(it.attachment) => {
+                    self.notices.post_superseded(it.attachment);
+                }
+                _ => {}
             }
         }
     }
@@ -111,6 +117,9 @@ impl KeptAttachments {
         });
         let mut answers = stream::iter(checks.collect::<Vec<_>>()).buffer_unordered(CALLS_AT_ONCE);
         while let Some((attachment, answer)) = answers.next().await {
+            if answer.as_ref().is_ok_and(|answer| answer.get_ref().superseded) {
+                self.notices.post_superseded(attachment);
+            }
             match answer.map(|answer| answer.into_inner().loss) {
                 Ok(Some(cause)) => self.lose(attachment, cause.into()),
                 Ok(None) if link.hold.is_some() => self.edit(attachment, |entry| {

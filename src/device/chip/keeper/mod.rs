@@ -25,7 +25,7 @@ pub use start::Starter;
 
 use super::threads;
 use crate::error::{Because, Error, Reason, Result};
-use crate::records::StoredBlock;
+use crate::records::Stored;
 
 /// A new keeper must load CANN before it answers.
 const START_TIME: Duration = Duration::from_secs(30);
@@ -42,7 +42,7 @@ pub struct KeeperSettings {
 
 pub enum KeeperEvent {
     /// The chip's keeper has listed its blocks. There is no session if no keeper runs.
-    Answered(u32, Option<(Arc<Session>, Vec<StoredBlock>)>),
+    Answered(u32, Option<(Arc<Session>, Stored)>),
     /// The chip's keeper runs, but this daemon cannot use it.
     Refused(u32, Error),
     Ended(Arc<Session>),
@@ -182,12 +182,16 @@ impl KeeperLink {
     }
 
     /// Disconnects from a keeper that has held nothing for `idle_time`, so that it closes the chip
-    /// and exits. Returns whether the chip now has no keeper. Call this only on the side thread.
+    /// and exits. A keeper with parked sets only closes the chip. Returns whether no keeper has the
+    /// chip open now. Call this only on the side thread.
     pub fn release_if_idle(&self, idle_time: Duration) -> bool {
         let Some(session) = self.session() else { return !self.is_resuming() };
         session.retry_frees();
         if !session.has_been_empty_for(idle_time) {
             return false;
+        }
+        if session.parked_sets() > 0 {
+            return session.close_chip();
         }
         self.state.lock().session = None;
         if session.disconnect() {

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::io::{self, ErrorKind};
 use std::net::Shutdown;
+use std::os::fd::BorrowedFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, OnceLock};
@@ -17,7 +18,7 @@ use tokio::sync::watch;
 
 use crate::device::chip::threads::{self, SideThread};
 use crate::error::{Because, Error, Reason, Result};
-use crate::records::{self, StoredBlock};
+use crate::records::{self, Stored};
 
 pub struct Session {
     pub welcome: Welcome,
@@ -32,6 +33,9 @@ pub struct Session {
     /// The number of blocks that this daemon must still free, and when that number last changed.
     blocks: Mutex<(usize, Instant)>,
     held_bytes: AtomicU64,
+    /// The number of parked sets whose records the keeper holds.
+    parked_sets: AtomicU64,
+    has_closed_chip: AtomicBool,
     /// The blocks that the driver has refused to free.
     unfreed: Mutex<Vec<u64>>,
     /// The daemon is stopping, and some blocks stay for the next daemon.
@@ -63,18 +67,19 @@ impl Session {
         acl: &Arc<Acl>,
         timeout: Option<Duration>,
         on_end: impl FnOnce(Arc<Self>) + Send + 'static,
-    ) -> io::Result<(Arc<Self>, Vec<StoredBlock>)> {
+    ) -> io::Result<(Arc<Self>, Stored)> {
         // The peer of a socket that systemd has made is root.
         check_own_user(&socket, &[0])?;
         socket.set_read_timeout(timeout)?;
-        let (welcome, blocks) =
+        let (welcome, stored) =
             greet(&socket, device, acl).map_err(|error| match error.kind() {
                 ErrorKind::WouldBlock => io::Error::other("it did not answer in time"),
                 _ => error,
             })?;
         socket.set_read_timeout(None)?;
         let (pid, version) = (welcome.bare_tgid, &welcome.release);
-        tracing::info!(device, pid, version, blocks = blocks.len(), "connected to a keeper");
+        let blocks = stored.blocks.len();
+        tracing::info!(device, pid, version, blocks, "connected to a keeper");
         let session = Arc::new(Self {
             welcome,
             socket,
@@ -83,8 +88,10 @@ impl Session {
             unsent: Mutex::default(),
             saved: Default::default(),
             ended: OnceLock::new(),
-            blocks: Mutex::new((blocks.len(), Instant::now())),
+            blocks: Mutex::new((blocks, Instant::now())),
             held_bytes: 0.into(),
+            parked_sets: (stored.parked.len() as u64).into(),
+            has_closed_chip: false.into(),
             unfreed: Mutex::default(),
             has_left_blocks: false.into(),
         });
@@ -95,7 +102,7 @@ impl Session {
             watched.end();
             on_end(watched);
         })?;
-        Ok((session, blocks))
+        Ok((session, stored))
     }
 
     fn end(&self) -> Error {
@@ -170,6 +177,24 @@ impl Session {
         failure.map_or(Ok(block.unwrap_or_default()), |failure| Err(self.explain(failure)))
     }
 
+    /// The keeper may refuse a file, so this request carries no other change.
+    pub fn store_file(&self, record: Record, file: BorrowedFd<'_>) -> Result<()> {
+        let _turn = self.conversation.lock();
+        let request = Request { changes: vec![record], action: Some(Action::Write(())) };
+        send(&self.socket, &request, Some(file)).map_err(|_| self.end())?;
+        let (Reply { failure, .. }, _) = receive(&self.socket).map_err(|_| self.end())?;
+        failure.map_or(Ok(()), |it| Err(Reason::KeeperUnavailable.because(it.message)))
+    }
+
+    /// Makes a keeper that holds only parked sets close its chip.
+    pub fn close_chip(&self) -> bool {
+        self.save_now();
+        let is_closed =
+            self.has_closed_chip.load(Ordering::Relaxed) || self.request(Action::Close(())).is_ok();
+        self.has_closed_chip.store(is_closed, Ordering::Relaxed);
+        is_closed
+    }
+
     fn explain(&self, Failure { message, cann_function, cann_code: code }: Failure) -> Error {
         match self.acl.functions().presence().find(|(name, _)| *name == cann_function) {
             Some((function, _)) => npud_acl::Error::Call { function, code, message }.into(),
@@ -179,6 +204,7 @@ impl Session {
 
     pub fn allocate(&self, size: u64, label: &records::Label) -> Result<Block> {
         let label = records::encode(label);
+        self.has_closed_chip.store(false, Ordering::Relaxed);
         let block = self.request(Action::Allocate(Block { size, label, ..Block::default() }))?;
         self.count_blocks(1);
         Ok(block)
@@ -226,6 +252,14 @@ impl Session {
         self.held_bytes.fetch_add(change, Ordering::Relaxed);
     }
 
+    pub fn count_parked_sets(&self, change: i64) {
+        self.parked_sets.fetch_add(change.cast_unsigned(), Ordering::Relaxed);
+    }
+
+    pub fn parked_sets(&self) -> u64 {
+        self.parked_sets.load(Ordering::Relaxed)
+    }
+
     pub fn held_bytes(&self) -> u64 {
         self.held_bytes.load(Ordering::Relaxed)
     }
@@ -239,7 +273,7 @@ impl Session {
     }
 }
 
-fn greet(socket: &UnixStream, device: u32, acl: &Acl) -> io::Result<(Welcome, Vec<StoredBlock>)> {
+fn greet(socket: &UnixStream, device: u32, acl: &Acl) -> io::Result<(Welcome, Stored)> {
     // A keeper that refuses may close before the greeting arrives. Its answer can still be read.
     let greeting = send(socket, &Hello { version: VERSION }, None);
     let (welcome, _) = receive::<Welcome>(socket)?;
@@ -260,19 +294,20 @@ fn greet(socket: &UnixStream, device: u32, acl: &Acl) -> io::Result<(Welcome, Ve
                 kind(acl.is_simulated())
             )
         }
-        _ => return greeting.and_then(|()| list(socket)).map(|blocks| (welcome, blocks)),
+        _ => return greeting.and_then(|()| list(socket)).map(|stored| (welcome, stored)),
     };
     Err(io::Error::other(problem))
 }
 
-fn list(socket: &UnixStream) -> io::Result<Vec<StoredBlock>> {
+fn list(socket: &UnixStream) -> io::Result<Stored> {
     send(socket, &Request { changes: vec![], action: Some(Action::List(())) }, None)?;
     let (mut blocks, mut records) = (Vec::new(), Vec::new());
     loop {
-        match receive(socket)?.0 {
+        let (reply, file) = receive(socket)?;
+        match reply {
             Reply { failure: Some(failure), .. } => return Err(io::Error::other(failure.message)),
             Reply { block: Some(block), .. } => blocks.push(block),
-            Reply { record: Some(record), .. } => records.push(record),
+            Reply { record: Some(record), .. } => records.push((record, file)),
             _ => return records::read(blocks, records).map_err(io::Error::other),
         }
     }

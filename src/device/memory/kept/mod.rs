@@ -1,6 +1,7 @@
 //! Memory that a chip's keeper holds. The daemon is only one of its importers.
 
 mod block;
+mod home;
 mod mapping;
 
 use std::sync::Arc;
@@ -8,6 +9,7 @@ use std::sync::Arc;
 use npud_keeper::protocol::Action;
 use prost::Message;
 
+pub use home::Home;
 pub use mapping::{Kept, Mapping};
 
 use self::block::Block;
@@ -16,7 +18,7 @@ use crate::device::chip::{Chip, OpenChip, Saved, Session};
 use crate::device::turns::WorkOwner;
 use crate::error::{Error, Result};
 use crate::quota::{Charge, Payer, Resource};
-use crate::records::{self, BlockId, Key, Label, StoredBlock};
+use crate::records::{self, Anchor, BlockId, Key, Label, StoredBlock};
 
 impl Buffer {
     /// This is [`allocate`](Self::allocate) for a shareable buffer in the chip's keeper.
@@ -78,11 +80,11 @@ impl Kept {
     /// Changes one of the block's records. This does not block: the change reaches the keeper before
     /// any later request does, or when it is saved.
     pub fn write(&self, key: &Key, value: &impl Message) {
-        self.session.note(key.change(self.id, Some(records::encode(value))));
+        self.session.note(key.change(Anchor::Block(self.id), Some(records::encode(value))));
     }
 
     pub fn erase(&self, key: &Key) {
-        self.session.note(key.change(self.id, None));
+        self.session.note(key.change(Anchor::Block(self.id), None));
     }
 
     /// Sends the changes so far to the keeper, even if the future is dropped.

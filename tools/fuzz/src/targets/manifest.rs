@@ -66,14 +66,14 @@ pub fn check(input: &[u8]) -> bool {
     // The pages must hold all of the accepted batches, and nothing of the refused batches.
     manifest.finish();
     let (manifest, page_size) = (manifest, draw.u32());
-    let mut all = manifest.page("", page_size).unwrap();
+    let mut all = manifest.page("", page_size, &[]).unwrap();
     while !all.next_page_token.is_empty() {
-        let page = manifest.page(&all.next_page_token, page_size).unwrap();
+        let page = manifest.page(&all.next_page_token, page_size, &[]).unwrap();
         assert!((1..=page_size as usize).contains(&page.tensors.len()));
         all.tensors.extend(page.tensors);
         all.next_page_token = page.next_page_token;
     }
     assert_eq!(all.tensors, accepted);
-    let _ = manifest.page(&draw.text(), page_size).inspect_err(check_refusal);
+    let _ = manifest.page(&draw.text(), page_size, &[]).inspect_err(check_refusal);
     !accepted.is_empty()
 }

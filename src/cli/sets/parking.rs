@@ -1,0 +1,54 @@
+//! `npud park` and `npud restore`
+
+use std::io::{self, Write};
+use std::time::Instant;
+
+use npud_client::SetSummary;
+use npud_text::table;
+
+use super::set_name::SetName;
+use crate::cli::options::{self, DEVICE_HELP, Target};
+
+#[derive(clap::Args)]
+pub struct ParkArgs {
+    #[command(flatten)]
+    name: SetName,
+    #[command(flatten)]
+    daemon: Target,
+}
+
+#[derive(clap::Args)]
+#[command(
+    after_help = "With no --device, the set returns to the chips that it was on. For a set that \
+    was on several chips, give one chip for all of it, or one for each of those chips in ascending order."
+)]
+pub struct RestoreArgs {
+    #[command(flatten)]
+    name: SetName,
+    #[arg(long, help = DEVICE_HELP, value_delimiter = ',')]
+    device: Vec<u32>,
+    #[command(flatten)]
+    daemon: Target,
+}
+
+pub async fn park(args: ParkArgs) -> anyhow::Result<()> {
+    let (client, start) = (args.daemon.connect().await?, Instant::now());
+    Ok(report("Parked", &client.park_set(args.name).await?, "in host memory", start)?)
+}
+
+pub async fn restore(args: RestoreArgs) -> anyhow::Result<()> {
+    let (client, start, mut devices) = (args.daemon.connect().await?, Instant::now(), Vec::new());
+    for device in args.device {
+        devices.push(options::device(&client, device).await?.id());
+    }
+    let set = client.restore_set(args.name, &devices).await?;
+    let noun = if set.devices.len() == 1 { "device" } else { "devices" };
+    let place = format!("on {noun} {}", table::list(set.devices.iter().copied()));
+    Ok(report("Restored", &set, &place, start)?)
+}
+
+fn report(verb: &str, set: &SetSummary, place: &str, start: Instant) -> io::Result<()> {
+    let name = table::printable(set.name.as_ref().map_or("", |name| &name.name));
+    let (size, elapsed) = (table::size(set.size_bytes), start.elapsed());
+    writeln!(io::stdout(), "{verb} {name}: {size}, {place}, in {elapsed:.1?}.")
+}
