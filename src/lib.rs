@@ -36,7 +36,6 @@ pub mod for_fuzzing {
         Settings,
     };
     pub use crate::cli::kernels::npy;
-    pub use crate::cli::sets::checkpoint::Checkpoint;
     pub use crate::config::{Config, Flags};
     pub use crate::device::{Command, Host, Launch, OpenChip, Place};
     pub use crate::error::{Code, Error};

@@ -52,7 +52,14 @@ pub async fn send_request(
     path: &Path,
     request: &Request,
 ) -> io::Result<(UnixStream, Response, Option<OwnedFd>)> {
-    let mut socket = UnixStream::connect(path).await?;
+    send_request_on(UnixStream::connect(path).await?, request).await
+}
+
+/// Like [`send_request`], on a new connection that the caller has made.
+pub async fn send_request_on(
+    mut socket: UnixStream,
+    request: &Request,
+) -> io::Result<(UnixStream, Response, Option<OwnedFd>)> {
     socket.write_all(&framed(request)?).await?;
     let receive = || {
         let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];

@@ -8,6 +8,7 @@ pub mod kernels;
 mod manual;
 mod operator;
 mod options;
+mod preload;
 mod serve;
 pub mod sets;
 

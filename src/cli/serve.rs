@@ -11,15 +11,17 @@ use anyhow::{Context, ensure};
 use bytes::Bytes;
 use futures_util::future::OptionFuture;
 use npud_acl::{Acl, LaunchPath};
+use npud_checkpoint::Checkpoint;
 use npud_process::StopSignals;
 use npud_text::table;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use super::cann::{self, SimulatedHost};
+use super::preload::Preloader;
 use super::{deadline, keeper};
 use crate::broker::{Broker, Policy, Settings};
-use crate::config::{Access, Config, Flags, Stated};
+use crate::config::{Access, Config, Flags, Preload, Stated};
 use crate::device::{Host, KeeperSettings};
 use crate::rpc::{self, Listeners, Monitoring, Tls};
 use crate::{logging, systemd};
@@ -32,7 +34,7 @@ const CLOSE_TIME: Duration = Duration::from_millis(2500);
     --launch-timeout, launch-timeout and NPUD_LAUNCH_TIMEOUT.\n\
     A flag overrides a variable, which overrides the file.")]
 pub struct Args {
-    /// A TOML file of settings, rights and quotas
+    /// A TOML file of settings, rights, quotas and checkpoints to preload
     #[arg(long, env = "NPUD_CONFIG", value_name = "FILE")]
     config: Option<PathBuf>,
     /// Check the configuration, print it, and exit
@@ -78,10 +80,25 @@ fn report(config: &Config, access: &Access) -> io::Result<()> {
     if !rights.is_empty() || !quotas.is_empty() {
         writeln!(output, "Rules: {} of rights, {} of quotas.", rights.len(), quotas.len())?;
     }
+    access.preloads.iter().try_for_each(|preload| report_preload(&mut output, preload))?;
     for warning in &access.warnings {
         writeln!(output, "Warning: {}", table::printable(warning))?;
     }
     writeln!(output, "The configuration is valid.")
+}
+
+/// A checkpoint that cannot be read is only a warning, because the daemon serves without it.
+fn report_preload(output: &mut impl Write, preload: &Preload) -> io::Result<()> {
+    let (set, owner, device) = (preload.label(), preload.owner, preload.options.device);
+    let mut print = |line: String| writeln!(output, "{}", table::printable(&line));
+    match Checkpoint::open(&preload.source) {
+        Ok(checkpoint) => {
+            let files = checkpoint.describe_files();
+            print(format!("Preload: {set} of user {owner}, on device {device}: {files}"))?;
+            checkpoint.warnings.iter().try_for_each(|it| print(format!("Warning: {set}: {it}")))
+        }
+        Err(error) => print(format!("Warning: {set} cannot be preloaded: {error:#}")),
+    }
 }
 
 /// Applies the settings that can change while the daemon runs. After an error, nothing has changed.
@@ -90,6 +107,7 @@ fn reload(
     running: &Config,
     broker: &Broker,
     tls: Option<&watch::Sender<Arc<Tls>>>,
+    preloader: &mut Preloader,
 ) -> anyhow::Result<()> {
     // Looking up a user's name may ask a server.
     let load = || Config::load(args.config.as_deref(), &args.flags);
@@ -108,6 +126,7 @@ fn reload(
     if let Some((current, new)) = tls.zip(access.tls) {
         current.send_replace(new.into());
     }
+    preloader.apply(access.preloads);
     tracing::info!(target: "audit", event = "admin", act = "reload", "reloaded the configuration");
     Ok(())
 }
@@ -190,6 +209,8 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         .map(|address| address.map(tracing::field::display));
     let socket = options.socket.display();
     monitoring.map(|monitoring| tokio::spawn(monitoring.serve(broker.clone())));
+    let mut preloader = Preloader::new(broker.clone(), listeners.own_connections());
+    preloader.apply(access.preloads);
     let for_status = broker.clone();
     systemd::announce_ready(move || for_status.admin.status())?;
     tracing::info!(%socket, tcp, listen, metrics, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");
@@ -198,12 +219,13 @@ async fn serve(args: &Args, config: &Config, access: Access) -> anyhow::Result<(
         loop {
             tokio::select! {
                 () = stop.received() => break,
-                _ = hangup.recv() => if let Err(error) = reload(args, config, &broker, tls.as_ref()) {
+                _ = hangup.recv() => if let Err(error) = reload(args, config, &broker, tls.as_ref(), &mut preloader) {
                     let error = format!("{error:#}");
                     tracing::error!(error, "the configuration was not reloaded; the old one stays");
                 },
             }
         }
+        drop(preloader);
         systemd::announce_stopping();
         tracing::info!("stopping");
     };

@@ -117,11 +117,20 @@ impl<'a> Node<'a> {
         }
     }
 
+    pub fn parse<T>(self, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<T> {
+        parse(self.text()?).map_err(|problem| self.error(problem))
+    }
+
+    /// The folder of the file.
+    pub fn folder(self) -> PathBuf {
+        self.file.path.with_file_name("")
+    }
+
     /// A relative path is relative to the folder of the file.
     pub fn path(self) -> anyhow::Result<PathBuf> {
         match self.text()? {
             "" => Err(self.error("the path is empty")),
-            path => Ok(self.file.path.with_file_name("").join(path)),
+            path => Ok(self.folder().join(path)),
         }
     }
 

@@ -4,6 +4,7 @@
 
 mod file;
 mod options;
+mod preload;
 mod rules;
 
 use std::any::TypeId;
@@ -18,6 +19,7 @@ use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
 use file::{File, Node};
 pub use options::Options;
+pub use preload::Preload;
 
 use crate::broker::Policy;
 use crate::rpc::Tls;
@@ -60,6 +62,7 @@ pub struct Config {
 pub struct Access {
     pub policy: Policy,
     pub tls: Option<Tls>,
+    pub preloads: Vec<Preload>,
     /// Likely mistakes that do not stop the daemon.
     pub warnings: Vec<String>,
 }
@@ -80,10 +83,13 @@ enum Source {
 
 impl Config {
     pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<(Self, Access)> {
-        let (config, policy) = Self::read(path, flags, rules::policy)?;
+        let read_tables = |entries: &[Node<'_>], settings: &[&str]| {
+            Ok((rules::policy(entries, settings)?, preload::read(entries, settings)?))
+        };
+        let (config, (policy, preloads)) = Self::read(path, flags, read_tables)?;
         let mut warnings = misspelled_variables();
         let tls = config.load_tls(&mut warnings)?;
-        Ok((config, Access { policy, tls, warnings }))
+        Ok((config, Access { policy, tls, preloads, warnings }))
     }
 
     /// Reads no rule and no certificate, because a keeper must start whatever is wrong with those.
@@ -104,7 +110,7 @@ impl Config {
         let entries = match (&file, &table) {
             (Some(file), Some(table)) => file.entries(
                 table,
-                &[&keys[..], &rules::TABLES].concat(),
+                &[&keys[..], &rules::TABLES, &[preload::TABLE]].concat(),
                 rules::misplaced_key_hint,
             )?,
             _ => Vec::new(),

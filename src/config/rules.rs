@@ -17,6 +17,11 @@ pub fn misplaced_key_hint(key: &str) -> Option<String> {
     is_rules.then(|| "it belongs below a [[rights]] or [[quotas]] line".to_owned())
 }
 
+/// The hint for a setting that was written inside a table.
+pub fn misplaced_setting_hint(key: &str, settings: &[&str]) -> Option<String> {
+    settings.contains(&key).then(|| "it belongs above the first [[table]] line".to_owned())
+}
+
 /// `settings` are the keys that belong at the top of the file.
 pub fn policy(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Policy> {
     let rules = |name| entries.iter().filter(move |it| it.key == name).flat_map(|it| it.items());
@@ -32,9 +37,7 @@ fn split_rule<'a>(
     own_keys: &[&str],
     settings: &[&str],
 ) -> anyhow::Result<(Selector, Vec<Node<'a>>)> {
-    let hint = |key: &str| {
-        settings.contains(&key).then(|| "it belongs above the first [[table]] line".to_owned())
-    };
+    let hint = |key: &str| misplaced_setting_hint(key, settings);
     let (mut selector, mut rest) = (Selector::default(), Vec::new());
     let entries = rule.entries(&[&WHOM_KEYS, own_keys].concat(), hint)?;
     if !entries.iter().any(|entry| WHOM_KEYS.contains(&entry.key)) {
@@ -55,9 +58,8 @@ fn split_rule<'a>(
     Ok((selector, rest))
 }
 
-fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<Vec<T>> {
-    let item = |item: Node<'_>| parse(item.text()?).map_err(|problem| item.error(problem));
-    entry.items().into_iter().map(item).collect()
+pub fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<Vec<T>> {
+    entry.items().into_iter().map(|item| item.parse(parse)).collect()
 }
 
 fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
@@ -100,7 +102,7 @@ fn limit(resource: Resource, text: &str) -> Result<u64, String> {
     limit.ok_or_else(|| format!("{text:?} is not {example}, or \"unlimited\""))
 }
 
-fn user(text: &str) -> Result<User, String> {
+pub fn user(text: &str) -> Result<User, String> {
     let shared =
         [User::ContainerRoot, User::PlainTcp].into_iter().find(|it| it.to_string() == text);
     let uid = || text.parse().ok().or_else(|| Some(uzers::get_user_by_name(text)?.uid()));
@@ -111,7 +113,7 @@ fn user(text: &str) -> Result<User, String> {
     })
 }
 
-fn group(text: &str) -> Result<u32, String> {
+pub fn group(text: &str) -> Result<u32, String> {
     let gid = text.parse().ok().or_else(|| Some(uzers::get_group_by_name(text)?.gid()));
     gid.ok_or_else(|| format!("this host has no group {text:?}; expected a name or a gid"))
 }

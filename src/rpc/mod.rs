@@ -20,7 +20,7 @@ use tokio_util::task::{AbortOnDropHandle, TaskTracker};
 use tonic_health::ServingStatus;
 
 pub use http::Monitoring;
-pub use sockets::{Listeners, Tls};
+pub use sockets::{Listeners, OwnConnections, Tls};
 
 use self::caller::Api;
 use self::chip_health::ChipHealth;

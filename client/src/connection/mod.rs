@@ -141,6 +141,19 @@ impl Client {
         Self::connect_to(Target::Socket(path), CONNECT_TIMEOUT).await
     }
 
+    /// Connects through the Unix sockets that `connect` returns, which must not block. The client
+    /// calls it again for each ring and each shared host buffer.
+    pub async fn connect_with(
+        connect: impl Fn() -> io::Result<std::os::unix::net::UnixStream> + Send + Sync + 'static,
+    ) -> Result<Self> {
+        let connect = move || {
+            let socket = connect()?;
+            socket.set_nonblocking(true)?;
+            tokio::net::UnixStream::from_std(socket)
+        };
+        Self::connect_to(Target::Custom(Arc::new(connect)), CONNECT_TIMEOUT).await
+    }
+
     /// Connects to a daemon's `--listen` address, given as `HOST:PORT`.
     ///
     /// The lease survives a short network failure, with its buffers and modules. Calls in progress
@@ -172,7 +185,7 @@ impl Client {
         let channel = target.channel().await?;
         let remote = match &target {
             Target::Remote(remote) => Some(remote.clone()),
-            Target::Socket(_) => None,
+            Target::Socket(_) | Target::Custom(_) => None,
         };
         let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
         let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();

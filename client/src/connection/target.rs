@@ -1,11 +1,13 @@
 //! Where a daemon listens, and how to connect there again after the daemon has restarted.
 
-use std::fmt;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+use std::{fmt, io};
 
+use hyper_util::rt::TokioIo;
 use npud_proto::http2;
+use tokio::net::UnixStream;
 use tokio::time::{Instant, sleep};
 use tonic::transport::{Channel, Endpoint};
 
@@ -21,6 +23,8 @@ const SHORTEST_ATTEMPT: Duration = Duration::from_secs(1);
 #[derive(Clone)]
 pub(crate) enum Target {
     Socket(PathBuf),
+    /// Each call makes a new local connection.
+    Custom(Arc<dyn Fn() -> io::Result<UnixStream> + Send + Sync>),
     Remote(Arc<Remote>),
 }
 
@@ -28,7 +32,7 @@ impl Target {
     /// The same daemon, for a connection that does not share this one's lease.
     pub fn without_lease(&self) -> Self {
         match self {
-            Self::Socket(path) => Self::Socket(path.clone()),
+            Self::Socket(_) | Self::Custom(_) => self.clone(),
             Self::Remote(remote) => Self::Remote(remote.without_grace()),
         }
     }
@@ -38,6 +42,12 @@ impl Target {
             return remote.channel(http2::STREAM_WINDOW).await;
         }
         let failed = |error| unreachable(&self.to_string(), &error);
+        if let Self::Custom(connect) = self.clone() {
+            let connector =
+                tower::service_fn(move |_| std::future::ready(connect().map(TokioIo::new)));
+            let endpoint = tuned(Endpoint::from_static("http://npud"), http2::STREAM_WINDOW);
+            return endpoint.connect_with_connector(connector).await.map_err(failed);
+        }
         let endpoint = Endpoint::from_shared(self.to_string()).map_err(failed)?;
         tuned(endpoint, http2::STREAM_WINDOW).connect().await.map_err(failed)
     }
@@ -47,6 +57,7 @@ impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Socket(path) => write!(formatter, "unix://{}", path.display()),
+            Self::Custom(_) => formatter.write_str("a private socket"),
             Self::Remote(remote) => formatter.write_str(&remote.address),
         }
     }

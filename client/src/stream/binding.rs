@@ -113,7 +113,12 @@ impl Client {
     ) -> Option<(UnixStream, Response, Option<OwnedFd>)> {
         let (version, lease) = (handshake::VERSION, self.identity().lease);
         let request = Request { version, lease, resource: Some(resource) };
-        let Target::Socket(path) = &self.0.target else { return None };
-        handshake::send_request(path, &request).await.ok()
+        match &self.0.target {
+            Target::Socket(path) => handshake::send_request(path, &request).await.ok(),
+            Target::Custom(connect) => {
+                handshake::send_request_on(connect().ok()?, &request).await.ok()
+            }
+            Target::Remote(_) => None,
+        }
     }
 }

@@ -130,6 +130,14 @@ impl Credentials {
         Self { identity: Identity { user, container }, subject, process, address: None }
     }
 
+    /// For work that the configuration tells the daemon to do as this user.
+    pub fn configured(user: User, gids: &[u32]) -> Self {
+        let in_daemon_namespaces = matches!(user, User::Uid(_));
+        let container = if in_daemon_namespaces { Container::Daemons } else { Container::Unknown };
+        let subject = Subject { user, gids: gids.into(), in_daemon_namespaces };
+        Self { identity: Identity { user, container }, subject, process: None, address: None }
+    }
+
     pub fn remote(user: User, address: SocketAddr) -> Self {
         Self {
             identity: Identity { user, container: Container::Unknown },

@@ -39,10 +39,9 @@ impl Admin {
             early.push(event);
         }
         early.into_iter().for_each(|event| self.handle(&mut recovery, event));
-        recovery.decide();
-        for device in
-            links.iter().map(|it| it.files.device).filter(|&it| !recovery.has_answered(it))
-        {
+        *self.unanswered.lock() = links.iter().map(|link| link.files.clone()).collect();
+        self.decide(&mut recovery);
+        for device in self.unanswered.lock().iter().map(|files| files.device) {
             tracing::warn!(device, "a keeper has not answered; its sets appear when it does");
         }
         let (admin, following) = (self.clone(), self.following.clone().lock_owned().await);
@@ -55,10 +54,21 @@ impl Admin {
                     Ok(None) => return,
                     Err(_) => {}
                 }
-                recovery.decide();
+                admin.decide(&mut recovery);
             }
         }));
         Ok(())
+    }
+
+    fn decide(&self, recovery: &mut Recovery) {
+        recovery.decide();
+        self.unanswered.lock().retain(|files| !recovery.has_answered(files.device));
+    }
+
+    /// The chips whose keepers run, and may hold sets that this daemon does not know yet.
+    pub fn silent_keepers(&self) -> Vec<u32> {
+        let unanswered = self.unanswered.lock().clone();
+        unanswered.iter().filter(|files| files.may_have_keeper()).map(|it| it.device).collect()
     }
 
     /// A stop must wait for this before it removes any handle. A recovery that is under way would take

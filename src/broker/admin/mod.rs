@@ -35,6 +35,10 @@ pub struct Admin {
     profiling: Arc<Semaphore>,
     /// The task that follows the keepers holds this lock.
     following: Arc<Mutex<()>>,
+    /// The keepers whose sets have not been taken over yet.
+    unanswered: parking_lot::Mutex<Vec<npud_keeper::Files>>,
+    /// The state of each `[[preload]]` table.
+    preloads: parking_lot::Mutex<Vec<npud_proto::v1::Finding>>,
 }
 
 impl Admin {
@@ -51,6 +55,8 @@ impl Admin {
             folders,
             profiling: Arc::new(Semaphore::new(1)),
             following: Arc::default(),
+            unanswered: Default::default(),
+            preloads: Default::default(),
         })
     }
 }

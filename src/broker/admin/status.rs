@@ -54,6 +54,17 @@ impl Admin {
         }
     }
 
+    /// Sets what [`Self::diagnose`] says about the `[[preload]]` tables.
+    pub fn report_preloads(&self, findings: Vec<pb::Finding>) {
+        *self.preloads.lock() = findings;
+    }
+
+    pub fn report_preload(&self, place: usize, finding: pb::Finding) {
+        if let Some(slot) = self.preloads.lock().get_mut(place) {
+            *slot = finding;
+        }
+    }
+
     pub fn diagnose(&self, call: &Call) -> Result<Vec<pb::Finding>> {
         call.peer.check_admin("diagnose the daemon")?;
         let host = &self.host;
@@ -66,6 +77,7 @@ impl Admin {
             checkup::symbols(host.acl.functions()),
         ];
         findings.extend(self.check_keepers());
+        findings.extend(self.preloads.lock().clone());
         findings.extend(checkup::environment(runtime));
         Ok(findings)
     }

@@ -1,6 +1,5 @@
 //! The subcommands for resident sets.
 
-pub mod checkpoint;
 pub mod evict;
 pub mod inspect;
 pub mod load;

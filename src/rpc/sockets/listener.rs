@@ -2,6 +2,7 @@
 
 use std::io;
 use std::net::SocketAddr;
+use std::os::unix::net::UnixStream as StdUnixStream;
 use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +20,7 @@ use super::credentials::identify;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
 use super::{remote, shared_memory};
+use crate::broker::Credentials;
 use crate::logging::Throttle;
 use crate::rpc::caller::Api;
 
@@ -29,6 +31,20 @@ pub struct Listeners {
     unix: SocketFile,
     plain: Option<TcpListener>,
     tls: Option<(TcpListener, CurrentTls)>,
+    own: (OwnConnections, mpsc::UnboundedReceiver<(StdUnixStream, Credentials)>),
+}
+
+/// Connects the daemon to itself, as any user. No other process can reach these connections.
+#[derive(Clone)]
+pub struct OwnConnections(mpsc::UnboundedSender<(StdUnixStream, Credentials)>);
+
+impl OwnConnections {
+    pub fn connect(&self, credentials: Credentials) -> io::Result<StdUnixStream> {
+        let (client, server) = StdUnixStream::pair()?;
+        server.set_nonblocking(true)?;
+        self.0.send((server, credentials)).map_err(|_| io::ErrorKind::ConnectionRefused)?;
+        Ok(client)
+    }
 }
 
 impl Listeners {
@@ -42,7 +58,12 @@ impl Listeners {
         let plain = OptionFuture::from(plain.map(bind_tcp)).await.transpose()?;
         let secure = OptionFuture::from(secure.map(bind_tcp)).await.transpose()?;
         let unix = SocketFile::bind(socket, socket_mode).await?;
-        Ok(Self { unix, plain, tls: secure.zip(tls) })
+        let (connections, own) = mpsc::unbounded_channel();
+        Ok(Self { unix, plain, tls: secure.zip(tls), own: (OwnConnections(connections), own) })
+    }
+
+    pub fn own_connections(&self) -> OwnConnections {
+        self.own.0.clone()
     }
 
     pub fn plain_address(&self) -> Option<SocketAddr> {
@@ -55,14 +76,15 @@ impl Listeners {
 
     /// The connections that use gRPC. Dropping the stream closes the listening sockets.
     pub(in crate::rpc) fn incoming(self, api: Arc<Api>) -> impl Stream<Item = Connection> {
-        let Self { unix, plain, tls } = self;
+        let Self { unix, plain, tls, own: (_, own) } = self;
         let (accepted, connections) = mpsc::unbounded_channel();
         UnboundedReceiverStream::new(connections).take_until(async move {
             let acceptor = Acceptor::new(api.0.clone());
             let plain = plain.map(|it| remote::accept_plain(it, &acceptor, &accepted));
             let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &acceptor, &accepted));
+            let own = accept_own(own, api.clone(), accepted.clone());
             let local = accept_local(unix, api, accepted.clone());
-            tokio::join!(local, OptionFuture::from(plain), OptionFuture::from(tls));
+            tokio::join!(local, own, OptionFuture::from(plain), OptionFuture::from(tls));
         })
     }
 }
@@ -83,6 +105,20 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
                 }
             }
             Err(error) => pause_after(&error).await,
+        }
+    }
+}
+
+async fn accept_own(
+    mut sockets: mpsc::UnboundedReceiver<(StdUnixStream, Credentials)>,
+    api: Arc<Api>,
+    accepted: Accepted,
+) {
+    let acceptor = Acceptor::new(api.0.clone());
+    while let Some((socket, credentials)) = sockets.recv().await {
+        let permit = acceptor.accept(credentials, acceptor.slot().await);
+        if let (Ok(socket), Some(permit)) = (UnixStream::from_std(socket), permit) {
+            tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));
         }
     }
 }

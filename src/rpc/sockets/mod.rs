@@ -9,7 +9,7 @@ mod socket_file;
 mod tls;
 
 pub(super) use connection::Connection;
-pub use listener::Listeners;
 pub(super) use listener::bind_tcp;
+pub use listener::{Listeners, OwnConnections};
 pub(super) use remote::accept;
 pub use tls::Tls;

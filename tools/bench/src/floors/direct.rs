@@ -60,6 +60,11 @@ impl Direct {
         Ok(DeviceMemory::allocate(&self.context, size as u64, Pages::Any)?)
     }
 
+    /// The memory has its own pages, as that of a resident set does.
+    pub fn allocate_shareable(&self, size: u64) -> Result<DeviceMemory> {
+        Ok(DeviceMemory::allocate(&self.context, size, Pages::Whole)?)
+    }
+
     pub fn stream(&self) -> Result<Stream> {
         Ok(Stream::new(&self.context, Default::default())?)
     }

@@ -4,6 +4,7 @@ mod bulk;
 mod contention;
 mod keepers;
 mod launches;
+mod loading;
 mod neighbours;
 mod pattern;
 mod reads;
@@ -201,6 +202,24 @@ pub const FURTHER: &[Job] = &[
                 .what("CPU time, of client and daemon together, to attach 37,000 tensors"),
         ],
         |rig| Box::pin(sharing::attach(rig)),
+    ),
+    job(
+        &[row("load_checkpoint", "GB/s", "a plain read and the direct calls")
+            .what("Load a checkpoint of 512 MiB from the page cache, with its hashes")
+            .target(RatioAtLeast(0.8))],
+        |rig| Box::pin(loading::load(rig)),
+    ),
+    job(
+        &[row("load_tensors", "ms", "10,000 tensors")
+            .what("Load a checkpoint of 100,000 small tensors")
+            .target(RatioAtMost(12.0))],
+        |rig| Box::pin(loading::many_tensors(rig)),
+    ),
+    job(
+        &[row("restore_set", "GB/s", "the direct calls")
+            .what("Restore a parked set of 512 MiB")
+            .target(RatioAtLeast(0.8))],
+        |rig| Box::pin(loading::restore(rig)),
     ),
     job(
         &[

@@ -4,7 +4,7 @@ use std::collections::HashSet;
 use std::path::Path;
 use std::sync::Once;
 
-use npud::for_fuzzing::Checkpoint;
+use npud_checkpoint::{Checkpoint, Source};
 use serde_json::json;
 
 use crate::{SCRATCH, scratch_file};
@@ -16,13 +16,13 @@ fn safetensors(header: &[u8], data_bytes: u8) -> Vec<u8> {
 /// Each tensor must have a unique name, and exactly the bytes that its shape needs, within its
 /// file.
 fn check(path: &Path) -> bool {
-    let Ok(checkpoint) = Checkpoint::open(path) else { return false };
+    let Ok(checkpoint) = Checkpoint::open(&Source::new(path)) else { return false };
     let (mut names, mut reached) = (HashSet::new(), (0, 8));
     for tensor in &checkpoint.tensors {
-        let file = checkpoint.files[tensor.file].canonicalize().unwrap();
+        let file = checkpoint.shards[tensor.shard].path.canonicalize().unwrap();
         assert!(file.starts_with(SCRATCH.path().canonicalize().unwrap()));
-        assert!(names.insert(&tensor.name) && (tensor.file, tensor.position) >= reached);
-        reached = (tensor.file, tensor.position + tensor.size);
+        assert!(names.insert(&tensor.name) && (tensor.shard, tensor.position) >= reached);
+        reached = (tensor.shard, tensor.position + tensor.size);
         assert!(reached.1 <= file.metadata().unwrap().len());
         let bits = npud_proto::dtype_bits(&tensor.dtype).unwrap();
         let bits = tensor.shape.iter().fold(bits, |bits, &length| bits.saturating_mul(length));

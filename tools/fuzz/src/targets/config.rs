@@ -38,6 +38,7 @@ pub fn seeds() -> Vec<Vec<u8>> {
         "launch-timeout = \"1m 5s\"\nlease-idle-time = \"10m\"\nmetrics = \"127.0.0.1:1\"\n",
         "[[rights]]\nusers = [0, \"plain-tcp\"]\nallow = [\"launch\"]\ndevices = [0, 63]\n",
         "[[quotas]]\nothers = true\ngroups = 5\ndevice-memory = \"1.5 GiB\"\nsets = \"unlimited\"\n",
+        "[[preload]]\npath = \"a\"\nname = \"a\"\ndevice = 0\nowner = 5\ngrant-users = [1]\n",
         "launch-path = \"a\"\nlisten = \"127.0.0.1:1\"\n[[rights]]\ncertificates = [\"a\"]\n",
     ];
     seeds.map(Vec::from).into()

@@ -1,0 +1,142 @@
+//! Chooses among a folder's checkpoints, in the order that transformers and diffusers use.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Error, Result, anyhow, bail, ensure};
+
+use super::hub::download_advice;
+use super::listing::{self, Candidate, Files, is_hidden};
+use crate::files::{self, GGUF_ADVICE, PYTORCH_ADVICE, folder_of, name_of, stays_below};
+use crate::listed;
+use crate::read::index::Index;
+
+const TRANSFORMERS_STEM: &str = "model";
+const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
+const UNFINISHED_ENDINGS: [&str; 7] =
+    ["incomplete", "part", "partial", "crdownload", "download", "aria2", "tmp"];
+
+pub fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Result<Files> {
+    if let Some(files) = variant.is_none().then(|| named_by_config(folder)).transpose()?.flatten() {
+        return Ok(files);
+    }
+    let mut all = listing::candidates(entries.iter().filter(|it| !is_hidden(it)));
+    if all.is_empty() {
+        // macOS writes a `._` file beside each file that it copies to another file system.
+        all = listing::candidates(entries.iter().filter(|it| !name_of(it).starts_with("._")));
+    }
+    if all.is_empty() {
+        return Err(no_checkpoint(folder, entries));
+    }
+    let suffix = variant.map(|it| format!(".{}", it.to_lowercase())).unwrap_or_default();
+    let matching = all.iter().filter(|it| it.stem.to_lowercase().ends_with(&suffix));
+    let ranked: Vec<_> = matching.map(|it| (rank(it, &suffix), it)).collect();
+    let Some(best) = ranked.iter().map(|(rank, _)| rank).min() else {
+        let (variant, choices) = (variant.unwrap_or_default(), choices(all.iter()));
+        bail!(
+            "{} has no checkpoint of the variant {variant:?}; it has {choices}",
+            folder.display()
+        );
+    };
+    let tied: Vec<_> = ranked.iter().filter(|(rank, _)| rank == best).map(|(_, it)| *it).collect();
+    let [chosen] = tied[..] else {
+        bail!(
+            "{} has several checkpoints: {}. Name one file or index, or choose with --variant. If \
+             these files are parts of one model, they need an index",
+            folder.display(),
+            choices(tied.into_iter())
+        );
+    };
+    let is_its_index =
+        |it: &&Candidate| it.stem == chosen.stem && matches!(it.files, Files::Index(_));
+    Ok(match (&chosen.files, all.iter().find(is_its_index)) {
+        (Files::Whole(whole), Some(index)) if is_incomplete(whole, index.files.first()) => {
+            index.files.clone()
+        }
+        (files, _) => files.clone(),
+    })
+}
+
+/// The lowest rank is chosen.
+fn rank(Candidate { stem, files }: &Candidate, suffix: &str) -> (u8, bool) {
+    let lower_case = stem.to_lowercase();
+    let rank = match (lower_case.strip_suffix(suffix).unwrap_or_default(), files) {
+        (TRANSFORMERS_STEM, Files::Whole(_)) => 0,
+        (TRANSFORMERS_STEM, Files::Index(_)) => 1,
+        (DIFFUSERS_STEM, Files::Index(_)) => 2,
+        (DIFFUSERS_STEM, Files::Whole(_)) => 3,
+        (TRANSFORMERS_STEM | DIFFUSERS_STEM, Files::Series { .. }) => 4,
+        (base, _) if base.starts_with("adapter_model") => return (7, false),
+        (_, Files::Index(_)) => return (5, false),
+        _ => return (6, false),
+    };
+    let name = name_of(files.first());
+    (rank, name != name.to_lowercase())
+}
+
+/// Whether the index is a better source than the single file beside it.
+fn is_incomplete(whole: &Path, index: &Path) -> bool {
+    files::is_placeholder(whole) || Index::read(index).is_ok_and(|it| it.has_among_others(whole))
+}
+
+/// transformers prefers the file that `config.json` names.
+fn named_by_config(folder: &Path) -> Result<Option<Files>> {
+    #[derive(serde::Deserialize)]
+    struct Config {
+        transformers_weights: PathBuf,
+    }
+    let text = files::read_json(&folder.join("config.json")).unwrap_or_default();
+    let Ok(Config { transformers_weights: name }) = serde_json::from_str(&text) else {
+        return Ok(None);
+    };
+    ensure!(
+        stays_below(&name),
+        "the weights {name:?} that config.json names lie outside {}",
+        folder.display()
+    );
+    let path = folder.join(name);
+    Ok(path.symlink_metadata().is_ok().then(|| super::by_ending(path)))
+}
+
+fn choices<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> String {
+    listed(candidates.map(|it| match &it.files {
+        Files::Series { shards, .. } if shards.len() > 1 => {
+            format!("{} with its other shards", name_of(it.files.first()))
+        }
+        files => name_of(files.first()),
+    }))
+}
+
+/// Says what the folder holds in place of a checkpoint.
+fn no_checkpoint(folder: &Path, entries: &[PathBuf]) -> Error {
+    let ending_in = |endings: &[&str]| {
+        let has_one = |path: &&PathBuf| {
+            path.extension()
+                .is_some_and(|it| endings.iter().any(|ending| it.eq_ignore_ascii_case(ending)))
+        };
+        Some(listed(entries.iter().filter(has_one).map(|it| name_of(it))))
+            .filter(|it| !it.is_empty())
+    };
+    let below = listing::weights_among(entries, 2);
+    let subfolders: BTreeSet<_> =
+        below.iter().filter_map(|it| folder_of(it).strip_prefix(folder).ok()).collect();
+    let explanation = if !subfolders.is_empty() {
+        let subfolders = listed(subfolders.iter().map(|it| it.to_string_lossy()));
+        format!(
+            ", but these subfolders do: {subfolders}. Load each as its own set, with --subfolder"
+        )
+    } else if let Some(names) = ending_in(&UNFINISHED_ENDINGS) {
+        format!(", but it has unfinished downloads: {names}. {}", download_advice(folder))
+    } else if let Some(names) = ending_in(&["bin", "pt", "pth", "ckpt"]) {
+        format!(", but it has PyTorch files: {names}. {PYTORCH_ADVICE}")
+    } else if let Some(names) = ending_in(&["gguf"]) {
+        format!(", but it has GGUF files: {names}. {GGUF_ADVICE}")
+    } else if let Some(names) = ending_in(&["onnx", "h5", "msgpack", "npz"]) {
+        format!(", but it has weights in another format: {names}. {GGUF_ADVICE}")
+    } else if folder.join("config.json").exists() {
+        format!(", although it has a config.json. {}", download_advice(folder))
+    } else {
+        String::new()
+    };
+    anyhow!("{} has no .safetensors file{explanation}", folder.display())
+}
