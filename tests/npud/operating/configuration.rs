@@ -121,7 +121,10 @@ async fn the_shipped_file_has_every_key_and_its_true_default() {
     assert_eq!(check(SHIPPED, &[], &[]).await.unwrap(), "The configuration is valid.\n");
     let rules =
         SHIPPED[SHIPPED.find("\n#[[").unwrap()..].replace("\n# ", "\n## ").replace("\n#", "\n");
-    says(&check(rules, &[], &[]).await.unwrap(), &["Rules: 2 of rights, 1 of quotas."]);
+    says(
+        &check(rules, &[], &[]).await.unwrap(),
+        &["Rules: 2 of rights, 1 of quotas.", "default/qwen"],
+    );
     let help =
         npud().args(["serve", "--help"]).env("COLUMNS", "1000").output().await.unwrap().stdout;
     let help = String::from_utf8(help).unwrap();

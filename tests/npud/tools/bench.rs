@@ -12,7 +12,7 @@ use tokio::process::Command;
 
 use crate::support::{TIMEOUT, npud, within};
 
-const WITH_TARGETS: [&str; 12] = [
+const WITH_TARGETS: [&str; 15] = [
     "local_read",
     "local_launch_wait",
     "local_step",
@@ -25,6 +25,9 @@ const WITH_TARGETS: [&str; 12] = [
     "tcp_download",
     "many_buffers",
     "many_clients",
+    "load_checkpoint",
+    "load_tensors",
+    "restore_set",
 ];
 
 fn bench(folder: &Path, args: &str) -> Command {

@@ -1,5 +1,13 @@
 //! `npud load`, `ls`, `inspect` and `evict`.
 
+mod choosing;
+mod hub;
+mod metadata;
+mod preloading;
+mod replacing;
+mod samples;
+mod wrong_files;
+
 use std::fs;
 
 use serde_json::{Value, json};
@@ -138,4 +146,47 @@ async fn a_damaged_checkpoint_is_refused_and_leaves_nothing() {
     wait_until_memory_is_freed(&client.physical_device(0)).await;
     assert!(client.sets(None).await.unwrap().is_empty());
     daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_large_checkpoint_has_its_hashes_and_zero_padding_however_it_travels() {
+    const LARGE: [Stored; 5] = [
+        ("first", "U8", &[9_000_001], 9_000_001),
+        ("empty", "U8", &[0], 0),
+        ("odd", "U8", &[77], 77),
+        ("second", "U8", &[9_000_003], 9_000_003),
+        ("last", "U8", &[0], 0),
+    ];
+    let one_host_buffer = "[[quotas]]\nothers = true\npinned-memory = '3 MiB'";
+    for (config, over_tcp) in
+        [("", false), ("plain-tcp = '127.0.0.1:0'", true), (one_host_buffer, false)]
+    {
+        let daemon = configured(Setup::default().expecting_warnings(), config).await;
+        fs::write(daemon.path("m.safetensors"), safetensors(&LARGE)).unwrap();
+        let mut load = vec!["load", "m.safetensors", "--name", "m", "--device", "0"];
+        let address = over_tcp.then(|| daemon.tcp_address());
+        let flag = address.map(|it| format!("--plain-tcp={it}"));
+        load.extend(flag.as_deref());
+        daemon.output(&load).await;
+        let client = match address {
+            Some(address) => npud_client::Client::connect_plain_tcp(address).await.unwrap(),
+            None => daemon.client().await,
+        };
+        let set = client.lookup_set("m", None).await.unwrap();
+        let (manifest, hashes) = set.manifest_and_hashes().await.unwrap();
+        let mut expected = vec![0; usize::try_from(set.buffers[0].size()).unwrap()];
+        assert_eq!((manifest.len(), hashes.len()), (5, 5));
+        for (tensor, hash) in manifest.iter().zip(hashes) {
+            let bytes = pattern(tensor.size_bytes, tensor.size_bytes);
+            assert_eq!(hash, crc32fast::hash(&bytes), "{}", tensor.name);
+            let start = usize::try_from(tensor.offset_bytes).unwrap();
+            expected[start..][..bytes.len()].copy_from_slice(&bytes);
+        }
+        assert_same(
+            &set.buffers[0].read(0, set.buffers[0].size()).await.unwrap(),
+            &expected,
+            config,
+        );
+        daemon.stop().await;
+    }
 }
