@@ -87,6 +87,7 @@ fn main() -> ExitCode {
         [ROOT] access::tenants::a_refused_detach_of_anothers_attachment_is_audited,
         [HOST_REGISTER] devices::host_buffers::a_registered_buffer_is_copied_with_no_staging,
         [ROOT] keepers::crashes::a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_all,
+        [] keepers::crashes::a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_whole_version,
         [ROOT] keepers::users::another_user_cannot_use_a_keepers_socket,
         [ROOT, NAMESPACES] keepers::users::owners_and_grants_are_the_same_after_a_restart,
         [NAMESPACES] operating::seeing::a_container_is_listed_and_cannot_kill_the_lease_of_another,
@@ -98,6 +99,7 @@ fn main() -> ExitCode {
         [ROOT] sharing::restarts::a_reader_hears_of_a_revoke_even_if_it_missed_the_daemon_that_revoked,
         [ROOT] sharing::restarts::a_reader_that_gets_no_lease_still_hears_and_detaches,
         [NAMESPACES] sharing::restarts::a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon,
+        [ROOT] sharing::sets::grants_cover_each_version_and_let_a_user_restore_under_the_owners_quota,
         [ROOT] sharing::sets::a_set_is_its_users_own_until_it_is_granted,
         [ROOT, NAMESPACES] sharing::sets::root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across_containers,
     })

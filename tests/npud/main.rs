@@ -4,6 +4,7 @@ mod keepers;
 mod limits;
 mod load;
 mod model;
+mod sets;
 mod soak;
 mod support;
 mod sweep;

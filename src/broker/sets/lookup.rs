@@ -18,7 +18,7 @@ use crate::records::Key;
 /// With fingerprints of this size, the most sets fit in one reply.
 const LISTED_FINGERPRINT_BYTES: usize = 256;
 /// An error travels in headers, so it shows at most this much of a fingerprint.
-const SHOWN_FINGERPRINT_BYTES: usize = 600;
+const SHOWN_FINGERPRINT_BYTES: usize = 400;
 
 fn may_use(call: &Call, set: &ResidentSet) -> bool {
     set.name.owner == call.peer.user() || set.family.grants.allow(call.grantee(), Access::Use)
@@ -26,16 +26,17 @@ fn may_use(call: &Call, set: &ResidentSet) -> bool {
 
 /// Shows both fingerprints. Long ones are shown from shortly before their first difference.
 fn mismatch(name: &Name, actual: &str, wanted: &str) -> Error {
+    let [actual, wanted] = [actual, wanted].map(|text| format!("{text:?}"));
     let same = actual.bytes().zip(wanted.bytes()).take_while(|(one, other)| one == other).count();
     let is_long = actual.len().max(wanted.len()) > SHOWN_FINGERPRINT_BYTES;
     let [actual, wanted] = [actual, wanted].map(|text| {
         let start = text.floor_char_boundary(if is_long { same.saturating_sub(100) } else { 0 });
         let end = text.floor_char_boundary(start + SHOWN_FINGERPRINT_BYTES);
         let dots = |is_cut| if is_cut { "..." } else { "" };
-        format!("{}{:?}{}", dots(start > 0), &text[start..end], dots(end < text.len()))
+        format!("{}{}{}", dots(start > 0), &text[start..end], dots(end < text.len()))
     });
     Reason::FingerprintMismatch
-        .because(format!("the set {name} has the fingerprint {actual}, but {wanted} was demanded"))
+        .because(format!("the fingerprint {wanted} was demanded, but {actual} is that of the set {name}"))
 }
 
 impl Sets {

@@ -1,6 +1,7 @@
 //! Kills the daemon before and after each of its requests to a keeper, and checks the next daemon.
 
 use std::collections::BTreeSet;
+use std::os::fd::AsFd;
 use std::os::unix::net::{UnixListener, UnixStream};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU32, Ordering::SeqCst};
@@ -50,14 +51,14 @@ impl Tripwire {
         send(keeper, &receive::<Hello>(daemon)?.0, None)?;
         send(daemon, &receive::<Welcome>(keeper)?.0, None)?;
         loop {
-            let request = receive::<Request>(daemon)?.0;
+            let (request, file) = receive::<Request>(daemon)?;
             let is_list = matches!(request.action, Some(npud_keeper::protocol::Action::List(())));
             self.count(daemon)?;
-            send(keeper, &request, None)?;
+            send(keeper, &request, file.as_ref().map(AsFd::as_fd))?;
             loop {
-                let reply = receive::<Reply>(keeper)?.0;
+                let (reply, file) = receive::<Reply>(keeper)?;
                 self.count(daemon)?;
-                send(daemon, &reply, None)?;
+                send(daemon, &reply, file.as_ref().map(AsFd::as_fd))?;
                 if !is_list || (reply.block.is_none() && reply.record.is_none()) {
                     break;
                 }
@@ -130,7 +131,7 @@ async fn check(daemon: &Daemon, alice: &mut Actor, chips: &[u32], open_step: Ste
     owner.evict_set("model", Eviction::Force).await.unwrap();
 }
 
-pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_all() {
+async fn start_with_tripwire() -> (Daemon, Arc<Tripwire>) {
     let mut daemon = Setup::default().with_keepers().expecting_warnings().start().await;
     // With this set, the keepers stay through all the trials.
     commit_weights(&daemon.client().await, "other", &[1, 0]).await.unwrap();
@@ -140,6 +141,55 @@ pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_al
         tripwire.install(&daemon, chip);
     }
     daemon.start_again().await;
+    (daemon, tripwire)
+}
+
+/// Returns how many of the three steps were acknowledged.
+async fn replace_park_and_restore(owner: &Client) -> usize {
+    if commit_version(owner, "model", &[1, 0], 2).await.is_err() {
+        return 0;
+    }
+    if owner.park_set("model").await.is_err() {
+        return 1;
+    }
+    2 + usize::from(owner.restore_set("model", &[1, 0]).await.is_ok())
+}
+
+pub async fn a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_whole_version() {
+    let ((mut daemon, tripwire), mut outcomes) = (start_with_tripwire().await, BTreeSet::new());
+    for count in 1.. {
+        let owner = daemon.client().await;
+        commit_version(&owner, "model", &[0], 1).await.unwrap();
+        tripwire.daemon.store(daemon.pid(), SeqCst);
+        tripwire.left.store(count, SeqCst);
+        let steps = replace_park_and_restore(&owner).await;
+        tripwire.left.store(0, SeqCst);
+        daemon.restart(Signal::KILL).await;
+        eprintln!("message {count}: killed after {steps} steps");
+        let owner = daemon.client().await;
+        assert_eq!(owner.sets(None).await.unwrap().len(), 2);
+        let is_parked = summary_of(&owner, "model").await.parked;
+        outcomes.insert((steps, whole_version(&owner, "model").await, is_parked));
+        // No second copy may stay behind, on a chip or in host memory.
+        owner.evict_set("model", Eviction::Wait(None)).await.unwrap();
+        for chip in [0, 1] {
+            daemon.wait_for_blocks(chip, 1).await;
+            let files = fs::read_dir(format!("/proc/{}/fd", daemon.keeper_pid(chip))).unwrap();
+            let mut targets = files.filter_map(|file| fs::read_link(file.unwrap().path()).ok());
+            assert!(!targets.any(|it| it.to_string_lossy().contains("npud-parked-set")));
+        }
+        if !tripwire.has_tripped.swap(false, SeqCst) && steps == 3 {
+            break;
+        }
+    }
+    let either = |steps| [(steps, 2, false), (steps, 2, true)];
+    let expected = [[(0, 1, false), (0, 2, false)], either(1), either(2)].concat();
+    assert_eq!(Vec::from_iter(outcomes), [&expected[..], &[(3, 2, false)]].concat());
+    daemon.stop().await;
+}
+
+pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_all() {
+    let (mut daemon, tripwire) = start_with_tripwire().await;
     for (chips, eviction) in [(&[0][..], Eviction::Wait(None)), (&[0, 1], Eviction::Force)] {
         let mut open_steps = BTreeSet::new();
         for count in 1.. {

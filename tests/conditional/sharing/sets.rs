@@ -49,3 +49,29 @@ pub async fn root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across
     assert_eq!(restarted.ask("count-sets").await, "0");
     daemon.stop().await;
 }
+
+pub async fn grants_cover_each_version_and_let_a_user_restore_under_the_owners_quota() {
+    let daemon = Setup::default().with_keepers().start().await;
+    let (owner, mut alice) = (daemon.client().await, Actor::as_user(&daemon, ALICE, "60001").await);
+    commit_version(&owner, "model", &[0], 1).await.unwrap();
+    owner.park_set("model").await.unwrap();
+    assert_eq!(alice.ask("verify model 0").await, "UNKNOWN_NAME");
+    let options = npud_client::FindOptions { leave_parked: true, ..Default::default() };
+    let set = owner.find_set("model", options).await.unwrap();
+    set.grant(npud_client::Grant::attach_by_user(ALICE)).await.unwrap();
+    for verb in ["park", "move", "accept"] {
+        assert_eq!(alice.ask(format!("{verb} model 0")).await, "NOT_THE_OWNER");
+    }
+    alice.must("verify model 0").await;
+    alice.must("map-set model 0").await;
+    assert!(used(&owner, "device-memory").await >= WEIGHTS_BYTES);
+    commit_version(&owner, "model", &[0], 2).await.unwrap();
+    for order in ["holds 1", "map-set model 0", "holds 2"] {
+        alice.must(order).await;
+    }
+    let set = owner.lookup_set("model", None).await.unwrap();
+    set.revoke(npud_client::Grantee::Uid(ALICE)).await.unwrap();
+    assert_eq!(alice.ask("readable").await, "0");
+    alice.kill().await;
+    daemon.stop().await;
+}

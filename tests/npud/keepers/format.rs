@@ -154,6 +154,7 @@ fn the_requests_of_version_1_keep_their_bytes() {
         (Action::DestroyName(7), "4007"),
         (Action::Free(7), "4807"),
         (Action::Probe(()), "5200"),
+        (Action::Close(()), "5a00"),
     ];
     for (action, bytes) in actions {
         assert_eq!(

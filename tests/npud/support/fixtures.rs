@@ -1,9 +1,11 @@
 //! Objects and checks that tests of several topics use.
 
-use npud_client::{Buffer, Client, ErrorKind, Grant, Tensor};
+use npud_client::{
+    Buffer, Client, DraftOptions, DraftSet, ErrorKind, FindOptions, Grant, SetSummary, Tensor,
+};
 use serde_json::Value;
 
-use super::{Actor, Daemon, Setup, assert_same, own_uid, pattern, refusal};
+use super::{Actor, Daemon, Setup, TIMEOUT, assert_same, own_uid, pattern, refusal};
 
 /// Makes a buffer of `pattern(1, size)` that any process of this user may attach.
 pub async fn shared(client: &Client, size: u64) -> Buffer {
@@ -57,12 +59,70 @@ pub const WEIGHTS_BYTES: u64 = 70_000;
 
 /// Commits a set with one buffer of `pattern(1)` and one tensor on each of `chips`.
 pub async fn commit_weights(client: &Client, name: &str, chips: &[u32]) -> npud_client::Result<()> {
-    let mut draft = client.create_set(name, None).await?;
+    let draft = client.create_set(name, None).await?;
+    fill_draft(client, draft, chips, 1, WEIGHTS_BYTES)
+        .await?
+        .commit(Default::default(), vec![])
+        .await
+}
+
+/// Begins to replace a set with one whose fingerprint is `seed`.
+pub async fn begin_version(
+    client: &Client,
+    name: &str,
+    seed: u64,
+) -> npud_client::Result<Option<DraftSet>> {
+    let options =
+        DraftOptions { fingerprint: seed.to_string(), replace: true, wait: Some(TIMEOUT) };
+    client.begin_set(name, options).await
+}
+
+/// Like [`commit_weights`] with `pattern(seed)`, but replaces the set. Returns whether it had to.
+pub async fn commit_version(
+    client: &Client,
+    name: &str,
+    chips: &[u32],
+    seed: u64,
+) -> npud_client::Result<bool> {
+    let Some(draft) = begin_version(client, name, seed).await? else { return Ok(false) };
+    let draft = fill_draft(client, draft, chips, seed, WEIGHTS_BYTES).await?;
+    draft.commit(Default::default(), vec![]).await.map(|()| true)
+}
+
+/// Checks that a set is one whole version, and returns that version's seed. This restores the set.
+pub async fn whole_version(client: &Client, name: &str) -> u64 {
+    let set = client.lookup_set(name, None).await.unwrap();
+    let seed = set.summary.fingerprint.parse().unwrap();
+    assert_eq!(set.buffers.len(), set.manifest().await.unwrap().len());
+    for buffer in &set.buffers {
+        assert_same(
+            &buffer.read(0, buffer.size()).await.unwrap(),
+            &pattern(seed, buffer.size()),
+            name,
+        );
+    }
+    assert_eq!(client.verify_set(name).await.unwrap().changed_count, 0);
+    seed
+}
+
+/// This does not restore a parked set.
+pub async fn summary_of(client: &Client, name: &str) -> SetSummary {
+    let options = FindOptions { leave_parked: true, ..FindOptions::default() };
+    client.find_set(name, options).await.unwrap().summary
+}
+
+pub async fn fill_draft(
+    client: &Client,
+    mut draft: DraftSet,
+    chips: &[u32],
+    seed: u64,
+    size: u64,
+) -> npud_client::Result<DraftSet> {
     for &chip in chips {
-        let buffer = client.physical_device(chip).allocate_shareable(WEIGHTS_BYTES).await?;
-        buffer.write(0, pattern(1, WEIGHTS_BYTES)).await?;
+        let buffer = client.physical_device(chip).allocate_shareable(size).await?;
+        buffer.write(0, pattern(seed, size)).await?;
         let (buffer_index, name) = (draft.add_buffer(&buffer).await?, format!("part {chip}"));
-        let (dtype, shape, size_bytes) = ("U8".to_owned(), vec![WEIGHTS_BYTES], WEIGHTS_BYTES);
+        let (dtype, shape, size_bytes) = ("U8".to_owned(), vec![size], size);
         draft
             .add_tensors([Tensor {
                 name,
@@ -74,7 +134,7 @@ pub async fn commit_weights(client: &Client, name: &str, chips: &[u32]) -> npud_
             }])
             .await?;
     }
-    draft.commit(Default::default(), vec![]).await
+    Ok(draft)
 }
 
 /// Checks all of a set that [`commit_weights`] has made, through the daemon.

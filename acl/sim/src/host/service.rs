@@ -95,6 +95,12 @@ impl Member {
     }
 }
 
+/// A released client's simulator accepts exactly five numbers, so a count of 0 handles is left out.
+fn approval_text(numbers: [usize; 5], handles: usize) -> String {
+    let all = numbers.into_iter().chain((handles > 0).then_some(handles));
+    all.map(|number| number.to_string()).collect::<Vec<_>>().join(" ")
+}
+
 /// The memory that goes with a reply.
 enum Attachment {
     Permit(Permit),
@@ -164,13 +170,8 @@ impl Sim {
                 let Approval { permit, offset, len, page, handles } =
                     self.approve_import(name, importer, registry.member(slot))?;
                 let (size, number) = (permit.arena.size(), permit.number);
-                // A released client's simulator accepts exactly five numbers.
-                let count =
-                    if handles.is_empty() { String::new() } else { format!(" {}", handles.len()) };
-                Ok((
-                    format!("{size} {number} {offset} {len} {page}{count}"),
-                    Some(Attachment::Permit(permit)),
-                ))
+                let text = approval_text([size, number, offset, len, page], handles.len());
+                Ok((text, Some(Attachment::Permit(permit))))
             }
             Request::Handle(name, index) => {
                 let arena = self.exports.lock().handle(name, index)?;
@@ -197,9 +198,7 @@ impl Sim {
         let broken = |error| failure!(RT_DRV_INTERNAL_ERROR, "cannot reach the exporter: {error}");
         let request = Request::Open(name, importer, exporter.registry.slot);
         let (text, fd) = exporter.ask(&request)?;
-        // The count of handles is left out if it is 0.
-        let numbers = text.split(' ').map_while(|n| n.parse().ok()).chain([0]);
-        let numbers: Vec<usize> = numbers.take(6).collect();
+        let numbers: Vec<usize> = text.split(' ').map_while(|n| n.parse().ok()).collect();
         let (&[size, number, offset, len, page, ref rest @ ..], Some(fd)) = (&numbers[..], fd)
         else {
             return Err(broken(io::ErrorKind::InvalidData.into()));
@@ -214,9 +213,17 @@ impl Sim {
             })?;
             self.imports.write().map_arena(fd.into(), size).map_err(broken)
         };
-        // An exporter with an older simulator sends no count.
         let handles = (0..rest.first().copied().unwrap_or(0)).map(fetch).collect::<Result<_>>();
         let handles = handles.inspect_err(|_| permit.release())?;
         Ok(Approval { permit, offset, len, page, handles })
     }
+}
+
+#[test]
+fn an_import_is_asked_for_and_approved_in_the_words_of_released_simulators() {
+    let name = Name { tgid: 1, serial: 2, chip: 3, sdid: 4 };
+    let request = Request::Open(name, Importer { tgid: 5, sdid: 6, started: 7 }, 8);
+    assert_eq!(request.encode(), "open 000000010000000000000002030000000004 5 6 7 8");
+    assert_eq!(approval_text([9, 8, 7, 6, 5], 0), "9 8 7 6 5");
+    assert_eq!(approval_text([9, 8, 7, 6, 5], 2), "9 8 7 6 5 2");
 }

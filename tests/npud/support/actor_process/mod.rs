@@ -8,7 +8,10 @@ mod without_client;
 use std::collections::BTreeMap;
 use std::str::FromStr;
 
-use npud_client::{Buffer, Client, Grant, Mapping, Name, Publication, Result, Team, TeamShape};
+use futures_util::StreamExt;
+use npud_client::{
+    AttachOptions, Buffer, Client, Grant, Mapping, Name, Publication, Result, Team, TeamShape,
+};
 use npud_proto::v1 as pb;
 use tokio::io::{AsyncBufReadExt, BufReader};
 
@@ -129,6 +132,34 @@ impl ActorState {
                 let set = client.lookup_set(Name::from(name).of_user(number(owner)), None).await?;
                 for buffer in &set.buffers {
                     self.mappings.push(buffer.attach().await?);
+                }
+            }
+            ["map-changed-set", name] => {
+                let options = AttachOptions { accept_changed: true, ..AttachOptions::default() };
+                self.mappings.extend(client.attach_set(name, options).await?.1.mappings);
+            }
+            ["attach-whole-versions", name, count] => {
+                for _ in 0..number(count) {
+                    let (found, set) = client.attach_set(name, AttachOptions::default()).await?;
+                    for tensor in &set.tensors {
+                        let seed = number(&found.summary.fingerprint);
+                        assert!(set.read(tensor).await? == pattern(seed, tensor.size_bytes));
+                    }
+                    set.detach().await?;
+                }
+            }
+            ["superseded"] => self.mapping().superseded().await?,
+            ["count-notices"] => {
+                let notices = client.notices().take_until(tokio::time::sleep(super::millis(20)));
+                return Ok(notices.count().await.to_string());
+            }
+            [verb @ ("park" | "move" | "verify" | "accept"), name, owner] => {
+                let name = Name::from(name).of_user(number(owner));
+                match verb {
+                    "park" => drop(client.park_set(name).await?),
+                    "move" => drop(client.restore_set(name, &[1]).await?),
+                    "verify" => drop(client.verify_set(name).await?),
+                    _ => drop(client.accept_set_changes(name).await?),
                 }
             }
             ["readable"] => {
