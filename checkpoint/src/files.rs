@@ -123,6 +123,7 @@ pub fn real_kind(file: &File) -> Option<String> {
             "a link that a copy has turned into text",
             "Copy the snapshot with `cp -L`, or download the model again",
         ),
+        _ if text.contains(char::REPLACEMENT_CHARACTER) => return None,
         _ => (
             "a text file",
             "It may hold a server's error message. Read it, and download the file again",

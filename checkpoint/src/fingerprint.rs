@@ -43,7 +43,7 @@ impl Stamp {
     /// long it takes until each further write changes the stamp.
     pub fn time_until_reliable(&self) -> Duration {
         let [seconds, nanoseconds] = self.changed.map(|it| u64::try_from(it).unwrap_or(0));
-        let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 10 });
+        let tick = Duration::from_millis(if nanoseconds == 0 { 2000 } else { 20 });
         let now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default();
         let changed =
             Duration::from_secs(seconds).saturating_add(Duration::from_nanos(nanoseconds));

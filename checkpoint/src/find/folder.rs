@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 
-use super::hub::download_advice;
+use super::file_name::FileName;
+use super::hub::{InSnapshot, download_advice};
 use super::listing::{self, Candidate, Files, is_hidden};
 use crate::files::{self, GGUF_ADVICE, PYTORCH_ADVICE, folder_of, name_of, stays_below};
 use crate::listed;
@@ -47,14 +48,22 @@ pub fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Resu
             choices(tied.into_iter())
         );
     };
-    let is_its_index =
-        |it: &&Candidate| it.stem == chosen.stem && matches!(it.files, Files::Index(_));
-    Ok(match (&chosen.files, all.iter().find(is_its_index)) {
-        (Files::Whole(whole), Some(index)) if is_incomplete(whole, index.files.first()) => {
-            index.files.clone()
-        }
-        (files, _) => files.clone(),
-    })
+    Ok(all.iter().find(|other| is_more_complete(other, chosen)).unwrap_or(chosen).files.clone())
+}
+
+/// Whether the stem is one that transformers or diffusers writes, with or without a variant.
+fn is_standard(stem: &str) -> bool {
+    [TRANSFORMERS_STEM, DIFFUSERS_STEM].contains(&stem.split('.').next().unwrap_or_default())
+}
+
+/// Beside a file with another name, such as an adapter, PyTorch's files are probably the model.
+pub fn pytorch_model(entries: &[PathBuf], chosen: &Files) -> Vec<PathBuf> {
+    let name = FileName::parse(&name_of(chosen.first()));
+    if name.is_some_and(|it| is_standard(&it.stem) || it.stem.starts_with("pytorch_model")) {
+        return Vec::new();
+    }
+    let is_model = |name: String| name.starts_with("pytorch_model") && name.ends_with(".bin");
+    entries.iter().filter(|it| is_model(name_of(it))).cloned().collect()
 }
 
 /// The lowest rank is chosen.
@@ -65,18 +74,30 @@ fn rank(Candidate { stem, files }: &Candidate, suffix: &str) -> (u8, bool) {
         (TRANSFORMERS_STEM, Files::Index(_)) => 1,
         (DIFFUSERS_STEM, Files::Index(_)) => 2,
         (DIFFUSERS_STEM, Files::Whole(_)) => 3,
-        (TRANSFORMERS_STEM | DIFFUSERS_STEM, Files::Series { .. }) => 4,
-        (base, _) if base.starts_with("adapter_model") => return (7, false),
-        (_, Files::Index(_)) => return (5, false),
-        _ => return (6, false),
+        (TRANSFORMERS_STEM | DIFFUSERS_STEM, Files::Series { .. }) => 5,
+        (base, _) if base.starts_with("adapter_model") => return (8, false),
+        (base, Files::Index(_)) if is_standard(base) => return (6, false),
+        (_, Files::Index(_)) => return (4, false),
+        _ => return (7, false),
     };
     let name = name_of(files.first());
     (rank, name != name.to_lowercase())
 }
 
-/// Whether the index is a better source than the single file beside it.
-fn is_incomplete(whole: &Path, index: &Path) -> bool {
-    files::is_placeholder(whole) || Index::read(index).is_ok_and(|it| it.has_among_others(whole))
+/// A single file may be a placeholder or one of an index's shards, and an index may be stale.
+fn is_more_complete(other: &Candidate, chosen: &Candidate) -> bool {
+    let has_same_stem = other.stem == chosen.stem;
+    match (&chosen.files, &other.files) {
+        (Files::Whole(whole), Files::Index(index)) => {
+            (has_same_stem && files::is_placeholder(whole))
+                || Index::read(index).is_ok_and(|it| it.has_among_others(whole))
+        }
+        (Files::Index(index), Files::Whole(whole)) if has_same_stem => Index::read(index)
+            .is_ok_and(|it| {
+                !it.has_among_others(whole) && !it.absent_shards(folder_of(index)).is_empty()
+            }),
+        _ => false,
+    }
 }
 
 /// transformers prefers the file that `config.json` names.
@@ -135,6 +156,8 @@ fn no_checkpoint(folder: &Path, entries: &[PathBuf]) -> Error {
         format!(", but it has weights in another format: {names}. {GGUF_ADVICE}")
     } else if folder.join("config.json").exists() {
         format!(", although it has a config.json. {}", download_advice(folder))
+    } else if InSnapshot::of(folder).is_some() {
+        format!(". {}", download_advice(folder))
     } else {
         String::new()
     };

@@ -49,7 +49,8 @@ pub fn find(source: &Source, warnings: &mut Vec<String>) -> Result<Found> {
     if path.is_dir() {
         let entries = listing::entries(&path)?;
         let files = folder::choose(&path, &entries, source.variant.as_deref())?;
-        return Ok(Found { files, nearby: listing::weights_among(&entries, 1) });
+        let nearby = [listing::weights_among(&entries, 1), folder::pytorch_model(&entries, &files)];
+        return Ok(Found { files, nearby: nearby.concat() });
     }
     if let Some(variant) = &source.variant {
         let stem = FileName::parse(&name_of(&path)).map(|it| it.stem).unwrap_or_default();

@@ -104,7 +104,18 @@ pub async fn load(
         draft.discard().await?;
         return Ok(Outcome::SameContents(summary));
     }
-    fill_and_commit(client, draft, &plan, options, fingerprint.is_some(), progress).await?;
+    let takes_hashes = fingerprint.is_some();
+    if let Err(error) = fill_and_commit(client, draft, &plan, options, takes_hashes, progress).await
+    {
+        let kind = error.downcast_ref().map(npud_client::Error::kind);
+        let lacks_room = *replace && kind == Some(ErrorKind::ResourceExhausted);
+        if lacks_room && matches!(look_at(client, name).await, Ok(Some(_))) {
+            return Err(
+                error.context("the new version does not fit beside the old one, which stays")
+            );
+        }
+        return Err(error);
+    }
     Ok(Outcome::Loaded { size_bytes: plan.layout.buffer_sizes.iter().sum(), fingerprint })
 }
 

@@ -1,6 +1,7 @@
 //! An index, which says which shard holds each tensor.
 
 use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -24,6 +25,13 @@ impl Index {
 
     fn shards(&self) -> BTreeSet<&str> {
         self.weight_map.values().map(String::as_str).collect()
+    }
+
+    pub fn absent_shards(&self, folder: &Path) -> Vec<&str> {
+        let is_absent = |shard: &&str| {
+            folder.join(shard).symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound)
+        };
+        self.shards().into_iter().filter(is_absent).collect()
     }
 
     /// Whether this index names the file beside it, and other shards too.
@@ -67,13 +75,7 @@ fn read_headers(index: &Index, parent: &Path, folder: &Path) -> Result<Vec<Heade
     if let Some(shard) = shards.iter().find(|shard| !stays_below(shard.as_ref())) {
         bail!("its shard {shard:?} lies outside its folder");
     }
-    let is_absent = |shard: &&&str| {
-        parent
-            .join(shard)
-            .symlink_metadata()
-            .is_err_and(|it| it.kind() == std::io::ErrorKind::NotFound)
-    };
-    let absent: Vec<_> = shards.iter().filter(is_absent).collect();
+    let absent = index.absent_shards(folder);
     if let Some(first) = absent.first() {
         ensure!(
             !first.ends_with(".bin"),

@@ -89,6 +89,21 @@ async fn a_single_file_comes_before_an_index_unless_it_is_a_part_or_a_pointer() 
     );
     loads(&daemon, "d", &["body", "head"], &[]).await;
     loads(&daemon, "d/model.safetensors", &["body"], &["only one of the shards"]).await;
+
+    let stale = ("diffusion_pytorch_model.safetensors.index.json", index_of(&[("a", ONE)]));
+    folder(&daemon, &[("diffusion_pytorch_model.safetensors", weights(&["new"])), stale]);
+    loads(&daemon, "d", &["new"], &["not loaded: diffusion_pytorch_model.safetensors.index"]).await;
+    let index = index_of(&[("a", ONE), ("b", TWO), ("c", "extra.safetensors")]);
+    folder(
+        &daemon,
+        &[
+            (ONE, weights(&["a"])),
+            (TWO, weights(&["b"])),
+            ("extra.safetensors", weights(&["c"])),
+            ("own.safetensors.index.json", index),
+        ],
+    );
+    loads(&daemon, "d", &["c", "a", "b"], &[]).await;
     daemon.stop().await;
 }
 
@@ -126,6 +141,11 @@ async fn other_files_beside_the_model_are_named_or_ignored() {
     assert!(!loads(&daemon, "d", &["a"], &["Flux.1-dev.SafeTensors"]).await.contains("Warning"));
     put(daemon.path("d/vae.safetensors"), weights(&["b"]));
     refuses(&daemon, "d", &["Flux.1-dev.SafeTensors, vae.safetensors"]).await;
+    folder(
+        &daemon,
+        &[("adapter_model.safetensors", weights(&["lora"])), ("pytorch_model.bin", vec![])],
+    );
+    loads(&daemon, "d", &["lora"], &["not loaded: pytorch_model.bin"]).await;
     daemon.stop().await;
 }
 

@@ -62,7 +62,7 @@ async fn a_set_is_replaced_only_when_its_source_has_changed() {
 
 #[tokio::test]
 async fn a_stated_fingerprint_decides_alone_and_a_marked_set_is_loaded_again() {
-    let daemon = Daemon::start().await;
+    let daemon = Setup::default().expecting_warnings().start().await;
     write_model(&daemon, 1);
     load(&daemon, "d --fingerprint v1").await;
     write_model(&daemon, 2);
@@ -93,6 +93,18 @@ async fn a_set_that_stays_gets_the_grants_and_stays_parked() {
     assert!(daemon.client().await.sets(None).await.unwrap()[0].parked);
     let elsewhere = daemon.cli(&["load", "d", "--name", "m", "--device", "1", "--replace"]).await;
     says(&String::from_utf8_lossy(&elsewhere.stderr), &["m is not on device 1"]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_version_that_does_not_fit_leaves_the_old_one() {
+    let quota = "[[quotas]]\nothers = true\ndevice-memory = '3 MiB'";
+    let daemon = configured(Setup::default().expecting_warnings(), quota).await;
+    write_model(&daemon, 1);
+    load(&daemon, "d").await;
+    put(daemon.path("d/model.safetensors"), super::safetensors(&super::FIRST));
+    refuses(&daemon, "d --replace", &["beside the old one, which stays", "device-memory"]).await;
+    assert_eq!(state(&daemon).await, (1, 1));
     daemon.stop().await;
 }
 

@@ -1,4 +1,4 @@
-//! Loading a checkpoint, and restoring a parked set. Each floor also allocates its device memory.
+//! Loading a checkpoint, and restoring a parked set. Each floor also allocates and zeroes its device memory.
 
 use std::fs::{self, File};
 use std::io::Read;
@@ -74,14 +74,14 @@ impl Model {
         npud_checkpoint::load(client, &checkpoint, &options, drop).await.map(drop)
     }
 
-    fn load_directly(&self, rig: &Rig) -> Result<DeviceMemory> {
-        let (mut file, mut piece) = (File::open(&self.path)?, vec![0; FLOOR_PIECE_BYTES]);
-        let (memory, mut offset) = (rig.direct.allocate_shareable(file.metadata()?.len())?, 0);
+    fn copy_file_to(&self, memory: &DeviceMemory) -> Result<()> {
+        let (mut file, mut piece, mut offset) =
+            (File::open(&self.path)?, vec![0; FLOOR_PIECE_BYTES], 0);
         while let length @ 1.. = file.read(&mut piece)? {
             memory.write(offset, &piece[..length])?;
             offset += length as u64;
         }
-        Ok(memory)
+        Ok(())
     }
 
     /// The daemon compares each tensor with its hash, and this compares the last one with the file.
@@ -101,6 +101,45 @@ impl Model {
     }
 }
 
+/// The direct calls that allocate memory and fill it.
+#[derive(Default)]
+struct Floor {
+    /// The daemon zeroes new memory, so that no user sees another's data.
+    zeroed: Samples,
+    /// The simulator then reuses the host's pages of the turn before, and takes no page fault.
+    not_zeroed: Samples,
+}
+
+impl Floor {
+    async fn take_turn(
+        &mut self,
+        rig: &Rig,
+        model: &Model,
+        copy: impl Fn(&DeviceMemory) -> Result<()>,
+    ) -> Result<()> {
+        let size = fs::metadata(&model.path)?.len();
+        for (samples, is_zeroed) in [(&mut self.zeroed, true), (&mut self.not_zeroed, false)] {
+            let work = async {
+                let memory = rig.direct.allocate_shareable(size)?;
+                if is_zeroed {
+                    memory.fill(0, memory.size(), 0)?;
+                }
+                copy(&memory).map(|()| memory)
+            };
+            samples.rate(model.gigabytes(), work).await?;
+        }
+        Ok(())
+    }
+
+    fn beside(&self, through: &Samples) -> Vec<Figures> {
+        let note = format!(
+            "direct, {:.2} GB/s into memory that is not zeroed first",
+            self.not_zeroed.median().value
+        );
+        vec![Figures::medians(through, &self.zeroed).noting(note)]
+    }
+}
+
 /// The daemon frees memory in the background, which must not happen during the next measurement.
 async fn wait_for_releases(rig: &Rig, client: &Client) -> Result<()> {
     Ok(rig.device(client).allocate(1).await?.free().await?)
@@ -113,35 +152,32 @@ async fn evict(rig: &Rig, client: &Client) -> Result<()> {
 
 pub async fn load(rig: &Rig) -> Result<Vec<Figures>> {
     let (model, daemon) = (Model::large(rig)?, rig.new_daemon(&[]).await?);
-    let (client, [mut through, mut direct]) = (daemon.connect().await?, <[Samples; 2]>::default());
+    let (client, mut through, mut floor) =
+        (daemon.connect().await?, Samples::default(), Floor::default());
     for _ in rig.turns(TURNS) {
         through.rate(model.gigabytes(), model.load(rig, &client)).await?;
         model.check_set(&client).await?;
         evict(rig, &client).await?;
-        direct.rate(model.gigabytes(), async { model.load_directly(rig) }).await?;
+        floor.take_turn(rig, &model, |memory| model.copy_file_to(memory)).await?;
     }
     daemon.stop().await?;
-    Ok(vec![Figures::medians(&through, &direct)])
+    Ok(floor.beside(&through))
 }
 
 pub async fn restore(rig: &Rig) -> Result<Vec<Figures>> {
     let (model, daemon) = (Model::large(rig)?, rig.new_daemon(&[]).await?);
-    let (client, [mut through, mut direct]) = (daemon.connect().await?, <[Samples; 2]>::default());
+    let (client, mut through, mut floor) =
+        (daemon.connect().await?, Samples::default(), Floor::default());
     model.load(rig, &client).await?;
     for _ in rig.turns(TURNS) {
         client.park_set(NAME).await?;
         wait_for_releases(rig, &client).await?;
-        let copy = async {
-            let memory = rig.direct.allocate_shareable(model.data.len() as u64)?;
-            memory.write(0, &model.data)?;
-            Ok(memory)
-        };
-        direct.rate(model.gigabytes(), copy).await?;
+        floor.take_turn(rig, &model, |memory| Ok(memory.write(0, &model.data)?)).await?;
         through.rate(model.gigabytes(), async { Ok(client.restore_set(NAME, &[]).await?) }).await?;
         model.check_set(&client).await?;
     }
     daemon.stop().await?;
-    Ok(vec![Figures::medians(&through, &direct)])
+    Ok(floor.beside(&through))
 }
 
 pub async fn many_tensors(rig: &Rig) -> Result<Vec<Figures>> {
