@@ -46,6 +46,14 @@ pub(crate) struct ServerPid {
     pub count: usize,
 }
 
+/// `aclrtMemcpyBatchAttr`. Each location is an id and a kind.
+#[repr(C)]
+pub(crate) struct BatchAttribute {
+    pub dst: [u32; 2],
+    pub src: [u32; 2],
+    pub reserved: [u8; 16],
+}
+
 /// A function of the table, or the error that it is absent.
 macro_rules! function {
     ($acl:expr, $name:ident) => {
@@ -152,6 +160,11 @@ functions! {
     fn aclrtMemcpyAsync(
         dst: Handle, dst_max: usize, src: *const c_void, count: usize,
         kind: u32, stream: Handle,
+    ) -> i32;
+    fn aclrtMemcpyBatchAsync(
+        dsts: *mut Handle, dst_maxs: *mut usize, srcs: *mut Handle, sizes: *mut usize,
+        count: usize, attributes: *mut BatchAttribute, firsts: *mut usize, attribute_count: usize,
+        failed: *mut usize, stream: Handle,
     ) -> i32;
     fn aclrtMemset(dst: Handle, dst_max: usize, value: i32, count: usize) -> i32;
     fn aclrtMemsetAsync(
@@ -309,6 +322,7 @@ mod tests {
         assert_eq!((offset_of!(DevBinary, data), offset_of!(DevBinary, length)), (8, 16));
         assert_eq!((size_of::<Setting>(), offset_of!(Setting, value)), (20, 4));
         assert_eq!((size_of::<Settings>(), offset_of!(Settings, count)), (16, 8));
+        assert_eq!((size_of::<BatchAttribute>(), offset_of!(BatchAttribute, src)), (32, 8));
         assert_eq!(size_of::<ServerPid>(), 24);
         assert_eq!((offset_of!(ServerPid, tgids), offset_of!(ServerPid, count)), (8, 16));
     }

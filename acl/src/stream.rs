@@ -4,7 +4,7 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::error::{OrIfMissing, report_release};
-use crate::functions::{Handle, Raw};
+use crate::functions::{BatchAttribute, Handle, Raw};
 use crate::kernel::launch::launch;
 use crate::memory::device::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, OUT_OF_BOUNDS};
 use crate::memory::host::PinnedMemory;
@@ -13,6 +13,8 @@ use crate::{
     Result, SharedMemory,
 };
 
+const ON_HOST: u32 = 0;
+const ON_DEVICE: u32 = 1;
 const STOP_ON_FAILURE: u64 = 1;
 const STREAM_COMPLETE: u32 = 0;
 const REDUCE_SUM: u32 = 10;
@@ -47,6 +49,8 @@ pub struct Stream {
     arguments: Option<DeviceMemory>,
     /// The argument block of the launch that is being queued.
     block: Vec<u8>,
+    /// This becomes false when the chip, the driver or CANN has refused a batch as unsupported.
+    takes_batches: bool,
 }
 
 impl Stream {
@@ -66,7 +70,14 @@ impl Stream {
             }
         }?;
         let (context, handle) = (context.clone(), Raw(handle));
-        Ok(Self { context, handle, staging: None, arguments: None, block: Vec::new() })
+        Ok(Self {
+            context,
+            handle,
+            staging: None,
+            arguments: None,
+            block: Vec::new(),
+            takes_batches: true,
+        })
     }
 
     /// The id by which CANN's logs and profiles name it.
@@ -183,6 +194,61 @@ impl Stream {
         let dst = dst.bytes.at(offset, src.size)?;
         // SAFETY: as in `upload_shared`.
         unsafe { self.copy_raw(dst.cast(), src.address, src.size, DEVICE_TO_HOST) }
+    }
+
+    /// Queues a copy between each device range and its offset in registered memory, in any order.
+    /// They go as one batch where CANN accepts that, and otherwise one by one.
+    ///
+    /// # Safety
+    ///
+    /// As for [`download_shared`](Self::download_shared) or [`upload_shared`](Self::upload_shared).
+    pub unsafe fn copy_shared_blocks(
+        &mut self,
+        host: &SharedMemory,
+        blocks: &[(DeviceRange<'_>, usize)],
+        to_host: bool,
+    ) -> Result<()> {
+        let on_host =
+            |(range, offset): &(DeviceRange<'_>, _)| Ok(host.bytes.at(*offset, range.size)?.cast());
+        let mut dsts = blocks.iter().map(on_host).collect::<Result<Vec<Handle>>>()?;
+        let (mut srcs, mut sizes): (Vec<_>, Vec<_>) =
+            blocks.iter().map(|(it, _)| (it.address, it.size)).unzip();
+        let (mut dst, mut src) = ([0, ON_HOST], [self.context.device().id.index(), ON_DEVICE]);
+        if !to_host {
+            (dsts, srcs, dst, src) = (srcs, dsts, src, dst);
+        }
+        if self.takes_batches && blocks.len() > 1 {
+            let (acl, mut attribute) =
+                (self.context.enter()?, BatchAttribute { dst, src, reserved: [0; 16] });
+            let (dsts, srcs, sizes) = (dsts.as_mut_ptr(), srcs.as_mut_ptr(), sizes.as_mut_ptr());
+            let (count, stream) = (blocks.len(), self.handle.0);
+            // SAFETY: each list has `count` checked entries, and is read only during the call.
+            match unsafe {
+                call!(
+                    acl,
+                    aclrtMemcpyBatchAsync(
+                        dsts,
+                        sizes,
+                        srcs,
+                        sizes,
+                        count,
+                        &mut attribute,
+                        &mut 0,
+                        1,
+                        &mut 0,
+                        stream
+                    )
+                )
+            } {
+                // A part of the batch may have been queued, and copying that part twice does no harm.
+                Err(error) if error.is_unsupported() => self.takes_batches = false,
+                outcome => return outcome,
+            }
+        }
+        let kind = if to_host { DEVICE_TO_HOST } else { HOST_TO_DEVICE };
+        // SAFETY: both ranges of each block were checked. The caller keeps the host's ranges mapped.
+        (0..blocks.len())
+            .try_for_each(|it| unsafe { self.copy_raw(dsts[it], srcs[it], sizes[it], kind) })
     }
 
     /// # Safety

@@ -51,6 +51,7 @@ pub use local::{
     AttachOptions, AttachedSet, Framework, LocalMemory, Mapping, Publication,
     local_releases_finished,
 };
+pub use memory::blocks::Blocks;
 pub use memory::buffer::{Address, Buffer};
 pub use memory::host_buffer::HostBuffer;
 pub use npud_proto::Reason;

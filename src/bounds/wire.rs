@@ -35,6 +35,7 @@ pub enum Field {
 use Field::{List, Map, Nested, Numbers};
 
 const TRANSFERS: Shape = &[(1, List(size_of::<pb::Transfer>(), limits::TRANSFERS))];
+const BLOCKS: Shape = &[(4, Numbers(8, limits::TRANSFERS)), (5, Numbers(8, limits::TRANSFERS))];
 const CONDITIONS: Shape = &[(1, List(size_of::<pb::Condition>(), limits::CONDITIONS))];
 /// Each argument takes at least a byte of the argument block.
 const LAUNCH: Shape = &[(3, List(size_of::<pb::Argument>(), limits::ARGUMENT_BYTES))];
@@ -49,6 +50,7 @@ pub const COMMAND: Shape = &[
     (7, Nested(TRANSFERS)),
     (12, Nested(CONDITIONS)),
     (13, Nested(CONDITIONS)),
+    (21, Nested(BLOCKS)),
 ];
 /// The number of the commands in `SubmitRequest`, and of the tensors in `ExtendSetRequest`.
 const SPLIT_FIELD: u32 = 3;
@@ -57,6 +59,7 @@ const SPLIT_FIELD: u32 = 3;
 pub fn shape_of(method: &str) -> Shape {
     match method {
         "Copy" | "PutSignal" => TRANSFERS,
+        "CopyBlocks" => BLOCKS,
         "WaitMany" | "Test" => CONDITIONS,
         "Launch" => LAUNCH,
         "Publish" | "PublishRange" => &[(5, GRANTS)],

@@ -115,6 +115,8 @@ service!(memory_service_server, |broker, caller| {
         chunks(command::download(caller.call()?, request).await?, request.size_bytes);
     fn copy_host(request: CopyHostRequest) -> CopyHostResponse =
         caller.execute(Kind::CopyHost(request)).await.map(empty)?;
+    fn copy_blocks(request: CopyBlocksRequest) -> CopyBlocksResponse =
+        caller.execute(Kind::CopyBlocks(request)).await.map(empty)?;
 });
 
 service!(kernel_service_server, |broker, caller| {

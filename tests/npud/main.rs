@@ -20,6 +20,7 @@ mod access {
 /// Chips and their memory.
 mod devices {
     mod bad_input;
+    mod blocks;
     mod groups;
     mod host_buffers;
     mod memory;

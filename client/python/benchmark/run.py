@@ -1,4 +1,4 @@
-"""Measures the package's two ratios on a simulated daemon, each side in turn with the other.
+"""Measures the package's ratios on a simulated daemon, each side in turn with the other.
 
 It needs a release build of the package, PyTorch, and the Rust side: `docs/python.md` has the steps.
 """
@@ -18,6 +18,7 @@ import npud
 from npud.testing import SimulatedDaemon, executable
 
 UPLOAD_BYTES = 256 << 20
+BLOCKS, BLOCK_BYTES = 32_768, 32 << 10
 
 # As the second engine of `examples/restart_without_reloading.py` does, with its connection too.
 ATTACH = """
@@ -59,6 +60,20 @@ def compare_uploads(client: npud.Client, rust_program: Path, rounds: int) -> Non
     print(f"  ratio {rust / python:.2f}, target at least 0.9")
 
 
+def compare_gathers(client: npud.Client, rounds: int) -> None:
+    size, device = BLOCKS * BLOCK_BYTES, client.device(0)
+    offsets = np.random.default_rng(0).permutation(BLOCKS) * BLOCK_BYTES
+    with device.allocate(size) as cache, device.allocate_host(size) as host:
+        cache.fill(1)
+        gather, plain = medians(
+            rounds,
+            lambda: timed(lambda: client.gather(host, cache, offsets, BLOCK_BYTES)),
+            lambda: timed(lambda: cache.read_into(host)),
+        )
+    print(f"gather: {BLOCKS} blocks {1000 * gather:.0f} ms, one copy {1000 * plain:.0f} ms")
+    print(f"  ratio {plain / gather:.2f}, target at least 0.7")
+
+
 def compare_restarts(client: npud.Client, checkpoint: Path, rounds: int) -> None:
     def by_loading() -> float:
         if client.sets():
@@ -83,6 +98,7 @@ def main() -> None:
     with SimulatedDaemon() as daemon, daemon.connect() as client:
         os.environ["NPUD_SOCKET"] = str(daemon.socket)
         compare_uploads(client, args.rust_program, args.rounds)
+        compare_gathers(client, args.rounds)
         compare_restarts(client, args.checkpoint, args.rounds)
 
 

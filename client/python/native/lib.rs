@@ -16,8 +16,10 @@ mod _native {
     #[pymodule_export]
     use crate::{
         convert::span::Span,
+        objects::admin::{Admin, Profiler, Subscription},
         objects::buffer::{Attachment, Buffer},
         objects::client::{Client, connect_plain_tcp, connect_tls, connect_unix},
+        objects::host::{HostBuffer, allocate_host, copy_blocks},
         objects::launch::{Function, Module},
         objects::local::{Memory, Publication, local_releases_finished, register_framework},
         objects::set::{Draft, ResidentSet, lay_out_set},

@@ -25,8 +25,12 @@ def test_restart_without_reloading(client):
 
 def test_weight_sync(npud_daemon):
     output = run_example("weight_sync.py")
-    assert "3 readers have acknowledged 20 buckets" in output
+    assert "3 readers have acknowledged 5 steps" in output
     assert output.count("checked 5 steps") == 3
+
+
+def test_kv_offload(npud_daemon):
+    assert "200 blocks were offloaded and restored" in run_example("kv_offload.py")
 
 
 @pytest.mark.parametrize("beside_the_package", [False, True])
@@ -40,8 +44,9 @@ def test_plain_grpc(npud_daemon, tmp_path, beside_the_package):
     assert run_example("plain_grpc.py", PYTHONPATH=str(tmp_path)) == "read back (1.0, 2.0, 3.0)\n"
 
 
-def test_the_manuals_code_runs(npud_daemon, tmp_path, monkeypatch):
-    manual = (REPOSITORY / "docs" / "python.md").read_text()
+@pytest.mark.parametrize("page", ["python.md", "offloading.md"])
+def test_the_manuals_code_runs(npud_daemon, tmp_path, monkeypatch, page):
+    manual = (REPOSITORY / "docs" / page).read_text()
     blocks = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)
     assert blocks
     monkeypatch.chdir(tmp_path)

@@ -48,3 +48,21 @@ def test_a_child_does_not_keep_its_parents_lease(client):
         assert allocated(client) == 100
         parent.kill()
         eventually(lambda: allocated(client) == 0)
+
+
+def test_a_childs_view_works_until_its_parents_view_ends(npud_daemon):
+    output = run("""
+        mapping = npud.connect().device(0).upload(b"mine", shareable=True).attach()
+        view, (reader, writer) = np.from_dlpack(mapping.tensor()), os.pipe()
+        if os.fork() == 0:
+            time.sleep(0.02)
+            os.write(writer, view.tobytes())
+            signal.alarm(30)
+            while view[0]:
+                time.sleep(0.001)
+        print(os.read(reader, 4).decode(), end=" ")
+        del view
+        mapping.close()
+        print(signal.Signals(os.WTERMSIG(os.wait()[1])).name)
+    """)
+    assert output == "mine SIGSEGV"

@@ -202,6 +202,9 @@ impl Command {
             Kind::CopyHost(request) => {
                 client.memory_service().copy_host(request).await.map(|_| None)?
             }
+            Kind::CopyBlocks(request) => {
+                client.memory_service().copy_blocks(request).await.map(|_| None)?
+            }
             Kind::Fill(request) => client.memory_service().fill(request).await.map(|_| None)?,
             Kind::Launch(request) => {
                 Some(Value::Timings(client.kernel_service().launch(request).await?.into_inner()))

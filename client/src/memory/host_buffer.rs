@@ -26,7 +26,7 @@ pub struct HostBuffer {
 }
 
 enum Memory {
-    Shared(MmapRaw, Arc<Handle>),
+    Shared(Arc<MmapRaw>, Arc<Handle>),
     Private(Arc<Vec<u8>>),
 }
 
@@ -66,7 +66,7 @@ impl Device {
             let mapping = tokio::task::spawn_blocking(|| segment::map_committed(&file?).ok());
             Ok(mapping.await.ok().flatten().map(|mapping| HostBuffer {
                 selected: 0..mapping.len(),
-                memory: Memory::Shared(mapping, handle),
+                memory: Memory::Shared(Arc::new(mapping), handle),
             }))
         };
         self.client.create_for(owner, Class::Control, allocate).await
@@ -93,18 +93,38 @@ impl HostBuffer {
         Ok(())
     }
 
+    /// Returns a second buffer over the same shared memory, and a value that keeps the memory
+    /// mapped after all its buffers have been dropped. This is for bindings to other languages.
+    ///
+    /// # Safety
+    ///
+    /// Do not deref either buffer while the other is written, by this process or by a copy.
+    pub unsafe fn alias(&self) -> Option<(Self, Arc<dyn Send + Sync>)> {
+        let Memory::Shared(mapping, handle) = &self.memory else { return None };
+        let (memory, selected) =
+            (Memory::Shared(mapping.clone(), handle.clone()), self.selected.clone());
+        Some((Self { memory, selected }, mapping.clone()))
+    }
+
+    /// Returns the buffer's handle and its selection, if `device`'s lease shares this memory.
+    pub(crate) fn shared_with(&self, device: Address<'_>) -> Option<(&Arc<Handle>, Range<usize>)> {
+        let Memory::Shared(_, handle) = &self.memory else { return None };
+        Arc::ptr_eq(&handle.client.0, &device.handle.client.0)
+            .then(|| (handle, self.selected.clone()))
+    }
+
     /// The command that copies the selection, if `device`'s lease shares this memory.
     pub(crate) fn copy_command(&self, device: Address<'_>, to_host: bool) -> Option<Command> {
-        let Memory::Shared(_, handle) = &self.memory else { return None };
+        let (handle, selected) = self.shared_with(device)?;
         let request = pb::CopyHostRequest {
             device: device.encode(),
             host_buffer: handle.id,
-            host_offset_bytes: self.selected.start as u64,
-            size_bytes: self.selected.len() as u64,
+            host_offset_bytes: selected.start as u64,
+            size_bytes: selected.len() as u64,
             to_host,
             stream: 0,
         };
-        Arc::ptr_eq(&handle.client.0, &device.handle.client.0).then(|| Command {
+        Some(Command {
             kind: Kind::CopyHost(request),
             uses: vec![handle.clone(), device.handle.clone()],
         })

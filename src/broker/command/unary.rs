@@ -47,6 +47,7 @@ pub fn stream_of(kind: &Kind) -> u64 {
         Kind::Barrier(request) => request.stream,
         Kind::Mark(request) => request.stream,
         Kind::CopyHost(request) => request.stream,
+        Kind::CopyBlocks(request) => request.stream,
     }
 }
 
@@ -65,6 +66,7 @@ fn team_of(kind: &Kind) -> Option<u64> {
         Kind::Read(request) => in_address(request.src),
         Kind::Fill(request) => in_address(request.dst),
         Kind::CopyHost(request) => in_address(request.device),
+        Kind::CopyBlocks(request) => in_address(request.device),
         Kind::Copy(request) => in_transfers(&request.transfers),
         Kind::Signal(request) => in_address(request.update?.word),
         Kind::PutSignal(request) => {
@@ -108,6 +110,7 @@ pub fn job_bytes(kind: &Kind) -> usize {
             }
             Kind::WaitMany(pb::WaitManyRequest { conditions, .. })
             | Kind::Test(pb::TestRequest { conditions, .. }) => CONDITION_BYTES * conditions.len(),
+            Kind::CopyBlocks(it) => 8 * (it.device_offsets.len() + it.host_offsets.len()),
             Kind::Launch(launch) => {
                 let timings = (launch.repeat as usize).min(limits::TIMED_REPEATS.most);
                 let entries = launch.arguments.len() + if launch.timed { timings } else { 0 };

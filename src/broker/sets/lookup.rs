@@ -35,8 +35,9 @@ fn mismatch(name: &Name, actual: &str, wanted: &str) -> Error {
         let dots = |is_cut| if is_cut { "..." } else { "" };
         format!("{}{}{}", dots(start > 0), &text[start..end], dots(end < text.len()))
     });
-    Reason::FingerprintMismatch
-        .because(format!("the fingerprint {wanted} was demanded, but {actual} is that of the set {name}"))
+    Reason::FingerprintMismatch.because(format!(
+        "the fingerprint {wanted} was demanded, but {actual} is that of the set {name}"
+    ))
 }
 
 impl Sets {

@@ -3,7 +3,7 @@
 use std::hash::{BuildHasher, RandomState};
 use std::sync::LazyLock;
 
-use super::{Command, HostCopy, Place, Put, Quorum, UpdateOp};
+use super::{BlockCopy, Command, HostCopy, Place, Put, Quorum, UpdateOp};
 use crate::trace::{self, Activity, Kind, Name, Origin};
 
 const MOST_WORDS_IN_A_RECORD: usize = 16;
@@ -23,6 +23,10 @@ impl Command {
             Self::Read { size, .. } => (Kind::Copy, Fixed("read"), *size as u64),
             Self::HostCopy(HostCopy { to_host, range, .. }) => {
                 (Kind::Copy, Fixed(if *to_host { "read" } else { "write" }), range.len() as u64)
+            }
+            Self::BlockCopy(BlockCopy { to_host, block_bytes, blocks, .. }) => {
+                let size = (blocks.len() * block_bytes) as u64;
+                (Kind::Copy, Fixed(if *to_host { "gather" } else { "scatter" }), size)
             }
             Self::Fill { size, .. } => (Kind::Fill, Fixed("fill"), *size),
             Self::Put(Put { writes, transfers, signal, .. }) => {

@@ -38,6 +38,7 @@ pub enum Command {
     },
     Put(Put),
     HostCopy(HostCopy),
+    BlockCopy(BlockCopy),
     Launch(Launch),
     /// Adds the chip's addend to a word. Only a worker makes this command.
     Reduce(Place, Pin),
@@ -83,6 +84,15 @@ pub struct HostCopy {
     pub host: Arc<HostBuffer>,
     /// The range within `host`.
     pub range: Range<usize>,
+    pub to_host: bool,
+}
+
+pub struct BlockCopy {
+    pub device: Place,
+    pub host: Arc<HostBuffer>,
+    pub block_bytes: usize,
+    /// Each block's offset from `device`, and its offset within `host`.
+    pub blocks: Vec<(u64, usize)>,
     pub to_host: bool,
 }
 
@@ -183,6 +193,7 @@ impl Command {
             | Self::Read { src: place, .. }
             | Self::Fill { dst: place, .. }
             | Self::HostCopy(HostCopy { device: place, .. })
+            | Self::BlockCopy(BlockCopy { device: place, .. })
             | Self::Reduce(place, _) => place,
             Self::Wait { conditions, .. } => &conditions.first()?.word,
             Self::Put(Put { writes, transfers, signal, .. }) => {
@@ -205,12 +216,14 @@ impl Command {
     pub(in crate::device) fn for_each_buffer(&self, mut visit: impl FnMut(&Arc<Buffer>, Use)) {
         match self {
             Self::Read { src, .. }
-            | Self::HostCopy(HostCopy { device: src, to_host: true, .. }) => {
+            | Self::HostCopy(HostCopy { device: src, to_host: true, .. })
+            | Self::BlockCopy(BlockCopy { device: src, to_host: true, .. }) => {
                 visit(&src.buffer, Use::Read);
             }
             Self::Write { dst, .. }
             | Self::Fill { dst, .. }
             | Self::HostCopy(HostCopy { device: dst, .. })
+            | Self::BlockCopy(BlockCopy { device: dst, .. })
             | Self::Reduce(dst, _) => visit(&dst.buffer, Use::Write),
             Self::Put(Put { writes, transfers, signal, .. }) => {
                 for Transfer { dst, src, .. } in transfers {

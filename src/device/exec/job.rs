@@ -26,7 +26,7 @@ pub struct Run {
 /// How much of the command has been issued, and what the run has acquired so far.
 #[derive(Default)]
 pub struct Cursor {
-    /// The number of parts that are issued: the runs of a launch, or a put's writes and transfers.
+    /// The number of parts that are issued: a launch's runs, blocks, or a put's writes and transfers.
     pub parts: usize,
     /// The number of bytes of the next part that are issued.
     pub bytes: u64,

@@ -131,6 +131,15 @@ impl Draw<'_> {
                 value: self.u32(),
                 stream,
             }),
+            3 if self.flag() => Kind::CopyBlocks(pb::CopyBlocksRequest {
+                device: self.address(),
+                host_buffer: self.handle(&[WORLD.host_buffer]),
+                block_bytes: self.u64(),
+                device_offsets: self.list(Self::u64),
+                host_offsets: self.list(Self::u64),
+                to_host: self.flag(),
+                stream,
+            }),
             3 => Kind::CopyHost(pb::CopyHostRequest {
                 device: self.address(),
                 host_buffer: self.handle(&[WORLD.host_buffer]),

@@ -9,6 +9,8 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::mm::{self, Advice, MapFlags, MsyncFlags, ProtFlags};
 
+use super::forks;
+
 /// A readable and writable range of host memory.
 #[derive(Clone, Copy)]
 pub(crate) struct Bytes<'a> {
@@ -70,7 +72,8 @@ impl Window {
         // SAFETY: the kernel picks an unused address.
         let start =
             unsafe { mm::mmap_anonymous(ptr::null_mut(), len, ProtFlags::empty(), INACCESSIBLE) }?;
-        Ok(Self { start: start.expose_provenance(), len })
+        let window = Self { start: start.expose_provenance(), len };
+        forks::note_window(window.start, len).map(|()| window)
     }
 
     pub fn start(&self) -> usize {
@@ -98,11 +101,18 @@ impl Window {
 
 impl Drop for Window {
     fn drop(&mut self) {
-        let start = ptr::with_exposed_provenance_mut(self.start);
-        let flags = INACCESSIBLE | MapFlags::FIXED;
-        // SAFETY: the range is this window, to which no Rust reference points.
-        let _ = unsafe { mm::mmap_anonymous(start, self.len, ProtFlags::empty(), flags) };
+        forks::note_end_of_window(self.start);
+        // SAFETY: the range is this window.
+        unsafe { close_window(self.start, self.len) };
     }
+}
+
+/// # Safety
+/// The range is that of a [`Window`], to which no Rust reference points.
+pub(super) unsafe fn close_window(start: usize, len: usize) {
+    let (start, flags) = (ptr::with_exposed_provenance_mut(start), INACCESSIBLE | MapFlags::FIXED);
+    // SAFETY: the caller's promise.
+    let _ = unsafe { mm::mmap_anonymous(start, len, ProtFlags::empty(), flags) };
 }
 
 /// A shared mapping, committed page by page as it is touched.

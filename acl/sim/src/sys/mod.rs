@@ -1,5 +1,6 @@
 //! The system calls that have no safe wrapper in the form needed here.
 
+mod forks;
 pub(crate) mod mapping;
 
 use std::fs::{self, File};

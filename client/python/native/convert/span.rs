@@ -23,6 +23,7 @@ use crate::runtime::region::Region;
 pub struct Array {
     address: usize,
     size: usize,
+    is_read_only: bool,
     _owner: Py<PyAny>,
 }
 
@@ -36,9 +37,9 @@ impl FromPyObject<'_, '_> for Array {
         if !field(intern!(py, "typestr"))?.eq("|u1")? || !field(intern!(py, "strides"))?.is_none() {
             return Err(PyTypeError::new_err("expected a contiguous array of uint8"));
         }
-        let (address, _read_only): (usize, bool) = field(intern!(py, "data"))?.extract()?;
+        let (address, is_read_only): (usize, bool) = field(intern!(py, "data"))?.extract()?;
         let (size,) = field(intern!(py, "shape"))?.extract()?;
-        Ok(Self { address, size, _owner: array.to_owned().unbind() })
+        Ok(Self { address, size, is_read_only, _owner: array.to_owned().unbind() })
     }
 }
 
@@ -54,6 +55,23 @@ impl AsRef<[u8]> for Array {
 }
 
 impl Array {
+    /// Lends the bytes, for work that fills them before its call returns.
+    pub fn writable(&mut self) -> Result<&mut [u8]> {
+        if self.is_read_only {
+            return Err(Failure::invalid("the array is read-only"));
+        }
+        if self.size == 0 {
+            return Ok(&mut []);
+        }
+        // SAFETY: as in `as_ref`. As with `readinto`, the caller must not use the array during a call.
+        Ok(unsafe { std::slice::from_raw_parts_mut(self.address as *mut u8, self.size) })
+    }
+
+    /// Reads the bytes as 64-bit numbers.
+    pub fn numbers(&self) -> Vec<u64> {
+        self.as_ref().as_chunks().0.iter().copied().map(u64::from_ne_bytes).collect()
+    }
+
     /// Shares the bytes, for work that ends before its call returns.
     pub fn lend(self) -> Bytes {
         Bytes::from_owner(self)

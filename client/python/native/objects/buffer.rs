@@ -41,6 +41,11 @@ impl Buffer {
             .call(async move |buffer| Ok(Span::from(Vec::from(buffer.read(offset, size).await?))))
     }
 
+    fn read_into(&self, offset: u64, mut out: Array) -> Result<Call> {
+        self.slot
+            .call(async move |buffer| Ok(buffer.read_to_slice(offset, out.writable()?).await?))
+    }
+
     fn fill(&self, offset: u64, size: u64, value: u8) -> Result<Call> {
         self.slot.call(async move |buffer| Ok(buffer.fill(offset, size, value).await?))
     }

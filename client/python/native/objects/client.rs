@@ -21,7 +21,7 @@ use crate::runtime::call::Call;
 use crate::runtime::session::{Session, Slot};
 
 #[pyclass(frozen, module = "npud._native")]
-pub struct Client(Slot<npud_client::Client>);
+pub struct Client(pub Slot<npud_client::Client>);
 
 impl Client {
     fn new(client: npud_client::Client) -> Self {

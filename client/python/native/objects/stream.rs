@@ -139,6 +139,14 @@ impl Stream {
         self.0.call(async move |stream| Ok(stream.mark(kind, &text, id).await?))
     }
 
+    fn set_external_id(&self, id: u64) -> Result<()> {
+        self.0.get().map(|stream| stream.set_external_id(id))
+    }
+
+    fn cann_id(&self) -> Result<Call> {
+        self.0.call(async |stream| Ok(stream.cann_id().await?))
+    }
+
     fn synchronize(&self) -> Result<Call> {
         self.0.call(async |stream| Ok(stream.synchronize().await?))
     }

@@ -16,9 +16,12 @@ from ._client import Client, Identity
 from ._connect import Tls, connect, connect_async
 from ._device import Device, DeviceInfo, KeeperInfo, MemoryInfo
 from ._memory._buffer import Address, Attachment, Buffer
+from ._memory._host import HostBuffer
 from ._memory._local import LocalMemory, Mapping
 from ._memory._publication import Publication
 from ._names import Grant, Name
+from ._operating._admin import ComputeGroup, Finding, Holder, LocalProcess, Quota, Usage
+from ._operating._tracing import Profiler, Subscription, TraceRecord
 from ._packing import RawTensor, TensorInfo
 from ._sets import AttachedSet, ResidentSet, SetInfo
 from ._tensors._tensor import Tensor
@@ -64,6 +67,7 @@ __all__ = [
     "Client",
     "ClosedError",
     "Comparison",
+    "ComputeGroup",
     "Condition",
     "DeadlineExceededError",
     "Device",
@@ -72,9 +76,12 @@ __all__ = [
     "Event",
     "FailedCommands",
     "FailedPreconditionError",
+    "Finding",
     "ForkedError",
     "Function",
     "Grant",
+    "Holder",
+    "HostBuffer",
     "Identity",
     "InternalError",
     "InvalidArgumentError",
@@ -82,6 +89,7 @@ __all__ = [
     "Launch",
     "LaunchAttributes",
     "LocalMemory",
+    "LocalProcess",
     "LocalRuntimeError",
     "Mapping",
     "MemoryInfo",
@@ -91,22 +99,27 @@ __all__ = [
     "OutOfRangeError",
     "Pending",
     "PermissionDeniedError",
+    "Profiler",
     "Publication",
+    "Quota",
     "RawTensor",
     "ResidentSet",
     "ResourceExhaustedError",
     "SetInfo",
     "Signal",
     "Stream",
+    "Subscription",
     "Symmetric",
     "Team",
     "Tensor",
     "TensorInfo",
     "Tls",
+    "TraceRecord",
     "Transfer",
     "TritonGrid",
     "UnavailableError",
     "UnimplementedError",
+    "Usage",
     "connect",
     "connect_async",
 ]

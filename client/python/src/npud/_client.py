@@ -13,6 +13,8 @@ from ._memory._buffer import Buffer, Place
 from ._memory._local import LocalMemory, wait_for_torch
 from ._memory._publication import Publication
 from ._names import Grant, Name
+from ._operating._admin import HostAdmin
+from ._operating._tracing import Tracing
 from ._packing import Plan, RawTensor
 from ._sets import AttachedSet, ResidentSet, SetInfo
 from ._tensors import _npu, _torch
@@ -41,7 +43,7 @@ class Identity:
     daemon_bare_tgid: int | None
 
 
-class Client(Commands[Mode]):
+class Client(Commands[Mode], HostAdmin[Mode], Tracing[Mode]):
     """A connection and its lease. Any thread may use the client, but a forked child may not.
 
     Closing the client closes every object that it created, and ends the calls that are waiting.

@@ -7,10 +7,13 @@ import os
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ._calls import Connected, Mode, Session, operation
+from . import _native
+from ._calls import Mode, Session, operation
 from ._memory._buffer import Buffer
+from ._memory._host import HostBuffer
 from ._memory._local import LocalMemory
 from ._names import Name
+from ._operating._admin import ChipAdmin
 from ._tensors import _queue, _torch
 from ._tensors._arrays import HostData, as_bytes
 from ._work._kernels import Module
@@ -69,7 +72,7 @@ class MemoryInfo(NamedTuple):
     total_bytes: int
 
 
-class Device(Connected[Mode]):
+class Device(ChipAdmin[Mode]):
     """A chip."""
 
     id: int
@@ -96,6 +99,12 @@ class Device(Connected[Mode]):
         """Allocate `size` bytes of zeros. Only a shareable buffer can be attached."""
         call = self._client.allocate(self.id, size, shareable)
         return Buffer(self._session, await self._finish(call))
+
+    @operation
+    async def allocate_host(self, size: int) -> HostBuffer[Mode]:
+        """Allocate `size` bytes of zeroed host memory that this chip can copy to and from."""
+        native = await self._finish(_native.allocate_host(self._client, self.id, size))
+        return HostBuffer(self._session, native, size)
 
     @operation
     async def upload(self, data: HostData, *, shareable: bool = False) -> Buffer[Mode]:

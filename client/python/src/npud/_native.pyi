@@ -14,6 +14,7 @@ from .errors import Error
 
 __all__ = [
     "SET_BUFFER_BYTES",
+    "Admin",
     "Attachment",
     "Block",
     "Buffer",
@@ -23,18 +24,23 @@ __all__ = [
     "Draft",
     "Event",
     "Function",
+    "HostBuffer",
     "Memory",
     "Module",
     "Pending",
+    "Profiler",
     "Publication",
     "ResidentSet",
     "Returned",
     "Span",
     "Stream",
+    "Subscription",
     "Team",
+    "allocate_host",
     "connect_plain_tcp",
     "connect_tls",
     "connect_unix",
+    "copy_blocks",
     "lay_out_set",
     "local_releases_finished",
     "register_framework",
@@ -51,6 +57,14 @@ _Record: TypeAlias = dict[str, Any]
 _Transfers: TypeAlias = Sequence[tuple[Place, object]]
 _Words: TypeAlias = dict[int, int]
 
+def allocate_host(client: Client, device: int, size: int) -> Call[HostBuffer | None]: ...
+def copy_blocks(
+    commands: Client | Stream,
+    layout: tuple[object, int, _Bytes, _Bytes],
+    host: tuple[HostBuffer, int, int] | _Bytes,
+    to_host: bool,
+    signal: Signal | None,
+) -> Call[None]: ...
 def connect_unix(address: _Path | None) -> Call[Client]: ...
 def connect_plain_tcp(address: str) -> Call[Client]: ...
 def connect_tls(
@@ -70,6 +84,42 @@ class Call(Generic[_T]):
     @staticmethod
     def in_background(calls: Sequence[Call[None]]) -> Call[None]: ...
     def cancel(self) -> None: ...
+
+@final
+class Admin:
+    def __new__(cls, client: Client) -> Admin: ...
+    def quotas(self) -> Call[list[tuple[str, int, int | None]]]: ...
+    def holders(self) -> Call[list[_Record]]: ...
+    def end_lease(self, lease: int) -> Call[None]: ...
+    def diagnose(self) -> Call[list[_Record]]: ...
+    def metrics(self) -> Call[str]: ...
+    def drain(self, device: int, wait: float | None) -> Call[None]: ...
+    def undrain(self, device: int) -> Call[None]: ...
+    def reset(self, device: int, force: bool) -> Call[None]: ...
+    def compute_groups(self, device: int) -> Call[list[_Record]]: ...
+    def select_compute_group(self, device: int, group: int) -> Call[None]: ...
+    def subscribe(
+        self, kinds: Sequence[str], devices: Sequence[int], leases: Sequence[int], exact_times: bool
+    ) -> Call[Subscription]: ...
+    def start_profiler(
+        self, devices: Sequence[int], folder: str, core_metrics: int | None, data_kinds: int | None
+    ) -> Call[Profiler]: ...
+
+@final
+class Subscription:
+    def read(self, timeout: float | None) -> Call[tuple[list[_Record], int]]: ...
+    def close(self) -> Call[None]: ...
+
+@final
+class Profiler:
+    def stop(self) -> Call[str]: ...
+    def close(self) -> Call[None]: ...
+
+@final
+class HostBuffer:
+    @property
+    def address(self) -> int: ...
+    def close(self) -> Call[None]: ...
 
 @final
 class Doorbell:
@@ -151,6 +201,7 @@ class Client:
 
 @final
 class Buffer:
+    def read_into(self, offset: int, out: _Bytes) -> Call[None]: ...
     @property
     def handle(self) -> int: ...
     @property
@@ -179,6 +230,8 @@ class Attachment:
 
 @final
 class Stream:
+    def set_external_id(self, id: int) -> None: ...
+    def cann_id(self) -> Call[int | None]: ...
     def write(self, dst: Place, data: _Bytes) -> Call[None]: ...
     def read(self, src: Place, size: int) -> Call[Pending[Span]]: ...
     def fill(self, dst: Place, size: int, value: int) -> Call[None]: ...

@@ -1,5 +1,6 @@
 //! The one resolver. It checks a command's handles, owners, kinds and bounds, for every transport.
 
+mod blocks;
 mod launch;
 mod place;
 mod put;
@@ -51,6 +52,7 @@ pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Resul
                 to_host: request.to_host,
             })
         }
+        Kind::CopyBlocks(request) => Command::BlockCopy(blocks::blocks(call, request)?),
         Kind::Copy(request) if request.transfers.is_empty() => {
             return Err(Error::missing("transfers"));
         }

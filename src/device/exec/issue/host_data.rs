@@ -4,7 +4,7 @@
 use bytes::Bytes;
 
 use super::{COPY_PIECE, Issuer, STAGED_PIECE, Step, piece};
-use crate::device::command::{HostCopy, Output, Place};
+use crate::device::command::{BlockCopy, HostCopy, Output, Place};
 use crate::device::exec::host_step::{self, HostStep};
 use crate::device::exec::queue::{Needs, Readback};
 use crate::device::memory::Pin;
@@ -12,6 +12,10 @@ use crate::error::Result;
 
 /// Up to this size, a synchronous copy on an idle stream is faster than a queued one.
 const SYNCHRONOUS_BYTES: usize = 16 << 10;
+
+/// A batch may become one task for each block, so it must be small beside a stream's queue.
+const BATCH_BLOCKS: usize = 64;
+const BATCH_BYTES: usize = 2 << 20;
 
 impl Issuer<'_> {
     pub(super) fn write(&mut self, dst: &Place, data: &Bytes) -> Result<Step> {
@@ -55,6 +59,32 @@ impl Issuer<'_> {
         self.on_queue(Needs::Staging, Step::Issued, |queue, _| {
             queue.download(range, size, Readback::Output)
         })
+    }
+
+    /// Issues the next batch of blocks. Where no batch is possible, each block is a copy of its own.
+    pub(super) fn copy_blocks(&mut self, copy: &BlockCopy) -> Result<Step> {
+        let BlockCopy { device, host, block_bytes, blocks, to_host } = copy;
+        let rest @ [(device_offset, start), ..] = &blocks[self.cursor.parts..] else {
+            return Ok(self.all_issued());
+        };
+        let is_direct = self.reaches_from_host(device) && host.is_registered_with(self.chip);
+        if is_direct && *block_bytes <= BATCH_BYTES {
+            let batch = &rest[..rest.len().min(BATCH_BLOCKS).min(BATCH_BYTES / block_bytes)];
+            let Some(pin) = self.pin(&device.buffer) else { return self.map(&device.buffer) };
+            return self.on_queue(Needs::Nothing, Step::Advanced, |queue, cursor| {
+                // A stream that cannot stop at a fault holds one task at a time.
+                let batch = if queue.cann.pipelined { batch } else { &batch[..1] };
+                cursor.parts += batch.len();
+                queue.copy_blocks(copy, batch, &pin).map(|()| true)
+            });
+        }
+        let (device, range) = (device.advanced(*device_offset), *start..start + block_bytes);
+        let step =
+            self.copy_host(&HostCopy { device, host: host.clone(), range, to_host: *to_host })?;
+        if self.cursor.bytes == *block_bytes as u64 {
+            (self.cursor.parts, self.cursor.bytes) = (self.cursor.parts + 1, 0);
+        }
+        Ok(step)
     }
 
     /// Issues the next piece of a copy to or from a shared host buffer.

@@ -67,6 +67,7 @@ impl Issuer<'_> {
             Command::Write { dst, data } => self.write(dst, data),
             Command::Read { src, size } => self.read(src, *size),
             Command::HostCopy(copy) => self.copy_host(copy),
+            Command::BlockCopy(copy) => self.copy_blocks(copy),
             Command::Fill { dst, size, value } => self.fill(dst, *size, *value),
             Command::Put(put) => self.put(put),
             Command::Mark { kind, id, .. } => self.mark(*kind, *id),

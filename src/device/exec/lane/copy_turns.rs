@@ -7,7 +7,7 @@ use futures_util::TryFutureExt;
 use tokio::sync::OwnedSemaphorePermit;
 
 use super::{Lane, LaneKind, POOLED_TURN_BYTES};
-use crate::device::command::{Command, HostCopy, Put};
+use crate::device::command::{BlockCopy, Command, HostCopy, Put};
 use crate::device::exec::host_step::{HostStep, Resumed};
 use crate::device::exec::job::Run;
 use crate::error::Error;
@@ -27,6 +27,11 @@ fn is_large_copy(Run { command, cursor }: &Run) -> bool {
         Command::Read { size, .. } => *size as u64,
         Command::HostCopy(HostCopy { range, .. }) if cursor.bytes < range.len() as u64 => {
             range.len() as u64
+        }
+        Command::BlockCopy(BlockCopy { blocks, block_bytes, .. })
+            if cursor.parts < blocks.len() =>
+        {
+            (blocks.len() * block_bytes) as u64
         }
         Command::Put(Put { writes, transfers, .. }) => match cursor.parts.checked_sub(writes.len())
         {

@@ -27,7 +27,7 @@ pub use staging::STAGING_BYTES;
 
 use self::staging::StagingRing;
 use crate::device::chip::PooledStream;
-use crate::device::command::{HostCopy, Launch};
+use crate::device::command::{BlockCopy, HostCopy, Launch};
 use crate::device::memory::{HostBuffer, Pin, Timestamp};
 use crate::error::{Because, Error, Reason, Result};
 
@@ -316,6 +316,28 @@ impl DeviceQueue {
                 false => stream.upload_shared(device, host, range.start),
             }
         })
+    }
+
+    /// Like [`copy_host`](Self::copy_host), for a `batch` of the copy's blocks.
+    pub fn copy_blocks(
+        &mut self,
+        copy: &BlockCopy,
+        batch: &[(u64, usize)],
+        pin: &Pin,
+    ) -> Result<()> {
+        let BlockCopy { device, host, block_bytes, to_host, .. } = copy;
+        let block =
+            |&(offset, start): &_| Ok((device.range(pin, offset, *block_bytes as u64)?, start));
+        let blocks = batch.iter().map(block).collect::<Result<Vec<_>>>()?;
+        // SAFETY: the job holds the host buffer.
+        let queued = self.push_copy(batch.len() * block_bytes, |stream| unsafe {
+            stream.copy_shared_blocks(host, &blocks, *to_host)
+        });
+        if let Some(newest) = self.segments.back_mut() {
+            let more = batch.len() - 1;
+            (newest.tasks, self.tasks) = (newest.tasks + more, self.tasks + more);
+        }
+        queued
     }
 
     /// Queues an event that records the device's time. Returns `None` unless this many `events` are

@@ -85,6 +85,20 @@ fn allowed_accesses(request: &Kind) -> Option<Vec<Access>> {
             let is_known = it.host_buffer == WORLD.host_buffer;
             vec![at(it.device, it.size_bytes, !it.to_host).filter(|_| is_known && fits)]
         }
+        Kind::CopyBlocks(it) => {
+            let end =
+                |offsets: &[u64]| offsets.iter().max().unwrap_or(&0).saturating_add(it.block_bytes);
+            let fits = end(&it.host_offsets) <= HOST_BUFFER_BYTES;
+            let is_known = it.host_buffer == WORLD.host_buffer;
+            let whole =
+                at(it.device, end(&it.device_offsets), !it.to_host).filter(|_| is_known && fits)?;
+            let block =
+                |offset| Access { offset: whole.offset + offset, size: it.block_bytes, ..whole };
+            // Blocks may overlap.
+            return Some(
+                it.device_offsets.iter().filter(|_| it.block_bytes > 0).map(block).collect(),
+            );
+        }
         Kind::Copy(it) => copies(&it.transfers).collect(),
         Kind::Signal(it) => vec![signal(it.update)],
         Kind::PutSignal(it) => copies(&it.transfers).chain([signal(it.update)]).collect(),
@@ -128,6 +142,15 @@ fn actual_accesses(command: &Command) -> Vec<Access> {
         Command::HostCopy(copy) => {
             assert!(copy.range.end <= copy.host.size());
             vec![access(&copy.device, copy.range.len() as u64, !copy.to_host)]
+        }
+        Command::BlockCopy(copy) => {
+            assert!(
+                copy.blocks.iter().all(|(_, start)| start + copy.block_bytes <= copy.host.size())
+            );
+            let block = |(offset, _): &_| {
+                access(&copy.device.advanced(*offset), copy.block_bytes as u64, !copy.to_host)
+            };
+            copy.blocks.iter().map(block).collect()
         }
         Command::Put(put) => {
             let writes =

@@ -49,5 +49,12 @@ pub fn registered(rig: &Rig) -> Result<String> {
         // SAFETY: as above.
         Ok(unsafe { stream.download_shared(&host, 2 * SIZE + 3, whole) }?)
     })?;
-    same("up and down", &host.read(2 * SIZE + 3..3 * SIZE + 3)?, &data).map(|()| String::new())
+    same("up and down", &host.read(2 * SIZE + 3..3 * SIZE + 3)?, &data)?;
+    let (first, second) = (memory.range(0, 64)?, memory.range(64, 64)?);
+    backlog.check_asynchronous("a batch", &mut stream, |stream| {
+        // SAFETY: as above.
+        Ok(unsafe { stream.copy_shared_blocks(&host, &[(first, 64), (second, 0)], true) }?)
+    })?;
+    same("a batch", &host.read(0..128)?, &[&data[64..128], &data[..64]].concat())
+        .map(|()| String::new())
 }

@@ -13,6 +13,7 @@ from .._calls import Mode, Releases, Resource, Session, operation
 from .._dtypes import DType
 from .._names import Grant
 from .._tensors._arrays import Form, HostData, Shape, as_bytes, room_after
+from . import _host
 from ._local import Mapping
 
 
@@ -62,7 +63,27 @@ class Buffer(Resource[Mode]):
     async def write(self, data: HostData, *, offset: int = 0) -> None:
         """Write an array of any size, in row-major order."""
         room_after(offset, self.size)
-        await self._finish(self._native.write(offset, as_bytes(data)))
+        content = as_bytes(data)
+        if not await self._copy_directly(content, offset, to_host=False):
+            await self._finish(self._native.write(offset, content))
+
+    @operation
+    async def read_into(self, out: HostData, *, offset: int = 0) -> None:
+        """Fill a contiguous array, a PyTorch tensor on the CPU, or a `HostBuffer`."""
+        room_after(offset, self.size)
+        content = _host.output_bytes(out)
+        if not await self._copy_directly(content, offset, to_host=True):
+            await self._finish(self._native.read_into(offset, content))
+
+    async def _copy_directly(self, data: NDArray[np.uint8], offset: int, *, to_host: bool) -> bool:
+        """Return False unless `data` lies in a shared host buffer."""
+        if not data.size or not _host.in_shared_buffer(session := self._session, data):
+            return False
+        block = ([offset], None), data.size
+        await self._finish(
+            _host.copy_blocks(session, session.native, self, data, *block, to_host=to_host)
+        )
+        return True
 
     @operation
     async def read(

@@ -5,8 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Literal, NamedTuple, TypeAlias
 
+from numpy.typing import ArrayLike
+
 from .. import _native
 from .._calls import Mode, Releases, Resource, operation
+from .._memory import _host
 from .._memory._buffer import Address, Buffer, Place
 from .._tensors._arrays import Form, HostData, as_bytes
 
@@ -78,6 +81,48 @@ class Commands(Resource[Mode]):
     async def copy_many(self, transfers: Iterable[Transfer], signal: Signal | None = None) -> None:
         """Copy many pieces in any order, and then raise `signal` if there is one."""
         await self._finish(self._native.copy([_encode(*piece) for piece in transfers], signal))
+
+    @operation
+    async def gather(
+        self,
+        dst: HostData,
+        src: Place,
+        offsets: ArrayLike,
+        block_bytes: int,
+        *,
+        host_offsets: ArrayLike | None = None,
+        signal: Signal | None = None,
+    ) -> None:
+        """Copy the blocks at `offsets` in `src` to host memory, and then raise `signal`.
+
+        There may be any number of blocks, and offsets are in bytes. With no `host_offsets`, the
+        blocks lie one after the other in `dst`. The chip copies straight into a `HostBuffer` or a
+        view of one. Any other array is filled through messages, and a stream then waits for them.
+        """
+        blocks = src, dst, (offsets, host_offsets), block_bytes
+        await self._finish(
+            _host.copy_blocks(self._session, self._native, *blocks, to_host=True, signal=signal)
+        )
+
+    @operation
+    async def scatter(
+        self,
+        dst: Place,
+        src: HostData,
+        offsets: ArrayLike,
+        block_bytes: int,
+        *,
+        host_offsets: ArrayLike | None = None,
+        signal: Signal | None = None,
+    ) -> None:
+        """The reverse of `gather`: copy blocks of host memory to `offsets` in `dst`.
+
+        A stream reads a `HostBuffer` when the copy runs, so leave the blocks unchanged until then.
+        """
+        blocks = dst, src, (offsets, host_offsets), block_bytes
+        await self._finish(
+            _host.copy_blocks(self._session, self._native, *blocks, to_host=False, signal=signal)
+        )
 
     @operation
     async def signal(self, signal: Signal) -> None:

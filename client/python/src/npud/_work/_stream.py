@@ -12,6 +12,7 @@ from typing_extensions import TypeVar
 from .. import _native
 from .._calls import Connected, Mode, Releases, Resource, Session, operation
 from .._dtypes import DType
+from .._memory import _host
 from .._memory._buffer import Place, room_at
 from .._native import Stream as NativeStream
 from .._tensors._arrays import Form, HostData, Shape, as_bytes
@@ -95,6 +96,13 @@ class Stream(Commands[Mode]):
         return Pending(self, pending, form.view)
 
     @operation
+    async def read_into(self, src: Place, out: HostData) -> None:
+        """Fill an existing array. This is `gather` with one block."""
+        data = _host.output_bytes(out)
+        block = src, data, ([0], None), data.size
+        await self._finish(_host.copy_blocks(self._session, self._native, *block, to_host=True))
+
+    @operation
     async def fill(self, dst: Place, byte: int, size: int | None = None) -> None:
         """Set `size` bytes, or by default all bytes up to the end of `dst`."""
         await self._finish(self._native.fill(dst, room_at(dst) if size is None else size, byte))
@@ -157,6 +165,15 @@ class Stream(Commands[Mode]):
     ) -> None:
         """Put a marker in traces. `id` pairs a range's start with its end."""
         await self._finish(self._native.mark(kind, text, id))
+
+    def set_external_id(self, id: int) -> None:
+        """Set the `external_id` that later commands have in traces. 0 means no id."""
+        self._native.set_external_id(id)
+
+    @operation
+    async def cann_id(self) -> int | None:
+        """The stream's id in CANN's logs and profiles. The id changes after a failure."""
+        return await self._finish(self._native.cann_id())
 
     @operation
     async def synchronize(self) -> None:
