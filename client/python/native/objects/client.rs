@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
+use npud_client::{AttachOptions, DraftOptions, FindOptions};
 use npud_client::{DeviceInfo, ErrorKind, Eviction, MemoryKind, StreamOptions, TeamShape, Tls};
 use pyo3::prelude::*;
 
@@ -14,7 +15,9 @@ use crate::error::{Failure, Result};
 use crate::objects::buffer::Buffer;
 use crate::objects::launch::{Launch, Module, in_seconds};
 use crate::objects::local::{Memory, Publication};
-use crate::objects::set::{Draft, ResidentSet, describe_set};
+use crate::objects::set::{
+    Draft, ResidentSet, describe_attached, describe_set, describe_verification,
+};
 use crate::objects::stream::{Event, Stream};
 use crate::objects::team::Team;
 use crate::runtime::call::Call;
@@ -234,17 +237,71 @@ impl Client {
         })
     }
 
-    fn create_set(&self, name: Name, wait: Option<Seconds>) -> Result<Call> {
+    fn begin_set(
+        &self,
+        name: Name,
+        wait: Option<Seconds>,
+        fingerprint: String,
+        replace: bool,
+    ) -> Result<Call> {
+        let wait = duration(wait);
         self.0.make(async move |client, session| {
-            Ok(Draft::new(&session, client.create_set(name.0, duration(wait)).await?))
+            let draft = match replace || !fingerprint.is_empty() {
+                true => {
+                    client.begin_set(name.0, DraftOptions { fingerprint, replace, wait }).await?
+                }
+                // An older daemon has only this call.
+                false => Some(client.create_set(name.0, wait).await?),
+            };
+            Ok(draft.map(|draft| Draft::new(&session, draft)))
         })
     }
 
-    fn lookup_set(&self, name: Name, wait: Option<Seconds>) -> Result<Call> {
+    fn find_set(
+        &self,
+        name: Name,
+        wait: Option<Seconds>,
+        fingerprint: Option<String>,
+        leave_parked: bool,
+    ) -> Result<Call> {
+        let options = FindOptions { wait: duration(wait), fingerprint, leave_parked };
         self.0.make(async move |client, session| {
-            let set = client.lookup_set(name.0, duration(wait)).await?;
+            let set = client.find_set(name.0, options).await?;
             Ok(ResidentSet(session.slot("set", Arc::new(set))))
         })
+    }
+
+    fn attach_set(
+        &self,
+        name: Name,
+        wait: Option<Seconds>,
+        fingerprint: Option<String>,
+        accept_changed: bool,
+    ) -> Result<Call> {
+        let options = AttachOptions { wait: duration(wait), fingerprint, accept_changed };
+        self.0.make(async move |client, session| {
+            let (set, attached) = client.attach_set(name.0, options).await?;
+            let set = ResidentSet(session.slot("set", Arc::new(set)));
+            Ok((set, describe_attached(&session, attached)))
+        })
+    }
+
+    fn verify_set(&self, name: Name, accept: bool) -> Result<Call> {
+        self.0.call(async move |client| {
+            Ok(describe_verification(match accept {
+                true => client.accept_set_changes(name.0).await,
+                false => client.verify_set(name.0).await,
+            }?))
+        })
+    }
+
+    fn park_set(&self, name: Name) -> Result<Call> {
+        self.0.call(async move |client| Ok(describe_set(client.park_set(name.0).await?)))
+    }
+
+    fn restore_set(&self, name: Name, devices: Vec<u32>) -> Result<Call> {
+        self.0
+            .call(async move |client| Ok(describe_set(client.restore_set(name.0, &devices).await?)))
     }
 
     fn sets(&self, namespace: Option<String>) -> Result<Call> {

@@ -124,6 +124,18 @@ impl Memory {
             Ok(lost.await.ok().map(|(cause, ..)| Failure::from(cause)))
         })
     }
+
+    /// Returns whether a newer version has taken the name of the mapping's set within `timeout`.
+    fn superseded(&self, timeout: Option<Seconds>) -> Result<Call> {
+        self.slot.call(async move |region| {
+            let Source::Mapped(mapping) = region.source() else {
+                return Err(Failure::invalid("this memory is not part of a set"));
+            };
+            let limit = duration(timeout).unwrap_or(std::time::Duration::MAX);
+            let outcome = tokio::time::timeout(limit, mapping.superseded()).await;
+            Ok(outcome.ok().transpose()?.is_some())
+        })
+    }
 }
 
 /// Keeps the memory's owner alive until the last importer detaches, even after this is dropped.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use npud_client::{DraftSet, SetLayout, SetSummary, Tensor};
+use npud_client::{AttachedSet, DraftSet, SetLayout, SetSummary, Tensor, Verification};
 use pyo3::prelude::*;
 use tokio::sync::Mutex;
 
@@ -44,7 +44,17 @@ pub fn lay_out_set(sizes: Vec<u64>, buffer_bytes: u64) -> (Vec<(u32, u64)>, Vec<
 pub fn describe_set(set: SetSummary) -> Output {
     let seconds = set.commit_time.map(|time| time.seconds as f64 + f64::from(time.nanos) / 1e9);
     record!(set: name = describe_name(set.name.unwrap_or_default()), devices, size_bytes,
-        tensor_count, importers, evicting, commit_time = seconds)
+        tensor_count, importers, evicting, commit_time = seconds, fingerprint,
+        version = set.version.max(1), parked, changed_tensors, superseded_importers)
+}
+
+pub fn describe_verification(found: Verification) -> Output {
+    record!(found: changed_count, changed_names, info = describe_set(found.summary))
+}
+
+pub fn describe_attached(session: &Session, set: AttachedSet) -> (Vec<Entry>, Vec<Memory>) {
+    let mappings = set.mappings.into_iter().map(|it| Memory::mapped(session, it));
+    (to_entries(set.tensors), mappings.collect())
 }
 
 #[pyclass(frozen, module = "npud._native")]
@@ -58,15 +68,15 @@ impl Draft {
 
 #[pymethods]
 impl Draft {
-    fn add(&self, buffers: Vec<Bound<'_, Buffer>>, tensors: Vec<Entry>) -> Result<Call> {
-        let buffers: Vec<_> =
-            buffers.iter().map(|it| it.get().slot.get()).collect::<Result<_>>()?;
+    /// Returns the buffer's index.
+    fn add_buffer(&self, buffer: &Buffer) -> Result<Call> {
+        let buffer = buffer.slot.get()?;
+        self.0.call(async move |draft| Ok(draft.lock().await.add_buffer(&buffer).await?))
+    }
+
+    fn add_tensors(&self, tensors: Vec<Entry>) -> Result<Call> {
         self.0.call(async move |draft| {
-            let mut draft = draft.lock().await;
-            for buffer in &buffers {
-                draft.add_buffer(buffer).await?;
-            }
-            Ok(draft.add_tensors(tensors.into_iter().map(from_entry)).await?)
+            Ok(draft.lock().await.add_tensors(tensors.into_iter().map(from_entry)).await?)
         })
     }
 
@@ -110,11 +120,9 @@ impl ResidentSet {
         self.0.call(async |set| Ok(to_entries(set.manifest().await?)))
     }
 
-    fn attach(&self) -> Result<Call> {
-        self.0.make(async |set, session| {
-            let attached = set.attach().await?;
-            let mappings = attached.mappings.into_iter().map(|it| Memory::mapped(&session, it));
-            Ok((to_entries(attached.tensors), mappings.collect::<Vec<_>>()))
+    fn attach(&self, accept_changed: bool) -> Result<Call> {
+        self.0.make(async move |set, session| {
+            Ok(describe_attached(&session, set.attach_with_consent(accept_changed).await?))
         })
     }
 

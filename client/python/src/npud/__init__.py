@@ -15,12 +15,13 @@ from ._calls import Asyncio, Blocking
 from ._client import Client, Identity
 from ._connect import Tls, connect, connect_async
 from ._device import Device, DeviceInfo, KeeperInfo, MemoryInfo
+from ._drafts._draft import Draft
 from ._memory._buffer import Address, Attachment, Buffer
 from ._memory._local import LocalMemory, Mapping
 from ._memory._publication import Publication
 from ._names import Grant, Name
 from ._packing import RawTensor, TensorInfo
-from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._sets import AttachedSet, ResidentSet, SetInfo, Verification
 from ._tensors._tensor import Tensor
 from ._work._commands import Comparison, Condition, Signal, Transfer
 from ._work._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
@@ -68,6 +69,7 @@ __all__ = [
     "DeadlineExceededError",
     "Device",
     "DeviceInfo",
+    "Draft",
     "Error",
     "Event",
     "FailedCommands",
@@ -107,6 +109,7 @@ __all__ = [
     "TritonGrid",
     "UnavailableError",
     "UnimplementedError",
+    "Verification",
     "connect",
     "connect_async",
 ]

@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any
 from . import _native, _sets
 from ._calls import Mode, Session, operation
 from ._device import Device, DeviceInfo, device_info
+from ._drafts._copying import Tensors, contents_of
+from ._drafts._draft import Draft, checked_metadata
 from ._memory._buffer import Buffer, Place
 from ._memory._local import LocalMemory, wait_for_torch
 from ._memory._publication import Publication
 from ._names import Grant, Name
-from ._packing import Plan, RawTensor
-from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._sets import AttachedSet, ResidentSet, SetInfo, Verification
 from ._tensors import _npu, _torch
-from ._tensors._arrays import HostData
 from ._work._commands import Commands, Comparison, Condition
 from ._work._kernels import Launch
 
@@ -128,41 +128,126 @@ class Client(Commands[Mode]):
     async def put_set(
         self,
         name: str | Name,
-        tensors: Mapping[str, HostData | RawTensor],
+        tensors: Tensors,
         *,
         device: int | Device[Any],
         metadata: Mapping[str, str] | None = None,
         grants: Sequence[Grant] = (),
         wait: float | None = None,
-    ) -> None:
+        fingerprint: str = "",
+        replace: bool = False,
+        keep_storage: bool = False,
+    ) -> bool:
         """Copy NumPy arrays or PyTorch tensors into a new resident set, all or nothing.
 
-        A torch_npu tensor keeps its format and its strides, and so does an attached `Tensor`.
+        This is `begin_set`, `Draft.put` and `Draft.commit`, which describe the arguments. It
+        returns False if `replace` found nothing to do. A generator is then never started.
 
         The set stays until it is evicted or its keeper exits. With no keeper, it ends with the
-        daemon. A number in `device` is a visible device id. If another process is creating a set
-        of this name, this waits up to `wait` to take over if that process dies.
-        `AlreadyExistsError` means that the other process won.
+        daemon.
         """
-        plan, metadata = Plan(tensors), dict(metadata or {})
-        for key, value in metadata.items():
-            if not isinstance(key, str) or not isinstance(value, str):
-                raise TypeError(f"metadata maps str to str, but has {key!r}: {value!r}")
-        if not isinstance(device, Device):
-            device = self.physical_device(await self._finish(self._native.physical_id(device)))
-        draft = await self._finish(self._native.create_set(name, wait))
-        await _sets.fill(self, draft, device.id, plan, metadata, grants)
+        contents, metadata = contents_of(tensors, keep_storage), checked_metadata(metadata)
+        if (draft := await self._begin_set(name, device, wait, fingerprint, replace)) is None:
+            return False
+        await draft._put(contents)
+        await draft._commit(metadata, grants)
+        return True
 
     @operation
-    async def attach_set(self, name: str | Name, *, wait: float | None = None) -> AttachedSet[Mode]:
-        """Map a resident set's tensors with no copy, waiting up to `wait` for it to appear."""
-        found = await self._finish(self._native.lookup_set(name, wait))
-        return await ResidentSet(self._session, found)._attach()
+    async def begin_set(
+        self,
+        name: str | Name,
+        *,
+        device: int | Device[Any],
+        wait: float | None = None,
+        fingerprint: str = "",
+        replace: bool = False,
+    ) -> Draft[Mode] | None:
+        """Reserve a name, and return an empty draft. A number in `device` is a visible device id.
+
+        If another process is creating a set of this name, this waits up to `wait` to take over
+        if that process dies. `AlreadyExistsError` means that the other process kept the name.
+
+        `fingerprint` is any text that says what the set is made from. With `replace`, the commit
+        takes the name from an existing set. If that set has this fingerprint already and is not
+        marked, there is nothing to do, and this returns None.
+        """
+        return await self._begin_set(name, device, wait, fingerprint, replace)
+
+    async def _begin_set(
+        self,
+        name: str | Name,
+        device: int | Device[Any],
+        wait: float | None,
+        fingerprint: str,
+        replace: bool,
+    ) -> Draft[Mode] | None:
+        chip = await self._chip(device)
+        draft = await self._finish(self._native.begin_set(name, wait, fingerprint, replace))
+        return None if draft is None else Draft(self._session, draft, chip)
+
+    async def _chip(self, device: int | Device[Any]) -> int:
+        if isinstance(device, Device):
+            return device.id
+        return await self._finish(self._native.physical_id(device))
 
     @operation
-    async def lookup_set(self, name: str | Name, *, wait: float | None = None) -> ResidentSet[Mode]:
-        """Find a resident set without mapping it, waiting up to `wait` for it to appear."""
-        return ResidentSet(self._session, await self._finish(self._native.lookup_set(name, wait)))
+    async def attach_set(
+        self,
+        name: str | Name,
+        *,
+        wait: float | None = None,
+        fingerprint: str | None = None,
+        accept_changed: bool = False,
+    ) -> AttachedSet[Mode]:
+        """Map a resident set's tensors with no copy. This restores a parked set.
+
+        It waits up to `wait` for the set to appear, or for a draft that may bring `fingerprint`.
+        Another fingerprint gives the reason `FINGERPRINT_MISMATCH`. A set that `verify_set` has
+        marked gives `SET_CHANGED`, unless you pass `accept_changed`.
+        """
+        call = self._native.attach_set(name, wait, fingerprint, accept_changed)
+        found, attached = await self._finish(call)
+        return await ResidentSet(self._session, found)._view(*attached)
+
+    @operation
+    async def lookup_set(
+        self,
+        name: str | Name,
+        *,
+        wait: float | None = None,
+        fingerprint: str | None = None,
+        leave_parked: bool = False,
+    ) -> ResidentSet[Mode]:
+        """Like `attach_set`, but map nothing. With `leave_parked`, a parked set is not restored."""
+        call = self._native.find_set(name, wait, fingerprint, leave_parked)
+        return ResidentSet(self._session, await self._finish(call))
+
+    @operation
+    async def verify_set(self, name: str | Name, *, accept: bool = False) -> Verification:
+        """Hash each tensor again. A change marks the set, and a clean result removes the mark.
+
+        With `accept`, the owner takes the present bytes as the set's contents.
+        """
+        fields = await self._finish(self._native.verify_set(name, accept))
+        return Verification(**{**fields, "info": _sets.set_info(fields["info"])})
+
+    @operation
+    async def park_set(self, name: str | Name) -> SetInfo:
+        """Move a set that no process has attached into host memory, and free its device memory."""
+        return _sets.set_info(await self._finish(self._native.park_set(name)))
+
+    @operation
+    async def restore_set(
+        self, name: str | Name, device: int | Device[Any] | Sequence[int | Device[Any]] = ()
+    ) -> SetInfo:
+        """Move a parked set back to its chips, to one chip, or to one for each of its `devices`.
+
+        A number in `device` is a visible device id. After an error, the set is still parked.
+        """
+        devices = device if isinstance(device, Sequence) else [device]
+        chips = [await self._chip(it) for it in devices]
+        return _sets.set_info(await self._finish(self._native.restore_set(name, chips)))
 
     @operation
     async def sets(self, namespace: str | None = None) -> list[SetInfo]:

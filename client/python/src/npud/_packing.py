@@ -1,28 +1,24 @@
-"""From a caller's tensors to a resident set's buffers and manifest."""
+"""From a caller's tensors to the entries and the bytes of a resident set."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, TypeAlias
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from . import _dtypes, _native
 from ._dtypes import DType
-from ._tensors import _layouts, _npu, _torch
+from ._tensors import _layouts, _npu, _pieces, _storages, _torch
 from ._tensors._arrays import HostData, as_array, as_bytes
 from ._tensors._tensor import Tensor
 from .errors import Error, InvalidArgumentError, UnimplementedError
 
 BUFFER_BYTES = _native.SET_BUFFER_BYTES
-# Adjacent tensors are joined into writes of up to this size, because each write is a round trip.
-GATHER_BYTES = 1 << 20
-
-# The bytes of a tensor on a device are fetched only when they are written.
-_Source: TypeAlias = Callable[[], object]
 
 
 class TensorInfo(NamedTuple):
@@ -68,69 +64,90 @@ def naming(name: str) -> Iterator[None]:
         raise
 
 
-class Plan:
-    """The place of each tensor. Tensors that share memory, such as tied weights, share a place."""
+class Source(NamedTuple):
+    """A caller's tensor. The bytes of a tensor on a device are fetched only when they are read."""
 
-    def __init__(self, tensors: Mapping[str, HostData | RawTensor]) -> None:
-        if not isinstance(tensors, Mapping):
-            raise TypeError(f"expected a mapping of names to tensors, not {type(tensors).__name__}")
-        if not tensors:
-            raise InvalidArgumentError("a set needs at least one tensor", "MISSING_FIELD")
-        entries: list[tuple[TensorInfo, Hashable]] = []
-        unique: dict[Hashable, tuple[int, _Source]] = {}
-        for name, value in tensors.items():
-            if not isinstance(name, str):
-                raise TypeError(f"a tensor's name must be a str, not {name!r}")
-            with naming(name):
-                info, data, identity = _describe(name, value)
-            entries.append((info, identity))
-            unique.setdefault(identity, (info.nbytes, data))
-        sizes = [size for size, _ in unique.values()]
-        layout, self.buffer_sizes = _native.lay_out_set(sizes, BUFFER_BYTES)
-        places = dict(zip(unique, layout, strict=True))
-        self._contents = [(*places[key], size, data) for key, (size, data) in unique.items()]
-        self.manifest = [
-            info._replace(buffer_index=places[key][0], offset=places[key][1])
-            for info, key in entries
-        ]
-
-    def writes(self) -> Iterator[tuple[int, int, NDArray[np.uint8]]]:
-        """Yield each write's buffer index, offset and bytes. Copy only one tensor at a time."""
-        index, start, gathered = 0, 0, bytearray()
-        for its_index, offset, size, data in self._contents:
-            if its_index != index or offset + size - start > GATHER_BYTES:
-                if gathered:
-                    yield index, start, as_bytes(gathered)
-                index, start, gathered = its_index, offset, bytearray()
-            if size > GATHER_BYTES:
-                yield index, offset, as_bytes(data())
-            else:
-                gathered += bytes(offset - start - len(gathered))
-                gathered += as_bytes(data()).data
-        if gathered:
-            yield index, start, as_bytes(gathered)
+    info: TensorInfo
+    """Its offset counts from the start of the bytes."""
+    nbytes: int
+    read: Callable[[], _pieces.Pieces]
+    identity: Hashable
+    """Tensors that are alive together and have the same identity have the same bytes."""
+    owner: weakref.ref[Any]
+    """While this is alive, no other memory can get the same identity."""
 
 
-def _describe(name: str, value: Any) -> tuple[TensorInfo, _Source, Hashable]:
-    """Return the manifest entry, the source of the bytes, and a key that identifies the memory."""
-    if isinstance(value, RawTensor):
-        return _describe_raw(name, value)
-    if isinstance(value, Tensor):
-        layout = value.dtype, value.shape, value.strides, value.npu_format
-        info = TensorInfo(name, *layout, 0, 0, value.nbytes)
-        return info, value.storage, (value.device, value.address, value.nbytes)
-    if _torch.is_tensor(value):
-        return _describe_torch(name, value)
-    array = as_array(value)
+def describe(name: object, value: Any, keep_storage: bool) -> Source:
+    if not isinstance(name, str):
+        raise TypeError(f"a tensor's name must be a str, not {name!r}")
+    with naming(name):
+        if isinstance(value, RawTensor):
+            return _describe_raw(name, value)
+        if isinstance(value, Tensor):
+            return _describe_attached(name, value)
+        if not _torch.is_tensor(value):
+            return _describe_array(name, as_array(value))
+        return _describe_view(name, value) if keep_storage else _describe_torch(name, value)
+
+
+def entry_of(name: str, tensor: Any) -> tuple[TensorInfo, int]:
+    """Return the entry and the address of a tensor, with the layout that it has in memory."""
+    if isinstance(tensor, Tensor):
+        layout = tensor.dtype, tensor.shape, tensor.strides, tensor.npu_format
+        return TensorInfo(name, *layout, 0, 0, tensor.nbytes), tensor.address
+    dtype, shape, strides = _torch.dtype_name(tensor), tuple(tensor.shape), tensor.stride()
+    if tensor.is_conj() or tensor.is_neg():
+        message = "it has a pending conjugation or negation; resolve that first"
+        raise InvalidArgumentError(message, "INVALID_FIELD")
+    if (npu_format := _storages.format_of(tensor)) is None:
+        address = tensor.data_ptr()
+        nbytes = _layouts.elements_spanned(shape, strides) * tensor.element_size()
+    elif _npu.covers_its_storage(tensor):
+        address, nbytes = _npu.extent(tensor)
+    else:
+        message = f"a set cannot describe a part of a storage in npu_format {npu_format}"
+        raise UnimplementedError(message, "FORMAT_LOST")
+    if dtype == _dtypes.F4:
+        if strides[-1:] not in [(), (1,)]:
+            raise InvalidArgumentError("fp4 needs a last stride of 1", "INVALID_FIELD")
+        shape, strides = _layouts.from_pairs(shape, strides)
+    return TensorInfo(name, dtype, shape, strides, npu_format, 0, 0, nbytes), address
+
+
+def _of_array(info: TensorInfo, array: NDArray[Any]) -> Source:
     identity = array.__array_interface__["data"][0], array.strides, array.shape, array.dtype
+    owner = array
+    while isinstance(owner.base, np.ndarray):
+        owner = owner.base
+    return Source(info, info.nbytes, lambda: _pieces.of_array(array), identity, weakref.ref(owner))
+
+
+def _describe_array(name: str, array: NDArray[Any]) -> Source:
     if array.dtype.name == _dtypes.NUMPY_F4:
         info = TensorInfo(name, _dtypes.F4, array.shape, (), None, 0, 0, (array.size + 1) // 2)
-        return info, lambda: _pack_f4(array), (*identity, _dtypes.F4)
+        source = _of_array(info, array)
+        identity = source.identity, _dtypes.F4
+        return source._replace(read=lambda: iter([_pack_f4(array)]), identity=identity)
     info = TensorInfo(name, _dtypes.name_of(array.dtype), array.shape, (), None, 0, 0, array.nbytes)
-    return info, lambda: array, identity
+    return _of_array(info, array)
 
 
-def _describe_raw(name: str, raw: RawTensor) -> tuple[TensorInfo, _Source, Hashable]:
+def _describe_attached(name: str, tensor: Tensor) -> Source:
+    info, address = entry_of(name, tensor)
+    identity, owner = (tensor.device, address, info.nbytes), weakref.ref(tensor)
+    return Source(info, info.nbytes, lambda: _pieces.of_attached(tensor), identity, owner)
+
+
+def _describe_view(name: str, tensor: Any) -> Source:
+    """The bytes are the tensor's whole storage."""
+    info, address = entry_of(name, tensor)
+    storage = tensor.untyped_storage()
+    info = info._replace(offset=address - storage.data_ptr() if info.nbytes else 0)
+    identity, owner = _storages.key(tensor), weakref.ref(storage)
+    return Source(info, storage.nbytes(), lambda: _pieces.of_storage(tensor), identity, owner)
+
+
+def _describe_raw(name: str, raw: RawTensor) -> Source:
     array, shape, strides = as_array(raw.data), tuple(raw.shape), tuple(raw.strides)
     if isinstance(raw.dtype, str):
         dtype = raw.dtype
@@ -143,11 +160,10 @@ def _describe_raw(name: str, raw: RawTensor) -> tuple[TensorInfo, _Source, Hasha
         dtype = _dtypes.F4 if is_f4 else _dtypes.name_of(raw.dtype)
     info = TensorInfo(name, dtype, shape, strides, raw.npu_format, 0, 0, array.nbytes)
     _check_storage(info)
-    identity = array.__array_interface__["data"][0], array.strides, array.shape, array.dtype
-    return info, lambda: array, identity
+    return _of_array(info, array)
 
 
-def _describe_torch(name: str, tensor: Any) -> tuple[TensorInfo, _Source, Hashable]:
+def _describe_torch(name: str, tensor: Any) -> Source:
     dtype, shape = _torch.dtype_name(tensor), tuple(tensor.shape)
     info = TensorInfo(name, dtype, shape, (), None, 0, 0, tensor.nbytes)
     # A manifest counts fp4 in numbers, so it cannot describe pairs that lie along another axis.
@@ -165,8 +181,14 @@ def _describe_torch(name: str, tensor: Any) -> tuple[TensorInfo, _Source, Hashab
         info = info._replace(shape=numbers, strides=strides)
     _check_storage(info)
     memory = tensor.device, tensor.data_ptr(), tensor.stride(), tensor.is_conj(), tensor.is_neg()
-    read = _torch.npu_storage if keeps_layout else _torch.to_numpy
-    return info, lambda: read(tensor), (*memory, shape, dtype)
+
+    def read() -> _pieces.Pieces:
+        if keeps_layout:
+            return _pieces.of_npu_extent(tensor)
+        return _pieces.of_array(_torch.to_numpy(tensor))
+
+    owner = weakref.ref(tensor.untyped_storage())
+    return Source(info, info.nbytes, read, (*memory, shape, dtype), owner)
 
 
 def _check_storage(info: TensorInfo) -> None:

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from datetime import datetime, timezone
 from typing import TYPE_CHECKING, Any
 
 from . import _native
-from ._calls import Connected, Mode, Releases, Resource, Session, operation, unless_interrupted
+from ._calls import Mode, Releases, Resource, Session, operation
 from ._memory._buffer import Buffer
 from ._names import Grant, Name
-from ._packing import Plan, TensorInfo, naming
+from ._packing import TensorInfo, naming
 from ._tensors._tensor import Tensor
 from .errors import ClosedError, Error
 
@@ -32,6 +31,28 @@ class SetInfo:
     """How many processes have it attached."""
     evicting: bool
     commit_time: datetime
+    fingerprint: str = ""
+    """What the set was made from, as its creator stated it."""
+    version: int = 1
+    """One more after each replacement."""
+    parked: bool = False
+    """Whether it is in host memory. `devices` are then the chips that it was on."""
+    changed_tensors: int = 0
+    """How many changed tensors the last verification found. Above 0, the set is marked."""
+    superseded_importers: int = 0
+    """How many processes still have an earlier version attached."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Verification:
+    """What `Client.verify_set` has found."""
+
+    changed_count: int
+    """How many tensors no longer have the bytes that they had at the commit."""
+    changed_names: list[str]
+    """The names of those tensors, as many as fit in 1 MiB."""
+    info: SetInfo
+    """The set after the verification."""
 
 
 def set_info(fields: dict[str, Any]) -> SetInfo:
@@ -42,39 +63,6 @@ def set_info(fields: dict[str, Any]) -> SetInfo:
 def _tensor_info(entry: _native._Entry) -> TensorInfo:
     name, dtype, shape, strides = entry[:4]
     return TensorInfo(name, dtype, tuple(shape), tuple(strides), *entry[4:])
-
-
-async def fill(
-    client: Connected[Any],
-    draft: _native.Draft,
-    device: int,
-    plan: Plan,
-    metadata: dict[str, str],
-    grants: Sequence[Grant],
-) -> None:
-    """Commit the draft with the plan's tensors. On failure, release the draft and its buffers."""
-    buffers: list[_native.Buffer] = []
-
-    async def release(cause: BaseException | None) -> None:
-        releases = [draft.close(), *(buffer.close() for buffer in buffers)]
-        for call in unless_interrupted(releases, cause):
-            # An interrupted commit may have succeeded, and then the set owns the buffers.
-            with contextlib.suppress(Error):
-                await client._finish(call)
-
-    try:
-        for size in plan.buffer_sizes:
-            buffers.append(
-                await client._finish(client._session.native.allocate(device, size, True))
-            )
-        await client._finish(draft.add(buffers, plan.manifest))
-        for index, offset, data in plan.writes():
-            await client._finish(buffers[index].write(offset, data))
-        await client._finish(draft.commit(metadata, grants))
-    except BaseException as error:
-        await release(error)
-        raise
-    await release(None)
 
 
 class ResidentSet(Resource[Mode]):
@@ -99,12 +87,13 @@ class ResidentSet(Resource[Mode]):
         return list(map(_tensor_info, await self._finish(self._native.manifest())))
 
     @operation
-    async def attach(self) -> AttachedSet[Mode]:
-        """Map the set into this process. No tensor is copied."""
-        return await self._attach()
+    async def attach(self, *, accept_changed: bool = False) -> AttachedSet[Mode]:
+        """Map the set into this process with no copy. A marked set needs `accept_changed`."""
+        return await self._view(*await self._finish(self._native.attach(accept_changed)))
 
-    async def _attach(self) -> AttachedSet[Mode]:
-        entries, mappings = await self._finish(self._native.attach())
+    async def _view(
+        self, entries: list[_native._Entry], mappings: list[_native.Memory]
+    ) -> AttachedSet[Mode]:
         spans = [await self._finish(mapping.span()) for mapping in mappings]
         tensors = {}
         for name, dtype, shape, strides, npu_format, index, offset, size in entries:
@@ -181,3 +170,12 @@ class AttachedSet(Resource[Mode], Mapping[str, Tensor]):
         Closing the set ends the wait with `ClosedError`.
         """
         return await self._finish(_native.Memory.lost(self._mappings, timeout))
+
+    @operation
+    async def superseded(self, timeout: float | None = None) -> bool:
+        """Wait until a newer version has taken the set's name. The tensors stay valid.
+
+        After `timeout` seconds this returns False. If the memory is lost first, this raises the
+        cause.
+        """
+        return await self._finish(self._mappings[0].superseded(timeout))

@@ -106,6 +106,8 @@ def _from_native(
     metadata: Mapping[str, str],
     commands: tuple[int, int, int | None] | None,
 ) -> Error:
+    if kind == "Unimplemented" and not message:
+        message = "the daemon does not have this call; it is older than this package"
     default: type[Error] = InternalError
     exception = ForkedError if reason == "FORKED" else globals().get(f"{kind}Error", default)
     return exception(message, reason, metadata, commands and FailedCommands(*commands))

@@ -45,13 +45,24 @@ def base_shape(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...] 
     return base if all(strides[axis] == step or shape[axis] <= 1 for axis, step in steps) else None
 
 
+def storage_bytes(
+    npu_format: int | None, shape: Sequence[int], strides: Sequence[int], width: int
+) -> int:
+    """The size of the storage that a layout needs. `width` is an element's size in bytes."""
+    if npu_format is None or npu_format in PLAIN_FORMATS:
+        return width * elements_spanned(shape, strides)
+    if npu_format not in KNOWN_FORMATS:
+        raise InvalidArgumentError(f"npu_format {npu_format} is unknown", "INVALID_FIELD")
+    return width * _padded_elements(npu_format, base_shape(shape, strides) or shape, width)
+
+
 def check_storage(
     npu_format: int | None, shape: Sequence[int], strides: Sequence[int], width: int, nbytes: int
 ) -> None:
     """Refuse a storage that its format would overrun. `width` is an element's size in bytes."""
     if npu_format is None or npu_format in PLAIN_FORMATS or npu_format not in KNOWN_FORMATS:
         return
-    needed = width * _padded_elements(npu_format, base_shape(shape, strides) or shape, width)
+    needed = storage_bytes(npu_format, shape, strides, width)
     if nbytes < needed:
         raise InvalidArgumentError(
             f"the shape {tuple(shape)} needs {needed} bytes in npu_format {npu_format}, "

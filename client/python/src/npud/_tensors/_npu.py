@@ -102,6 +102,13 @@ def read_extent(tensor: torch.Tensor) -> torch.Tensor:
     return _construct(address, size, tensor.device, tensor, torch.uint8, [size], _layouts.ND).cpu()
 
 
+def covers_its_storage(tensor: torch.Tensor) -> bool:
+    """Whether the tensor is the one that its storage was made for, with its axes in any order."""
+    whole, base = _whole_storage(tensor), _layouts.base_shape(tensor.shape, tensor.stride())
+    has_same_shape = base == tuple(whole.shape) and whole.element_size() == tensor.element_size()
+    return bool(has_same_shape and whole.is_contiguous() and tensor.storage_offset() == 0)
+
+
 def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
     """Return the tensor, or a copy if it is only a part of a storage that has a format."""
     import torch_npu
@@ -114,8 +121,7 @@ def with_own_storage(tensor: torch.Tensor) -> torch.Tensor:
             f"it views a {whole.dtype} storage in npu_format {npu_format} as {tensor.dtype}; "
             f"pass it as {whole.dtype}"
         )
-    base = _layouts.base_shape(tensor.shape, tensor.stride())
-    if base == tuple(whole.shape) and whole.is_contiguous() and tensor.storage_offset() == 0:
+    if covers_its_storage(tensor):
         return tensor
     problem = f"it is a part of a storage in npu_format {npu_format}, and torch_npu could not copy"
     try:

@@ -15,7 +15,7 @@ from . import _layouts, _npu, _queue
 if TYPE_CHECKING:
     from torch import Tensor as TorchTensor
 
-_DLPACK_CPU = 1
+DLPACK_CPU = 1
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -47,7 +47,7 @@ class Tensor:
     @property
     def on_host(self) -> bool:
         """Whether NumPy and CPU PyTorch can view it: its chip is simulated, with no torch_npu."""
-        return self._span.device()[0] == _DLPACK_CPU
+        return self._span.device()[0] == DLPACK_CPU
 
     def storage(self) -> Tensor:
         """The raw bytes as a flat tensor of `U8`, regardless of the type and format."""

@@ -1,0 +1,1 @@
+"""Building a resident set, one tensor after another."""
