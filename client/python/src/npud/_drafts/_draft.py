@@ -168,6 +168,20 @@ class Draft(Resource[Mode]):
             entries.append(info._replace(buffer_index=place.buffer_index, offset=place.offset))
         await self._add(entries)
 
+    @operation
+    async def _allocate(self, entries: list[TensorInfo]) -> list[Tensor]:
+        """Like `empty`, for entries whose sizes are known, and with no spare room."""
+        places = await self._space.pack(self._finish, [info.nbytes for info in entries])
+        pairs = zip(entries, places, strict=True)
+        entries = [it._replace(buffer_index=index, offset=offset) for it, (index, offset) in pairs]
+        await self._add(entries)
+        return [await self._space.view(self._finish, info) for info in entries]
+
+    @operation
+    async def _attach_all(self) -> list[_native.Memory]:
+        """Return new mappings, which stay open after the commit and report a loss."""
+        return [await self._finish(buffer.attach()) for buffer in self._space.buffers.values()]
+
     async def _add(self, entries: list[TensorInfo]) -> None:
         await self._finish(self._native.add_tensors(entries))
         self._tensor_count += len(entries)
