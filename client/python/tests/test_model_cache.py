@@ -75,10 +75,10 @@ def test_a_checkpoint_that_changes_during_the_load_is_not_kept(client):
     assert client.sets() == []
 
 
-@pytest.mark.npud(env={"NPUD_SIM_FAULTS": "aclrtMalloc:4+:fail=207001"})
+@pytest.mark.npud(env={"NPUD_SIM_FAULTS": "aclrtMallocAlign32:4+:fail=207001"})
 def test_a_model_that_was_moved_in_part_is_dropped(client):
     outcome = ToyEngine().start(client)
-    assert "memory" in outcome.problem and outcome.model is None
+    assert "could not allocate" in outcome.problem and outcome.model is None
     eventually(lambda: allocated(client) == 0)
     assert client.sets() == []
 
@@ -116,6 +116,15 @@ def test_a_parked_or_moved_set_returns_to_its_chip(client):
     client.park_set(NAME)
     client.restore_set(NAME, 2)
     assert ToyEngine().start(client).resident.was_attached and client.sets()[0].devices == [0]
+
+
+def test_an_engine_on_another_chip_copies_an_intact_set(client):
+    expected, engine = state_of(ToyEngine().load()), ToyEngine()
+    first = engine.start(client).model
+    assert state_of(engine.start(client, chip=1).model) == expected and engine.loads == 1
+    assert [info.devices for info in client.sets()] == [[0], [1]]
+    first.impl.W_UV[0, 0] += 1
+    assert state_of(engine.start(client, chip=2).model) == expected and engine.loads == 2
 
 
 def test_loading_weights_again_is_refused(client):

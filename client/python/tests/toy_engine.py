@@ -118,8 +118,9 @@ class ToyEngine:
     def fingerprint(self):
         return f'{{"checkpoint": {self.seed}}}'
 
-    def start(self, client):
-        slot = Slot(client, NAME, 0, self.fingerprint(), 60, logging.getLogger("toy"))
+    def start(self, client, chip=0):
+        name = npud.Name(f"toy{chip or ''}")
+        slot = Slot(client, name, chip, self.fingerprint(), 60, logging.getLogger("toy"))
         return _cache.load(slot, slot.claim(), self)
 
 

@@ -75,7 +75,9 @@ def from_pretrained(
     chip = client.device(device).id
     name = name or Name(f"{_checkpoint.short_name(source)}.chip{chip}", _NAMESPACE)
     name = Name(name) if isinstance(name, str) else name
-    slot = Slot(client, name, chip, fingerprint(), wait, logging.getLogger(__name__))
+    # The fingerprint has no dtype, so a set on another chip may hold another dtype.
+    log = logging.getLogger(__name__)
+    slot = Slot(client, name, chip, fingerprint(), wait, log, may_copy=False)
     if isinstance(claimed := slot.claim(), Draft):
         with claimed:
             loaded = model_class.from_pretrained(source, dtype=dtype or "auto", **hub_options)

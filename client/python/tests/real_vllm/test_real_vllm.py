@@ -179,8 +179,12 @@ def test_two_ranks(start, npud_daemon):
     report(cold, warm)
 
 
-def test_weights_that_onednn_hides_are_declined(start, npud_client):
-    plain, declined = (start(TWO_RANKS, dtype="float32", load_format=it) for it in ["auto", "npud"])
-    assert declined.tokens() == plain.tokens()
+def test_weights_that_onednn_hides_are_declined(start, npud_client, tmp_path):
+    options = {"dtype": "float32", "load_format": "npud"}
+    no_daemon = {"socket": str(tmp_path / "absent.sock")}
+    alone = start(TWO_RANKS, model_loader_extra_config=no_daemon, **options)
+    declined = start(TWO_RANKS, **options)
+    assert declined.tokens() == alone.tokens() != []
+    assert re.search("npud keeps nothing.*absent.sock", alone.log), alone.log
     assert re.search("npud keeps nothing.*cpu_linear", declined.log), declined.log
     assert npud_client.sets() == []

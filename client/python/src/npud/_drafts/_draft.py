@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any, TypeVar
 from .. import _dtypes, _native
 from .._calls import Mode, Releases, Resource, Session, _run, operation, unless_interrupted
 from .._dtypes import DType
+from .._memory._buffer import Buffer
 from .._memory._local import wait_for_torch
 from .._names import Grant
 from .._packing import TensorInfo, entry_of, naming
 from .._tensors import _layouts, _torch
 from .._tensors._tensor import Tensor
+from .._work._commands import _encode
 from ..errors import ClosedError, Error, InvalidArgumentError, UnimplementedError
 from . import _pool
 from ._copying import Contents, Copier, Tensors, contents_of, no_tensors
@@ -176,6 +178,15 @@ class Draft(Resource[Mode]):
         entries = [it._replace(buffer_index=index, offset=offset) for it, (index, offset) in pairs]
         await self._add(entries)
         return [await self._space.view(self._finish, info) for info in entries]
+
+    @operation
+    async def _copy_set(self, buffers: Sequence[Buffer[Any]], entries: list[TensorInfo]) -> None:
+        """Make an empty draft a copy of another set. The daemon copies between the chips."""
+        for source in buffers:
+            index = await self._space.add_buffer(self._finish, source.size)
+            transfer = _encode(Buffer(self._session, self._space.buffers[index]), source)
+            await self._finish(self._session.native.copy([transfer], None))
+        await self._add(entries)
 
     @operation
     async def _attach_all(self) -> list[_native.Memory]:

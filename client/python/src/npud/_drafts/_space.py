@@ -54,7 +54,7 @@ class Space:
     async def pack(self, finish: Finish, sizes: Sequence[int]) -> list[Place]:
         """Allocate exactly what tensors of these sizes need."""
         layout, buffer_sizes = _native.lay_out_set(list(sizes), _packing.BUFFER_BYTES)
-        indexes = [await self._add_buffer(finish, size) for size in buffer_sizes]
+        indexes = [await self.add_buffer(finish, size) for size in buffer_sizes]
         return [Place(indexes[position], offset) for position, offset in layout]
 
     async def reserve(self, finish: Finish, sizes: Sequence[int]) -> None:
@@ -107,10 +107,10 @@ class Space:
 
     async def _add_room(self, finish: Finish, size: int) -> None:
         size = _round_up(size, _PAGE_BYTES)
-        index = await self._add_buffer(finish, size)
+        index = await self.add_buffer(finish, size)
         self._unused.append((size, Place(index, 0)))
 
-    async def _add_buffer(self, finish: Finish, size: int) -> int:
+    async def add_buffer(self, finish: Finish, size: int) -> int:
         buffer = await finish(self._client.allocate(self.chip, size, True))
         index = await finish(self._draft.add_buffer(buffer))
         self.buffers[index] = buffer

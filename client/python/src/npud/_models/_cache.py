@@ -62,7 +62,7 @@ def load(slot: Slot, claimed: AttachedSet | Draft, engine: Engine) -> Outcome:
         try:
             _discard(claimed, engine)
             slot.evict_if_unused()
-            claimed = slot.claim()
+            claimed = slot.without_copying().claim()
         except Error as error:
             return Outcome(None, problem=str(error))
         if isinstance(claimed, AttachedSet):

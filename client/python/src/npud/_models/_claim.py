@@ -19,6 +19,10 @@ _ATTEMPTS = 3
 _EVICTION_SECONDS = 1
 
 
+class _CopyFailed(Exception):
+    pass
+
+
 @dataclasses.dataclass(frozen=True)
 class Slot:
     """The set that a process wants."""
@@ -30,16 +34,24 @@ class Slot:
     wait: float
     """How long to wait for another process that is building the set."""
     log: logging.Logger
+    may_copy: bool = True
+    """Whether a set with this fingerprint on another chip may be copied."""
 
     def claim(self) -> AttachedSet | Draft:
         """Return the set if it is current, or else a draft, which no other process gets."""
         for _ in range(_ATTEMPTS - 1):
             try:
                 return self._try_to_claim()
+            except _CopyFailed as error:
+                self.log.warning("npud could not copy the set %s", error)
+                break
             except Error as error:
                 if error.reason not in _RACES:
                     raise
-        return self._try_to_claim()
+        return self.without_copying()._try_to_claim()
+
+    def without_copying(self) -> Slot:
+        return dataclasses.replace(self, may_copy=False)
 
     def _try_to_claim(self) -> AttachedSet | Draft:
         client, name, device = self.client, self.name, self.client.physical_device(self.chip)
@@ -59,7 +71,32 @@ class Slot:
             if not found.importers:
                 # Two versions of a large model do not fit on a chip.
                 self.evict_if_unused()
+        for other in client.sets(name.namespace):
+            if self._can_copy(other):
+                with draft:
+                    self._copy(other, draft)
+                return client.attach_set(name, fingerprint=self.fingerprint)
         return draft
+
+    def _can_copy(self, other: SetInfo) -> bool:
+        """A scheduler may give an engine another chip than the one that holds its set."""
+        is_own = str(other.name.owner) == self.client.identity.user and other.devices != [self.chip]
+        is_usable = not (other.parked or other.evicting or other.changed_tensors)
+        return self.may_copy and is_own and is_usable and other.fingerprint == self.fingerprint
+
+    def _copy(self, other: SetInfo, draft: Draft) -> None:
+        client = self.client
+        try:
+            source = client.lookup_set(other.name, fingerprint=self.fingerprint, leave_parked=True)
+            draft._copy_set(source.buffers, source.manifest())
+            # The copy gets new hashes, which must not hide an earlier write to the source.
+            found = client.verify_set(other.name)
+        except Error as error:
+            raise _CopyFailed(f"{other.name.name}: {error}") from None
+        if found.changed_count or found.info.commit_time != source.info.commit_time:
+            raise _CopyFailed(f"{other.name.name}: its tensors have changed")
+        draft.commit(metadata=source.metadata)
+        self.log.info("npud has copied the set %s to chip %d", other.name.name, self.chip)
 
     def _find(self) -> SetInfo | None:
         with contextlib.suppress(NotFoundError):
