@@ -123,14 +123,14 @@ def _keep(slot: Slot, draft: Draft, engine: Engine) -> Outcome:
         entry.torch().copy_(torch.frombuffer(text, dtype=torch.uint8))
     except Exception as error:
         # The model has not been touched, so no failure of npud may cost the engine its start.
-        return Outcome(model, problem=_explain(error))
+        return Outcome(model, problem=explain(error))
     try:
         _weights.move(planned, draft, engine.device)
         mappings = draft._attach_all()
         draft.commit()
     except Exception as error:
         # Some of the weights are now in memory that may be gone.
-        return Outcome(None, problem=_explain(error))
+        return Outcome(None, problem=explain(error))
     return Outcome(model, Resident(slot, mappings, was_attached=False))
 
 
@@ -140,5 +140,5 @@ def _check_device(is_on_host: bool, device: torch.device) -> None:
         raise Declined(f"the model is on {device}, but a set's tensors are on {where}")
 
 
-def _explain(error: Exception) -> str:
+def explain(error: Exception) -> str:
     return str(error) if isinstance(error, Declined | Error) else repr(error)

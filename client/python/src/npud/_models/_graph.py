@@ -7,6 +7,7 @@ import dataclasses
 import functools
 import gc
 import hashlib
+import itertools
 import types
 import weakref
 import zlib
@@ -56,7 +57,13 @@ def checksum(tensor: torch.Tensor) -> int:
 
 def live_tensors(device: torch.device) -> Iterator[torch.Tensor]:
     """Every tensor of this process that has memory on this kind of device."""
-    for value in filter(is_tensor, gc.get_objects()):
+    classes = [torch.Tensor]
+    for kind in classes:
+        classes += kind.__subclasses__()
+    # An engine has millions of objects, so no Python code may run for each of them.
+    objects, class_ids = gc.get_objects(), set(map(id, classes))
+    is_selected = map(class_ids.__contains__, map(id, map(type, objects)))
+    for value in itertools.compress(objects, is_selected):
         if has_plain_storage(value) and value.device.type == device.type and value.numel():
             yield value
 
@@ -73,7 +80,7 @@ def signature(model: torch.nn.Module) -> str:
 
 def children(value: Any, rules: Rules) -> dict[Any, Any]:
     """The objects that `value` refers to, by their key, index or attribute name."""
-    kind: type = type(value)
+    kind: Any = type(value)
     if issubclass(kind, dict):
         return dict(value)
     if issubclass(kind, list | tuple | collections.deque):

@@ -13,11 +13,11 @@ from typing import Any
 import torch
 
 from .._connect import connect
-from .._models import Declined, _cache, _checkpoint
+from .._models import _cache, _checkpoint
 from .._models._claim import Slot
 from .._models._resident import Resident
 from .._names import Name
-from ..errors import Error, FailedPreconditionError
+from ..errors import FailedPreconditionError
 from . import _budget, _compat
 from ._options import LOAD_FORMAT, NAMESPACE, Options
 
@@ -74,8 +74,8 @@ class NpudModelLoader(_compat.DefaultModelLoader):  # type: ignore[misc]
             with _compat.first_rank_first():
                 slot = engine.slot()
                 claimed = slot.claim()
-        except (Declined, Error, OSError) as error:
-            return _cache.Outcome(None, problem=str(error))
+        except Exception as error:
+            return _cache.Outcome(None, problem=_cache.explain(error))
         return _cache.load(slot, claimed, engine)
 
 
