@@ -27,6 +27,8 @@ pytestmark = pytest.mark.npud(keepers=True)
 PATIENCE = 600
 SMALL, TWO_RANKS = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 256, "gpu_memory_utilization": 0.1}
+# These are in the fingerprint, and their defaults differ between `LLM` and `vllm serve`.
+OPTIONS |= {"max_num_batched_tokens": 256, "max_num_seqs": 4}
 ENVIRONMENT = {
     "GLOO_SOCKET_IFNAME": "lo",
     "OMP_NUM_THREADS": "1",
