@@ -15,6 +15,7 @@ from ._calls import Asyncio, Blocking
 from ._client import Client, Identity
 from ._connect import Tls, connect, connect_async
 from ._device import Device, DeviceInfo, KeeperInfo, MemoryInfo
+from ._drafts._draft import Draft
 from ._memory._buffer import Address, Attachment, Buffer
 from ._memory._host import HostBuffer
 from ._memory._local import LocalMemory, Mapping
@@ -23,7 +24,7 @@ from ._names import Grant, Name
 from ._operating._admin import ComputeGroup, Finding, Holder, LocalProcess, Quota, Usage
 from ._operating._tracing import Profiler, Subscription, TraceRecord
 from ._packing import RawTensor, TensorInfo
-from ._sets import AttachedSet, ResidentSet, SetInfo
+from ._sets import AttachedSet, ResidentSet, SetInfo, Verification
 from ._tensors._tensor import Tensor
 from ._work._commands import Comparison, Condition, Signal, Transfer
 from ._work._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
@@ -72,6 +73,7 @@ __all__ = [
     "DeadlineExceededError",
     "Device",
     "DeviceInfo",
+    "Draft",
     "Error",
     "Event",
     "FailedCommands",
@@ -120,6 +122,7 @@ __all__ = [
     "UnavailableError",
     "UnimplementedError",
     "Usage",
+    "Verification",
     "connect",
     "connect_async",
 ]
