@@ -84,7 +84,7 @@ reasons! {
     EmptySet "EMPTY_SET" FailedPrecondition "The draft has no buffer.";
     NotResident "NOT_RESIDENT" FailedPrecondition "A set holds only the daemon's own memory.";
     InASet "IN_A_SET" FailedPrecondition "The buffer belongs to a resident set.";
-    Evicting "EVICTING" FailedPrecondition "The buffer's set is being evicted.";
+    Evicting "EVICTING" FailedPrecondition "The set, or the buffer's set, is being evicted or parked.";
     FingerprintMismatch "FINGERPRINT_MISMATCH" FailedPrecondition
         "The set has another fingerprint than the one that was demanded.";
     SetChanged "SET_CHANGED" FailedPrecondition

@@ -111,13 +111,13 @@ impl Broker {
 
     /// If the buffer is for a new set and does not fit, this may park other sets.
     pub async fn allocate(&self, call: &Call, request: pb::AllocateRequest) -> Result<u64> {
-        loop {
-            match (self.memory.allocate(call, request).await, request.device) {
-                (Err(error), Some(device)) if request.shareable && self.sets.may_park_for(call) => {
-                    Box::pin(self.sets.make_room(call, call.peer.user(), device, error)).await?
-                }
-                (outcome, _) => return outcome,
+        let allocate = || self.memory.allocate(call, request);
+        match request.device.filter(|_| request.shareable && self.sets.may_park_for(call)) {
+            Some(device) => {
+                let need = sets::Need { user: call.peer.user(), device, later: &[] };
+                Box::pin(self.sets.with_room(call, need, allocate)).await
             }
+            None => allocate().await,
         }
     }
 

@@ -100,6 +100,8 @@ fn main() -> ExitCode {
         [ROOT] sharing::restarts::a_reader_that_gets_no_lease_still_hears_and_detaches,
         [NAMESPACES] sharing::restarts::a_reader_in_a_container_notices_the_end_of_its_keeper_with_no_daemon,
         [ROOT] sharing::sets::grants_cover_each_version_and_let_a_user_restore_under_the_owners_quota,
+        [ROOT] sharing::sets::a_replacement_that_fails_gives_no_grant_for_the_old_version,
+        [ROOT] sharing::sets::a_restore_hides_the_owners_usage_from_a_grantee_and_is_audited_for_an_admin,
         [ROOT] sharing::sets::a_set_is_its_users_own_until_it_is_granted,
         [ROOT, NAMESPACES] sharing::sets::root_in_a_container_is_not_the_hosts_root_but_keeps_its_sets_across_containers,
     })

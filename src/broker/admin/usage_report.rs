@@ -136,7 +136,8 @@ impl Admin {
             let mut holder = Holder::new(HolderKind::Set, Some(user));
             let pb::SetSummary { name, commit_time, .. } = set.summary();
             let pb::Name { namespace, name, .. } = name.unwrap_or_default();
-            let state = if set.is_superseded() { " (superseded)" } else { "" };
+            let states = [(set.is_superseded(), " (superseded)"), (set.is_parked(), " (parked)")];
+            let state = states.into_iter().find(|it| it.0).map_or("", |it| it.1);
             holder.summary.name = format!("{namespace}/{name}{state}");
             holder.summary.start_time = commit_time;
             let shares = set.shares();

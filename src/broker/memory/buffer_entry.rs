@@ -21,6 +21,8 @@ pub struct BufferEntry {
 /// What the group `share` keeps for a buffer that other processes can attach.
 pub trait Sharing: Any + Send + Sync {
     fn on_handle_end(&self, ending: Ending<'_>);
+    /// A command has named the buffer, which is in a resident set.
+    fn on_command(&self);
 }
 
 impl BufferEntry {
@@ -45,16 +47,43 @@ impl BufferEntry {
     pub fn find<T>(call: &Call, handle: u64, pick: impl FnOnce(&Self, Owner) -> T) -> Option<T> {
         call.lease.handles.peek(handle, |entry| {
             let buffer = entry.as_kind::<Self>()?;
-            let may_use =
-                call.owns(entry.owner) || buffer.grants.allow(call.grantee(), Access::Use);
-            may_use.then(|| pick(buffer, entry.owner))
+            buffer.is_usable_by(call, entry.owner).then(|| pick(buffer, entry.owner))
         })
+    }
+
+    #[inline]
+    fn is_usable_by(&self, call: &Call, owner: Owner) -> bool {
+        call.owns(owner) || self.grants.allow(call.grantee(), Access::Use)
     }
 
     /// This is [`find`](Self::find), with an error and an audit line for a miss.
     #[inline]
     pub fn reach<T>(call: &Call, handle: u64, pick: impl FnOnce(&Self, Owner) -> T) -> Result<T> {
-        Self::find(call, handle, pick).ok_or_else(|| call.handle_error(Self::kind(), handle))
+        Self::find(call, handle, pick).ok_or_else(|| Self::miss(call, handle))
+    }
+
+    /// Returns the buffer that a command names.
+    #[inline]
+    pub fn for_command(call: &Call, handle: u64) -> Result<Arc<Buffer>> {
+        Self::reach(call, handle, |entry, owner| {
+            if let (Owner::User(_), Some(sharing)) = (owner, entry.sharing.get()) {
+                sharing.on_command();
+            }
+            entry.buffer.clone()
+        })
+    }
+
+    #[cold]
+    fn miss(call: &Call, handle: u64) -> Error {
+        let is_withheld = call.lease.handles.peek(handle, |entry| {
+            Some(entry.as_kind::<Withheld>()?.0.is_usable_by(call, entry.owner))
+        });
+        match is_withheld {
+            Some(true) => {
+                Reason::Evicting.because("the buffer's set is being parked; look it up again")
+            }
+            _ => call.handle_error(Self::kind(), handle),
+        }
     }
 }
 
@@ -81,6 +110,27 @@ impl Object for BufferEntry {
         }
         self.sharing.get().inspect(|sharing| sharing.on_handle_end(ending));
         self.buffer.end();
+    }
+}
+
+/// Stands in for a buffer's entry while its set is being parked, so that no new command can write it.
+pub struct Withheld(pub BufferEntry);
+
+impl Object for Withheld {
+    fn kind() -> &'static str {
+        BufferEntry::kind()
+    }
+
+    fn is_on(&self, device: u32) -> bool {
+        self.0.is_on(device)
+    }
+
+    fn holding(&self) -> Holding<'_> {
+        self.0.holding()
+    }
+
+    fn end(&self, ending: Ending<'_>) {
+        self.0.end(ending);
     }
 }
 

@@ -9,7 +9,7 @@ use std::sync::Arc;
 use futures_util::future::try_join_all;
 use npud_proto::v1 as pb;
 
-pub use buffer_entry::{BufferEntry, Sharing, in_a_set};
+pub use buffer_entry::{BufferEntry, Sharing, Withheld, in_a_set};
 
 use super::access::User;
 use super::lease::{Call, Owner};

@@ -30,6 +30,14 @@ struct Preparation {
     hashes: Vec<u32>,
 }
 
+/// A set that its user owns, and that does not yet have its name.
+struct Committed {
+    set: Arc<ResidentSet>,
+    reservation: Listing,
+    /// The grants of a replacement. They must not reach the earlier versions if the commit fails.
+    more_grants: Option<Arc<Grants>>,
+}
+
 pub fn metadata_memory(metadata: &BTreeMap<String, String>) -> usize {
     npud_proto::metadata_bytes(metadata) + metadata.len() * wire::MAP_ENTRY_BYTES
 }
@@ -86,7 +94,7 @@ impl Sets {
         limits::METADATA_BYTES.check(npud_proto::metadata_bytes(&request.metadata))?;
         let (handle, mut metadata) = (request.set, request.metadata);
         let grants = Grants::new(&request.grants)?;
-        let (set, reservation) = loop {
+        let committed = loop {
             let draft = draft::find(call, handle)?;
             let prepared = prepare(call, &draft, handle).await?;
             let mut slot = draft.0.lock();
@@ -103,7 +111,7 @@ impl Sets {
         };
         call.peer.audit_grants(("set", handle), &request.grants);
         // The user owns the set now, so this must finish even if the caller leaves.
-        tokio::spawn(self.clone().publish(set, reservation)).await?
+        tokio::spawn(self.clone().publish(committed)).await?
     }
 
     fn give_to_user(
@@ -114,7 +122,7 @@ impl Sets {
         prepared: Preparation,
         metadata: &mut BTreeMap<String, String>,
         grants: &Arc<Grants>,
-    ) -> Result<(Arc<ResidentSet>, Listing)> {
+    ) -> Result<Committed> {
         let changed = || Error::internal("a locked draft has changed");
         let contents = slot.as_mut().ok_or_else(changed)?;
         let buffers: Vec<_> = contents.buffers.iter().map(|info| info.buffer).collect();
@@ -124,11 +132,12 @@ impl Sets {
             _ if missing == handle => unknown_handle("set", handle),
             _ => buffer_freed(missing),
         })?;
-        let (family, replaced) = match self.named(&contents.reservation.name) {
-            Some(old) => {
-                old.family.grants.add_all(grants)?;
-                (old.family.clone(), old.description.replaced + 1)
-            }
+        let (old, all_grants) = (self.latest(&contents.reservation.name), Grants::default());
+        old.iter().try_for_each(|old| all_grants.add_all(&old.family.grants))?;
+        all_grants.add_all(grants)?;
+        let more_grants = old.is_some().then(|| grants.clone());
+        let (family, replaced) = match old {
+            Some(old) => (old.family.clone(), old.description.replaced + 1),
             None => {
                 let charge = contents.charge.take();
                 let charge = charge.map_or_else(|| call.peer.charge(Resource::Sets, 1), Ok)?;
@@ -160,26 +169,35 @@ impl Sets {
         let hashes = Hashes { tensors: prepared.hashes, ..Hashes::default() };
         let place = Place::on_chips(handles.next_handle(), parts);
         let set = ResidentSet::new(handle, handles, name, description, &family, place, hashes);
-        set.record(&set.place());
+        set.record(&set.place(), &all_grants);
         owned.give_to_user(handle, set.clone());
-        Ok((set, reservation))
+        Ok(Committed { set, reservation, more_grants })
     }
 
     /// The earlier version keeps the name until a later daemon would find the new one.
-    async fn publish(self: Arc<Self>, set: Arc<ResidentSet>, reservation: Listing) -> Result<()> {
-        // The set's grants have replaced those of its buffers, and may have narrowed earlier ones.
-        let (family, scope) = (&set.family, set.family.scope());
-        scope.homes.iter().for_each(|home| record_grants(home, &family.grants));
-        let (enforced, saved) = join(enforce(&family.grants, &scope.shares), set.save()).await;
+    async fn publish(self: Arc<Self>, committed: Committed) -> Result<()> {
+        let Committed { set, reservation, more_grants } = committed;
+        let grants = &set.family.grants;
         // A keeper that has ended just now may have been noticed before the set existed.
-        if let Err(cause) = saved.and_then(|()| set.place().check_usable()) {
+        let saved = set.save().await.and_then(|()| set.place().check_usable());
+        if let Err(cause) =
+            saved.and_then(|()| more_grants.iter().try_for_each(|it| grants.add_all(it)))
+        {
             self.shares.check_not_stopping()?;
             self.leases.handles.remove(set.handle, Ending::Reset(&cause));
             return Err(cause);
         }
+        // The set's grants have replaced those of its buffers, and may have narrowed earlier ones.
+        let scope = set.family.scope();
+        let enforced = enforce(grants, &scope.shares);
+        if more_grants.is_some() {
+            scope.homes.iter().for_each(|home| record_grants(home, grants));
+            scope.homes.iter().for_each(|home| drop(home.save()));
+        }
         let superseding = self.install(&set)?;
         set.log("set committed");
-        drop((reservation, set));
-        superseding.await.and(enforced)
+        drop((reservation, scope, set));
+        let (superseded, enforced) = join(superseding, enforced).await;
+        superseded.and(enforced)
     }
 }

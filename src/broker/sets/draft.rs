@@ -83,7 +83,7 @@ impl Sets {
             return Ok(None);
         };
         let mut charge = None;
-        if self.named(&name).is_none() {
+        if self.latest(&name).is_none() {
             limits::SETS.check(self.names.count() + self.drafts.count())?;
             charge = Some(call.peer.charge(Resource::Sets, 1)?);
         }

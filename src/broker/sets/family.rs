@@ -9,7 +9,8 @@ use parking_lot::Mutex;
 use super::Sets;
 use super::resident::ResidentSet;
 use crate::broker::access::Grants;
-use crate::broker::share::{GrantScope, Share};
+use crate::broker::share::{GrantScope, Name, Share};
+use crate::device::Home;
 use crate::error::{Because, Reason, Result};
 use crate::quota::Charge;
 use crate::records::Key;
@@ -18,12 +19,15 @@ pub struct Family {
     pub id: u64,
     pub grants: Arc<Grants>,
     versions: Mutex<Vec<Weak<ResidentSet>>>,
+    /// The homes whose erasure is not yet confirmed. A later daemon could still find a set there.
+    former_homes: Mutex<Vec<Weak<Home>>>,
     _charge: Charge,
 }
 
 impl Family {
     pub fn new(id: u64, grants: Arc<Grants>, _charge: Charge) -> Arc<Self> {
-        Arc::new(Self { id, grants, versions: Mutex::default(), _charge })
+        let (versions, former_homes) = Default::default();
+        Arc::new(Self { id, grants, versions, former_homes, _charge })
     }
 
     pub fn add(&self, version: &Arc<ResidentSet>) {
@@ -41,12 +45,25 @@ impl Family {
         self.versions().into_iter().filter(|it| it.is_superseded()).collect()
     }
 
+    pub fn erase(&self, home: Arc<Home>) {
+        drop(home.erase());
+        let mut homes = self.former_homes.lock();
+        homes.retain(|it| it.strong_count() > 0);
+        homes.push(Arc::downgrade(&home));
+        tokio::spawn(async move { home.settle().await });
+    }
+
+    pub fn former_homes(&self) -> Vec<Arc<Home>> {
+        self.former_homes.lock().iter().filter_map(Weak::upgrade).collect()
+    }
+
     pub fn scope(&self) -> GrantScope {
         let mut scope = GrantScope::default();
         for version in self.versions() {
             scope.shares.extend(version.shares());
             scope.homes.extend(version.state.lock().homes());
         }
+        scope.homes.extend(self.former_homes());
         scope
     }
 }
@@ -63,14 +80,37 @@ impl Sets {
         state.listing = Some(self.names.take_over(&set.name, set.handle));
         drop(state);
         self.names.announce_change();
-        let superseding = OptionFuture::from(old.map(|old| old.supersede()));
+        let superseding = OptionFuture::from(old.map(|old| self.supersede(old)));
         Ok(superseding.map(|outcome| outcome.unwrap_or(Ok(()))))
+    }
+
+    pub(super) fn supersede(
+        &self,
+        set: Arc<ResidentSet>,
+    ) -> impl Future<Output = Result<()>> + use<> {
+        let mut superseded = self.superseded.lock();
+        superseded.retain(|it| it.strong_count() > 0);
+        superseded.push(Arc::downgrade(&set));
+        drop(superseded);
+        set.supersede()
+    }
+
+    /// Returns the version that has the name. If that one was lost, it returns an earlier version that
+    /// still has importers.
+    pub(super) fn latest(&self, name: &Name) -> Option<Arc<ResidentSet>> {
+        self.named(name).or_else(|| {
+            let all: Vec<_> = self.superseded.lock().iter().filter_map(Weak::upgrade).collect();
+            let versions = all.into_iter().filter(|it| it.name == *name);
+            versions
+                .filter(|it| it.check_not_ended().is_ok())
+                .max_by_key(|it| it.description.replaced)
+        })
     }
 }
 
 impl ResidentSet {
     /// Tells the importers, and removes the set when the last of them has detached.
-    pub(super) fn supersede(self: Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
+    fn supersede(self: Arc<Self>) -> impl Future<Output = Result<()>> + use<> {
         let mut state = self.state.lock();
         state.is_superseded = true;
         state.place.shares().iter().for_each(|share| share.supersede());

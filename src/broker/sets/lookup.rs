@@ -20,7 +20,7 @@ const LISTED_FINGERPRINT_BYTES: usize = 256;
 /// An error travels in headers, so it shows at most this much of a fingerprint.
 const SHOWN_FINGERPRINT_BYTES: usize = 400;
 
-fn may_use(call: &Call, set: &ResidentSet) -> bool {
+pub(super) fn may_use(call: &Call, set: &ResidentSet) -> bool {
     set.name.owner == call.peer.user() || set.family.grants.allow(call.grantee(), Access::Use)
 }
 
@@ -43,7 +43,7 @@ fn mismatch(name: &Name, actual: &str, wanted: &str) -> Error {
 impl Sets {
     /// Returns a set that the caller owns or has a grant for. An admin sees every set, but cannot
     /// use its memory.
-    fn visible(&self, call: &Call, handle: u64) -> Option<Arc<ResidentSet>> {
+    pub(super) fn visible(&self, call: &Call, handle: u64) -> Option<Arc<ResidentSet>> {
         self.with_handle(handle)
             .filter(|set| may_use(call, set) || set.is_administered_by(&call.peer))
     }
@@ -86,9 +86,10 @@ impl Sets {
             }
             // A caller must not rely on a grant that a crash could still undo.
             set.save().await?;
-            if set.check_not_ended().is_err() {
+            wait = wait.map(|it| it.saturating_sub(start.elapsed()));
+            let met_eviction = outcome.as_ref().is_err_and(|it| it.reason() == Reason::Evicting);
+            if set.check_not_ended().is_err() || (met_eviction && wait > Some(Duration::ZERO)) {
                 self.shares.check_not_stopping()?;
-                wait = wait.map(|it| it.saturating_sub(start.elapsed()));
                 continue;
             }
             outcome?;

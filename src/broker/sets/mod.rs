@@ -6,21 +6,21 @@ mod family;
 mod hashes;
 mod lookup;
 mod manifest;
-mod moving;
 mod parking;
 mod place;
 mod recovery;
 mod resident;
 mod verify;
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use futures_util::FutureExt;
-use futures_util::future::join_all;
+use futures_util::future::{join, join_all, try_join_all};
 use npud_proto::v1 as pb;
+use parking_lot::Mutex;
 
 pub use manifest::Manifest;
-pub use parking::Parking;
+pub use parking::{Need, Parking};
 pub use recovery::Recovery;
 pub use resident::ResidentSet;
 
@@ -36,6 +36,7 @@ pub struct Sets {
     names: Arc<Directory>,
     /// The name of each draft. A draft that replaces a set has the same name as that set.
     drafts: Arc<Directory>,
+    superseded: Mutex<Vec<Weak<ResidentSet>>>,
     parking: Parking,
     host: Arc<Host>,
     leases: Arc<Leases>,
@@ -55,6 +56,7 @@ impl Sets {
         Arc::new(Self {
             drafts: names.sibling(),
             names,
+            superseded: Mutex::default(),
             parking,
             host: host.clone(),
             leases: leases.clone(),
@@ -99,9 +101,12 @@ impl Sets {
 
     pub async fn evict(&self, call: &Call, request: pb::EvictSetRequest) -> Result<()> {
         let (timeout, force) = (duration(request.timeout, "timeout")?, request.force);
-        let set = self.reach(call, request.name)?;
+        let name = Name::parse(call, request.name)?;
+        let set = self.latest(&name).and_then(|set| self.visible(call, set.handle));
+        let set = set.ok_or_else(|| name.unknown("committed set"))?;
         self.check_manages(call, &set, "evict a set")?;
         let mut versions = set.family.superseded_versions();
+        versions.retain(|it| it.handle != set.handle);
         versions.push(set.clone());
         let shares = || versions.iter().flat_map(|it| it.shares()).collect::<Vec<_>>();
         set.state.lock().evictions += 1;
@@ -131,6 +136,8 @@ impl Sets {
         let destructions: Vec<_> = versions.iter().flat_map(|it| it.evict(&cause, force)).collect();
         set.log(if force { "set evicted by force" } else { "set evicted" });
         self.audit_admin(call, &set, "evict a set");
-        join_all(destructions).await.into_iter().try_for_each(|outcome| outcome?)
+        let erasures = set.family.former_homes().into_iter().map(|home| home.save_if_alive());
+        let (destroyed, erased) = join(join_all(destructions), try_join_all(erasures)).await;
+        destroyed.into_iter().try_for_each(|outcome| outcome?).and(erased.map(drop))
     }
 }

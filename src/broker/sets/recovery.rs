@@ -272,7 +272,7 @@ impl Recovery {
             sets.accounts.restore(user, Resource::Handles, 1),
         );
         match is_superseded {
-            true => drop(set.supersede()),
+            true => drop(sets.supersede(set)),
             false => drop(sets.install(&set)),
         }
     }

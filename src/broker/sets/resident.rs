@@ -14,7 +14,7 @@ use super::family::Family;
 use super::manifest::Manifest;
 use super::place::Place;
 use crate::bounds::Held;
-use crate::broker::access::{Peer, Subject};
+use crate::broker::access::{Grants, Peer, Subject};
 use crate::broker::lease::{Ending, Handles, Holding, Object};
 use crate::broker::share::{Listing, Name, Share, record_grants};
 use crate::device::Home;
@@ -108,6 +108,10 @@ impl ResidentSet {
         Some(self.place()).filter(|it| it.is_parked()).map_or(0, |it| it.size_bytes())
     }
 
+    pub fn is_parked(&self) -> bool {
+        self.place().is_parked()
+    }
+
     pub fn is_superseded(&self) -> bool {
         self.state.lock().is_superseded
     }
@@ -136,7 +140,7 @@ impl ResidentSet {
     }
 
     /// Notes the records by which a later daemon finds the set in `place`. The last one commits it.
-    pub(super) fn record(&self, place: &Place) {
+    pub(super) fn record(&self, place: &Place, grants: &Grants) {
         let Some(home) = &place.home else { return };
         let blocks: Vec<_> = place.shares().iter().filter_map(|share| share.kept()).collect();
         blocks.iter().for_each(|block| block.set_resident(true));
@@ -157,7 +161,7 @@ impl ResidentSet {
             gids: it.subject.gids.to_vec(),
             in_daemon_namespaces: it.subject.in_daemon_namespaces,
         };
-        record_grants(home, &self.family.grants);
+        record_grants(home, grants);
         let state = self.state.lock();
         home.write(&Key::Hashes, &state.hashes);
         home.write(&Key::Used, &prost_types::Timestamp::from(state.last_lookup));
@@ -175,7 +179,8 @@ impl ResidentSet {
     /// tasks finish even if nobody waits for them.
     pub(super) fn evict(&self, cause: &Error, force: bool) -> Vec<JoinHandle<Result<()>>> {
         let (place, homes) = self.finish(cause);
-        let mut destructions: Vec<_> = homes.iter().map(|it| tokio::spawn(it.erase())).collect();
+        homes.into_iter().for_each(|home| self.family.erase(home));
+        let mut destructions = Vec::new();
         for share in place.shares() {
             if force {
                 share.end(cause);

@@ -31,6 +31,8 @@ pub struct Share {
     /// Driver calls are queued under this lock, so each applies to the name that the state describes.
     state: Mutex<State>,
     detached: Notify,
+    /// The time of the last detach or command. This has its own lock, which is never held for long.
+    last_use: Mutex<Option<SystemTime>>,
 }
 
 #[derive(Default)]
@@ -46,7 +48,6 @@ struct State {
     /// While this is set, an attach without consent fails with it.
     mark: Option<Error>,
     is_superseded: bool,
-    last_detach: Option<SystemTime>,
 }
 
 struct Attached {
@@ -78,8 +79,10 @@ impl Share {
         notices: Arc<NoticeBoard>,
         publication: Option<Publication>,
     ) -> Arc<Self> {
-        let (buffer, (state, detached)) = (Arc::downgrade(&entry.buffer), Default::default());
-        Arc::new(Self { handle: entry.handle, buffer, publication, notices, state, detached })
+        let (buffer, (state, detached, last_use)) =
+            (Arc::downgrade(&entry.buffer), Default::default());
+        let handle = entry.handle;
+        Arc::new(Self { handle, buffer, publication, notices, state, detached, last_use })
     }
 
     /// Records an attachment, which holds the memory from now on. The future returns the IPC name
@@ -134,10 +137,8 @@ impl Share {
     }
 
     pub fn detach(&self, attachment: u64) {
-        let mut state = self.state.lock();
-        state.attached.remove(&attachment);
-        state.last_detach = Some(SystemTime::now());
-        drop(state);
+        *self.last_use.lock() = Some(SystemTime::now());
+        self.state.lock().attached.remove(&attachment);
         self.notices.remove(attachment);
         self.detached.notify_waiters();
     }
@@ -262,8 +263,8 @@ impl Share {
         !self.state.lock().attached.is_empty()
     }
 
-    pub fn last_detach(&self) -> Option<SystemTime> {
-        self.state.lock().last_detach
+    pub fn last_use(&self) -> Option<SystemTime> {
+        *self.last_use.lock()
     }
 
     pub async fn all_detached(&self) {
@@ -311,6 +312,10 @@ impl Share {
 }
 
 impl Sharing for Share {
+    fn on_command(&self) {
+        *self.last_use.lock() = Some(SystemTime::now());
+    }
+
     /// The daemon's own memory stays with its importers. A publication ends with its owner's lease.
     fn on_handle_end(&self, ending: Ending<'_>) {
         if let (Some(publication), Ending::Abandoned | Ending::Reset(_)) =

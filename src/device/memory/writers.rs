@@ -105,8 +105,10 @@ impl Buffer {
     pub fn end_of_waits(&self) -> Option<Error> {
         let Writers { all, is_deadlocked, .. } = &self.writers;
         let is_final = all.load(Ordering::Acquire) == 0 || is_deadlocked.load(Ordering::Acquire);
-        let freed =
-            || Reason::BufferFreed.because("the word's buffer was freed, so nothing can signal it");
+        let freed = || {
+            Reason::BufferFreed
+                .because("the word's buffer was freed or parked, so nothing can signal it")
+        };
         self.waits_ended.get().cloned().or_else(|| is_final.then(freed))
     }
 }

@@ -75,3 +75,52 @@ pub async fn grants_cover_each_version_and_let_a_user_restore_under_the_owners_q
     alice.kill().await;
     daemon.stop().await;
 }
+
+pub async fn a_replacement_that_fails_gives_no_grant_for_the_old_version() {
+    let daemon = Setup::default().with_keepers().expecting_warnings().start().await;
+    let (owner, mut alice) = (daemon.client().await, Actor::as_user(&daemon, ALICE, "60001").await);
+    commit_version(&owner, "model", &[0], 1).await.unwrap();
+    for (succeeds, visible_sets) in [(false, "0"), (true, "1")] {
+        let draft = begin_version(&owner, "model", 2).await.unwrap().unwrap();
+        let draft = fill_draft(&owner, draft, &[(!succeeds).into()], 2, 100).await.unwrap();
+        let mut commit =
+            Box::pin(draft.commit(Default::default(), vec![Grant::attach_by_user(ALICE)]));
+        if !succeeds {
+            daemon.signal_keeper(1, rustix::process::Signal::STOP);
+            stays_pending(&mut commit).await;
+            assert_eq!(alice.ask("count-sets").await, "0");
+            daemon.kill_keeper(1);
+        }
+        assert_eq!(commit.await.is_ok(), succeeds);
+        assert_eq!(alice.ask("count-sets").await, visible_sets);
+    }
+    daemon.stop().await;
+}
+
+pub async fn a_restore_hides_the_owners_usage_from_a_grantee_and_is_audited_for_an_admin() {
+    let text = format!("[[quotas]]\nothers = true\ndevice-memory = {}", 3 << 20);
+    let daemon = configured(Setup::default(), &text).await;
+    let (root, mut alice) = (daemon.client().await, Actor::as_user(&daemon, ALICE, "60001").await);
+    commit_version(&root, "model", &[0], 1).await.unwrap();
+    root.lookup_set("model", None)
+        .await
+        .unwrap()
+        .grant(Grant::attach_by_user(ALICE))
+        .await
+        .unwrap();
+    root.park_set("model").await.unwrap();
+    let mut fillers = Vec::new();
+    while let Ok(filler) = root.physical_device(0).allocate(WEIGHTS_BYTES).await {
+        fillers.push(filler);
+    }
+    assert_eq!(alice.ask("map-set model 0").await, "OVER_QUOTA");
+    let why = alice.ask("why").await;
+    assert!(why.contains("its owner's `device-memory` quota") && !why.contains("holds"), "{why}");
+
+    alice.must("create-set theirs").await;
+    let theirs = npud_client::Name::from("theirs").of_user(ALICE);
+    root.park_set(theirs.clone()).await.unwrap();
+    root.restore_set(theirs, &[]).await.unwrap();
+    within(TIMEOUT, "the audit line", async || daemon.log().contains("restore a set")).await;
+    daemon.stop().await;
+}

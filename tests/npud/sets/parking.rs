@@ -153,7 +153,11 @@ async fn parking_waits_for_a_queued_write_and_can_be_cancelled() {
         stays_pending(client.park_set("model")).await;
         within(TIMEOUT, "the buffer", async || set.buffers[0].read(0, 1).await.is_ok()).await;
         let mut parking = Box::pin(client.park_set("model"));
-        stays_pending(&mut parking).await;
+        within(TIMEOUT, "the refusal", async || {
+            stays_pending(&mut parking).await;
+            set.buffers[0].read(0, 1).await.is_err_and(|it| it.to_string().contains("being parked"))
+        })
+        .await;
         gate.write(0, 1_i32.to_le_bytes().to_vec()).await.unwrap();
         opened.await.unwrap();
         assert!(parking.await.unwrap().parked);
@@ -203,5 +207,114 @@ async fn the_least_recently_used_sets_make_room_if_the_operator_allows_it() {
         client.evict_set(name, Eviction::Wait(None)).await.unwrap();
     }
     wait_until_quotas_are_unused(&client).await;
+    daemon.stop().await;
+}
+
+async fn with_auto_park(more: &[&str]) -> Daemon {
+    Setup::default()
+        .env("NPUD_SIM_MEMORY", 22 << 20)
+        .args(&["--auto-park"])
+        .args(more)
+        .start()
+        .await
+}
+
+#[tokio::test]
+async fn a_command_counts_as_a_use() {
+    let daemon = with_auto_park(&[]).await;
+    let client = daemon.client().await;
+    commit_large(&client, "a", LARGE).await.unwrap();
+    let oldest = client.lookup_set("a", None).await.unwrap();
+    for name in ["b", "c"] {
+        commit_large(&client, name, LARGE).await.unwrap();
+    }
+    oldest.buffers[0].read(0, 1).await.unwrap();
+    commit_large(&client, "d", LARGE).await.unwrap();
+    assert_eq!(parked_names(&client).await, ["b"]);
+    says(&daemon.output(&["ps"]).await, &["default/b (parked)"]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_set_that_is_being_verified_or_parked_still_makes_room() {
+    let daemon = with_auto_park(&[]).await;
+    let (first, second) = (daemon.client().await, daemon.client().await);
+    for round in 0..4 {
+        commit_large(&first, "old", 3 * LARGE).await.unwrap();
+        let (verified, one, other) = tokio::join!(
+            second.verify_set("old"),
+            commit_large(&first, "one", LARGE),
+            commit_large(&second, "other", LARGE)
+        );
+        assert_eq!(verified.unwrap().changed_count, 0, "round {round}");
+        one.and(other).unwrap();
+        assert_eq!(parked_names(&first).await, ["old"]);
+        for name in ["old", "one", "other"] {
+            first.evict_set(name, Eviction::Wait(None)).await.unwrap();
+        }
+        wait_until_memory_is_freed(&first.physical_device(0)).await;
+    }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn nothing_is_parked_for_a_set_that_cannot_return_as_a_whole() {
+    for (limit, is_attached, cause) in
+        [("1GiB", true, "too little"), ("25MiB", false, "parking-limit")]
+    {
+        let daemon = with_auto_park(&["--parking-limit", limit]).await;
+        let client = daemon.client().await;
+        let draft = client.create_set("large", None).await.unwrap();
+        let draft = fill_draft(&client, draft, &[0, 1], 1, 9 << 20).await.unwrap();
+        draft.commit(Default::default(), vec![]).await.unwrap();
+        client.park_set("large").await.unwrap();
+        for name in ["a", "b", "c"] {
+            commit_large(&client, name, LARGE).await.unwrap();
+        }
+        let mut reader = Actor::start(&daemon).await;
+        if is_attached {
+            reader.must(format!("map-set c {}", own_uid())).await;
+        }
+        says(&client.restore_set("large", &[0]).await.unwrap_err().to_string(), &[cause]);
+        assert_eq!(parked_names(&client).await, ["large"]);
+        reader.kill().await;
+        daemon.stop().await;
+    }
+}
+
+#[tokio::test]
+async fn a_silent_keeper_of_the_former_place_delays_an_eviction_but_not_the_move() {
+    let mut daemon = Daemon::with_keepers().await;
+    let client = daemon.client().await;
+    commit_version(&client, "model", &[0], 1).await.unwrap();
+    client.park_set("model").await.unwrap();
+    daemon.signal_keeper(0, Signal::STOP);
+    client.restore_set("model", &[1]).await.unwrap();
+    assert_eq!(whole_version(&client, "model").await, 1);
+    let mut eviction = Box::pin(client.evict_set("model", Eviction::Wait(None)));
+    stays_pending(&mut eviction).await;
+    daemon.signal_keeper(0, Signal::CONT);
+    eviction.await.unwrap();
+    daemon.restart(Signal::KILL).await;
+    assert_eq!(daemon.client().await.sets(None).await.unwrap(), []);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_set_does_not_return_while_its_eviction_waits() {
+    let daemon = Daemon::start().await;
+    let client = daemon.client().await;
+    commit_version(&client, "model", &[0], 1).await.unwrap();
+    let mut old = reader_of(&daemon, "model").await;
+    commit_version(&client, "model", &[0], 2).await.unwrap();
+    client.park_set("model").await.unwrap();
+    let mut eviction = Box::pin(client.evict_set("model", Eviction::Wait(None)));
+    while !summary_of(&client, "model").await.evicting {
+        stays_pending(&mut eviction).await;
+    }
+    refusal(client.lookup_set("model", None).await, ErrorKind::FailedPrecondition, "EVICTING");
+    refusal(client.restore_set("model", &[]).await, ErrorKind::FailedPrecondition, "EVICTING");
+    old.must("detach").await;
+    eviction.await.unwrap();
     daemon.stop().await;
 }

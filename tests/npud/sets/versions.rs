@@ -186,3 +186,23 @@ async fn versions_survive_a_restart_and_an_eviction_reaches_all_of_them() {
     old.kill().await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn an_earlier_version_is_still_reached_after_the_newest_is_lost() {
+    let daemon = configured(Setup::default(), "[[quotas]]\nothers = true\nsets = 1").await;
+    let client = daemon.client().await;
+    commit_version(&client, "model", &[0], 1).await.unwrap();
+    let mut old = reader_of(&daemon, "model").await;
+    for seed in [2, 3] {
+        commit_version(&client, "model", &[1], seed).await.unwrap();
+        assert_eq!(summary_of(&client, "model").await.superseded_importers, 1);
+        daemon.output(&["reset", "1", "--force"]).await;
+        assert_eq!(client.sets(None).await.unwrap(), []);
+    }
+    old.must("holds 1").await;
+    client.evict_set("model", Eviction::Force).await.unwrap();
+    assert_eq!(old.ask("lost").await, "EVICTED");
+    old.kill().await;
+    wait_until_quotas_are_unused(&client).await;
+    daemon.stop().await;
+}

@@ -13,7 +13,7 @@ use crate::error::{Because, Error, Reason, Result};
 pub fn place(call: &Call, address: Option<pb::Address>, size: u64, field: &str) -> Result<Place> {
     let pb::Address { base, offset_bytes: offset } = required(address, field)?;
     let buffer = match base.ok_or_else(|| Error::missing(&format!("{field}.buffer")))? {
-        Base::Buffer(handle) => BufferEntry::reach(call, handle, |it, _| it.buffer.clone())?,
+        Base::Buffer(handle) => BufferEntry::for_command(call, handle)?,
         Base::Heap(heap) => call.get::<Member>(heap.team)?.team().heap(heap.pe)?,
     };
     call.peer.check_use(buffer.chip().id)?;

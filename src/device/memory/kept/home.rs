@@ -94,6 +94,11 @@ impl Home {
         })
     }
 
+    /// Waits until the keeper has confirmed the changes so far or has ended, however long that takes.
+    pub async fn settle(&self) {
+        drop(self.session.save(&self.chip.side, Saved::Confirmed).await);
+    }
+
     pub fn check_alive(&self) -> Result<()> {
         self.session.check_alive()
     }

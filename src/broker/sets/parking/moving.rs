@@ -9,13 +9,14 @@ use std::time::{Duration, SystemTime};
 use futures_util::future::OptionFuture;
 use scopeguard::{ScopeGuard, guard};
 
-use super::Sets;
-use super::commit::announce_home;
-use super::place::{Part, Place, Storage};
-use super::resident::{ResidentSet, count_importers};
+use super::Need;
 use crate::broker::fields::within;
-use crate::broker::lease::{Call, Ending, Handles, Holding, Object, Owner};
-use crate::broker::memory::{BufferEntry, allocate_shareable};
+use crate::broker::lease::{Call, Ending, Handles, Owner};
+use crate::broker::memory::{BufferEntry, Withheld, allocate_shareable};
+use crate::broker::sets::Sets;
+use crate::broker::sets::commit::announce_home;
+use crate::broker::sets::place::{Part, Place, Storage};
+use crate::broker::sets::resident::{ResidentSet, State, count_importers};
 use crate::broker::share::Share;
 use crate::device::{Buffer, ParkedMemory};
 use crate::error::{Because, Reason, Result};
@@ -23,27 +24,6 @@ use crate::quota::{Payer, Resource};
 
 /// Parking waits this long for the commands that write the set.
 const WRITERS_TIME: Duration = Duration::from_secs(5);
-
-/// Stands in for a buffer's entry while the buffer is copied, so that no new command can write it.
-struct Withheld(BufferEntry);
-
-impl Object for Withheld {
-    fn kind() -> &'static str {
-        BufferEntry::kind()
-    }
-
-    fn is_on(&self, device: u32) -> bool {
-        self.0.is_on(device)
-    }
-
-    fn holding(&self) -> Holding<'_> {
-        self.0.holding()
-    }
-
-    fn end(&self, ending: Ending<'_>) {
-        self.0.end(ending);
-    }
-}
 
 /// Withholds the set's buffers until the result is dropped.
 fn withhold<'a>(handles: &'a Handles, set: &'a ResidentSet, place: &Place) -> impl Drop + use<'a> {
@@ -83,7 +63,7 @@ async fn finish_writes(buffers: &[Arc<Buffer>]) -> Result<()> {
 }
 
 impl Sets {
-    fn payer_of(&self, call: &Call, set: &ResidentSet) -> Arc<dyn Payer> {
+    pub(super) fn payer_of(&self, call: &Call, set: &ResidentSet) -> Arc<dyn Payer> {
         match call.peer.user() == set.name.owner {
             true => call.peer.clone(),
             false => self.accounts.payer_for(&set.description.subject),
@@ -92,6 +72,10 @@ impl Sets {
 
     /// The caller holds the set's turn.
     pub(super) async fn move_to_host(&self, call: &Call, set: &ResidentSet) -> Result<()> {
+        self.copy_to_host(call, set).await.map(|()| self.parking.count_move())
+    }
+
+    async fn copy_to_host(&self, call: &Call, set: &ResidentSet) -> Result<()> {
         let (old, handles) = (set.place(), &self.leases.handles);
         check_not_attached(set)?;
         let _charges = self.parking.charge(&*self.payer_of(call, set), old.size_bytes())?;
@@ -110,7 +94,7 @@ impl Sets {
         let home = new.home.clone();
         let stored =
             OptionFuture::from(home.as_ref().map(|it| it.store_memory(call.owner(), file)));
-        let erased = set.move_to(Arc::new(new), async { stored.await.unwrap_or(Ok(())) }).await?;
+        set.move_to(Arc::new(new), async { stored.await.unwrap_or(Ok(())) }).await?;
         let cause =
             Reason::Evicted.because(format!("the set {} was parked; look it up again", set.name));
         for share in old.shares() {
@@ -118,7 +102,7 @@ impl Sets {
             handles.remove(share.handle, Ending::Released);
         }
         set.log("set parked");
-        erased.await
+        Ok(())
     }
 
     /// The caller holds the set's turn. `devices` has a chip for each buffer.
@@ -131,14 +115,14 @@ impl Sets {
         let (old, handles, user) = (set.place(), &self.leases.handles, set.name.owner);
         let Storage::Parked { memory, .. } = &old.storage else { return Ok(()) };
         let (payer, mut buffers) = (self.payer_of(call, set), Vec::new());
-        for (&device, extent) in devices.iter().zip(&old.extents) {
+        set.state.lock().check_not_evicting()?;
+        let wanted =
+            Vec::from_iter(devices.iter().zip(&old.extents).map(|(&it, at)| (it, at.size)));
+        for (index, &(device, size)) in wanted.iter().enumerate() {
             let chip = call.peer.chip(&self.host, Some(device))?.open(call.owner()).await?;
-            let buffer = loop {
-                match allocate_shareable(chip.clone(), payer.clone(), user, extent.size).await {
-                    Err(error) => self.make_room(call, user, device, error).await?,
-                    Ok(buffer) => break buffer,
-                }
-            };
+            let need = Need { user, device, later: &wanted[index + 1..] };
+            let allocate = || allocate_shareable(chip.clone(), payer.clone(), user, size);
+            let buffer = self.with_room(call, need, allocate).await?;
             buffer.trace_as(&call.origin);
             buffers.push(buffer);
         }
@@ -158,40 +142,46 @@ impl Sets {
             new.shares().iter().for_each(|share| handles.remove(share.handle, Ending::Released));
         });
         set.state.lock().last_lookup = SystemTime::now();
-        let erased = set.move_to(new.clone(), async { Ok(()) }).await?;
-        // A forced reset that began just now has found the buffers, but not the set.
-        if let Err(cause) = ScopeGuard::into_inner(new).check_usable() {
-            handles.remove(set.handle, Ending::Reset(&cause));
-            return Err(cause);
-        }
+        set.move_to(new.clone(), async { Ok(()) }).await?;
+        ScopeGuard::into_inner(new);
         set.log("set restored");
-        erased.await
+        Ok(())
+    }
+}
+
+impl State {
+    /// An eviction that is waiting has closed only the buffers that the set had when it began.
+    fn check_not_evicting(&self) -> Result<()> {
+        let error = || Reason::Evicting.because("the set is being evicted");
+        (self.evictions == 0 || !self.place.is_parked()).then_some(()).ok_or_else(error)
     }
 }
 
 impl ResidentSet {
-    /// Records `new` after `preparation`, and makes it the set's place. The future that this returns
-    /// ends when the old place's records have gone.
-    async fn move_to<F: Future<Output = Result<()>>>(
+    /// Records `new` after `preparation`, and makes it the set's place.
+    async fn move_to(
         &self,
         new: Arc<Place>,
-        preparation: F,
-    ) -> Result<impl Future<Output = Result<()>> + use<F>> {
+        preparation: impl Future<Output = Result<()>>,
+    ) -> Result<()> {
         self.state.lock().next_home.clone_from(&new.home);
         scopeguard::defer! {
-            let unused = self.state.lock().next_home.take();
-            drop(unused.map(|home| home.erase()));
+            let mut state = self.state.lock();
+            state.next_home.take().into_iter().for_each(|unused| self.family.erase(unused));
         }
         self.check_not_ended()?;
         preparation.await?;
-        self.record(&new);
+        self.record(&new, &self.family.grants);
         OptionFuture::from(new.home.as_ref().map(|home| home.save())).await.transpose()?;
-        new.check_usable()?;
+        // Under this lock, a forced reset has either marked the new buffers, or will find the set on them.
         let mut state = self.state.lock();
+        new.check_usable()?;
         self.check_not_ended()?;
+        state.check_not_evicting()?;
         state.next_home = None;
         let old = std::mem::replace(&mut state.place, new);
-        let erased = OptionFuture::from(old.home.as_ref().map(|home| home.erase()));
-        Ok(async { erased.await.unwrap_or(Ok(())) })
+        old.home.iter().for_each(|home| self.family.erase(home.clone()));
+        drop(state);
+        Ok(())
     }
 }
