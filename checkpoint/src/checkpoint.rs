@@ -54,7 +54,7 @@ impl Checkpoint {
     /// Chooses the files, and reads their headers but no weights. This blocks.
     pub fn open(source: &Source) -> Result<Self> {
         let mut warnings = Vec::new();
-        let Found { files, nearby } = find(source, &mut warnings)?;
+        let Found { files, nearby, folder } = find(source, &mut warnings)?;
         let headers = match &files {
             Files::Whole(path) => vec![Header::read(path, name_of(path), 0)?],
             Files::Index(path) => index::read_shards(path, source.allow_missing, &mut warnings)?,
@@ -67,7 +67,7 @@ impl Checkpoint {
             first.display()
         );
         let mut metadata = Metadata::of_shards(&headers, &source.skip_metadata, &mut warnings)?;
-        let config = metadata.add_config(first, &mut warnings);
+        let config = metadata.add_config(first, folder.as_deref(), &mut warnings);
         let (mut shards, mut tensors) = (Vec::new(), Vec::new());
         for header in headers {
             shards.push(header.shard);

@@ -20,6 +20,8 @@ const FILES_FIELD: &str = " files=";
 /// What the file system says about one version of a file.
 #[derive(Clone, Copy)]
 pub struct Stamp {
+    /// This may differ after a new mount, so a fingerprint leaves it out.
+    device: u64,
     inode: u64,
     size: u64,
     modified: [i64; 2],
@@ -31,12 +33,13 @@ impl Stamp {
     pub fn of(file: &Metadata) -> Self {
         let (modified, changed) =
             ([file.mtime(), file.mtime_nsec()], [file.ctime(), file.ctime_nsec()]);
-        Self { inode: file.ino(), size: file.len(), modified, changed }
+        Self { device: file.dev(), inode: file.ino(), size: file.len(), modified, changed }
     }
 
-    /// A new owner or mode does not count as a write.
+    /// Another file under the same path counts as a write. A new owner or mode does not.
     pub fn was_written_since(&self, earlier: &Self) -> bool {
-        (self.size, self.modified) != (earlier.size, earlier.modified)
+        let [now, then] = [self, earlier].map(|it| (it.device, it.inode, it.size, it.modified));
+        now != then
     }
 
     /// Two writes within one tick of the file system's clock get the same time. This returns how
@@ -92,7 +95,7 @@ pub fn compute(
         files.numbers(&[tensor.shard as u64, tensor.position]);
     }
     metadata.iter().flat_map(|(key, value)| [key, value]).for_each(|text| headers.text(text));
-    for Stamp { inode, size, modified, changed } in shards.iter().map(|it| it.stamp) {
+    for Stamp { inode, size, modified, changed, .. } in shards.iter().map(|it| it.stamp) {
         files.numbers(&[inode, size]);
         files.numbers(&Vec::from_iter(modified.into_iter().chain(changed).map(i64::cast_unsigned)));
     }

@@ -25,6 +25,7 @@ use npud_proto::v1::{self as pb, grant_request, revoke_request};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use access::{Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit};
+pub use admin::Preloaded;
 pub use lease::Call;
 pub use sets::Manifest;
 pub use share::AttachOptions;

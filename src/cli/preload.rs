@@ -14,7 +14,7 @@ use npud_text::{counted, table};
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
-use crate::broker::{Broker, Credentials, User};
+use crate::broker::{Broker, Credentials, Preloaded, User};
 use crate::checkup::Check;
 use crate::config::Preload;
 use crate::rpc::OwnConnections;
@@ -91,7 +91,9 @@ impl Loader {
         admin.report_preloads(tables.iter().map(not_loaded_yet).collect());
         self.wait_for_keepers(tables).await;
         for (place, table) in tables.iter().enumerate() {
-            let finding = self.load(table).await.unwrap_or_else(|error| {
+            let outcome = self.load(table).await;
+            let loaded = outcome.is_ok().then(|| preloaded(table));
+            let finding = outcome.unwrap_or_else(|error| {
                 let (set, error) = (table.label(), format!("{error:#}"));
                 tracing::error!(set, error, "preload failed");
                 let remedy = "Fix the cause, and run `systemctl reload npud`. The daemon reads the \
@@ -99,7 +101,7 @@ impl Loader {
                               is a key of [[preload]].";
                 CHECK.failure(format!("{set}: {error}"), remedy)
             });
-            admin.report_preload(place, finding);
+            admin.report_preload(place, finding, loaded);
         }
     }
 
@@ -172,6 +174,15 @@ impl Loader {
             ),
         })
     }
+}
+
+fn preloaded(table: &Preload) -> Preloaded {
+    let name = table.options.name.clone();
+    let if_gone = CHECK.warning(
+        format!("{} is no longer resident", table.label()),
+        "To load it again, run `systemctl reload npud`.",
+    );
+    Preloaded { set: (table.owner, name.namespace, name.name), if_gone }
 }
 
 /// The groups that the user would have after a login, for the rules that name groups.

@@ -5,22 +5,19 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Error, Result, anyhow, bail, ensure};
 
-use super::file_name::FileName;
 use super::hub::{InSnapshot, download_advice};
 use super::listing::{self, Candidate, Files, is_hidden};
+use super::neighbours::{
+    PYTORCH_ENDINGS, check_download_finished, has_ending, pytorch_models_below, unfinished,
+};
 use crate::files::{self, GGUF_ADVICE, PYTORCH_ADVICE, folder_of, name_of, stays_below};
 use crate::listed;
 use crate::read::index::Index;
 
 const TRANSFORMERS_STEM: &str = "model";
 const DIFFUSERS_STEM: &str = "diffusion_pytorch_model";
-const UNFINISHED_ENDINGS: [&str; 7] =
-    ["incomplete", "part", "partial", "crdownload", "download", "aria2", "tmp"];
 
 pub fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Result<Files> {
-    if let Some(files) = variant.is_none().then(|| named_by_config(folder)).transpose()?.flatten() {
-        return Ok(files);
-    }
     let mut all = listing::candidates(entries.iter().filter(|it| !is_hidden(it)));
     if all.is_empty() {
         // macOS writes a `._` file beside each file that it copies to another file system.
@@ -31,7 +28,9 @@ pub fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Resu
     }
     let suffix = variant.map(|it| format!(".{}", it.to_lowercase())).unwrap_or_default();
     let matching = all.iter().filter(|it| it.stem.to_lowercase().ends_with(&suffix));
-    let ranked: Vec<_> = matching.map(|it| (rank(it, &suffix), it)).collect();
+    let is_adapter =
+        folder.join("adapter_config.json").exists() && !folder.join("config.json").exists();
+    let ranked: Vec<_> = matching.map(|it| (rank(it, &suffix, is_adapter), it)).collect();
     let Some(best) = ranked.iter().map(|(rank, _)| rank).min() else {
         let (variant, choices) = (variant.unwrap_or_default(), choices(all.iter()));
         bail!(
@@ -48,26 +47,21 @@ pub fn choose(folder: &Path, entries: &[PathBuf], variant: Option<&str>) -> Resu
             choices(tied.into_iter())
         );
     };
-    Ok(all.iter().find(|other| is_more_complete(other, chosen)).unwrap_or(chosen).files.clone())
+    let files = &all.iter().find(|other| is_more_complete(other, chosen)).unwrap_or(chosen).files;
+    check_download_finished(folder, entries, files).map(|()| files.clone())
 }
 
 /// Whether the stem is one that transformers or diffusers writes, with or without a variant.
-fn is_standard(stem: &str) -> bool {
+pub fn is_standard(stem: &str) -> bool {
     [TRANSFORMERS_STEM, DIFFUSERS_STEM].contains(&stem.split('.').next().unwrap_or_default())
 }
 
-/// Beside a file with another name, such as an adapter, PyTorch's files are probably the model.
-pub fn pytorch_model(entries: &[PathBuf], chosen: &Files) -> Vec<PathBuf> {
-    let name = FileName::parse(&name_of(chosen.first()));
-    if name.is_some_and(|it| is_standard(&it.stem) || it.stem.starts_with("pytorch_model")) {
-        return Vec::new();
-    }
-    let is_model = |name: String| name.starts_with("pytorch_model") && name.ends_with(".bin");
-    entries.iter().filter(|it| is_model(name_of(it))).cloned().collect()
-}
-
 /// The lowest rank is chosen.
-fn rank(Candidate { stem, files }: &Candidate, suffix: &str) -> (u8, bool) {
+fn rank(
+    Candidate { stem, files }: &Candidate,
+    suffix: &str,
+    is_adapters_folder: bool,
+) -> (u8, bool) {
     let lower_case = stem.to_lowercase();
     let rank = match (lower_case.strip_suffix(suffix).unwrap_or_default(), files) {
         (TRANSFORMERS_STEM, Files::Whole(_)) => 0,
@@ -75,10 +69,12 @@ fn rank(Candidate { stem, files }: &Candidate, suffix: &str) -> (u8, bool) {
         (DIFFUSERS_STEM, Files::Index(_)) => 2,
         (DIFFUSERS_STEM, Files::Whole(_)) => 3,
         (TRANSFORMERS_STEM | DIFFUSERS_STEM, Files::Series { .. }) => 5,
-        (base, _) if base.starts_with("adapter_model") => return (8, false),
+        (base, _) if base.starts_with("adapter_model") => {
+            return (if is_adapters_folder { 7 } else { 9 }, false);
+        }
         (base, Files::Index(_)) if is_standard(base) => return (6, false),
         (_, Files::Index(_)) => return (4, false),
-        _ => return (7, false),
+        _ => return (8, false),
     };
     let name = name_of(files.first());
     (rank, name != name.to_lowercase())
@@ -101,22 +97,32 @@ fn is_more_complete(other: &Candidate, chosen: &Candidate) -> bool {
 }
 
 /// transformers prefers the file that `config.json` names.
-fn named_by_config(folder: &Path) -> Result<Option<Files>> {
+pub fn named_by_config(folder: &Path) -> Result<Option<PathBuf>> {
     #[derive(serde::Deserialize)]
     struct Config {
-        transformers_weights: PathBuf,
+        transformers_weights: Option<PathBuf>,
     }
-    let text = files::read_json(&folder.join("config.json")).unwrap_or_default();
-    let Ok(Config { transformers_weights: name }) = serde_json::from_str(&text) else {
+    let config = folder.join("config.json");
+    let text = files::read_json(&config).unwrap_or_default();
+    if !text.contains("\"transformers_weights\"") {
         return Ok(None);
-    };
+    }
+    let parsed: Config = serde_json::from_str(&text).map_err(|error| {
+        anyhow!(
+            "{} has the key transformers_weights, but cannot be read as JSON: {error}. Name the \
+             file or index of the weights in place of the folder",
+            config.display()
+        )
+    })?;
+    let Some(name) = parsed.transformers_weights else { return Ok(None) };
+    let (path, shown) = (folder.join(&name), folder.display());
+    ensure!(stays_below(&name), "the weights {name:?} that config.json names lie outside {shown}");
     ensure!(
-        stays_below(&name),
-        "the weights {name:?} that config.json names lie outside {}",
-        folder.display()
+        path.symlink_metadata().is_ok(),
+        "{shown} lacks the weights {name:?} that its config.json names. {}, or name another file",
+        download_advice(folder)
     );
-    let path = folder.join(name);
-    Ok(path.symlink_metadata().is_ok().then(|| super::by_ending(path)))
+    Ok(Some(path))
 }
 
 fn choices<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> String {
@@ -130,25 +136,30 @@ fn choices<'a>(candidates: impl Iterator<Item = &'a Candidate>) -> String {
 
 /// Says what the folder holds in place of a checkpoint.
 fn no_checkpoint(folder: &Path, entries: &[PathBuf]) -> Error {
-    let ending_in = |endings: &[&str]| {
-        let has_one = |path: &&PathBuf| {
-            path.extension()
-                .is_some_and(|it| endings.iter().any(|ending| it.eq_ignore_ascii_case(ending)))
-        };
-        Some(listed(entries.iter().filter(has_one).map(|it| name_of(it))))
-            .filter(|it| !it.is_empty())
+    let names = |paths: &[PathBuf]| {
+        let names = paths
+            .iter()
+            .map(|it| it.strip_prefix(folder).map_or(name_of(it), |it| it.display().to_string()));
+        Some(listed(names)).filter(|it| !it.is_empty())
     };
-    let below = listing::weights_among(entries, 2);
+    let ending_in = |endings: &[&str]| {
+        names(&Vec::from_iter(entries.iter().filter(|it| has_ending(it, endings)).cloned()))
+    };
+    let (below, pytorch_below) =
+        (listing::weights_among(entries, 2), names(&pytorch_models_below(entries)));
     let subfolders: BTreeSet<_> =
         below.iter().filter_map(|it| folder_of(it).strip_prefix(folder).ok()).collect();
     let explanation = if !subfolders.is_empty() {
         let subfolders = listed(subfolders.iter().map(|it| it.to_string_lossy()));
+        let rest = pytorch_below
+            .map(|it| format!(". Other parts are only PyTorch files: {it}"))
+            .unwrap_or_default();
         format!(
-            ", but these subfolders do: {subfolders}. Load each as its own set, with --subfolder"
+            ", but these subfolders do: {subfolders}. Load each as its own set, with --subfolder{rest}"
         )
-    } else if let Some(names) = ending_in(&UNFINISHED_ENDINGS) {
+    } else if let Some(names) = names(&unfinished(folder, entries)) {
         format!(", but it has unfinished downloads: {names}. {}", download_advice(folder))
-    } else if let Some(names) = ending_in(&["bin", "pt", "pth", "ckpt"]) {
+    } else if let Some(names) = ending_in(&PYTORCH_ENDINGS).or(pytorch_below) {
         format!(", but it has PyTorch files: {names}. {PYTORCH_ADVICE}")
     } else if let Some(names) = ending_in(&["gguf"]) {
         format!(", but it has GGUF files: {names}. {GGUF_ADVICE}")

@@ -4,27 +4,32 @@ pub mod file_name;
 mod folder;
 pub mod hub;
 pub mod listing;
+mod neighbours;
 
 use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 
-use self::file_name::{FileName, Role};
+use self::file_name::FileName;
 use self::listing::Files;
 use crate::Source;
-use crate::files::{folder_of, name_of, stays_below};
-use crate::read::index::Index;
+use crate::files::{name_of, stays_below};
 
 pub struct Found {
     pub files: Files,
     /// If the user has named a folder, these are all the weights in it and in its subfolders.
     pub nearby: Vec<PathBuf>,
+    /// The folder that the user has named. Its `config.json` may name weights in a subfolder.
+    pub folder: Option<PathBuf>,
 }
 
 pub fn find(source: &Source, warnings: &mut Vec<String>) -> Result<Found> {
     let (mut path, revision) = (source.base.join(&source.path), source.revision.as_deref());
     let is_absent = path.symlink_metadata().is_err_and(|it| it.kind() == ErrorKind::NotFound);
+    if let Some(advice) = advice_for_absent(&source.path).filter(|_| is_absent) {
+        bail!("there is no file or folder {}; {advice}", source.path.display());
+    }
     let id = hub::as_id(&source.path).filter(|_| is_absent);
     if let Some(id) = id {
         path = hub::model_folder(id, revision)?;
@@ -48,46 +53,46 @@ pub fn find(source: &Source, warnings: &mut Vec<String>) -> Result<Found> {
     }
     if path.is_dir() {
         let entries = listing::entries(&path)?;
-        let files = folder::choose(&path, &entries, source.variant.as_deref())?;
-        let nearby = [listing::weights_among(&entries, 1), folder::pytorch_model(&entries, &files)];
-        return Ok(Found { files, nearby: nearby.concat() });
+        let named = source.variant.is_none().then(|| folder::named_by_config(&path)).transpose()?;
+        let files = match named.flatten() {
+            Some(file) => named_file(file, warnings),
+            None => folder::choose(&path, &entries, source.variant.as_deref())?,
+        };
+        let nearby =
+            [listing::weights_among(&entries, 1), neighbours::in_other_formats(&entries, &files)];
+        return Ok(Found { files, nearby: nearby.concat(), folder: Some(path) });
     }
     if let Some(variant) = &source.variant {
         let stem = FileName::parse(&name_of(&path)).map(|it| it.stem).unwrap_or_default();
         let problem = "--variant chooses among a folder's files";
         ensure!(
-            stem.ends_with(&format!(".{variant}")),
+            stem.to_lowercase().ends_with(&format!(".{}", variant.to_lowercase())),
             "{problem}, and {} is no folder",
             path.display()
         );
     }
-    let files = by_ending(path);
-    if let Files::Whole(path) = &files {
-        warnings.extend(part_warning(path));
-    }
-    Ok(Found { files, nearby: Vec::new() })
+    Ok(Found { files: named_file(path, warnings), nearby: Vec::new(), folder: None })
 }
 
-fn by_ending(path: PathBuf) -> Files {
-    match path.extension().is_some_and(|ending| ending.eq_ignore_ascii_case("json")) {
-        true => Files::Index(path),
-        false => Files::Whole(path),
+fn named_file(path: PathBuf, warnings: &mut Vec<String>) -> Files {
+    if neighbours::has_ending(&path, &["json"]) {
+        return Files::Index(path);
     }
+    warnings.extend(neighbours::part_warning(&path));
+    Files::Whole(path)
 }
 
-/// A user may want one shard alone, but must learn that it is not the whole model.
-fn part_warning(path: &Path) -> Option<String> {
-    let name = name_of(path);
-    let part = match FileName::parse(&name)?.role {
-        Role::Shard { number, count } if count > 1 => format!("shard {number} of {count}"),
-        _ => {
-            let is_its_index = |it: &&PathBuf| {
-                FileName::parse(&name_of(it)).is_some_and(|it| it.role == Role::Index)
-                    && Index::read(it).is_ok_and(|index| index.has_among_others(path))
-            };
-            let entries = listing::entries(folder_of(path)).ok()?;
-            format!("one of the shards that {} names", name_of(entries.iter().find(is_its_index)?))
-        }
-    };
-    Some(format!("{name} is only {part}. To load the whole model, name its folder"))
+/// Explains a path that does not exist, and that is probably meant as something else.
+fn advice_for_absent(path: &Path) -> Option<&'static str> {
+    let text = path.to_str()?;
+    let id = text.split('@').next()?.trim_end_matches('/');
+    if text.starts_with('~') {
+        Some("only a shell expands `~`, so write the whole path")
+    } else if text.contains("://") || (id != text && hub::as_id(id.as_ref()).is_some()) {
+        Some(
+            "name a model of the local Hugging Face cache as ORG/NAME, and its revision with --revision",
+        )
+    } else {
+        None
+    }
 }

@@ -6,9 +6,10 @@ mod plan;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Result, ensure};
+use anyhow::{Result, bail, ensure};
 use npud_client::{
-    Client, DraftOptions, DraftSet, ErrorKind, FindOptions, Grant, Name, ResidentSet, SetSummary,
+    Client, DraftOptions, DraftSet, ErrorKind, FindOptions, Grant, Name, Reason, ResidentSet,
+    SetSummary,
 };
 use tokio::task::spawn_blocking;
 
@@ -87,6 +88,9 @@ pub async fn load(
                     "the running daemon is too old for --replace and --fingerprint; restart it"
                 );
                 break (client.create_set(name.clone(), *wait).await?, None);
+            }
+            Err(error) if error.reason() == Reason::NameTaken.as_str() && !replace => {
+                bail!("{error}; to load a new version of that set, use --replace")
             }
             Err(error) => return Err(error.into()),
         }

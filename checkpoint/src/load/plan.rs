@@ -113,7 +113,7 @@ impl Plan {
             if let Err(error) =
                 self.file(tensor.shard)?.read_exact_at(part, tensor.position + from - start)
             {
-                check_unchanged(shard)?;
+                open_unchanged(shard)?;
                 return Err(error).context(format!(
                     "could not read {:?} from {}",
                     tensor.name,
@@ -133,19 +133,20 @@ impl Plan {
         if let Some((_, file)) = open.as_ref().filter(|(number, _)| *number == shard) {
             return Ok(file.clone());
         }
-        let file = Arc::new(files::open(&self.checkpoint.shards[shard].path)?);
+        let file = Arc::new(open_unchanged(&self.checkpoint.shards[shard])?);
         Ok(open.insert((shard, file)).1.clone())
     }
 
     /// Call this after the last read. Otherwise a set could mix two versions of a model. This blocks.
     pub fn check_files_unchanged(&self) -> Result<()> {
-        self.checkpoint.shards.iter().try_for_each(check_unchanged)
+        self.checkpoint.shards.iter().try_for_each(|shard| open_unchanged(shard).map(drop))
     }
 }
 
-fn check_unchanged(shard: &Shard) -> Result<()> {
-    let now = Stamp::of(&files::open(&shard.path)?.metadata()?);
+fn open_unchanged(shard: &Shard) -> Result<File> {
+    let file = files::open(&shard.path)?;
+    let now = Stamp::of(&file.metadata()?);
     let problem = "changed while it was read; load it again when it is complete";
     ensure!(!now.was_written_since(&shard.stamp), "{} {problem}", shard.path.display());
-    Ok(())
+    Ok(file)
 }

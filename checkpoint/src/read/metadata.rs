@@ -83,16 +83,23 @@ impl<'a> Metadata<'a> {
         bytes <= MAX_METADATA_BYTES
     }
 
-    /// Keeps the configuration beside `weights`, and returns its path. The weights are usable
-    /// without it, so a fault in it is only a warning.
-    pub fn add_config(&mut self, weights: &Path, warnings: &mut Vec<String>) -> Option<PathBuf> {
+    /// Keeps the configuration in `folder` or beside `weights`, and returns its path. The weights are
+    /// usable without it, so a fault in it is only a warning.
+    pub fn add_config(
+        &mut self,
+        weights: &Path,
+        folder: Option<&Path>,
+        warnings: &mut Vec<String>,
+    ) -> Option<PathBuf> {
         let is_adapter = name_of(weights).starts_with("adapter_model");
         let name = if is_adapter { "adapter_config.json" } else { "config.json" };
         let beside = [weights.to_owned(), weights.canonicalize().unwrap_or_default()];
         let beside =
             beside.iter().filter(|it| it.file_name().is_some()).map(|it| folder_of(it).join(name));
-        let path = beside
+        let path = folder
+            .map(|it| it.join(name))
             .into_iter()
+            .chain(beside)
             .find(|it| it.symlink_metadata().is_ok())
             .filter(|_| !self.skips(name))?;
         let problem = match files::read_json(&path) {

@@ -16,6 +16,8 @@ use std::sync::Arc;
 use bytes::Bytes;
 use tokio::sync::{Mutex, Semaphore};
 
+pub use status::Preloaded;
+
 use super::lease::Leases;
 use super::share::Shares;
 use crate::device::Host;
@@ -38,7 +40,7 @@ pub struct Admin {
     /// The keepers whose sets have not been taken over yet.
     unanswered: parking_lot::Mutex<Vec<npud_keeper::Files>>,
     /// The state of each `[[preload]]` table.
-    preloads: parking_lot::Mutex<Vec<npud_proto::v1::Finding>>,
+    preloads: parking_lot::Mutex<Vec<(npud_proto::v1::Finding, Option<Preloaded>)>>,
 }
 
 impl Admin {

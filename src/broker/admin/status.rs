@@ -1,14 +1,25 @@
 //! What the daemon reports about itself, its chips, and the caller's identity.
 
+use std::collections::BTreeSet;
+
 use futures_util::future::join_all;
 use npud_proto::v1 as pb;
 
 use super::Admin;
+use crate::broker::access::User;
 use crate::broker::access::{Chips, Peer, Right};
 use crate::broker::lease::Call;
+use crate::broker::sets::ResidentSet;
 use crate::checkup;
 use crate::error::Result;
 use crate::quota::Resource;
+
+/// A set that a `[[preload]]` table has loaded.
+pub struct Preloaded {
+    /// Its owner, its namespace and its name.
+    pub set: (User, String, String),
+    pub if_gone: pb::Finding,
+}
 
 impl Admin {
     pub async fn list_devices(&self, peer: &Peer) -> Vec<pb::Device> {
@@ -56,13 +67,28 @@ impl Admin {
 
     /// Sets what [`Self::diagnose`] says about the `[[preload]]` tables.
     pub fn report_preloads(&self, findings: Vec<pb::Finding>) {
-        *self.preloads.lock() = findings;
+        *self.preloads.lock() = findings.into_iter().map(|it| (it, None)).collect();
     }
 
-    pub fn report_preload(&self, place: usize, finding: pb::Finding) {
+    pub fn report_preload(&self, place: usize, finding: pb::Finding, loaded: Option<Preloaded>) {
         if let Some(slot) = self.preloads.lock().get_mut(place) {
-            *slot = finding;
+            *slot = (finding, loaded);
         }
+    }
+
+    fn check_preloads(&self) -> Vec<pb::Finding> {
+        let mut names = BTreeSet::new();
+        self.leases.handles.for_each(|_, entry| {
+            let set = entry.as_kind::<ResidentSet>().filter(|it| !it.is_superseded());
+            names.extend(
+                set.map(|it| (it.name.owner, it.name.namespace.clone(), it.name.name.clone())),
+            );
+        });
+        let finding = |(finding, loaded): &(pb::Finding, Option<Preloaded>)| match loaded {
+            Some(it) if !names.contains(&it.set) => it.if_gone.clone(),
+            _ => finding.clone(),
+        };
+        self.preloads.lock().iter().map(finding).collect()
     }
 
     pub fn diagnose(&self, call: &Call) -> Result<Vec<pb::Finding>> {
@@ -77,7 +103,7 @@ impl Admin {
             checkup::symbols(host.acl.functions()),
         ];
         findings.extend(self.check_keepers());
-        findings.extend(self.preloads.lock().clone());
+        findings.extend(self.check_preloads());
         findings.extend(checkup::environment(runtime));
         Ok(findings)
     }

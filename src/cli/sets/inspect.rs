@@ -108,7 +108,11 @@ fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
     table::write(output, ["BUFFER", "HANDLE", "DEVICE", "SIZE"], buffers)?;
     if !report.metadata.is_empty() {
         writeln!(output)?;
-        table::write(output, ["KEY", "VALUE"], report.metadata.into_iter().map(Into::into))?;
+        table::write(
+            output,
+            ["KEY", "VALUE"],
+            report.metadata.into_iter().map(|(key, value)| [key, shortened(value)]),
+        )?;
     }
     writeln!(output)?;
     // Only --json shows strides and formats, so that the table fits a terminal.
@@ -117,4 +121,12 @@ fn write_tables(output: &mut impl Write, report: Report) -> io::Result<()> {
         [row.name, row.dtype, format!("{:?}", row.shape), table::size(row.size_bytes), place]
     });
     table::write(output, ["TENSOR", "DTYPE", "SHAPE", "SIZE", "BUFFER+OFFSET"], tensors)
+}
+
+/// A value such as `config.json` would not fit a terminal.
+fn shortened(value: String) -> String {
+    match value.char_indices().nth(200) {
+        Some((end, _)) => format!("{}... (--json shows all {} bytes)", &value[..end], value.len()),
+        None => value,
+    }
 }

@@ -95,6 +95,10 @@ pub async fn run(args: Args) -> Result<()> {
     let outcome =
         npud_checkpoint::load(&client, &checkpoint, &options, |bytes| progress.inc(bytes)).await?;
     progress.finish_and_clear();
+    // A set that is up to date needs no chip, so nothing else would find a wrong number.
+    if !matches!(outcome, Outcome::Loaded { .. }) {
+        client.physical_device(device).info().await?;
+    }
 
     let name = &args.name;
     let unchanged = |set: SetSummary, reason| {
@@ -104,8 +108,9 @@ pub async fn run(args: Args) -> Result<()> {
             table::list(set.devices.iter().copied())
         );
         if set.devices != [device] {
+            let first = if set.parked { "" } else { "`npud park`, and then " };
             note(&format!(
-                "Warning: {name} is not on device {device}. To move it, run `npud park`, and then `npud restore --device`."
+                "Warning: {name} is not on device {device}. To move it, run {first}`npud restore --device`."
             ));
         }
         (

@@ -10,7 +10,7 @@ pub struct SetName {
     /// The set's namespace
     #[arg(long, default_value = "default")]
     namespace: String,
-    /// The set's owner, as `npud ls` shows it [default: you]
+    /// The set's owner, by name or as `npud ls` shows it [default: you]
     #[arg(long, value_parser = parse_owner)]
     owner: Option<Name>,
 }
@@ -27,8 +27,10 @@ fn parse_owner(text: &str) -> Result<Name, &'static str> {
         Some(&(user, _)) => Ok(Name { owner_shared: user.into(), ..Name::default() }),
         None => text
             .parse()
+            .ok()
+            .or_else(|| uzers::get_user_by_name(text).map(|user| user.uid()))
             .map(|uid| Name::default().of_user(uid))
-            .map_err(|_| "expected a uid, cert:NAME, container-root or plain-tcp"),
+            .ok_or("expected a user's name, a uid, cert:NAME, container-root or plain-tcp"),
     }
 }
 

@@ -188,3 +188,70 @@ async fn an_index_that_disagrees_with_its_shards_is_never_followed_in_silence() 
     loads(&daemon, "d", &["a", "b", "tied"], &[]).await;
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_side_file_never_stands_for_the_model_in_silence() {
+    let daemon = Daemon::start().await;
+    let (side, model) =
+        (("mtp.safetensors", weights(&["side"])), ("model.safetensors", weights(&["a"])));
+    for unfinished in ["model.safetensors.part", ".cache/huggingface/download/abc.incomplete"] {
+        folder(&daemon, &[side.clone(), (unfinished, vec![])]);
+        refuses(&daemon, "d", &["unfinished", unfinished.rsplit('/').next().unwrap()]).await;
+        loads(&daemon, "d/mtp.safetensors", &["side"], &[]).await;
+    }
+    for other in ["diffusion_pytorch_model.bin", "consolidated.00.pth", "model.gguf"] {
+        folder(&daemon, &[side.clone(), (other, vec![]), ("mtp.pt", vec![])]);
+        loads(&daemon, "d", &["side"], &[&format!("not loaded: {other}.")]).await;
+    }
+    let copies = ["pytorch_model.bin", "original/consolidated.00.pth", "optimizer.pt", "q4.gguf"];
+    folder(&daemon, &[&copies.map(|it| (it, vec![]))[..], &[model]].concat());
+    assert!(!loads(&daemon, "d", &["a"], &[]).await.contains("Warning"));
+    for part in ["mm_projector.bin", "2_Dense/pytorch_model.bin"] {
+        put(daemon.path("d").join(part), "");
+        loads(&daemon, "d", &["a"], &[part]).await;
+    }
+    folder(&daemon, &[("vae/diffusion_pytorch_model.bin", vec![])]);
+    refuses(&daemon, "d", &["PyTorch files: vae/diffusion_pytorch_model.bin"]).await;
+    put(daemon.path("d/unet/diffusion_pytorch_model.safetensors"), weights(&["a"]));
+    refuses(&daemon, "d", &["do: unet", "vae/diffusion_pytorch_model.bin"]).await;
+
+    let adapter = ("adapter_model.safetensors", weights(&["lora"]));
+    folder(&daemon, &[side, adapter, ("adapter_config.json", b"{}".into())]);
+    loads(&daemon, "d", &["lora"], &["not loaded: mtp.safetensors"]).await;
+    folder(&daemon, &[("m-1.safetensors", weights(&["a"])), ("m-2.safetensors", weights(&["b"]))]);
+    loads(&daemon, "d/m-1.safetensors", &["a"], &["only one part", "m-2.safetensors"]).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn the_weights_that_the_configuration_names_are_taken_or_the_load_fails() {
+    let daemon = Daemon::start().await;
+    let files =
+        [("model.safetensors", "old"), ("w/new.safetensors", "new"), (ONE, "a"), (TWO, "b")];
+    folder(&daemon, &files.map(|(file, tensor)| (file, weights(&[tensor]))));
+    let name = |value: &str| {
+        put(daemon.path("d/config.json"), format!("{{\"transformers_weights\": {value}}}"))
+    };
+    name(r#""w/new.safetensors""#);
+    load(&daemon, "d").await;
+    assert!(take(&daemon, &["new"]).await["config.json"].is_string());
+    name("null");
+    loads(&daemon, "d", &["old"], &[]).await;
+    name(&format!("{ONE:?}"));
+    loads(&daemon, "d", &["a"], &["only shard 1 of 2"]).await;
+    name(r#""gone.safetensors""#);
+    refuses(&daemon, "d", &["lacks", "gone.safetensors"]).await;
+    name(r#""w/new.safetensors", "limit": Infinity"#);
+    refuses(&daemon, "d", &["config.json", "cannot be read as JSON"]).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_path_that_is_meant_as_something_else_gets_advice() {
+    let daemon = Daemon::start().await;
+    for path in ["https://huggingface.co/a/b", "hf://a/b", "a/b/", "a/b@main"] {
+        refuses(&daemon, path, &[path, "ORG/NAME"]).await;
+    }
+    refuses(&daemon, "~/models/a", &["whole path"]).await;
+    daemon.stop().await;
+}

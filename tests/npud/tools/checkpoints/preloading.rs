@@ -85,6 +85,12 @@ async fn tables_are_loaded_at_the_start_and_again_only_after_a_change() {
     daemon.signal(Signal::HUP);
     reports(&daemon, &[]).await;
     assert_eq!(versions(&daemon).await, [2]);
+
+    files.write("npud.toml", table("m", ""));
+    daemon.signal(Signal::HUP);
+    reports(&daemon, &["already up to date"]).await;
+    daemon.output(&["evict", "m"]).await;
+    assert_ne!(reports(&daemon, &["no longer resident"]).await[0].verdict(), Verdict::Ok);
     daemon.stop().await;
 }
 

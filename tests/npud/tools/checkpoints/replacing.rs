@@ -141,3 +141,28 @@ async fn a_file_that_changes_during_the_load_leaves_the_old_version() {
     assert_eq!(state(&daemon).await, (2, 3));
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_link_that_is_switched_to_files_with_the_same_times_fails_the_load() {
+    let daemon = Daemon::start().await;
+    for version in [1, 2] {
+        let path = daemon.path(&format!("v{version}/model.safetensors"));
+        put(&path, file_of(&["a"], version, json!({})));
+        std::fs::File::open(path).unwrap().set_modified(std::time::UNIX_EPOCH).unwrap();
+    }
+    let link = daemon.path("current");
+    std::os::unix::fs::symlink("v1", &link).unwrap();
+    let checkpoint = Arc::new(Checkpoint::open(&Source::new(&link)).unwrap());
+    std::fs::remove_file(&link).unwrap();
+    std::os::unix::fs::symlink("v2", &link).unwrap();
+    let (client, options) = (daemon.client().await, LoadOptions::new("m", 0));
+    let outcome = npud_checkpoint::load(&client, &checkpoint, &options, drop).await;
+    says(&format!("{:#}", outcome.unwrap_err()), &["changed while it was read"]);
+    load(&daemon, "current").await;
+    refuses(&daemon, "current", &["taken", "--replace"]).await;
+    let path = link.to_str().unwrap();
+    let absent =
+        daemon.error_output(&["load", path, "--name", "m", "--device", "9", "--replace"]).await;
+    says(&absent, &["device 9"]);
+    daemon.stop().await;
+}

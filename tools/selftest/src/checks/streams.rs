@@ -15,7 +15,7 @@ pub const CHECKS: &[Check] = &[
     check("pinned-copies", host_memory::pinned)
         .claims("A copy with pinned memory returns without waiting for its stream."),
     check("registered-copies", host_memory::registered)
-        .claims("So does one with a shared mapping that another context registered."),
+        .claims("So does one with a shared mapping that another context registered, and so does a batch of them."),
     check("progress-events", progress)
         .claims("A synchronous copy sees all that came before a completed event."),
     check("timestamps", timestamps)
