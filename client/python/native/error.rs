@@ -12,6 +12,7 @@ pub type Result<T> = std::result::Result<T, Failure>;
 pub enum Failure {
     Client(npud_client::Error),
     Invalid(String),
+    Overlap(String),
     Closed(&'static str),
     Forked { parent: u32 },
 }
@@ -45,6 +46,9 @@ impl<'py> IntoPyObject<'py> for Failure {
             }
             Self::Invalid(message) => {
                 ("InvalidArgument".into(), Reason::InvalidField.as_str(), message.clone())
+            }
+            Self::Overlap(message) => {
+                ("InvalidArgument".into(), Reason::Overlap.as_str(), message.clone())
             }
             Self::Closed(what) => {
                 ("Closed".into(), Reason::Closed.as_str(), format!("the {what} has been closed"))

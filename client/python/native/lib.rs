@@ -22,7 +22,7 @@ mod _native {
         objects::host::{HostBuffer, allocate_host, copy_blocks},
         objects::launch::{Function, Module},
         objects::local::{Memory, Publication, local_releases_finished, register_framework},
-        objects::set::{Draft, ResidentSet, lay_out_set},
+        objects::set::{Draft, ResidentSet, check_grants, lay_out_set},
         objects::stream::{Event, Pending, Stream},
         objects::team::{Block, Team},
         runtime::call::Call,

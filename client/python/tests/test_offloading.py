@@ -1,6 +1,7 @@
 import asyncio
 import gc
 
+import ml_dtypes
 import numpy as np
 import pytest
 import torch
@@ -26,6 +27,38 @@ def test_views_share_the_memory_and_outlive_the_buffer(client, device):
     gc.collect()
     device.upload(np.arange(8, dtype=np.uint16)).read_into(array)
     assert tensor.view(torch.int16)[:8].tolist() == list(range(8))
+
+
+def test_each_dtype_gives_a_view_that_can_be_filled_or_a_clear_error(client, device):
+    data = np.arange(96, dtype=np.uint8) % 2
+    source, copy, host = device.upload(data), device.allocate(96), device.allocate_host(112)
+    supported = set()
+    for dtype in {it for it in vars(torch).values() if isinstance(it, torch.dtype)}:
+        try:
+            view = host.torch(dtype, (2, 48 // dtype.itemsize), offset=16)
+        except TypeError as error:
+            assert str(error) == f"NumPy has no type for {dtype}"
+            continue
+        supported.add(str(dtype).removeprefix("torch."))
+        host.numpy()[:] = 7
+        client.gather(view, source, [0, 48], 48)
+        assert view.dtype == dtype and view.data_ptr() == host.numpy().ctypes.data + 16
+        assert np.array_equal(host.numpy(offset=16), data)
+        copy.fill(7)
+        copy.write(view)
+        assert np.array_equal(copy.read(), data)
+        for shape in [(), (0,), (3, 0)]:
+            assert host.torch(dtype, shape).shape == shape
+    assert supported >= {"bool", "uint64", "bfloat16", "complex64", "complex128", "float8_e5m2"}
+    assert "float4_e2m1fn_x2" in supported and "qint8" not in supported
+
+    host.numpy(np.complex128)[0] = 1 + 2j
+    assert host.torch(np.complex128)[0] == 1 + 2j
+    for dtype in [np.longdouble, "datetime64[s]", "S3", "i4,i4", ml_dtypes.float4_e2m1fn]:
+        with pytest.raises(TypeError, match="PyTorch has no type for"):
+            host.torch(dtype)
+    with pytest.raises(npud.InvalidArgumentError, match="offset 8 is no multiple of 16"):
+        host.torch(torch.complex128, offset=8)
 
 
 def test_reading_into_what_exists(device):
@@ -92,6 +125,54 @@ def test_bad_blocks_copy_nothing_and_raise_no_signal(client, device):
     with pytest.raises(npud.InvalidArgumentError, match="overlap"):
         client.gather(host, cache, [0, 8], 8, host_offsets=[0, 7])
     assert not host.numpy().any() and client.fetch(word) == 0
+
+
+@pytest.mark.parametrize("on_stream", [False, True])
+@pytest.mark.parametrize("is_shared", [False, True])
+def test_a_bad_signal_copies_nothing(npud_daemon, client, device, on_stream, is_shared):
+    cache, word = device.upload(b"\1" * 64), device.allocate(8)
+    host = device.allocate_host(16).numpy() if is_shared else np.zeros(16, np.uint8)
+    commands, other = device.create_stream() if on_stream else client, npud_daemon.connect()
+    freed = other.device(0).allocate(4)
+    freed.grant(npud.Grant.lease(client.identity.lease, "use"))
+    stale = client.buffer(freed.handle)
+    freed.close()
+    for signal, reason in [
+        (npud.Signal.set(word.at(8), 1), "OUT_OF_BOUNDS"),
+        (npud.Signal.add(word.at(2), 1), "MISALIGNED_WORD"),
+        (npud.Signal.set(stale, 1), "UNKNOWN_HANDLE"),
+        (npud.Signal.set(other.device(0).allocate(4), 1), "UNKNOWN_HANDLE"),
+        (npud.Signal.set(cache.at(36), 1), "OVERLAP"),
+        (npud.Signal.add(word, 1, request_id="once"), "INVALID_FIELD"),
+        (npud.Signal(word, "or", 1), "INVALID_FIELD"),
+    ]:
+        for copy, ends in [
+            (commands.gather, (host, cache.at(8))),
+            (commands.scatter, (cache.at(8), host)),
+        ]:
+            with pytest.raises(npud.Error) as refused:
+                copy(*ends, [0, 24], 8, signal=signal)
+            assert refused.value.reason == reason
+    if on_stream:
+        commands.synchronize()
+    assert not host.any() and cache.read().all() and not word.read().any()
+
+    # A word may lie between the blocks.
+    commands.gather(host, cache.at(8), [0, 24], 8, signal=npud.Signal.set(cache.at(16), 5))
+    assert client.wait(cache.at(16), "==", 5, 60) == 5 and host.all()
+
+
+def test_a_signal_in_a_teams_heap_is_checked_too(client, device):
+    with device.join_team("team", 0, 1, 4096) as team:
+        words, host = team.allocate(4, np.int32), np.ones(2, np.int32)
+        first, signal = team.heap.at(words.offset), npud.Signal.set(team.at(0, words[2]), 5)
+        with pytest.raises(npud.InvalidArgumentError, match="needs a stream"):
+            client.scatter(first, host, [0], 8, signal=signal)
+        with pytest.raises(npud.InvalidArgumentError, match="overlaps the block at offset 4"):
+            team.stream.scatter(first, host, [4], 8, signal=signal)
+        assert not team.get(0, words).any()
+        team.stream.scatter(first, host, [0], 8, signal=signal)
+        assert team.get(0, words).tolist() == [1, 1, 5, 0]
 
 
 def test_the_same_calls_work_on_an_event_loop_with_no_shared_memory():

@@ -1,14 +1,16 @@
 //! Converts Python values to addresses, transfers, signals and conditions.
 
-use npud_client::{Comparison, Quorum, Satisfied};
+use npud_client::{Blocks, Client, Comparison, Quorum, Reason, Satisfied};
 use pyo3::intern;
 use pyo3::prelude::*;
 
 use crate::convert::names::{Seconds, fields, wrong_type};
 use crate::convert::span::Array;
-use crate::error::Failure;
+use crate::error::{Failure, Result};
 use crate::objects::buffer::Buffer;
 use crate::objects::team::Team;
+
+const WORD_BYTES: u64 = 4;
 
 enum Base {
     Buffer(npud_client::Buffer),
@@ -49,6 +51,14 @@ impl Place {
             Base::Heap(team, _) => team.heap().size(),
         };
         size.saturating_sub(self.offset)
+    }
+
+    /// The same for all places in one buffer or heap. A PE's own heap is also a buffer.
+    fn memory(&self) -> (u64, Option<u32>) {
+        match &self.base {
+            Base::Buffer(buffer) => (buffer.handle(), None),
+            Base::Heap(team, pe) => (team.heap().handle(), (*pe != team.pe()).then_some(*pe)),
+        }
     }
 
     pub fn after(&self, bytes: u64) -> npud_client::Address<'_> {
@@ -114,6 +124,44 @@ impl Signal {
     pub fn get(&self) -> npud_client::Signal<'_> {
         let update = if self.adds { npud_client::Signal::add } else { npud_client::Signal::set };
         update(self.word.address(), self.value).request_id(&self.request_id)
+    }
+
+    /// The signal is a command of its own after the blocks, so this finds its faults before them.
+    /// `device` is the place that the blocks count from.
+    pub async fn check_before(
+        &self,
+        blocks: Blocks<'_>,
+        device: &Place,
+        client: &Client,
+        has_stream: bool,
+    ) -> Result<()> {
+        let word = &self.word;
+        if !self.request_id.is_empty() {
+            let message = "a request id covers one command, and a gather or a scatter has several";
+            return Err(Failure::invalid(message));
+        }
+        if !has_stream && matches!(word.base, Base::Heap(..)) {
+            let message = "a signal word in a team's heap needs a stream, such as the team's own";
+            return Err(Failure::invalid(message));
+        }
+        let covers_word = |offset: &&u64| {
+            let start = device.offset.saturating_add(**offset);
+            let end = start.saturating_add(blocks.block_bytes);
+            start.max(word.offset) < end.min(word.offset.saturating_add(WORD_BYTES))
+        };
+        if word.memory() == device.memory()
+            && let Some(offset) = blocks.device_offsets.iter().find(covers_word)
+        {
+            let message = format!("the signal word overlaps the block at offset {offset}");
+            return Err(Failure::Overlap(message));
+        }
+        // The daemon checks a fetch's word as it does an ADD's. A SET may also be on another server.
+        match client.fetch(word.address()).await {
+            Err(error) if self.adds || error.known_reason() != Some(Reason::RemoteWord) => {
+                Err(error.into())
+            }
+            _ => Ok(()),
+        }
     }
 }
 

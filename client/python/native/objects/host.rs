@@ -75,9 +75,10 @@ impl FromPyObject<'_, '_> for Host {
 /// The place on the device, the size of a block, and the device's and the host's offsets.
 pub type Layout = (Place, u64, Array, Array);
 
-/// `commands` is a client or a stream. The signal follows the copies.
+/// `commands` is `client` or one of its streams. The signal follows the copies.
 #[pyfunction]
 pub fn copy_blocks(
+    client: &Client,
     commands: &Bound<'_, PyAny>,
     layout: Layout,
     host: Host,
@@ -91,8 +92,12 @@ pub fn copy_blocks(
         Blocks { device: place.address(), block_bytes, device_offsets, host_offsets }
     }
     if let Ok(stream) = commands.cast::<Stream>() {
+        let client = client.0.get()?;
         return Ok(stream.get().0.call(async move |stream| {
             let blocks = blocks(&place, block_bytes, &offsets);
+            if let Some(signal) = &signal {
+                signal.check_before(blocks, &place, &client, true).await?;
+            }
             match (host, to_host) {
                 (Host::Shared(host), true) => drop(stream.gather(blocks, host).await?),
                 (Host::Shared(host), false) => drop(stream.scatter(blocks, host).await?),
@@ -109,8 +114,11 @@ pub fn copy_blocks(
             Ok(())
         })?);
     }
-    Ok(commands.cast::<Client>()?.get().0.call(async move |client| {
+    Ok(client.0.call(async move |client| {
         let blocks = blocks(&place, block_bytes, &offsets);
+        if let Some(signal) = &signal {
+            signal.check_before(blocks, &place, &client, false).await?;
+        }
         match (host, to_host) {
             (Host::Shared(host), true) => drop(client.gather(blocks, host).await?),
             (Host::Shared(host), false) => client.scatter(blocks, &host).await?,

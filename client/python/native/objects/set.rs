@@ -41,6 +41,12 @@ pub fn lay_out_set(sizes: Vec<u64>, buffer_bytes: u64) -> (Vec<(u32, u64)>, Vec<
     (places, buffer_sizes)
 }
 
+/// Converting the argument raises the error for a malformed grant.
+#[pyfunction]
+pub fn check_grants(grants: Vec<Grant>) {
+    drop(grants);
+}
+
 pub fn describe_set(set: SetSummary) -> Output {
     let seconds = set.commit_time.map(|time| time.seconds as f64 + f64::from(time.nanos) / 1e9);
     record!(set: name = describe_name(set.name.unwrap_or_default()), devices, size_bytes,

@@ -65,6 +65,20 @@ def to_numpy(dtype: DType) -> np.dtype[Any]:
     return result
 
 
+def to_torch(dtype: DType) -> "TorchDType":
+    import torch
+
+    name = _torch_name(dtype) or np.dtype(dtype).name
+    if not isinstance(result := vars(torch).get(name), torch.dtype):
+        raise TypeError(f"PyTorch has no type for {name}")
+    return result
+
+
+def carrier(dtype: np.dtype[Any]) -> str:
+    """Name a type of the same width that can pass between NumPy and PyTorch, as bf16 cannot."""
+    return "complex128" if dtype.itemsize == 16 else f"int{8 * dtype.itemsize}"
+
+
 def is_torch_f4(dtype: DType) -> bool:
     return _torch_name(dtype) == TORCH_F4
 

@@ -37,6 +37,7 @@ __all__ = [
     "Subscription",
     "Team",
     "allocate_host",
+    "check_grants",
     "connect_plain_tcp",
     "connect_tls",
     "connect_unix",
@@ -58,7 +59,9 @@ _Transfers: TypeAlias = Sequence[tuple[Place, object]]
 _Words: TypeAlias = dict[int, int]
 
 def allocate_host(client: Client, device: int, size: int) -> Call[HostBuffer | None]: ...
+def check_grants(grants: Sequence[Grant]) -> None: ...
 def copy_blocks(
+    client: Client,
     commands: Client | Stream,
     layout: tuple[object, int, _Bytes, _Bytes],
     host: tuple[HostBuffer, int, int] | _Bytes,

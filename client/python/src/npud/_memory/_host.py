@@ -76,13 +76,14 @@ class HostBuffer(Resource[Mode]):
     def torch(
         self, dtype: DType = np.uint8, shape: Shape | None = None, *, offset: int = 0
     ) -> TorchTensor:
-        """Like `numpy`, but a PyTorch tensor on the CPU."""
+        """Like `numpy`, but a PyTorch tensor on the CPU. `offset` must suit the element's size."""
         import torch
 
-        array = self.numpy(dtype, shape, offset=offset)
-        name = _dtypes.TORCH_F4 if _dtypes.is_torch_f4(dtype) else array.dtype.name
-        # PyTorch cannot take bf16 or fp8 from NumPy, so every type comes as integers of its width.
-        return torch.from_numpy(array.view(f"i{array.itemsize}")).view(getattr(torch, name))
+        array, torch_dtype = self.numpy(dtype, shape, offset=offset), _dtypes.to_torch(dtype)
+        if offset % array.itemsize:
+            message = f"offset {offset} is no multiple of {array.itemsize}, as {torch_dtype} needs"
+            raise InvalidArgumentError(message, "INVALID_FIELD")
+        return torch.from_numpy(array.view(_dtypes.carrier(array.dtype))).view(torch_dtype)
 
 
 def _address_of(array: NDArray[Any]) -> int:
@@ -152,4 +153,4 @@ def copy_blocks(
         on_host = _offsets("host_offsets", offsets[1])
     layout = device, block_bytes, as_bytes(on_device), as_bytes(on_host)
     memory = in_shared_buffer(session, data) or data
-    return _native.copy_blocks(commands, layout, memory, to_host, signal)
+    return _native.copy_blocks(session.native, commands, layout, memory, to_host, signal)

@@ -35,16 +35,21 @@ def npu_storage_of(value: Any) -> object | None:
 
 def dtype_name(tensor: torch.Tensor) -> str:
     """Return the dtype's name. Refuse a tensor that has no plain bytes."""
+    _check_dense(tensor)
+    return _dtypes.name_of(tensor.dtype)
+
+
+def _check_dense(tensor: torch.Tensor) -> None:
     if tensor.is_meta:
         raise TypeError("a tensor on the meta device has no data")
     if str(tensor.layout) != "torch.strided":
         raise TypeError(f"its layout is {tensor.layout}; make it dense first")
-    return _dtypes.name_of(tensor.dtype)
 
 
 def to_numpy(tensor: torch.Tensor) -> NDArray[Any]:
     """Return the tensor's elements. Those of fp4 are bytes, each with two numbers."""
-    dtype_name(tensor)
+    _check_dense(tensor)
+    _dtypes.to_numpy(tensor.dtype)
     if not is_on_npu(tensor):
         return _host_view(tensor.detach().cpu().resolve_conj().resolve_neg())
     if (npu_format := _npu.format_of(tensor)) is not None:
@@ -81,6 +86,5 @@ def _host_view(tensor: torch.Tensor) -> NDArray[Any]:
     import torch
 
     dtype = _dtypes.to_numpy(tensor.dtype)
-    # PyTorch cannot export bf16 or fp8 to NumPy, so every type is exported as same-width integers.
-    integers: NDArray[Any] = tensor.view(getattr(torch, f"int{8 * dtype.itemsize}")).numpy()
-    return integers.view(dtype)
+    carried: NDArray[Any] = tensor.view(getattr(torch, _dtypes.carrier(dtype))).numpy()
+    return carried.view(dtype)
