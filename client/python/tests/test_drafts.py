@@ -77,6 +77,10 @@ def test_a_refused_tensor_leaves_the_draft_usable(client):
                 call()
         with pytest.raises(npud.UnimplementedError, match="torch_npu"), draft.memory_pool():
             pass
+        with pytest.raises(TypeError, match="a Grant"):
+            draft.commit(grants=[1001])
+        with pytest.raises(npud.InvalidArgumentError, match="'write' is no known access"):
+            draft.commit(grants=[npud.Grant.user(1001, "write")])
         draft.commit()
     assert {name: it.numpy().tolist() for name, it in client.attach_set("set").items()} == {
         "w": [3, 3]
@@ -94,6 +98,37 @@ def test_reserved_room_is_exact_and_other_room_grows_in_few_buffers(client):
         for n in range(200):
             draft.empty(str(n), (MIB + 1,), "U8")
         assert len(draft._space.buffers) < 110
+
+
+@pytest.mark.parametrize("sizes", [[3 * MIB] * 200, [16 * MIB, 4096, 43 * MIB] * 50])
+def test_a_draft_that_grows_leaves_little_unused(client, sizes):
+    with client.begin_set("set", device=0) as draft:
+        for n, size in enumerate(sizes):
+            draft.empty(str(n), (size,), "U8")
+        assert allocated(client) <= sum(sizes) + 2 * MIB * len(draft._space.buffers) + max(sizes)
+
+
+def test_a_generator_fills_the_reserved_room(client, monkeypatch):
+    monkeypatch.setattr(_copying, "BATCH_BYTES", 4 * MIB)
+    sizes = [3 * MIB, 10, 0, 500] * 5
+    with client.begin_set("set", device=0) as draft:
+        draft.reserve(sizes)
+        draft.put((str(n), np.full(size, n, np.uint8)) for n, size in enumerate(sizes))
+        assert allocated(client) == 16 * MIB
+        draft.commit()
+    for n, tensor in enumerate(client.attach_set("set").values()):
+        assert np.array_equal(tensor, np.full(sizes[n], n))
+
+
+def test_copies_into_scattered_room_leave_their_neighbours_alone(client):
+    with client.begin_set("set", device=0) as draft:
+        for name, size in [("a", 2 * MIB - 4096), ("b", 2 * MIB - 16384)]:
+            draft.empty(name, (size,), "U8").numpy()[:] = ord(name)
+        sizes = {"c": 10, "d": 8000, "e": 10, "f": 9000, "g": 10, "h": 5000}
+        draft.put({name: np.full(size, ord(name), np.uint8) for name, size in sizes.items()})
+        draft.commit()
+    for name, tensor in client.attach_set("set").items():
+        assert (tensor.numpy() == ord(name)).all()
 
 
 def test_a_generator_may_reuse_and_free_its_memory(client, monkeypatch):

@@ -149,6 +149,7 @@ class Client(Commands[Mode], HostAdmin[Mode], Tracing[Mode]):
         daemon.
         """
         contents, metadata = contents_of(tensors, keep_storage), checked_metadata(metadata)
+        _native.check_grants(grants)
         if (draft := await self._begin_set(name, device, wait, fingerprint, replace)) is None:
             return False
         await draft._put(contents)

@@ -134,13 +134,14 @@ class Copier:
         await self._finish(self._draft.add_tensors([_placed(*entry) for entry in entries]))
         self.tensor_count += len(entries)
 
-        start, gathered = Place(0, 0), bytearray()
+        start, following, gathered = Place(0, 0), Place(0, 0), bytearray()
         for block, place in zip(blocks, places, strict=True):
             pieces, block.pieces = block.pieces or iter(()), None
             end = place.offset + block.nbytes - start.offset
-            if place.buffer_index != start.buffer_index or end > GATHER_BYTES or not gathered:
+            if place != following or end > GATHER_BYTES or not gathered:
                 await self._write(start, [as_bytes(gathered)] if gathered else [])
                 start, gathered = place, bytearray()
+            following = place._replace(offset=place.offset + room_for(block.nbytes))
             if block.nbytes > GATHER_BYTES:
                 await self._write(place, pieces)
             else:

@@ -96,9 +96,10 @@ class Draft(Resource[Mode]):
 
     @operation
     async def reserve(self, sizes: Iterable[int]) -> None:
-        """Allocate exactly the room that `empty` will need for tensors of these sizes in bytes.
+        """Allocate exactly the room that `empty` or `put` needs for tensors of these sizes.
 
-        Without this, the draft grows in steps, and up to 1/64 of it may stay unused at its end.
+        Sizes are in bytes. Without this, the draft grows in steps, and each step may leave some of
+        its memory unused.
         """
         self._check_open()
         await self._space.reserve(self._finish, _lengths(sizes, "a size"))
@@ -205,6 +206,7 @@ class Draft(Resource[Mode]):
 
         The daemon hashes the tensors now, after the work that torch_npu has queued.
         """
+        _native.check_grants(grants)
         await self._commit(checked_metadata(metadata), grants)
 
     async def _commit(self, metadata: dict[str, str], grants: Sequence[Grant]) -> None:

@@ -21,6 +21,9 @@ _ALIGNMENT, _SLACK = 512, 32
 # A buffer for tensors of an unknown total has at least this share of the draft's size. That keeps
 # the number of buffers far below the limit of 1,024.
 _GROWTH_DIVISOR = 64
+# A tensor of this size could leave much of such a buffer unused. So it gets a buffer of its own,
+# while the draft has fewer than this many.
+_LARGE_BYTES, _OWN_BUFFERS = 16 << 20, 512
 
 
 class Finish(Protocol):
@@ -52,13 +55,16 @@ class Space:
         self._addresses: list[tuple[int, int]] = []
 
     async def pack(self, finish: Finish, sizes: Sequence[int]) -> list[Place]:
-        """Allocate exactly what tensors of these sizes need."""
-        layout, buffer_sizes = _native.lay_out_set(list(sizes), _packing.BUFFER_BYTES)
-        indexes = [await self.add_buffer(finish, size) for size in buffer_sizes]
-        return [Place(indexes[position], offset) for position, offset in layout]
+        """Use the room that is left, and allocate exactly what the other tensors need."""
+        found = [self._take_unused(room_for(size)) for size in sizes]
+        others = [size for size, place in zip(sizes, found, strict=True) if place is None]
+        layout, buffer_sizes = _native.lay_out_set(others, _packing.BUFFER_BYTES)
+        indexes = [await self.add_buffer(finish, size) for size in buffer_sizes if others]
+        new = (Place(indexes[position], offset) for position, offset in layout)
+        return [place or next(new) for place in found]
 
     async def reserve(self, finish: Finish, sizes: Sequence[int]) -> None:
-        """Allocate the room that `take` will need for tensors of these sizes."""
+        """Allocate the room that `take` or `pack` will need for tensors of these sizes."""
         total = 0
         for room in map(room_for, sizes):
             if total and total + room > _packing.BUFFER_BYTES:
@@ -70,14 +76,22 @@ class Space:
 
     async def take(self, finish: Finish, room: int) -> Place:
         """Use the oldest buffer that has this much room left, or else allocate another."""
-        while True:
-            for position, (left, place) in enumerate(self._unused):
-                if left >= room:
-                    rest = left - room, place._replace(offset=place.offset + room)
-                    self._unused[position : position + 1] = [rest] if left > room else []
-                    return place
-            total = sum(buffer.size for buffer in self.buffers.values())
-            await self._add_room(finish, max(room, total // _GROWTH_DIVISOR, 1))
+        while (place := self._take_unused(room)) is None:
+            size = max(room, 1)
+            if room < _LARGE_BYTES or len(self.buffers) >= _OWN_BUFFERS:
+                share = sum(buffer.size for buffer in self.buffers.values()) // _GROWTH_DIVISOR
+                # More tensors of this size are likely to follow, and would then fill the buffer.
+                size = max(size, _round_up(share, size))
+            await self._add_room(finish, size)
+        return place
+
+    def _take_unused(self, room: int) -> Place | None:
+        for position, (left, place) in enumerate(self._unused):
+            if left >= room:
+                rest = left - room, place._replace(offset=place.offset + room)
+                self._unused[position : position + 1] = [rest] if left > room else []
+                return place
+        return None
 
     async def view(self, finish: Finish, info: _packing.TensorInfo) -> Tensor:
         """Map the entry's buffer if necessary."""
