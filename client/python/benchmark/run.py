@@ -1,6 +1,7 @@
 """Measures the package's ratios on a simulated daemon, each side in turn with the other.
 
 It needs a release build of the package, PyTorch, and the Rust side: `docs/python.md` has the steps.
+With no arguments it measures only the gather, which needs neither PyTorch nor the Rust side.
 """
 
 import argparse
@@ -91,15 +92,21 @@ def compare_restarts(client: npud.Client, checkpoint: Path, rounds: int) -> None
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("rust_program", type=Path, help="built from upload.rs")
-    parser.add_argument("checkpoint", type=Path, help="a .safetensors file")
+    parser.add_argument(
+        "rust_program", type=Path, nargs="?", help="built from upload.rs, for the row of uploads"
+    )
+    parser.add_argument(
+        "checkpoint", type=Path, nargs="?", help="a .safetensors file, for the row of restarts"
+    )
     parser.add_argument("--rounds", type=int, default=15)
     args = parser.parse_args()
     with SimulatedDaemon() as daemon, daemon.connect() as client:
         os.environ["NPUD_SOCKET"] = str(daemon.socket)
-        compare_uploads(client, args.rust_program, args.rounds)
+        if args.rust_program:
+            compare_uploads(client, args.rust_program, args.rounds)
         compare_gathers(client, args.rounds)
-        compare_restarts(client, args.checkpoint, args.rounds)
+        if args.checkpoint:
+            compare_restarts(client, args.checkpoint, args.rounds)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ import pytest
 from support import PATIENCE, run
 
 import npud
-from npud.testing import DaemonError, SimulatedDaemon
+from npud.testing import DaemonError, SimulatedDaemon, executable
 
 
 def test_a_users_suite_gets_the_fixtures_with_no_setup(pytester):
@@ -28,6 +28,17 @@ def test_a_users_suite_gets_the_fixtures_with_no_setup(pytester):
 def test_a_daemon_that_cannot_start_says_why():
     with pytest.raises(DaemonError, match="911"):
         SimulatedDaemon(soc="911")
+
+
+def test_a_variable_chooses_another_program(tmp_path, monkeypatch):
+    program = tmp_path / "npud"
+    program.write_text(f'#!/bin/sh\necho another >&2\nexec "{executable()}" "$@"\n')
+    monkeypatch.setenv("NPUD_TESTING_PROGRAM", str(program))
+    with pytest.raises(DaemonError, match="not an executable file"):
+        SimulatedDaemon()
+    program.chmod(0o755)
+    with SimulatedDaemon() as daemon:
+        assert daemon.log().startswith("another")
 
 
 def test_stopping_removes_the_daemon():

@@ -30,9 +30,17 @@ class DaemonError(Exception):
     """The simulated daemon did not start, failed, or saw behaviour that is undefined on an NPU."""
 
 
-@functools.cache
 def executable() -> Path:
-    """The `npud` program that was installed with this package."""
+    """The `npud` program in `NPUD_TESTING_PROGRAM`, or else the one that came with this package."""
+    if not (given := os.getenv("NPUD_TESTING_PROGRAM")):
+        return _installed_program()
+    if not (os.path.isfile(given) and os.access(given, os.X_OK)):
+        raise DaemonError(f"NPUD_TESTING_PROGRAM is {given}, which is not an executable file")
+    return Path(given).resolve()
+
+
+@functools.cache
+def _installed_program() -> Path:
     for file in importlib.metadata.files("npud") or []:
         if file.name == "npud" and os.path.isfile(program := Path(file.locate())):
             return program.resolve()
