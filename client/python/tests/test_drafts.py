@@ -79,7 +79,7 @@ def test_a_refused_tensor_leaves_the_draft_usable(client):
             pass
         with pytest.raises(TypeError, match="a Grant"):
             draft.commit(grants=[1001])
-        with pytest.raises(npud.InvalidArgumentError, match="'write' is no known access"):
+        with pytest.raises(npud.InvalidArgumentError, match='"write" is no known access'):
             draft.commit(grants=[npud.Grant.user(1001, "write")])
         draft.commit()
     assert {name: it.numpy().tolist() for name, it in client.attach_set("set").items()} == {
