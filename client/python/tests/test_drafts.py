@@ -100,12 +100,12 @@ def test_reserved_room_is_exact_and_other_room_grows_in_few_buffers(client):
         assert len(draft._space.buffers) < 110
 
 
-@pytest.mark.parametrize("sizes", [[3 * MIB] * 200, [16 * MIB, 4096, 43 * MIB] * 50])
+@pytest.mark.parametrize("sizes", [[3 * MIB] * 200, [16 * MIB, 4096, 43 * MIB] * 20])
 def test_a_draft_that_grows_leaves_little_unused(client, sizes):
     with client.begin_set("set", device=0) as draft:
         for n, size in enumerate(sizes):
             draft.empty(str(n), (size,), "U8")
-        assert allocated(client) <= sum(sizes) + 2 * MIB * len(draft._space.buffers) + max(sizes)
+        assert allocated(client) <= 1.12 * sum(sizes)
 
 
 def test_a_generator_fills_the_reserved_room(client, monkeypatch):

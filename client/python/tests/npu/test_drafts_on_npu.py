@@ -5,7 +5,7 @@ import os
 import pytest
 import torch
 import torch_npu
-from support import PATIENCE, allocated
+from support import PATIENCE, allocated, run
 
 import npud
 from npud._tensors import _pieces, _storages
@@ -85,3 +85,22 @@ def test_a_generator_keeps_formats_strides_and_shared_storage(client, monkeypatc
         assert views["rows"].cpu().equal(host[5:]) and views["plain.T"].cpu().equal(host.T)
     assert attached["nz"].address == attached["nz.T"].address
     assert attached["rows"].address == attached["plain.T"].address + 5 * 30 * 4
+
+
+def test_a_generator_of_npu_tensors_needs_one_batch_of_host_memory(npud_daemon):
+    growth = run("""
+        import torch, torch_npu
+        from npud._drafts import _copying
+        _copying.BATCH_BYTES = 32 << 20
+        client, weight = npud.connect(), torch.empty(22 << 20, dtype=torch.uint8, device="npu")
+        def anonymous():
+            return int(open("/proc/self/status").read().split("RssAnon:")[1].split()[0]) >> 10
+        before, peaks = anonymous(), []
+        def tensors():
+            for n in range(40):
+                yield str(n), weight[n:]
+                peaks.append(anonymous() - before)
+        client.put_set("set", tensors(), device=0)
+        print(max(peaks))
+    """)
+    assert int(growth) < 96

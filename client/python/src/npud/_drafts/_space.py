@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import bisect
+import math
 from collections.abc import Awaitable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
@@ -79,7 +80,9 @@ class Space:
         while (place := self._take_unused(room)) is None:
             size = max(room, 1)
             if room < _LARGE_BYTES or len(self.buffers) >= _OWN_BUFFERS:
-                share = sum(buffer.size for buffer in self.buffers.values()) // _GROWTH_DIVISOR
+                total = sum(buffer.size for buffer in self.buffers.values())
+                # Each buffer may lose a page, and the last may stay empty. The root balances these.
+                share = max(total // _GROWTH_DIVISOR, math.isqrt(total * _PAGE_BYTES))
                 # More tensors of this size are likely to follow, and would then fill the buffer.
                 size = max(size, _round_up(share, size))
             await self._add_room(finish, size)

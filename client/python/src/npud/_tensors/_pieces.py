@@ -57,6 +57,15 @@ def of_npu_extent(tensor: torch.Tensor) -> Pieces:
 
 
 def _of_bytes(tensor: torch.Tensor, offset: int, size: int) -> Pieces:
+    import torch
+
     _storages.synchronize(tensor.device)
     for start in range(0, size, PIECE_BYTES):
-        yield _storages.raw(tensor, offset + start, min(PIECE_BYTES, size - start)).cpu().numpy()
+        source = _storages.raw(tensor, offset + start, min(PIECE_BYTES, size - start))
+        if source.device.type == "cpu":
+            yield source.numpy()
+            continue
+        # The aligned memory that `cpu()` allocates would fragment the heap, and make it grow.
+        piece = np.empty(len(source), np.uint8)
+        torch.from_numpy(piece).copy_(source)
+        yield piece
