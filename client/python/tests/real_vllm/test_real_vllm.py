@@ -29,18 +29,6 @@ SMALL, TWO_RANKS = "HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2
 OPTIONS = {"dtype": "bfloat16", "max_model_len": 256, "gpu_memory_utilization": 0.1}
 # These are in the fingerprint, and their defaults differ between `LLM` and `vllm serve`.
 OPTIONS |= {"max_num_batched_tokens": 256, "max_num_seqs": 4}
-ENVIRONMENT = {
-    "GLOO_SOCKET_IFNAME": "lo",
-    "OMP_NUM_THREADS": "1",
-    # With newer instructions, oneDNN takes bf16 weights into native objects, and npud declines.
-    "ONEDNN_MAX_CPU_ISA": "AVX2",
-    "VLLM_CPU_KVCACHE_SPACE": "1",
-    "VLLM_CPU_OMP_THREADS_BIND": "nobind",
-    "VLLM_ENABLE_V1_MULTIPROCESSING": "0",
-    "VLLM_HOST_IP": "127.0.0.1",
-    "VLLM_NO_USAGE_STATS": "1",
-    "VLLM_SERVER_DEV_MODE": "1",
-}
 LOADED, ATTACHED = "npud loaded the checkpoint into", "npud attached"
 READ_FILES = "Loading weights took"
 
@@ -54,7 +42,7 @@ class Engine:
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
-                env=os.environ | ENVIRONMENT,
+                env=os.environ | {"VLLM_SERVER_DEV_MODE": "1"},
                 start_new_session=True,
             )
 
