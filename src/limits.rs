@@ -80,6 +80,20 @@ pub const LEASE_COPYING_STREAMS: Limit =
     limit(4, "streams of one lease that run large copies at once on one chip");
 pub const CHIP_POOLED_COPIES: Limit = limit(16, "copies with no stream on one chip");
 
+pub const SPARE_BLOCK_BYTES: Limit =
+    limit(4 << 20, "bytes in a freed block that is kept for reuse");
+pub const LEASE_SPARE_BLOCKS: Limit = limit(64, "freed blocks of one lease on one chip");
+pub const LEASE_SPARE_BYTES: Limit =
+    limit(32 << 20, "bytes in freed blocks of one lease on one chip");
+pub const CHIP_SPARE_BYTES: Limit = limit(128 << 20, "bytes in freed blocks on one chip");
+
+pub const RECORDING_STEPS: Limit = limit(16_384, "steps in one recording");
+pub const RECORDING_SLOTS: Limit = limit(65_536, "slots in one recording");
+pub const RECORDING_PARAMETERS: Limit = limit(1024, "parameters of one recording");
+pub const RECORDING_BUFFERS: Limit = limit(4096, "buffers in one recording");
+pub const LATE_OPERANDS: Limit =
+    limit(1024, "addresses in the steps of one recording that each replay resolves again");
+
 pub const CONDITIONS: Limit = limit(4096, "conditions in one wait or test");
 pub const LEASE_CONDITIONS: Limit = limit(262_144, "conditions that one lease is waiting for");
 pub const REQUEST_ID_BYTES: Limit = limit(128, "bytes in a request id");

@@ -1,9 +1,10 @@
 //! What a user holds, over all their leases and resident sets. The broker knows the limits.
 
-use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use parking_lot::Mutex;
 use tokio::sync::Notify;
 
 use crate::error::{Because, Reason, Result};
@@ -80,12 +81,20 @@ pub trait Payer: Send + Sync {
     fn charge(&self, resource: Resource, amount: u64) -> Result<Charge>;
 }
 
+/// Something that delays releases, so that it can reuse what was released.
+pub trait Reclaim: Send + Sync {
+    /// Lets all those releases proceed.
+    fn reclaim(&self);
+}
+
 #[derive(Default)]
 pub struct Account {
     used: PerResource<AtomicU64>,
     /// What the user has released, and the driver has not freed yet. This does not count as used.
     releasing: PerResource<AtomicU64>,
     released: Notify,
+    /// There is at most one for each chip.
+    reclaimers: Mutex<Vec<Weak<dyn Reclaim>>>,
 }
 
 /// A share of a quota. It is returned when this is dropped.
@@ -145,6 +154,14 @@ impl Charge {
         }
     }
 
+    /// Notes that `holder` delays this release, until a call of the user needs the room.
+    pub fn delay_release(&self, holder: &Arc<impl Reclaim + 'static>) {
+        let mut reclaimers = self.account.reclaimers.lock();
+        if !reclaimers.iter().any(|it| std::ptr::addr_eq(it.as_ptr(), Arc::as_ptr(holder))) {
+            reclaimers.push(Arc::downgrade(holder) as _);
+        }
+    }
+
     /// Waits until the things that the user has released leave room for this one.
     pub async fn until_covered(self) -> Result<Arc<Self>> {
         let Self { account, resource, limit, .. } = &self;
@@ -154,6 +171,8 @@ impl Charge {
             if releasing == 0 || account.used(*resource).saturating_add(releasing) <= *limit {
                 break;
             }
+            let reclaimers = account.reclaimers.lock().clone();
+            reclaimers.iter().filter_map(Weak::upgrade).for_each(|it| it.reclaim());
             if tokio::time::timeout(RELEASE_TIME, released).await.is_err() {
                 let (name, amount) = (resource.name(), resource.spell(releasing));
                 let message = format!(

@@ -146,6 +146,11 @@ functions! {
     fn aclrtStreamQuery(stream: Handle, status: *mut u32) -> i32;
     fn aclrtStreamAbort(stream: Handle) -> i32;
     fn aclrtSetStreamFailureMode(stream: Handle, mode: u64) -> i32;
+    fn aclrtGetThreadLastTaskId(task: *mut u32) -> i32;
+    fn aclrtSetExceptionInfoCallback(callback: *const c_void) -> i32;
+    fn aclrtGetDeviceIdFromExceptionInfo(info: *const c_void) -> u32;
+    fn aclrtGetStreamIdFromExceptionInfo(info: *const c_void) -> u32;
+    fn aclrtGetTaskIdFromExceptionInfo(info: *const c_void) -> u32;
 
     fn aclrtMalloc(address: *mut Handle, size: usize, policy: u32) -> i32;
     fn aclrtMallocAlign32(address: *mut Handle, size: usize, policy: u32) -> i32;

@@ -4,13 +4,14 @@ use std::ptr;
 use std::sync::Arc;
 
 use crate::error::{OrIfMissing, report_release};
+use crate::failed_tasks;
 use crate::functions::{BatchAttribute, Handle, Raw};
 use crate::kernel::launch::launch;
 use crate::memory::device::{DEVICE_TO_DEVICE, DEVICE_TO_HOST, HOST_TO_DEVICE, OUT_OF_BOUNDS};
 use crate::memory::host::PinnedMemory;
 use crate::{
     Context, DeviceMemory, DeviceRange, Error, Event, HostBytes, Inline, Kernel, KernelCall, Pages,
-    Result, SharedMemory,
+    Patches, Result, SharedMemory,
 };
 
 const ON_HOST: u32 = 0;
@@ -86,6 +87,21 @@ impl Stream {
         // SAFETY: the handle lives as long as `self`, and the output is a live local.
         unsafe { call!(acl, aclrtStreamGetId(self.handle.0, &mut id)) }?;
         Ok(id.cast_unsigned())
+    }
+
+    /// The id of the task that this thread has queued last, on any stream. Older releases of CANN
+    /// do not report it.
+    #[inline]
+    pub fn newest_task(&self) -> Option<u32> {
+        let (acl, mut id) = (self.context.acl(), 0);
+        // SAFETY: the output is a live local.
+        unsafe { call!(acl, aclrtGetThreadLastTaskId(&mut id)) }.ok().map(|()| id)
+    }
+
+    /// The id of the stream's task that has failed, if CANN has reported one since
+    /// [`watch_failed_tasks`](crate::Acl::watch_failed_tasks).
+    pub fn failed_task(&self) -> Option<u32> {
+        failed_tasks::take(self.context.device().id.index(), self.id().ok()?)
     }
 
     pub fn context(&self) -> &Arc<Context> {
@@ -303,7 +319,7 @@ impl Stream {
     ///
     /// - A kernel can reach all that this process has mapped on the chip, including registered
     ///   host memory. It must be trusted, and must get the arguments that it expects.
-    /// - `call` must come unchanged from a builder for the kernel's path.
+    /// - `call` must come from a builder for the kernel's path. Only its arguments' values may change.
     /// - `kernel`, and the memory that its arguments point at, must live until it has ended.
     /// - No unfinished task may use the bytes at `offset`.
     pub unsafe fn launch(
@@ -314,24 +330,27 @@ impl Stream {
         offset: usize,
     ) -> Result<()> {
         // SAFETY: the caller's promise.
-        unsafe { self.launch_with_bases(kernel, call, workspace, offset, &[]) }
+        unsafe { self.launch_patched(kernel, call, workspace, offset, &Patches::default()) }
     }
 
-    /// Also adds each of `bases`, a device address, to the argument at that position of the block.
+    /// Also applies `patches` to the copy of the block that the kernel gets.
     ///
     /// # Safety
     ///
     /// As for [`launch`](Self::launch).
-    pub unsafe fn launch_with_bases(
+    pub unsafe fn launch_patched(
         &mut self,
         kernel: &Kernel,
         call: &KernelCall,
         workspace: u64,
         offset: usize,
-        bases: &[(usize, u64)],
+        patches: &Patches<'_>,
     ) -> Result<()> {
         self.block.clone_from(&call.block);
-        for &(at, base) in bases {
+        for &(at, value) in &patches.values {
+            self.block[at..at + value.len()].copy_from_slice(value);
+        }
+        for &(at, base) in &patches.bases {
             self.relocate(at, base);
         }
         for &at in &call.workspace_pointers {
@@ -421,6 +440,10 @@ impl Drop for Stream {
         // A stream halted by a fault never finishes, so it must not be waited for.
         let finished = self.poll();
         let halted = finished.is_err();
+        // A later stream gets the same id, and must not find this one's failure.
+        if failed_tasks::has_any() {
+            self.failed_task();
+        }
         report_release(self.context.enter().map(drop));
         let acl = self.context.acl();
         // SAFETY: the handle is destroyed once.

@@ -1,9 +1,11 @@
 //! A chip, and the objects that can be created on it.
 
 use npud_proto::v1 as pb;
+use npud_ring::calls::{Action, Reply};
 
 use crate::connection::calls::rpc;
 use crate::connection::room::Class;
+use crate::rings::calls::{Sent, reply_to};
 use crate::{
     Buffer, Client, ComputeGroup, DeviceInfo, DeviceMemory, Error, MemoryKind, Reason, Result,
 };
@@ -117,7 +119,34 @@ impl Device {
 
     /// Allocates a buffer of zeros.
     pub async fn allocate(&self, size: u64) -> Result<Buffer> {
-        self.allocate_as(size, false).await
+        match self.allocate_on_ring(size).await {
+            Some(outcome) => outcome,
+            None => Box::pin(self.allocate_as(size, false)).await,
+        }
+    }
+
+    /// Returns `None` if the call must use gRPC.
+    async fn allocate_on_ring(&self, size_bytes: u64) -> Option<Result<Buffer>> {
+        let (client, device) = (&self.client, self.id);
+        client.0.leftovers.finished().await;
+        client.0.dropped.finished().await;
+        let request = pb::AllocateRequest { device: Some(device), size_bytes, shareable: false };
+        let sent = client.send_on_ring(device, || Action::Allocate(request))?;
+        let into_buffer = move |client: &Client, Reply { error, buffer, .. }| {
+            let info = pb::BufferInfo { buffer, device, size_bytes, shareable: false };
+            error.map_or_else(|| Ok(Buffer::owned(client.clone(), info)), |it| Err(it.into()))
+        };
+        // A buffer that nobody waits for is dropped, and so freed.
+        let leave = |mut sent: Sent| {
+            let owner = client.clone();
+            client.0.leftovers.spawn(async move { into_buffer(&owner, sent.reply().await?) });
+        };
+        match reply_to(sent, leave).await {
+            Ok(reply) => Some(into_buffer(client, reply)),
+            // The lease may survive, with a buffer that this call has made.
+            Err(error) if client.may_survive(&error) => Some(Err(error)),
+            Err(_) => None,
+        }
     }
 
     /// Allocates a buffer of zeros on its own pages, so that other processes can attach it.

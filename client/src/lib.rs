@@ -33,6 +33,7 @@ mod error;
 #[cfg(feature = "attach")]
 mod local;
 mod memory;
+mod rings;
 mod share;
 mod stream;
 mod team;
@@ -40,6 +41,7 @@ mod trace;
 
 pub use command::launch::{Argument, Launch, TritonLayout};
 pub use command::module::{Function, Module};
+pub use command::recording::{Recorder, Recording};
 pub use command::{Signal, Transfer, Wait};
 pub use connection::Client;
 pub use connection::notice::Notice;

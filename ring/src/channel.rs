@@ -2,31 +2,30 @@
 
 use std::io;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::{Buf, BufMut, BytesMut};
 use npud_proto::{MAX_MESSAGE_BYTES, v1 as pb};
 use prost::Message;
-use rustix::net::SendFlags;
-use tokio::net::UnixStream;
 
-use crate::pipe::{Moved, Reader, Writer};
+use crate::doorbell::Kind;
 use crate::segment::Half;
-use crate::{Corrupt, Frame, handshake};
+use crate::socket::{PIECE_BYTES, Socket};
+use crate::wire::Wire;
+use crate::{Connected, Corrupt, Doorbell, Frame, Wakeup};
 
 /// An entry's length in three bytes, little-endian, and then its tag.
 const HEADER_BYTES: usize = 4;
 /// A larger entry shares its bytes with the decoded message, so its buffer is not reused.
 const SMALL_BYTES: u32 = 16 << 10;
 
-const RING: u8 = 0;
-/// The reason for closing follows this byte, and then the socket closes.
-const CLOSING: u8 = 1;
+/// On a connection, an entry with this tag holds the reason for closing.
+const CLOSING: u8 = 0xFF;
+/// The other end has this long to read a connection's last entries.
+const CLOSING_TIME: Duration = Duration::from_secs(1);
 
 pub struct Channel {
-    writer: Writer<Half>,
-    reader: Reader<Half>,
-    doorbell: Doorbell,
+    wire: Wire,
     unwritten: BytesMut,
     has_written_large: bool,
     unparsed: BytesMut,
@@ -34,58 +33,81 @@ pub struct Channel {
 
 impl Channel {
     pub fn for_client(file: &OwnedFd, doorbell: Doorbell) -> io::Result<Self> {
-        Half::both(file).map(|[requests, responses]| Self::new(requests, responses, doorbell))
+        let [requests, responses] = Half::both(file)?;
+        Ok(Self::new(Wire::shared(requests, responses, doorbell)))
     }
 
     pub fn for_daemon(file: &OwnedFd, doorbell: Doorbell) -> io::Result<Self> {
-        Half::both(file).map(|[requests, responses]| Self::new(responses, requests, doorbell))
+        let [requests, responses] = Half::both(file)?;
+        Ok(Self::new(Wire::shared(responses, requests, doorbell)))
     }
 
-    fn new(outgoing: Half, incoming: Half, doorbell: Doorbell) -> Self {
-        Self {
-            writer: Writer::new(outgoing),
-            reader: Reader::new(incoming),
-            doorbell,
-            unwritten: BytesMut::new(),
-            has_written_large: false,
-            unparsed: BytesMut::new(),
+    /// Makes either end of a remote ring, from a connection whose handshake is complete.
+    pub fn over(connection: impl Connected) -> io::Result<Self> {
+        Ok(Self::new(Wire::Socket(Socket::new(connection)?)))
+    }
+
+    fn new(wire: Wire) -> Self {
+        let (unwritten, unparsed) = Default::default();
+        Self { wire, unwritten, has_written_large: false, unparsed }
+    }
+
+    pub fn doorbell(&self) -> Doorbell {
+        match &self.wire {
+            Wire::Shared { doorbell, .. } => doorbell.clone(),
+            Wire::Socket(socket) => Doorbell(Kind::Remote(socket.readiness.clone())),
         }
+    }
+
+    /// Each write of a remote ring is a system call and a packet.
+    #[inline]
+    pub fn is_remote(&self) -> bool {
+        self.wire.socket().is_some()
     }
 
     /// Bytes that do not fit are kept for a [`flush`](Self::flush). Credits limit their amount.
     #[inline]
     pub fn send(&mut self, frame: &impl Frame) -> Result<(), Corrupt> {
+        self.queue(frame);
+        self.flush().map(drop)
+    }
+
+    /// Keeps the entry for the next [`flush`](Self::flush).
+    #[inline]
+    pub fn queue(&mut self, frame: &impl Frame) {
+        self.queue_with(|output| frame.encode(output));
+    }
+
+    #[inline]
+    fn queue_with(&mut self, encode: impl FnOnce(&mut BytesMut) -> u8) {
         let start = self.unwritten.len();
         self.unwritten.put_u32(0);
-        let tag = frame.encode(&mut self.unwritten);
+        let tag = encode(&mut self.unwritten);
         let [low, middle, high, ..] = (self.unwritten.len() - start - HEADER_BYTES).to_le_bytes();
         self.unwritten[start..start + HEADER_BYTES].copy_from_slice(&[low, middle, high, tag]);
         self.has_written_large |= self.unwritten.len() > SMALL_BYTES as usize;
-        self.flush().map(drop)
     }
 
     /// Returns whether anything was written.
     pub fn flush(&mut self) -> Result<bool, Corrupt> {
-        let moved = self.writer.write(&self.unwritten)?;
-        if moved.bytes < self.unwritten.len() {
-            self.unwritten.advance(moved.bytes);
+        let count = self.wire.write(&self.unwritten)?;
+        if count < self.unwritten.len() {
+            self.unwritten.advance(count);
         } else if std::mem::take(&mut self.has_written_large) {
             self.unwritten = BytesMut::new();
         } else {
             self.unwritten.clear();
         }
-        Ok(self.announce(moved))
+        Ok(count > 0)
     }
 
+    #[inline]
     pub fn is_flushed(&self) -> bool {
-        self.unwritten.is_empty()
+        self.unwritten.is_empty() && self.wire.socket().is_none_or(Socket::is_flushed)
     }
 
-    fn announce(&self, Moved { bytes, must_ring }: Moved) -> bool {
-        if must_ring {
-            self.doorbell.ring();
-        }
-        bytes > 0
+    pub fn unwritten_bytes(&self) -> usize {
+        self.unwritten.len()
     }
 
     /// The length and the tag of the next entry, once its header has arrived.
@@ -98,22 +120,30 @@ impl Channel {
         }
     }
 
-    /// The length of the next entry, once all of it has been copied out of the shared memory.
+    /// The length of the next entry, once all of it has been copied out of the shared memory. A
+    /// remote ring may need several calls for a large entry.
     #[inline]
     pub fn next_length(&mut self) -> Result<Option<usize>, Corrupt> {
+        let start = self.unparsed.len();
         loop {
-            let length = self.header()?.map(|(length, _)| length);
+            let header = self.header()?;
+            let length = header.map(|(length, _)| length);
             let missing = (HEADER_BYTES + length.unwrap_or(0)).saturating_sub(self.unparsed.len());
-            if missing == 0 {
-                return Ok(length);
+            match (missing, header, self.wire.socket()) {
+                (0, Some((_, CLOSING)), Some(socket)) => {
+                    socket.note_closed(self.peek().and_then(|it| Message::decode(it).ok()));
+                    return Ok(None);
+                }
+                (0, ..) => return Ok(length),
+                (.., Some(_)) if self.unparsed.len() - start >= 2 * PIECE_BYTES => return Ok(None),
+                _ => {}
             }
             self.unparsed.reserve(missing);
             let most = match u32::try_from(missing).unwrap_or(u32::MAX) {
                 missing if length > Some(SMALL_BYTES as usize) => missing,
                 _ => SMALL_BYTES,
             };
-            let moved = self.reader.read(&mut self.unparsed, most)?;
-            if !self.announce(moved) {
+            if self.wire.read(&mut self.unparsed, most)? == 0 {
                 return Ok(None);
             }
         }
@@ -155,12 +185,12 @@ impl Channel {
     /// Requests a doorbell for the next entry, and for free space if any bytes are unwritten.
     /// Returns false if there is no need to wait.
     pub fn may_sleep(&self) -> bool {
-        self.reader.may_sleep() && (self.is_flushed() || self.writer.may_sleep())
+        self.wire.may_sleep(!self.is_flushed())
     }
 
     /// Tells the other end not to ring until the next [`may_sleep`](Self::may_sleep).
     pub fn stay_awake(&self) {
-        self.reader.stay_awake();
+        self.wire.stay_awake();
     }
 
     /// The number of bytes that were copied out of the shared memory but not yet decoded.
@@ -170,59 +200,33 @@ impl Channel {
 
     /// How far this end has read.
     pub fn position(&self) -> u32 {
-        self.reader.position()
-    }
-}
-
-/// A ring's socket. It is not an eventfd, because a process that shares an eventfd can block it.
-#[derive(Clone)]
-pub struct Doorbell(Arc<UnixStream>);
-
-pub enum Wakeup {
-    Rang,
-    /// The other end has closed the socket, perhaps with a reason.
-    Closed(Option<pb::Error>),
-}
-
-impl Doorbell {
-    pub fn new(socket: UnixStream) -> Self {
-        Self(Arc::new(socket))
+        self.wire.position()
     }
 
-    /// Answers the request that opened the socket.
-    pub fn answer(&self, response: &handshake::Response, file: Option<OwnedFd>) -> io::Result<()> {
-        handshake::answer(&self.0, response, file.as_ref())
-    }
-
-    pub fn ring(&self) {
-        self.send(&[RING]);
-    }
-
-    pub fn send_close_reason(&self, cause: &pb::Error) {
-        self.send(&[&[CLOSING], &cause.encode_to_vec()[..]].concat());
-    }
-
-    fn send(&self, bytes: &[u8]) {
-        // A full socket already holds a wake-up, and a closed socket needs none.
-        let _ = rustix::net::send(&*self.0, bytes, SendFlags::DONTWAIT | SendFlags::NOSIGNAL);
-    }
-
-    pub async fn wait(&self) -> Wakeup {
-        let mut received = Vec::new();
-        loop {
-            received.reserve(256);
-            match self.0.readable().await.and_then(|()| self.0.try_read_buf(&mut received)) {
-                Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
-                Ok(1..) if !received.contains(&CLOSING) => {
-                    // `readable` never yields, and the other end can ring without pause.
-                    tokio::task::coop::consume_budget().await;
-                    return Wakeup::Rang;
-                }
-                Ok(1..) if received.len() < SMALL_BYTES as usize => {}
-                _ => break,
-            }
+    /// Ends the ring, and tells the other end why.
+    pub async fn close(mut self, cause: Option<pb::Error>) {
+        if !self.is_remote() {
+            return cause.iter().for_each(|cause| self.doorbell().send_close_reason(cause));
         }
-        let reason = received.splitn(2, |&byte| byte == CLOSING).nth(1);
-        Wakeup::Closed(reason.and_then(|cause| Message::decode(cause).ok()))
+        if let Some(cause) = cause {
+            self.queue_with(|output| (cause.encode_raw(output), CLOSING).1);
+        }
+        let _ = tokio::time::timeout(CLOSING_TIME, self.linger()).await;
+    }
+
+    /// Closing a socket with unread bytes would reset it, and could discard what was just written.
+    async fn linger(&mut self) -> Result<(), Corrupt> {
+        let doorbell = self.doorbell();
+        loop {
+            self.flush()?;
+            self.wire.socket().filter(|_| self.is_flushed()).inspect(|it| it.end_writing());
+            self.wire.read(&mut BytesMut::new(), u32::MAX)?;
+            if self.may_sleep()
+                && let Wakeup::Closed(_) = doorbell.wait().await
+            {
+                return Ok(());
+            }
+            tokio::task::yield_now().await;
+        }
     }
 }

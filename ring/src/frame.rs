@@ -4,7 +4,7 @@ use bytes::{Buf, BytesMut};
 use npud_proto::v1 as pb;
 use prost::Message;
 
-use crate::Corrupt;
+use crate::{Corrupt, calls};
 
 /// Tags start at 1, so that zeroed memory is never a valid entry.
 pub trait Frame: Sized {
@@ -49,14 +49,20 @@ impl Frame for ClientMessage {
     }
 }
 
-impl Frame for pb::SubmitResponse {
-    fn encode(&self, output: &mut BytesMut) -> u8 {
-        output.reserve(self.encoded_len());
-        self.encode_raw(output);
-        1
-    }
+macro_rules! single_messages {
+    ($($type:ty),*) => {
+        $(impl Frame for $type {
+            fn encode(&self, output: &mut BytesMut) -> u8 {
+                output.reserve(self.encoded_len());
+                self.encode_raw(output);
+                1
+            }
 
-    fn decode(tag: u8, body: impl Buf) -> Result<Self, Corrupt> {
-        if tag == 1 { Ok(Message::decode(body)?) } else { Err(Corrupt::Tag(tag)) }
-    }
+            fn decode(tag: u8, body: impl Buf) -> Result<Self, Corrupt> {
+                if tag == 1 { Ok(Message::decode(body)?) } else { Err(Corrupt::Tag(tag)) }
+            }
+        })*
+    };
 }
+
+single_messages!(pb::SubmitResponse, calls::Request, calls::Reply);

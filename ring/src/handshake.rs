@@ -1,5 +1,7 @@
 //! How a client gets a memfd. gRPC cannot carry descriptors, so the client opens a second
 //! connection to the daemon's socket. Its first byte is one that never starts HTTP/2.
+//!
+//! A remote ring's connection begins in the same way. Over TLS, it also chooses [`PROTOCOL`].
 
 use std::io::{self, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -12,11 +14,15 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
-use tokio::net::UnixStream;
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::net::{TcpStream, UnixStream};
+
+use crate::{Channel, Connected};
 
 /// The version of the ring's layout and entries. If the two ends differ, they use `Submit`.
 pub const VERSION: u32 = 1;
+/// A ring's name in ALPN.
+pub const PROTOCOL: &[u8] = b"npud-ring";
 const FIRST_BYTE: u8 = 0;
 
 #[derive(Message)]
@@ -25,7 +31,7 @@ pub struct Request {
     pub version: u32,
     #[prost(uint64, tag = 2)]
     pub lease: u64,
-    #[prost(oneof = "Resource", tags = "3, 4")]
+    #[prost(oneof = "Resource", tags = "3, 4, 5")]
     pub resource: Option<Resource>,
 }
 
@@ -37,6 +43,9 @@ pub enum Resource {
     Ring(u64),
     #[prost(message, tag = 4)]
     HostBuffer(pb::AllocateRequest),
+    /// A ring for the lease's [calls](crate::calls) on this chip. It ends the lease's earlier one there.
+    #[prost(uint32, tag = 5)]
+    Calls(u32),
 }
 
 #[derive(Message)]
@@ -45,6 +54,16 @@ pub struct Response {
     pub error: Option<pb::Error>,
     #[prost(uint64, tag = 2)]
     pub host_buffer: u64,
+    /// This is set if a remote ring follows. An HTTP/2 server's first frame could look like an
+    /// empty response.
+    #[prost(bool, tag = 3)]
+    pub is_remote_ring: bool,
+}
+
+impl Response {
+    pub fn refusal(error: pb::Error) -> Self {
+        Self { error: Some(error), ..Self::default() }
+    }
 }
 
 /// There is no file if the daemon refuses, if a proxy is in between, or if descriptors run out.
@@ -85,7 +104,51 @@ pub async fn is_handshake(socket: &UnixStream) -> io::Result<bool> {
     Ok(first == [FIRST_BYTE])
 }
 
-pub async fn read_request(socket: &mut UnixStream) -> io::Result<Request> {
+/// Like [`is_handshake`], for plain TCP.
+pub async fn is_remote_handshake(socket: &TcpStream) -> io::Result<bool> {
+    let mut first = [!FIRST_BYTE];
+    socket.peek(&mut first).await.map(|_| first == [FIRST_BYTE])
+}
+
+/// Asks for a remote ring. The inner error is the daemon's refusal.
+pub async fn open_remote(
+    mut connection: impl Connected,
+    request: &Request,
+) -> io::Result<Result<Channel, pb::Error>> {
+    write_message(&mut connection, request).await?;
+    if connection.read_u8().await? != FIRST_BYTE {
+        return Err(io::ErrorKind::Unsupported.into());
+    }
+    match read_message(&mut connection).await? {
+        Response { error: Some(refusal), .. } => Ok(Err(refusal)),
+        Response { is_remote_ring: false, .. } => Err(io::ErrorKind::Unsupported.into()),
+        Response { .. } => {
+            // This byte takes the place of the first doorbell.
+            connection.write_u8(FIRST_BYTE).await?;
+            connection.flush().await?;
+            Channel::over(connection).map(Ok)
+        }
+    }
+}
+
+/// Grants a request for a remote ring, and waits until the client takes the ring.
+pub async fn accept_remote(mut connection: impl Connected) -> io::Result<Channel> {
+    write_message(&mut connection, &Response { is_remote_ring: true, ..Response::default() })
+        .await?;
+    connection.read_u8().await?;
+    Channel::over(connection)
+}
+
+pub async fn refuse_remote(mut connection: impl Connected, error: pb::Error) -> io::Result<()> {
+    write_message(&mut connection, &Response::refusal(error)).await
+}
+
+async fn write_message(connection: &mut impl Connected, message: &impl Message) -> io::Result<()> {
+    connection.write_all(&framed(message)?).await?;
+    connection.flush().await
+}
+
+pub async fn read_request(socket: &mut (impl AsyncRead + Unpin)) -> io::Result<Request> {
     socket.read_u8().await?;
     read_message(socket).await
 }
@@ -109,7 +172,9 @@ fn framed(message: &impl Message) -> io::Result<Vec<u8>> {
     Ok([&[FIRST_BYTE][..], &length.to_be_bytes(), &message.encode_to_vec()].concat())
 }
 
-async fn read_message<M: Message + Default>(socket: &mut UnixStream) -> io::Result<M> {
+async fn read_message<M: Message + Default>(
+    socket: &mut (impl AsyncRead + Unpin),
+) -> io::Result<M> {
     let mut body = vec![0; socket.read_u16().await?.into()];
     socket.read_exact(&mut body).await?;
     M::decode(&body[..]).map_err(io::Error::other)

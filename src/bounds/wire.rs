@@ -39,7 +39,9 @@ const BLOCKS: Shape = &[(4, Numbers(8, limits::TRANSFERS)), (5, Numbers(8, limit
 const CONDITIONS: Shape = &[(1, List(size_of::<pb::Condition>(), limits::CONDITIONS))];
 /// Each argument takes at least a byte of the argument block.
 const LAUNCH: Shape = &[(3, List(size_of::<pb::Argument>(), limits::ARGUMENT_BYTES))];
+const REPLAY: Shape = &[(2, List(size_of::<pb::Argument>(), limits::RECORDING_PARAMETERS))];
 const GRANTS: Field = List(size_of::<pb::Grant>(), limits::GRANTS);
+const SLOTS: Field = List(size_of::<pb::Slot>(), limits::RECORDING_SLOTS);
 const FILTER: Field = Numbers(8, limits::FILTER_ENTRIES);
 const DIMENSIONS: Field = Numbers(8, limits::TENSOR_RANK);
 
@@ -51,8 +53,10 @@ pub const COMMAND: Shape = &[
     (12, Nested(CONDITIONS)),
     (13, Nested(CONDITIONS)),
     (21, Nested(BLOCKS)),
+    (22, Nested(REPLAY)),
 ];
-/// The number of the commands in `SubmitRequest`, and of the tensors in `ExtendSetRequest`.
+/// The number of the commands in `SubmitRequest` and `CreateRecordingRequest`, and of the
+/// tensors in `ExtendSetRequest`.
 const SPLIT_FIELD: u32 = 3;
 
 /// Returns the shape of an RPC's request. The lists that a [`Split`] leaves encoded do not expand.
@@ -62,6 +66,8 @@ pub fn shape_of(method: &str) -> Shape {
         "CopyBlocks" => BLOCKS,
         "WaitMany" | "Test" => CONDITIONS,
         "Launch" => LAUNCH,
+        "Replay" => REPLAY,
+        "CreateRecording" => &[(2, SLOTS)],
         "Publish" | "PublishRange" => &[(5, GRANTS)],
         "ExtendSet" => &[(2, Numbers(8, limits::SET_BUFFERS))],
         "AddHashes" => &[(2, Numbers(4, limits::SET_TENSORS))],

@@ -40,7 +40,7 @@ pub struct Settings {
     pub launch_path: LaunchPath,
     /// CANN's profiler writes below this folder, and is disabled without it.
     pub profile_dir: Option<PathBuf>,
-    /// Whether local clients get rings and shared host buffers.
+    /// Whether clients get rings and shared host buffers.
     pub shared_memory: bool,
     pub lease_idle_time: Duration,
     pub lease_grace_time: Duration,

@@ -28,6 +28,10 @@ impl Host {
             (acl.devices().context(NO_LIST)?, Arc::new(SharedChipState::default()));
         let ids = devices.iter().map(|&id| acl.physical_id(id));
         let ids: Vec<_> = ids.collect::<npud_acl::Result<_>>().context(NO_LIST)?;
+        // Without this, a fault in a replay gives a range of steps.
+        if let Err(error) = acl.watch_failed_tasks() {
+            tracing::debug!(%error, "CANN will not say which task has failed");
+        }
         let workers = Workers::start(&ids).context("could not start a thread")?;
         let start =
             |&id| Chip::start(&acl, id, &devices, shared.clone(), keepers, workers.on_close());

@@ -20,6 +20,6 @@ pub use exec::*;
 pub use host::Host;
 pub use memory::{
     Buffer, BufferKind, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
-    ParkedMemory, Scan, Writer,
+    ParkedMemory, Reused, Scan, Writer,
 };
 pub use turns::WorkOwner;

@@ -5,6 +5,7 @@ mod chip_health;
 mod codec;
 mod http;
 mod http2;
+mod rings;
 mod routes;
 mod services;
 mod sockets;

@@ -22,11 +22,12 @@ use crate::limits;
 use crate::metrics::Method;
 
 /// These calls may use more of a budget's reserve than other small calls.
-const URGENT: [&str; 21] = [
+const URGENT: [&str; 22] = [
     "Acknowledge",
     "AnswerWhitelist",
     "CancelStream",
     "DestroyEvent",
+    "DestroyRecording",
     "DestroyStream",
     "Detach",
     "DiscardSet",

@@ -43,6 +43,7 @@ pub fn all() -> Vec<(&'static str, Vec<Route>)> {
         kernel_service_server(),
         lease_service_server(),
         memory_service_server(),
+        recording_service_server(),
         set_service_server(),
         share_service_server(),
         signal_service_server(),
@@ -130,6 +131,15 @@ service!(kernel_service_server, |broker, caller| {
         broker.kernels.unload(&caller.call()?, request.module).map(empty)?;
     fn launch(request: LaunchRequest) -> LaunchResponse =
         caller.execute(Kind::Launch(request)).await?.into_timings();
+});
+
+service!(recording_service_server, |broker, caller| {
+    fn create_recording(request: Split<CreateRecordingRequest>) -> CreateRecordingResponse =
+        CreateRecordingResponse { recording: broker.commands.create_recording(&caller.call()?, request).await? };
+    fn destroy_recording(request: DestroyRecordingRequest) -> DestroyRecordingResponse =
+        command::destroy_recording(&caller.call()?, request.recording).map(empty)?;
+    fn replay(request: ReplayRequest) -> ReplayResponse =
+        caller.execute(Kind::Replay(request)).await.map(empty)?;
 });
 
 service!(signal_service_server, |broker, caller| {

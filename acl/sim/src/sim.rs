@@ -17,6 +17,7 @@ use crate::operator::Operators;
 use crate::runtime::context::Context;
 use crate::runtime::device::Devices;
 use crate::runtime::event::Event;
+use crate::runtime::exception::Callback;
 use crate::runtime::group::GroupInfo;
 use crate::runtime::handles::Handles;
 use crate::runtime::options::Options;
@@ -50,6 +51,7 @@ pub(crate) struct Sim {
     pub notifies: Handles<Notify>,
     pub operators: Operators,
     pub stream_observers: Mutex<BTreeMap<Vec<u8>, StreamObserver>>,
+    pub exception_callback: Mutex<Option<Callback>>,
     pub views: Views,
     pub virtual_memory: VirtualMemory,
 }
@@ -106,6 +108,7 @@ fn start(
         options: Mutex::default(),
         notifies: Handles::new("notify"),
         operators: Operators::new(),
+        exception_callback: Mutex::default(),
         stream_observers: Mutex::default(),
         views: Views::default(),
         virtual_memory: VirtualMemory::new(),

@@ -61,6 +61,15 @@ impl KernelCall {
     }
 }
 
+/// What changes in a call's block from one launch to the next. Each entry starts with its position.
+#[derive(Default)]
+pub struct Patches<'a> {
+    /// These device addresses are added to the arguments.
+    pub bases: Vec<(usize, u64)>,
+    /// These bytes replace an argument, or inline data.
+    pub values: Vec<(usize, &'a [u8])>,
+}
+
 /// Data that travels with the arguments, and the position of the argument that points at it.
 pub struct Inline {
     pub pointer_at: usize,

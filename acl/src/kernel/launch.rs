@@ -85,7 +85,8 @@ impl LaunchPath {
 ///
 /// # Safety
 ///
-/// `stream` must be live, and `call` must come unchanged from a builder for the kernel's path.
+/// `stream` must be live, and `call` must have the layout that a builder for the kernel's
+/// path gave it.
 #[expect(clippy::cast_possible_truncation, reason = "values are split, and the size was checked")]
 pub(crate) unsafe fn launch(
     acl: &Acl,

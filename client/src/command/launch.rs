@@ -16,11 +16,23 @@ use crate::{Address, Buffer, Function, LaunchAttributes};
 pub struct Argument {
     value: Value,
     buffer: Option<Arc<Handle>>,
+    parameter: Option<u32>,
 }
 
 impl Argument {
     fn of(value: Value) -> Self {
-        Self { value, buffer: None }
+        Self { value, buffer: None, parameter: None }
+    }
+
+    /// In a [`Recorder`](crate::Recorder), makes this a parameter. Each replay then gives an address
+    /// in its place, or a value of the same size.
+    pub fn marked(self, parameter: u32) -> Self {
+        Self { parameter: Some(parameter), ..self }
+    }
+
+    pub(super) fn encode(self, uses: &mut Vec<Arc<Handle>>) -> pb::Argument {
+        uses.extend(self.buffer);
+        pb::Argument { value: Some(self.value) }
     }
 
     pub fn null() -> Self {
@@ -53,6 +65,7 @@ impl From<Address<'_>> for Argument {
         Self {
             value: Value::Address(address.encode().unwrap_or_default()),
             buffer: Some(address.handle.clone()),
+            parameter: address.parameter,
         }
     }
 }
@@ -94,13 +107,15 @@ pub struct TritonLayout<'a> {
 pub struct Launch {
     request: pb::LaunchRequest,
     uses: Vec<Arc<Handle>>,
+    /// The index of each marked argument, with its parameter.
+    pub(super) marks: Vec<(usize, u32)>,
 }
 
 impl Launch {
     pub fn new(function: &Function, block_dim: u32) -> Self {
         let request =
             pb::LaunchRequest { function: function.handle(), block_dim, ..Default::default() };
-        Self { request, uses: vec![function.module.clone()] }
+        Self { request, uses: vec![function.module.clone()], marks: Vec::new() }
     }
 
     /// AKG's layout for a static shape: one 8-byte slot for each argument, and nothing else.
@@ -149,9 +164,9 @@ impl Launch {
     }
 
     pub fn arg(mut self, argument: impl Into<Argument>) -> Self {
-        let Argument { value, buffer } = argument.into();
-        self.request.arguments.push(pb::Argument { value: Some(value) });
-        self.uses.extend(buffer);
+        let (argument, arguments): (Argument, _) = (argument.into(), &mut self.request.arguments);
+        self.marks.extend(argument.parameter.map(|parameter| (arguments.len(), parameter)));
+        arguments.push(argument.encode(&mut self.uses));
         self
     }
 
@@ -183,7 +198,7 @@ impl Launch {
 }
 
 impl From<Launch> for Command {
-    fn from(Launch { request, uses }: Launch) -> Self {
+    fn from(Launch { request, uses, .. }: Launch) -> Self {
         Self { kind: Kind::Launch(request), uses }
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod launch;
 pub(crate) mod module;
+pub(crate) mod recording;
 mod unary;
 
 use std::sync::Arc;
@@ -9,9 +10,11 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
+use npud_ring::calls::{Action, Reply};
 
 use crate::connection::handle::Handle;
 use crate::connection::room::{Class, Permit};
+use crate::rings::calls::{Sent, reply_to};
 use crate::{Address, Client, Comparison, Error, Quorum, Result, Satisfied};
 
 /// One piece of a copy.
@@ -43,11 +46,12 @@ pub struct Signal<'a> {
     op: pb::SignalOp,
     value: i32,
     pub(crate) request_id: &'a str,
+    parameter: Option<u32>,
 }
 
 impl<'a> Signal<'a> {
     pub fn set(word: impl Into<Address<'a>>, value: i32) -> Self {
-        Self { word: word.into(), op: pb::SignalOp::Set, value, request_id: "" }
+        Self { word: word.into(), op: pb::SignalOp::Set, value, request_id: "", parameter: None }
     }
 
     /// Wraps on overflow.
@@ -59,6 +63,11 @@ impl<'a> Signal<'a> {
     /// of this client's requests that have the same id.
     pub fn request_id(self, request_id: &'a str) -> Self {
         Self { request_id, ..self }
+    }
+
+    /// In a [`Recorder`](crate::Recorder), makes the value a parameter, which is an `i32`.
+    pub fn marked(self, parameter: u32) -> Self {
+        Self { parameter: Some(parameter), ..self }
     }
 
     fn encode(self) -> Option<pb::SignalUpdate> {
@@ -73,11 +82,17 @@ pub struct Wait<'a> {
     comparison: Comparison,
     value: i32,
     pub(crate) timeout: Option<Duration>,
+    parameter: Option<u32>,
 }
 
 impl<'a> Wait<'a> {
     pub fn until(word: impl Into<Address<'a>>, comparison: Comparison, value: i32) -> Self {
-        Self { word: word.into(), comparison, value, timeout: None }
+        Self { word: word.into(), comparison, value, timeout: None, parameter: None }
+    }
+
+    /// In a [`Recorder`](crate::Recorder), makes the value a parameter, which is an `i32`.
+    pub fn marked(self, parameter: u32) -> Self {
+        Self { parameter: Some(parameter), ..self }
     }
 
     /// Zero tests once. A wait for several conditions takes the shortest of their timeouts.
@@ -143,11 +158,36 @@ impl Command {
         Self::at(word, Kind::Fetch(pb::FetchRequest { word: word.encode(), stream: 0 }))
     }
 
-    /// Sends the command as a unary call.
+    /// Sends the command as a call of its own: through a ring if it can, and else as a unary call.
     pub async fn call(self, client: &Client) -> Result<Output> {
-        client
-            .in_turn(self.class(), async |client, permit| self.call_with(&client, permit).await)
-            .await
+        if let Some(outcome) = self.call_on_ring(client).await {
+            return outcome;
+        }
+        let class = self.class();
+        let call = async |client, permit| self.call_with(&client, permit).await;
+        Box::pin(client.in_turn(class, call)).await
+    }
+
+    /// Returns `None` if the call must use gRPC.
+    async fn call_on_ring(&self, client: &Client) -> Option<Result<Output>> {
+        // A team's command has its place in the team's stream.
+        let device =
+            self.uses.iter().try_fold(None, |first, it| Some(first.or(Some(it.device?))))??;
+        npud_ring::calls::method_of(&self.kind)?;
+        client.0.dropped.finished().await;
+        let command = || Action::Run(pb::Command { kind: Some(self.kind.clone()), external_id: 0 });
+        let leave = |mut sent: Sent| {
+            sent.cancel();
+            let uses = self.uses.clone();
+            client.0.dropped.spawn(async move { (sent.reply().await, uses) });
+        };
+        match reply_to(client.send_on_ring(device, command)?, leave).await {
+            Ok(Reply { error: Some(error), .. }) => Some(Err(error.into())),
+            Ok(Reply { result, .. }) => Some(Ok(result.and_then(|result| result.value))),
+            // The ring has ended. Repeating a read does no harm.
+            Err(_) if matches!(self.kind, Kind::Read(_) | Kind::Fetch(_)) => None,
+            Err(error) => Some(Err(error)),
+        }
     }
 
     async fn call_with(self, client: &Client, permit: Permit) -> Result<Output> {
@@ -169,6 +209,7 @@ impl Command {
                 Class::Wait
             }
             Kind::Signal(_) | Kind::Fetch(_) | Kind::Test(_) => Class::Signal(bytes),
+            Kind::Replay(_) => Class::Wait,
             Kind::Launch(_) => Class::Launch(bytes),
             Kind::Read(read) => Class::Data(usize::try_from(read.size_bytes).unwrap_or(usize::MAX)),
             _ => Class::Data(bytes),
@@ -209,6 +250,9 @@ impl Command {
             Kind::Launch(request) => {
                 Some(Value::Timings(client.kernel_service().launch(request).await?.into_inner()))
             }
+            Kind::Replay(request) => {
+                client.recording_service().replay(request).await.map(|_| None)?
+            }
             Kind::Mark(request) => client.trace_service().mark(request).await.map(|_| None)?,
             Kind::Signal(request) => client.signal_service().signal(request).await.map(|_| None)?,
             Kind::PutSignal(request) => {
@@ -236,7 +280,7 @@ impl From<Signal<'_>> for Command {
 }
 
 impl From<Wait<'_>> for Command {
-    fn from(Wait { word, comparison, value, timeout }: Wait<'_>) -> Self {
+    fn from(Wait { word, comparison, value, timeout, .. }: Wait<'_>) -> Self {
         let (comparison, timeout) = (comparison.into(), encode_duration(timeout));
         let request =
             pb::WaitRequest { word: word.encode(), comparison, value, timeout, stream: 0 };

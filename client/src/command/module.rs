@@ -32,10 +32,10 @@ impl Device {
         object: impl Into<Bytes>,
         sidecar_json: Option<&str>,
     ) -> Result<Module> {
-        let object = object.into();
+        let (object, device) = (object.into(), self.id());
         let class = Class::Module(object.len() + sidecar_json.map_or(0, str::len));
         let header = pb::UploadModuleRequest {
-            device: Some(self.id()),
+            device: Some(device),
             size_bytes: object.len() as u64,
             sidecar_json: sidecar_json.unwrap_or_default().to_owned(),
             data: Bytes::new(),
@@ -47,7 +47,7 @@ impl Device {
             let requests = futures_util::stream::iter(requests);
             let loaded = client.kernel_service().upload_module(requests).await?.into_inner();
             Ok(Module {
-                handle: Handle::new(client, Kind::Module, loaded.module),
+                handle: Handle::on_chip(client, Kind::Module, loaded.module, device),
                 functions: loaded.functions.into(),
             })
         };

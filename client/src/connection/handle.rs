@@ -4,10 +4,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use npud_proto::v1 as pb;
+use npud_ring::calls::Action;
 
 use crate::connection::calls::Owner;
 use crate::connection::releases::Releases;
 use crate::connection::room::Class;
+use crate::rings::calls::{Sent, reply_to};
 use crate::{Client, Reason, Result};
 
 #[derive(Clone, Copy)]
@@ -20,14 +22,19 @@ pub(crate) enum Kind {
     Draft,
     Team,
     Profiler,
+    Recording,
 }
 
 pub(crate) struct Handle {
     pub client: Client,
     pub id: u64,
+    /// The chip whose ring of calls can carry commands on the object.
+    pub device: Option<u32>,
     kind: Kind,
     owner: Owner,
     owned: AtomicBool,
+    /// The objects that this one uses.
+    _held: Box<[Arc<Handle>]>,
 }
 
 impl Handle {
@@ -36,7 +43,23 @@ impl Handle {
     }
 
     pub fn of(owner: Owner, client: Client, kind: Kind, id: u64) -> Arc<Self> {
-        Arc::new(Self { client, id, kind, owner, owned: AtomicBool::new(true) })
+        let (owned, _held) = (AtomicBool::new(true), Box::default());
+        Arc::new(Self { client, id, device: None, kind, owner, owned, _held })
+    }
+
+    pub fn on_chip(client: Client, kind: Kind, id: u64, device: u32) -> Arc<Self> {
+        Self::holding(client, kind, id, device, Box::default())
+    }
+
+    pub fn holding(
+        client: Client,
+        kind: Kind,
+        id: u64,
+        device: u32,
+        held: Box<[Arc<Self>]>,
+    ) -> Arc<Self> {
+        let (device, owned) = (Some(device), AtomicBool::new(true));
+        Arc::new(Self { client, id, device, kind, owner: Owner::Caller, owned, _held: held })
     }
 
     /// The list that this handle's release belongs to.
@@ -58,20 +81,54 @@ impl Handle {
         self.releases().finished().await;
         match Arc::into_inner(self) {
             Some(handle) if handle.disown() => {
-                let work = release(handle.client.clone(), handle.kind, handle.id);
-                handle.client.uncancellable(Some(handle.releases()), work).await
+                let (client, kind, id) = (&handle.client, handle.kind, handle.id);
+                let Some(sent) = free_on_ring(client, kind, id, handle.device) else {
+                    let work = release(client.clone(), kind, id);
+                    return client.uncancellable(Some(handle.releases()), work).await;
+                };
+                let leave = |sent| handle.releases().spawn(finish_free(client.clone(), id, sent));
+                match reply_to(sent, leave).await {
+                    Ok(reply) => reply.error.map_or(Ok(()), |error| Err(error.into())),
+                    Err(_) => {
+                        let work = free_again(client.clone(), id);
+                        client.uncancellable(Some(handle.releases()), work).await
+                    }
+                }
             }
             _ => Ok(()),
         }
     }
 }
 
+fn free_on_ring(client: &Client, kind: Kind, id: u64, device: Option<u32>) -> Option<Sent> {
+    client.send_on_ring(device.filter(|_| matches!(kind, Kind::Buffer))?, || Action::Free(id))
+}
+
+async fn finish_free(client: Client, id: u64, mut sent: Sent) {
+    if sent.reply().await.is_err() {
+        let _ = free_again(client, id).await;
+    }
+}
+
+/// The ring has ended, perhaps after the daemon freed the buffer.
+async fn free_again(client: Client, id: u64) -> Result<()> {
+    let outcome = release(client, Kind::Buffer, id).await;
+    outcome.or_else(|error| if error.is(Reason::UnknownHandle) { Ok(()) } else { Err(error) })
+}
+
 impl Drop for Handle {
     fn drop(&mut self) {
-        if self.disown() {
-            // If this fails, the daemon releases the object when the lease ends.
-            self.releases().spawn(release(self.client.clone(), self.kind, self.id));
+        if !self.disown() {
+            return;
         }
+        let (client, kind, id, device) = (self.client.clone(), self.kind, self.id, self.device);
+        // If this fails, the daemon releases the object when the lease ends.
+        self.releases().spawn(async move {
+            match free_on_ring(&client, kind, id, device) {
+                Some(sent) => finish_free(client, id, sent).await,
+                None => drop(release(client, kind, id).await),
+            }
+        });
     }
 }
 
@@ -119,6 +176,10 @@ async fn release_once(client: &Client, kind: Kind, id: u64) -> Result<()> {
         Kind::Profiler => {
             let request = pb::StopProfilerRequest { profiler: id };
             client.trace_service().stop_profiler(request).await.map(drop)
+        }
+        Kind::Recording => {
+            let request = pb::DestroyRecordingRequest { recording: id };
+            client.recording_service().destroy_recording(request).await.map(drop)
         }
         Kind::Attachment => {
             let outcome =

@@ -70,6 +70,7 @@ pub(crate) async fn keep_alive(
             }
             Ok(_) => {}
             Err(cause) => {
+                client.0.remote.iter().for_each(|remote| remote.note_break(&cause));
                 let Some(remote) = client.0.remote.clone().filter(|_| client.may_survive(&cause))
                 else {
                     break cause;

@@ -6,7 +6,7 @@ pub(crate) mod handle;
 pub(crate) mod keepalive;
 pub(crate) mod notice;
 pub(crate) mod releases;
-mod remote;
+pub(crate) mod remote;
 pub(crate) mod room;
 pub(crate) mod target;
 pub(crate) mod tls;
@@ -37,6 +37,8 @@ use crate::connection::remote::Remote;
 use crate::connection::room::{Class, Room};
 use crate::connection::target::Target;
 use crate::error::root_cause;
+use crate::rings::RemotePause;
+use crate::rings::calls::CallRings;
 use crate::share::kept::KeptAttachments;
 use crate::{Error, Identity, Reason, Result, Tls};
 
@@ -88,6 +90,8 @@ pub(crate) struct Connection {
     /// Present over TCP.
     pub remote: Option<Arc<Remote>>,
     pub bulk: Option<BulkConnection>,
+    pub call_rings: CallRings,
+    pub remote_ring_pause: RemotePause,
 }
 
 impl Drop for Connection {
@@ -118,6 +122,7 @@ services! {
     event_service: event_service_client::EventServiceClient,
     kernel_service: kernel_service_client::KernelServiceClient,
     memory_service: memory_service_client::MemoryServiceClient,
+    recording_service: recording_service_client::RecordingServiceClient,
     set_service: set_service_client::SetServiceClient,
     share_service: share_service_client::ShareServiceClient,
     signal_service: signal_service_client::SignalServiceClient,
@@ -220,6 +225,8 @@ impl Client {
             exports: Default::default(),
             keepalive: keepalive.abort_handle(),
             remote,
+            call_rings: CallRings::default(),
+            remote_ring_pause: RemotePause::default(),
         }));
         let _ = made.send(Arc::downgrade(&client.0));
         Ok(client)

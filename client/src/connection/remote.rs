@@ -5,9 +5,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use hyper_util::rt::TokioIo;
+use npud_ring::handshake::{self, PROTOCOL, Request};
 use parking_lot::Mutex;
+use rustix::net::sockopt;
 use tokio::io::{AsyncBufReadExt, AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::ServerName;
@@ -32,6 +35,8 @@ pub(crate) struct Remote {
     tls: Option<(TlsConnector, ServerName<'static>)>,
     /// How long the daemon keeps the lease after a failure. Zero while there is no lease to keep.
     grace: Mutex<Duration>,
+    /// Why the lease's connection last broke.
+    breaks: watch::Sender<Option<Error>>,
 }
 
 impl Remote {
@@ -47,13 +52,14 @@ impl Remote {
                 .map_err(|_| invalid(format!("{name:?} is no host name or IP address")))?;
             Result::Ok((tls.config.clone().into(), checked))
         };
-        Ok(Arc::new(Self { tls: tls.map(secure).transpose()?, address, grace: Mutex::default() }))
+        let (tls, (grace, breaks)) = (tls.map(secure).transpose()?, Default::default());
+        Ok(Arc::new(Self { tls, address, grace, breaks }))
     }
 
     /// The same daemon, for a connection that holds no lease and so fails without retrying.
     pub fn without_grace(&self) -> Arc<Self> {
         let (address, tls) = (self.address.clone(), self.tls.clone());
-        Arc::new(Self { address, tls, grace: Mutex::default() })
+        Arc::new(Self { address, tls, grace: Mutex::default(), breaks: Default::default() })
     }
 
     pub fn grace(&self) -> Duration {
@@ -62,6 +68,42 @@ impl Remote {
 
     pub fn set_grace(&self, grace: Duration) {
         *self.grace.lock() = grace;
+    }
+
+    pub fn note_break(&self, cause: &Error) {
+        self.breaks.send_replace(Some(cause.clone()));
+    }
+
+    /// The future ends when the lease's connection next breaks. A ring has no pings of its own.
+    pub fn next_break(&self) -> impl Future<Output = Error> + use<> {
+        let mut breaks = self.breaks.subscribe();
+        async move {
+            let _ = breaks.changed().await;
+            breaks.borrow().clone().unwrap_or_else(|| Error::disconnected("its client has ended"))
+        }
+    }
+
+    /// Makes a new connection into a ring. The inner error is the daemon's refusal.
+    pub async fn open_ring(
+        &self,
+        request: &Request,
+    ) -> io::Result<std::result::Result<npud_ring::Channel, npud_proto::v1::Error>> {
+        let socket = TcpStream::connect(&self.address).await?;
+        socket.set_nodelay(true)?;
+        // A firewall may forget an idle connection, while the lease's own connection stays.
+        sockopt::set_socket_keepalive(&socket, true)?;
+        sockopt::set_tcp_keepidle(&socket, PING_INTERVAL)?;
+        sockopt::set_tcp_keepintvl(&socket, PING_INTERVAL)?;
+        let Some((connector, name)) = &self.tls else {
+            return handshake::open_remote(socket, request).await;
+        };
+        // With only the ring's protocol on offer, an older daemon would log a failed handshake.
+        let protocols = vec![PROTOCOL.to_vec(), b"h2".to_vec()];
+        let stream = connector.with_alpn(protocols).connect(name.clone(), socket).await?;
+        if stream.get_ref().1.alpn_protocol() != Some(PROTOCOL) {
+            return Err(io::ErrorKind::Unsupported.into());
+        }
+        handshake::open_remote(stream, request).await
     }
 
     pub async fn channel(self: &Arc<Self>, stream_window: u32) -> Result<Channel> {

@@ -33,6 +33,7 @@ pub struct Address<'a> {
     pub(crate) offset: u64,
     /// The size of the buffer or the heap.
     pub(crate) limit: u64,
+    pub(crate) parameter: Option<u32>,
 }
 
 impl<'a> From<&'a Buffer> for Address<'a> {
@@ -42,6 +43,12 @@ impl<'a> From<&'a Buffer> for Address<'a> {
 }
 
 impl Address<'_> {
+    /// In a [`Recorder`](crate::Recorder), makes this a parameter. Each replay then gives an address
+    /// in its place.
+    pub fn marked(self, parameter: u32) -> Self {
+        Self { parameter: Some(parameter), ..self }
+    }
+
     pub(crate) fn encode(self) -> Option<pb::Address> {
         Some(match self.pe {
             Some(pe) => pb::Address::in_heap(self.handle.id, pe, self.offset),
@@ -72,7 +79,7 @@ impl Client {
 
 impl Buffer {
     pub(crate) fn owned(client: Client, info: pb::BufferInfo) -> Self {
-        Self { handle: Handle::new(client, Kind::Buffer, info.buffer), info }
+        Self { handle: Handle::on_chip(client, Kind::Buffer, info.buffer, info.device), info }
     }
 
     pub(crate) fn borrowed(client: Client, info: pb::BufferInfo) -> Self {
@@ -100,7 +107,7 @@ impl Buffer {
     }
 
     pub fn at(&self, offset: u64) -> Address<'_> {
-        Address { handle: &self.handle, pe: None, offset, limit: self.size() }
+        Address { handle: &self.handle, pe: None, offset, limit: self.size(), parameter: None }
     }
 
     /// Writes data of any size.

@@ -1,23 +1,17 @@
 //! Binds a stream to the fastest transport that works: a ring, or else `Submit`.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
-use std::time::Duration;
 
-use npud_ring::handshake::{self, Request, Resource, Response};
-use npud_ring::{Channel, Doorbell, Wakeup};
-use tokio::net::UnixStream;
+use npud_ring::Channel;
+use npud_ring::handshake::Resource;
 use tokio::sync::oneshot;
 
 use crate::connection::handle::Handle;
 use crate::connection::releases::{Release, Releases};
-use crate::connection::target::Target;
+use crate::rings::Watch;
 use crate::stream::link::Link;
 use crate::stream::submission::Submission;
-use crate::{Client, Error, Result};
-
-/// A proxy in front of the socket may never answer.
-const RING_TIMEOUT: Duration = Duration::from_secs(2);
+use crate::{Error, Result};
 
 /// Closes the submission when the stream's last clone is dropped.
 pub(crate) struct Binding {
@@ -38,9 +32,8 @@ impl Binding {
     /// A background task holds `stream` until the daemon has received every command. The daemon
     /// must see all recordings of events, so that its count matches the client's.
     pub async fn open(stream: Arc<Handle>) -> Result<Self> {
-        let ring = tokio::time::timeout(RING_TIMEOUT, open_ring(&stream)).await;
-        match ring.ok().flatten() {
-            Some((channel, doorbell)) => Ok(Self::to_ring(stream, channel, doorbell)),
+        match stream.client.open_ring(Resource::Ring(stream.id)).await {
+            Some((channel, watch)) => Ok(Self::to_ring(stream, channel, watch)),
             None => Self::to_submit(stream).await,
         }
     }
@@ -54,23 +47,19 @@ impl Binding {
         )
     }
 
-    fn to_ring(stream: Arc<Handle>, channel: Channel, doorbell: Doorbell) -> Self {
+    fn to_ring(stream: Arc<Handle>, channel: Channel, mut watch: Watch) -> Self {
         let submission = Submission::new(Link::Ring(channel));
         let (binding, held) = Self::new(&submission, stream);
         submission.on_doorbell();
-        doorbell.ring();
         tokio::spawn(async move {
             let _held = held;
-            loop {
-                let wakeup = doorbell.wait().await;
+            while submission.has_ring() {
+                let rang = tokio::select! {
+                    rang = watch.rang() => rang,
+                    () = submission.has_unsent.notified() => Ok(()),
+                };
                 submission.on_doorbell();
-                if let Wakeup::Closed(cause) = wakeup {
-                    let closed = || Error::disconnected("its ring was closed");
-                    return submission.end(cause.map_or_else(closed, Error::from));
-                }
-                if !submission.uses_ring() {
-                    return;
-                }
+                rang.unwrap_or_else(|cause| submission.end(cause));
             }
         });
         binding
@@ -95,30 +84,5 @@ impl Binding {
             }
         });
         Ok(binding)
-    }
-}
-
-/// Errors are ignored here, because the fallback to `Submit` either works or reports the cause.
-async fn open_ring(stream: &Handle) -> Option<(Channel, Doorbell)> {
-    let (socket, _, file) = stream.client.request_memory(Resource::Ring(stream.id)).await?;
-    let doorbell = Doorbell::new(socket);
-    Some((Channel::for_client(&file?, doorbell.clone()).ok()?, doorbell))
-}
-
-impl Client {
-    /// Returns `None` if the daemon is remote, or does not understand the request.
-    pub(crate) async fn request_memory(
-        &self,
-        resource: Resource,
-    ) -> Option<(UnixStream, Response, Option<OwnedFd>)> {
-        let (version, lease) = (handshake::VERSION, self.identity().lease);
-        let request = Request { version, lease, resource: Some(resource) };
-        match &self.0.target {
-            Target::Socket(path) => handshake::send_request(path, &request).await.ok(),
-            Target::Custom(connect) => {
-                handshake::send_request_on(connect().ok()?, &request).await.ok()
-            }
-            Target::Remote(_) => None,
-        }
     }
 }

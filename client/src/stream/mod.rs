@@ -110,9 +110,14 @@ impl Stream {
         Ok(Self { handle, device, submission: binding.submission.clone(), _binding: binding })
     }
 
-    /// Whether its commands travel through shared memory, rather than through `Submit`.
+    /// Whether its commands travel through shared memory.
     pub fn uses_ring(&self) -> bool {
-        self.submission.uses_ring()
+        self.submission.has_local_ring()
+    }
+
+    /// Whether its commands travel on a TCP connection of their own, rather than through `Submit`.
+    pub fn uses_remote_ring(&self) -> bool {
+        self.submission.has_ring() && !self.uses_ring()
     }
 
     pub fn handle(&self) -> u64 {

@@ -5,22 +5,23 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
-use npud_ring::{ClientMessage, Corrupt, Spinner};
+use npud_ring::{Channel, ClientMessage, Corrupt, Spinner};
 use parking_lot::{Mutex, MutexGuard};
 use tokio::sync::{Notify, oneshot};
 
 use crate::command::{Command, Output};
 use crate::connection::handle::Handle;
 use crate::connection::room::{Class, Permit, Room};
+use crate::rings::spin_time;
 use crate::stream::link::Link;
 use crate::{Error, Reason, Result};
 
-/// How long a caller polls a ring for its result, before it sleeps.
-const SPIN: Duration = Duration::from_micros(50);
+/// A remote ring sends its queued commands when they have this size, even if more are about to follow.
+const PACKET_BYTES: u64 = 8 << 10;
 /// The bytes that a batch adds to the encoding of its commands.
 const FRAMING_BYTES: u64 = 64;
 
@@ -33,6 +34,8 @@ pub(crate) struct Submission {
     state: Mutex<State>,
     /// Notified when credit returns or the stream fails.
     changed: Notify,
+    /// Asks the background task to send the commands that a remote ring has queued.
+    pub has_unsent: Notify,
     pub external_id: AtomicU64,
 }
 
@@ -73,11 +76,16 @@ impl Submission {
             may_spin: false,
             spinner: Spinner::default(),
         };
-        Arc::new(Self { state: Mutex::new(state), changed: Notify::new(), external_id: 0.into() })
+        let (changed, has_unsent, external_id) = Default::default();
+        Arc::new(Self { state: Mutex::new(state), changed, has_unsent, external_id })
     }
 
-    pub fn uses_ring(&self) -> bool {
-        matches!(self.state.lock().link, Link::Ring(_))
+    pub fn has_ring(&self) -> bool {
+        self.state.lock().link.ring().is_some()
+    }
+
+    pub fn has_local_ring(&self) -> bool {
+        self.state.lock().link.ring().is_some_and(|ring| !ring.is_remote())
     }
 
     /// Queues a command once there is credit for it, and calls `on_queued` in the same step.
@@ -100,7 +108,13 @@ impl Submission {
         tokio::task::coop::consume_budget().await;
         let is_wait = matches!(
             command.kind,
-            Some(Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) | Kind::Barrier(_))
+            Some(
+                Kind::Wait(_)
+                    | Kind::WaitMany(_)
+                    | Kind::WaitEvent(_)
+                    | Kind::Barrier(_)
+                    | Kind::Replay(_)
+            )
         );
         let (mut changed, mut permit) = (pin!(None), None);
         loop {
@@ -162,6 +176,19 @@ impl Submission {
     fn send(&self, state: &mut State, message: ClientMessage, bytes: u64) {
         let next_number = state.numbered + 1;
         state.numbered += u64::from(matches!(message, ClientMessage::Command(_)));
+        // Behind unfinished work, a command with no result can share a packet with the next ones.
+        let may_wait = matches!(message, ClientMessage::Command(_))
+            && state.unfinished.len() > 1
+            && state.unfinished.back().is_some_and(|newest| newest.reply.is_none());
+        let is_gathering = |ring: &&mut Channel| {
+            may_wait && ring.is_remote() && ring.unwritten_bytes() as u64 + bytes < PACKET_BYTES
+        };
+        if let Some(ring) = state.link.ring().filter(is_gathering) {
+            if ring.is_flushed() {
+                self.has_unsent.notify_one();
+            }
+            return ring.queue(&message);
+        }
         match state.link.send(message, bytes, next_number) {
             Ok(true) => {}
             Ok(false) => self.drain_ring(state),
@@ -208,6 +235,7 @@ impl Submission {
         let may_spin = state.may_spin && !state.spinner.is_contended(start);
         let Some(ring) = state.link.ring().filter(|_| may_spin) else { return };
         ring.stay_awake();
+        let spin_time = spin_time(ring);
         let mut spinner = std::mem::take(&mut state.spinner);
         loop {
             self.exchange(&mut state);
@@ -215,7 +243,7 @@ impl Submission {
                 break;
             }
             let now = Instant::now();
-            if now - start > SPIN {
+            if now - start > spin_time {
                 state.may_spin = false;
                 break;
             }
@@ -233,6 +261,7 @@ impl Submission {
     fn end_locked(&self, state: &mut State, cause: Error) {
         if !std::mem::replace(&mut state.ended, true) {
             state.link.end();
+            self.has_unsent.notify_one();
             state.fail(cause);
         }
         self.changed.notify_waiters();

@@ -114,7 +114,13 @@ impl Team {
     }
 
     pub fn address(&self, pe: u32, offset: u64) -> Address<'_> {
-        Address { handle: &self.handle, pe: Some(pe), offset, limit: self.shape.heap_bytes }
+        Address {
+            handle: &self.handle,
+            pe: Some(pe),
+            offset,
+            limit: self.shape.heap_bytes,
+            parameter: None,
+        }
     }
 
     fn client(&self) -> &Client {

@@ -131,6 +131,10 @@ impl Peer {
         self.identity.user
     }
 
+    pub fn is_over_quota(&self) -> bool {
+        self.refusal.is_some()
+    }
+
     pub fn is_remote(&self) -> bool {
         self.address.is_some()
     }

@@ -4,6 +4,7 @@
 mod bulk;
 mod collectives;
 mod events;
+mod recording;
 mod resolver;
 mod ring;
 mod streams;
@@ -16,16 +17,18 @@ use std::sync::Arc;
 pub use bulk::{download, upload};
 pub use collectives::{allocate_symmetric, barrier, free_symmetric};
 pub use events::{destroy_event, elapsed_time};
+pub use recording::destroy_recording;
 pub use resolver::resolve;
+pub use ring::{check_ring, corrupt, serve_ring};
 pub use streams::{acknowledge, cancel_stream, describe_stream, destroy_stream};
 pub use submit::submit;
-pub use unary::execute;
+pub use unary::{execute, execute_without_spinning};
 
 use super::memory::Memory;
 use super::teams::Lobby;
 use crate::device::Host;
 
-/// What is needed to make streams, events, rings and teams. Using them needs only the `Call`.
+/// What is needed to make streams, events, recordings and teams. Using them needs only the `Call`.
 pub struct Commands {
     pub(super) host: Arc<Host>,
     pub(super) memory: Arc<Memory>,

@@ -1,20 +1,18 @@
-//! One ring. It passes entries from shared memory to its submission, and writes the reports back.
+//! One ring. It passes a client's entries to its submission, and writes the reports back.
 //!
 //! The chip's worker reads a busy ring itself, so that a command passes through no other thread. An
 //! async task waits for the doorbell, resolves large entries and backlogs, and ends the ring.
 
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
 use std::time::Duration;
 
 use npud_proto::v1 as pb;
-use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup, segment};
+use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup};
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
-use super::Commands;
 use super::streams::StreamEntry;
 use super::submission::{Received, Submission};
 use crate::bounds::{Held, Priority, Turns, wire};
@@ -51,14 +49,6 @@ enum Step {
     Ended,
 }
 
-/// A ring that its client has not mapped yet.
-pub struct RingOffer {
-    call: Arc<Call>,
-    stream: u64,
-    channel: Channel,
-    doorbell: Doorbell,
-}
-
 struct Ring {
     /// This is `None` after the ring has ended.
     state: Mutex<Option<State>>,
@@ -86,62 +76,55 @@ struct State {
     outcome: Option<Result<()>>,
 }
 
-impl Commands {
-    pub fn offer_ring(
-        &self,
-        call: Call,
-        stream: u64,
-        doorbell: Doorbell,
-    ) -> Result<(RingOffer, OwnedFd)> {
-        self.memory.check_shared_memory()?;
-        call.get::<StreamEntry>(stream)?;
-        let file =
-            segment::create("npud-ring", segment::RING_BYTES).map_err(Error::no_shared_memory)?;
-        let channel =
-            Channel::for_daemon(&file, doorbell.clone()).map_err(Error::no_shared_memory)?;
-        Ok((RingOffer { call: Arc::new(call), stream, channel, doorbell }, file))
-    }
+/// Fails unless the stream is the caller's.
+pub fn check_ring(call: &Call, stream: u64) -> Result<()> {
+    call.get::<StreamEntry>(stream).map(drop)
 }
 
-impl RingOffer {
-    /// Waits for the client's first doorbell, drops `until_bound`, and serves the ring to its end.
-    pub async fn serve(self, until_bound: impl Send) -> Result<()> {
-        let Self { call, stream, channel, doorbell } = self;
-        if let Wakeup::Closed(_) = call.while_leased(async { Ok(doorbell.wait().await) }).await? {
-            return Ok(());
-        }
-        let device = call.get::<StreamEntry>(stream)?.stream.chip.id;
-        let submission = Submission::bind(call.clone(), stream)?;
-        drop(until_bound);
-        let ring = Arc::new(Ring {
-            state: Mutex::default(),
-            workers: call.lease.group.workers.clone(),
-            device,
-            watched: AtomicBool::new(false),
-            needs_task: Notify::new(),
-        });
-        *ring.state.lock() = Some(State {
-            submission,
-            channel,
-            arriving: call.lease.budget.nothing(),
-            unwritten: None,
-            waker: ring.clone().into(),
-            asked_for_doorbell: false,
-            has_large_entry: false,
-            is_left_to_task: false,
-            needs_pump: false,
-            outcome: None,
-        });
-        let outcome = tokio::select! {
-            outcome = call.while_leased(ring.run_task(&doorbell, &call.lease.turns)) => outcome,
-            error = ring.wait_stuck() => Err(error),
-        };
-        let state = ring.state.lock().take();
-        if let (Some(state), Err(error)) = (state, &outcome) {
-            state.submission.abort(error);
-        }
-        outcome
-    }
+/// Binds the stream to the ring, and serves the ring to its end, or until `cut` ends.
+pub async fn serve_ring(
+    call: Call,
+    stream: u64,
+    channel: Channel,
+    cut: impl Future<Output = Error>,
+) {
+    let (call, doorbell) = (Arc::new(call), channel.doorbell());
+    let submission = match Submission::bind(call.clone(), stream) {
+        Ok(submission) => submission,
+        Err(error) => return channel.close(Some((&error).into())).await,
+    };
+    let ring = Arc::new(Ring {
+        state: Mutex::default(),
+        workers: call.lease.group.workers.clone(),
+        device: submission.device(),
+        watched: AtomicBool::new(false),
+        needs_task: Notify::new(),
+    });
+    *ring.state.lock() = Some(State {
+        submission,
+        channel,
+        arriving: call.lease.budget.nothing(),
+        unwritten: None,
+        waker: ring.clone().into(),
+        asked_for_doorbell: false,
+        has_large_entry: false,
+        is_left_to_task: false,
+        needs_pump: false,
+        outcome: None,
+    });
+    let outcome = tokio::select! {
+        outcome = call.while_leased(ring.run_task(&doorbell, &call.lease.turns)) => outcome,
+        error = ring.wait_stuck() => Err(error),
+        error = cut => Err(error),
+    };
+    let state = ring.state.lock().take();
+    let Some(State { submission, channel, arriving: _arriving, unwritten: _unwritten, .. }) = state
+    else {
+        return;
+    };
+    outcome.as_ref().err().inspect(|error| submission.abort(error));
+    drop((submission, call));
+    channel.close(outcome.as_ref().err().map(Into::into)).await;
 }
 
 impl Ring {
@@ -312,6 +295,7 @@ impl State {
                 Ok(Some(ClientMessage::Close)) => self.submission.flush().half_close(),
                 Ok(None) => break,
             }
+            spent += self.submission.take_extra_work();
         }
         self.submission.flush();
         self.arriving.resize(self.channel.large_entry_bytes(), Priority::Ordinary)?;
@@ -350,7 +334,7 @@ impl State {
     }
 }
 
-fn corrupt(problem: impl std::fmt::Display) -> Error {
+pub fn corrupt(problem: impl std::fmt::Display) -> Error {
     Reason::RingCorrupt.because(format!("the client broke its ring: {problem}"))
 }
 

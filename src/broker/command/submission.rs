@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
-use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
+use npud_proto::v1::{self as pb, command::Kind};
 use tokio::sync::mpsc;
 
 use super::resolver::resolve;
@@ -79,6 +79,7 @@ pub struct Submission {
     failure_reported: bool,
     /// A cancel has been sent to the worker, so the call must not end with success.
     awaits_failure: bool,
+    extra_work: usize,
 }
 
 impl Submission {
@@ -109,12 +110,22 @@ impl Submission {
             failure: None,
             failure_reported: false,
             awaits_failure: false,
+            extra_work: 0,
         })
     }
 
     /// More commands may be received only after all the earlier ones have had credit.
     pub fn has_enqueued_all(&self) -> bool {
         self.next.is_none() && !self.cancels_after_batch
+    }
+
+    pub fn device(&self) -> u32 {
+        self.entry.stream.chip.id
+    }
+
+    /// Returns the work that the latest commands took beyond their size, as a number of bytes.
+    pub fn take_extra_work(&mut self) -> usize {
+        std::mem::take(&mut self.extra_work)
     }
 
     pub fn has_unfinished(&self) -> bool {
@@ -232,6 +243,7 @@ impl Submission {
             }
             self.take_next();
             self.add(received, credit, 0);
+            bytes += self.take_extra_work();
         }
         self.flush();
         if self.next.is_none() && std::mem::take(&mut self.cancels_after_batch) {
@@ -285,6 +297,10 @@ impl Submission {
         };
         self.costs.push_back(Cost { credit, memory });
         let command = command.unwrap_or_else(Command::Refused);
+        // A replay is small, but it looks up each buffer of its recording.
+        if let Command::Replay(replay) = &command {
+            self.extra_work += replay.memory.bytes();
+        }
         let mut activity = command.activity(&origin, Some(self.entry.stream.chip.id), self.handle);
         activity.iter_mut().for_each(|activity| activity.record().command_number = number);
         if self.jobs.len() == 1 {
@@ -369,13 +385,7 @@ impl Submission {
             data_bytes <= RESPONSE_DATA_BYTES
         };
         while let Some((number, output)) = self.outputs.pop_front_if(&mut fits) {
-            let value = match output {
-                Output::Word(word) => Value::Word(word),
-                Output::Words(satisfied) => Value::Words(pb::TestResponse { satisfied }),
-                Output::Timings(timings) => Value::Timings(timings),
-                data => Value::Data(data.into_data()),
-            };
-            response.results.push(pb::CommandResult { number, value: Some(value) });
+            response.results.push(pb::CommandResult { number, value: output.into_value() });
         }
         self.reported_through =
             self.outputs.front().map_or(self.completed_through, |(unsent, _)| unsent - 1);

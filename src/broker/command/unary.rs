@@ -21,7 +21,7 @@ const BUSY_POLL_TIME: Duration = Duration::from_micros(30);
 const SPARE_WAIT_TIME: Duration = Duration::from_secs(1);
 /// The memory of a queued command, and of each of its transfers or arguments.
 pub const JOB_BYTES: usize = 512;
-const ENTRY_BYTES: usize = 96;
+pub const ENTRY_BYTES: usize = 96;
 /// A condition that has started also has a waiter, a channel and a future.
 const CONDITION_BYTES: usize = 768;
 
@@ -48,6 +48,7 @@ pub fn stream_of(kind: &Kind) -> u64 {
         Kind::Mark(request) => request.stream,
         Kind::CopyHost(request) => request.stream,
         Kind::CopyBlocks(request) => request.stream,
+        Kind::Replay(request) => request.stream,
     }
 }
 
@@ -72,8 +73,9 @@ fn team_of(kind: &Kind) -> Option<u64> {
         Kind::PutSignal(request) => {
             in_address(request.update?.word).or_else(|| in_transfers(&request.transfers))
         }
-        Kind::Launch(request) => {
-            request.arguments.iter().find_map(|argument| match argument.value.as_ref()? {
+        Kind::Launch(pb::LaunchRequest { arguments, .. })
+        | Kind::Replay(pb::ReplayRequest { values: arguments, .. }) => {
+            arguments.iter().find_map(|argument| match argument.value.as_ref()? {
                 Value::Address(address) => in_address(Some(*address)),
                 _ => None,
             })
@@ -116,6 +118,9 @@ pub fn job_bytes(kind: &Kind) -> usize {
                 let entries = launch.arguments.len() + if launch.timed { timings } else { 0 };
                 ENTRY_BYTES * entries + launch.arguments.iter().map(bytes_of).sum::<usize>()
             }
+            Kind::Replay(pb::ReplayRequest { values, .. }) => {
+                ENTRY_BYTES * values.len() + values.iter().map(bytes_of).sum::<usize>()
+            }
             _ => 0,
         }
 }
@@ -132,10 +137,13 @@ async fn admit(call: &Call, kind: &Kind, has_stream: bool, memory: Arc<Held>) ->
             let room = within(patience, call.while_leased(call.lease.wait_for_permit(bytes)));
             room.await.unwrap_or_else(|| Err(limits::CONNECTION_CALLS.reached()))
         }
-        Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) => match call.is_spare {
-            true => Err(limits::CONNECTION_CALLS.reached()),
-            false => call.lease.try_wait_permit(bytes),
-        },
+        // A replay may contain a wait.
+        Kind::Wait(_) | Kind::WaitMany(_) | Kind::WaitEvent(_) | Kind::Replay(_) => {
+            match call.is_spare {
+                true => Err(limits::CONNECTION_CALLS.reached()),
+                false => call.lease.try_wait_permit(bytes),
+            }
+        }
         Kind::Signal(_) | Kind::PutSignal(_) | Kind::Write(_) if !has_stream => {
             call.lease.try_signal_permit(bytes)
         }
@@ -157,13 +165,18 @@ async fn busy_poll() -> Infallible {
 /// Runs one command: on the stream that it names, on its team's default one, or by itself.
 pub async fn execute(call: &Call, kind: Kind) -> Result<Output> {
     let may_be_quick = matches!(kind, Kind::Read(_) | Kind::Write(_) | Kind::Fetch(_));
+    tokio::select! {
+        biased;
+        outcome = execute_without_spinning(call, kind) => outcome,
+        never = busy_poll(), if may_be_quick => match never {},
+    }
+}
+
+/// This is [`execute`] for a caller on a worker, which needs no wake-up from another thread.
+pub async fn execute_without_spinning(call: &Call, kind: Kind) -> Result<Output> {
     let bytes = job_bytes(&kind);
     let memory = Arc::new(call.lease.budget.charge(bytes, Priority::Small.for_size(bytes))?);
-    let output = tokio::select! {
-        biased;
-        outcome = dispatch(call, kind, memory.clone()) => outcome?,
-        never = busy_poll(), if may_be_quick => match never {},
-    };
+    let output = dispatch(call, kind, memory.clone()).await?;
     Ok(match output {
         Output::Data(data) => Output::Data(Held::attach(memory, data)),
         other => other,

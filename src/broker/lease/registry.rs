@@ -138,6 +138,7 @@ impl Leases {
             waits: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             spare_signals: Arc::new(Semaphore::new(limits::SPARE_SIGNALS.most)),
             request_ids: Mutex::new(RequestIds::new(&budget)),
+            call_rings: Mutex::default(),
             budget,
             turns: Turns::default(),
             events: keepalive.map(|keepalive| keepalive.events.downgrade()),

@@ -9,6 +9,7 @@ use npud_proto::v1 as pb;
 use parking_lot::Mutex;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc};
 use tokio::time::Instant;
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use super::handles::{Ending, Handles};
 use super::request_ids::RequestIds;
@@ -62,6 +63,8 @@ pub struct Lease {
     /// The lease's `Submit` calls and rings share one turn on the async runtime.
     pub turns: Turns,
     pub request_ids: Mutex<RequestIds>,
+    /// For each chip, what ends the lease's ring of calls there.
+    pub(super) call_rings: Mutex<HashMap<u32, DropGuard>>,
     /// The responses of the `Hold` call that made the lease. A default lease has none.
     pub events: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
     /// A resumable lease takes its next `Hold` call through this.
@@ -110,6 +113,13 @@ impl Lease {
             .acquire_many_owned(permits_for(bytes))
             .await
             .map_err(Error::internal)
+    }
+
+    /// Ends the lease's ring of calls on a chip. The token is cancelled when the next ring begins.
+    pub fn begin_call_ring(&self, device: u32) -> CancellationToken {
+        let replaced = CancellationToken::new();
+        self.call_rings.lock().insert(device, replaced.clone().drop_guard());
+        replaced
     }
 
     /// Returns whether the lease owned the handle.

@@ -13,7 +13,7 @@ pub use buffer_entry::{BufferEntry, Sharing, Withheld, in_a_set};
 
 use super::access::User;
 use super::lease::{Call, Owner};
-use crate::device::{Buffer, BufferKind, Host, HostBuffer, OpenChip};
+use crate::device::{Buffer, BufferKind, Command, Host, HostBuffer, OpenChip, Place, Reused};
 use crate::error::{Because, Error, Reason, Result};
 use crate::quota::{Account, Charge, Payer, Resource};
 
@@ -42,6 +42,19 @@ pub async fn allocate_shareable(
     }
 }
 
+async fn allocate_private(call: &Call, chip: Arc<OpenChip>, size: u64) -> Result<Arc<Buffer>> {
+    let Some(Reused { buffer, is_stale }) = Buffer::reuse(&chip, &*call.peer, size).await? else {
+        return Box::pin(Buffer::allocate(chip, Some(call.peer.clone()), size, false)).await;
+    };
+    if is_stale {
+        let data = vec![0; usize::try_from(size).map_err(Error::internal)?].into();
+        let dst = Place { buffer: buffer.clone(), offset: 0 };
+        call.lease.group.run(Command::Write { dst, data }).await?;
+        buffer.note_zeroed();
+    }
+    Ok(buffer)
+}
+
 impl Memory {
     pub fn new(host: Arc<Host>, shares_host_memory: bool) -> Self {
         Self { host, shares_host_memory, host_usage: Arc::default() }
@@ -51,10 +64,12 @@ impl Memory {
         let pb::AllocateRequest { device, size_bytes, shareable } = request;
         let chip = call.peer.chip(&self.host, device)?;
         check_not_empty(size_bytes)?;
-        let (chip, payer) = (chip.open(call.owner()).await?, call.peer.clone());
+        let (chip, peer) = (chip.open(call.owner()).await?, &call.peer);
         let buffer = match shareable {
-            true => allocate_shareable(chip, payer, call.peer.user(), size_bytes).await?,
-            false => Buffer::allocate(chip, Some(payer), size_bytes, false).await?,
+            true => {
+                Box::pin(allocate_shareable(chip, peer.clone(), peer.user(), size_bytes)).await?
+            }
+            false => allocate_private(call, chip, size_bytes).await?,
         };
         buffer.trace_as(&call.origin);
         call.add(|handle| BufferEntry::new(handle, buffer, Arc::default()))

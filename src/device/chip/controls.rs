@@ -15,6 +15,7 @@ impl OpenChip {
         self: &Arc<Self>,
         kind: npud_proto::v1::MemoryKind,
     ) -> Result<MemoryInfo> {
+        self.finish_releases().await?;
         // The API's kinds are those of `aclrtMemAttr`, counted from 1.
         self.on_side_thread(move |chip| Ok(chip.root().memory_info_of(kind as u32 - 1)?)).await
     }

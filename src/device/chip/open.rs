@@ -8,7 +8,7 @@ use npud_acl::Context;
 use super::state::{Chip, Resources, UseGuard};
 use crate::device::turns::WorkOwner;
 use crate::error::{Code, Result};
-use crate::quota::Charge;
+use crate::quota::{Charge, Reclaim};
 
 /// This keeps the chip open, so everything that is on a chip holds one.
 pub struct OpenChip {
@@ -67,15 +67,16 @@ impl OpenChip {
     {
         let first = task.clone();
         let attempt = self.on_side_thread(|chip| match first(chip.clone()) {
-            Err(error) if error.code() == Code::ResourceExhausted && chip.side.has_releases() => {
-                Ok(None)
+            Err(error) if error.code() == Code::ResourceExhausted => {
+                chip.spare_blocks.reclaim();
+                if chip.side.has_releases() { Ok(None) } else { Err(error) }
             }
             outcome => outcome.map(Some),
         });
         if let Some(acquired) = attempt.await? {
             return Ok(acquired);
         }
-        self.side.finish_releases().await?;
+        self.finish_releases().await?;
         self.on_side_thread(task).await
     }
 
@@ -101,18 +102,36 @@ impl<T: Send> DropOnSideThread<T> {
     pub fn new(chip: Arc<OpenChip>, object: T, charges: Vec<Arc<Charge>>) -> Self {
         Self { object: Some(object), chip, charges }
     }
+
+    /// Moves the object to a new value, whose charges count as released. Only drop `self` after this.
+    pub fn take_released(&mut self) -> Self {
+        self.charges.iter().for_each(|charge| charge.begin_release());
+        let charges = std::mem::take(&mut self.charges);
+        Self { object: self.object.take(), chip: self.chip.clone(), charges }
+    }
+
+    pub fn charges(&self) -> &[Arc<Charge>] {
+        &self.charges
+    }
+
+    pub fn replace_charges(&mut self, charges: Vec<Arc<Charge>>) {
+        self.charges = charges;
+    }
 }
 
 impl<T: Send> Deref for DropOnSideThread<T> {
     type Target = T;
 
     fn deref(&self) -> &T {
-        self.object.as_ref().expect("only drop takes the object")
+        self.object.as_ref().expect("the object is taken only before a drop")
     }
 }
 
 impl<T: Send> Drop for DropOnSideThread<T> {
     fn drop(&mut self) {
+        if self.object.is_none() {
+            return;
+        }
         self.charges.iter().for_each(|charge| charge.begin_release());
         let in_order = (self.object.take(), std::mem::take(&mut self.charges), self.chip.clone());
         self.chip.side.release(&self.chip.owner, in_order);

@@ -20,12 +20,14 @@ use super::import_guard::ImportGuard;
 use super::keeper::{KeeperLink, KeeperNames, KeeperSettings};
 use super::open::OpenChip;
 use super::peers::PeerLinks;
+use super::spare_blocks::SpareBlocks;
 use super::streams::{CannStream, DeviceClock, StreamBudget};
 use super::threads::{Heartbeat, SideThread};
 use super::undestroyed::UndestroyedNames;
 use crate::device::turns::WorkOwner;
 use crate::error::{Error, Reason, Result};
 use crate::metrics::ChipMeter;
+use crate::quota::Reclaim;
 use crate::trace::{self, Kind, Origin};
 
 /// A listing waits this long for a busy side thread. It then repeats the last memory figures.
@@ -70,6 +72,7 @@ pub struct Chip {
     /// The same, for each owner that has any, by the owner's id.
     pub bytes_by_owner: Mutex<HashMap<u64, (Arc<WorkOwner>, u64)>>,
     pub streams: StreamBudget,
+    pub spare_blocks: Arc<SpareBlocks>,
     pub(super) abort_threads: Mutex<Vec<Arc<Heartbeat>>>,
     /// A forced reset sends its cause here each time that it clears the chip.
     pub cleared: watch::Sender<Option<Error>>,
@@ -157,6 +160,7 @@ impl Chip {
             allocated_bytes: AtomicU64::new(0),
             bytes_by_owner: Mutex::default(),
             streams,
+            spare_blocks: Arc::default(),
             abort_threads: Mutex::default(),
             cleared: watch::Sender::default(),
         }))
@@ -287,6 +291,12 @@ impl Chip {
         Ok(root)
     }
 
+    /// Waits until the driver has got back all that has been freed, including the spare blocks.
+    pub async fn finish_releases(&self) -> Result<()> {
+        self.spare_blocks.reclaim();
+        self.side.finish_releases().await
+    }
+
     /// Returns whether the chip is closed. `timeout` limits the wait for its users to leave. The
     /// driver's own close may take longer.
     pub async fn close_when_unused(self: &Arc<Self>, timeout: Duration) -> Result<bool> {
@@ -294,7 +304,7 @@ impl Chip {
         loop {
             let (is_last_try, chip) = (start.elapsed() >= timeout, self.clone());
             self.health.check_not_stuck()?;
-            self.side.finish_releases().await?;
+            self.finish_releases().await?;
             let close = move || Ok(chip.close_now_if_idle(Duration::ZERO));
             let closed = self.side.run(&self.side.daemon, close).await?;
             if closed || is_last_try {
@@ -339,7 +349,7 @@ impl Chip {
     pub async fn describe(self: &Arc<Self>) -> pb::Device {
         let query = async {
             // The figures should include the frees that the caller has already made.
-            self.side.finish_releases().await?;
+            self.finish_releases().await?;
             if !self.is_open() || self.memory_query_queued.swap(true, Ordering::Relaxed) {
                 return Ok(());
             }

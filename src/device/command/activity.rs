@@ -19,6 +19,7 @@ impl Command {
         use Name::{Fixed, Shared};
         let (kind, name, size_bytes) = match self {
             Self::Launch(launch) => (Kind::Kernel, Shared(launch.function.symbol.name.clone()), 0),
+            Self::Replay(_) => (Kind::Kernel, Fixed("replay"), 0),
             Self::Write { data, .. } => (Kind::Copy, Fixed("write"), data.len() as u64),
             Self::Read { size, .. } => (Kind::Copy, Fixed("read"), *size as u64),
             Self::HostCopy(HostCopy { to_host, range, .. }) => {

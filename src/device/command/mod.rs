@@ -4,6 +4,7 @@
 
 mod activity;
 mod place;
+mod replay;
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -12,10 +13,12 @@ use std::time::Duration;
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use npud_acl::KernelCall;
-use npud_proto::v1::{LaunchResponse, MarkKind, Satisfied};
+use npud_proto::v1::command_result::Value;
+use npud_proto::v1::{LaunchResponse, MarkKind, Satisfied, TestResponse};
 use tokio::sync::Mutex;
 
 pub use place::Place;
+pub use replay::{Patch, RecordedStep, Replay, ReplayValue, Source, Steps, in_step};
 
 use super::chip::{Chip, OpenChip};
 use super::memory::{Buffer, Event, Function, HostBuffer, Pin};
@@ -40,6 +43,7 @@ pub enum Command {
     HostCopy(HostCopy),
     BlockCopy(BlockCopy),
     Launch(Launch),
+    Replay(Replay),
     /// Adds the chip's addend to a word. Only a worker makes this command.
     Reduce(Place, Pin),
     Wait {
@@ -202,6 +206,7 @@ impl Command {
                 source.or(written).or(signal.as_ref().map(|it| &it.word))?
             }
             Self::Launch(launch) => return Some(Ok(launch.function.chip())),
+            Self::Replay(replay) => return Some(Ok(&replay.steps.chip)),
             Self::RecordEvent(event) | Self::WaitEvent(WaitEvent { event, .. }) => {
                 return Some(Ok(&event.chip));
             }
@@ -234,6 +239,7 @@ impl Command {
                 signal.iter().for_each(|update| visit(&update.word.buffer, Use::Signal));
             }
             Self::Launch(launch) => launch.buffers.iter().for_each(|it| visit(it, Use::Write)),
+            Self::Replay(replay) => replay.for_each_buffer(&mut visit),
             Self::Wait { conditions, .. } => {
                 conditions.iter().for_each(|it| visit(&it.word.buffer, Use::Wait))
             }
@@ -244,6 +250,16 @@ impl Command {
 }
 
 impl Output {
+    pub fn into_value(self) -> Option<Value> {
+        Some(match self {
+            Self::Nothing => return None,
+            Self::Data(data) => Value::Data(data),
+            Self::Word(word) => Value::Word(word),
+            Self::Words(satisfied) => Value::Words(TestResponse { satisfied }),
+            Self::Timings(timings) => Value::Timings(timings),
+        })
+    }
+
     pub fn into_data(self) -> Bytes {
         if let Self::Data(data) = self { data } else { Bytes::new() }
     }

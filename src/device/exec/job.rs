@@ -26,6 +26,8 @@ pub struct Run {
 /// How much of the command has been issued, and what the run has acquired so far.
 #[derive(Default)]
 pub struct Cursor {
+    /// The step that a replay has reached. The other fields are then about that step.
+    pub step: usize,
     /// The number of parts that are issued: a launch's runs, blocks, or a put's writes and transfers.
     pub parts: usize,
     /// The number of bytes of the next part that are issued.
@@ -109,7 +111,41 @@ impl Job {
     }
 }
 
+impl Cursor {
+    /// The workspace stays, because the earlier steps may still be using it.
+    pub fn next_step(&mut self) {
+        (self.step, self.parts, self.bytes) = (self.step + 1, 0, 0);
+        self.conditions.clear();
+    }
+}
+
 impl Run {
+    /// The command, or the step that a replay has reached, unless that is a launch.
+    #[inline]
+    pub fn next_command(&self) -> Option<&Command> {
+        match &*self.command {
+            Command::Replay(replay) => replay.command_at(self.cursor.step),
+            Command::Launch(_) => None,
+            command => Some(command),
+        }
+    }
+
+    #[inline]
+    pub fn is_at_launch(&self) -> bool {
+        match &*self.command {
+            Command::Replay(replay) => replay.is_launch_at(self.cursor.step),
+            command => matches!(command, Command::Launch(_)),
+        }
+    }
+
+    /// The number of a replay's steps that are not issued yet.
+    pub fn steps_left(&self) -> usize {
+        match &*self.command {
+            Command::Replay(replay) => replay.steps.list.len() - self.cursor.step,
+            _ => 0,
+        }
+    }
+
     /// Leaves each condition of a started wait to its waiter, so that its buffer and its charge end
     /// with it. A command that can run again keeps them.
     pub fn release_conditions(&mut self) {

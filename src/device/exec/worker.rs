@@ -142,7 +142,7 @@ impl Worker {
                 // A chip runs one reduce at a time, and that needs no limit.
                 let (lease, budget) = (group.pooled_slots(chip.id), &chip.streams);
                 let limits = match *job.run.command {
-                    Command::Launch(_) => {
+                    Command::Launch(_) | Command::Replay(_) => {
                         vec![&lease.launches, &budget.launches, &budget.named_or_launches]
                     }
                     Command::Reduce(..) => vec![],

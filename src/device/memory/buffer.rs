@@ -299,12 +299,16 @@ impl Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         self.count(false);
-        self.origin.get().inspect(|origin| self.note("release", origin));
+        // Only a buffer that a client has allocated has an origin.
+        if let Some(origin) = self.origin.get() {
+            self.note("release", origin);
+            self.keep_for_reuse();
+        }
     }
 }
 
 /// Returns how much of the chip's memory an allocation of `size` bytes takes.
-fn taken_for(size: u64) -> u64 {
+pub(super) fn taken_for(size: u64) -> u64 {
     if size > HUGE_PAGE / 2 { size.next_multiple_of(HUGE_PAGE) } else { size }
 }
 

@@ -9,6 +9,7 @@ mod module;
 mod parked;
 mod pieces;
 mod pin;
+mod reuse;
 mod writers;
 
 pub use buffer::{Buffer, BufferKind};
@@ -20,4 +21,5 @@ pub use module::Function;
 pub use parked::ParkedMemory;
 pub use pieces::{PIECE_BYTES, Scan};
 pub use pin::Pin;
+pub use reuse::Reused;
 pub use writers::{BlockedWriters, Writer};

@@ -17,6 +17,8 @@ pub struct Writers {
     blocked: AtomicUsize,
     /// All the remaining writes were found behind such waits, so none of them can ever run.
     is_deadlocked: AtomicBool,
+    /// Some command that can write the buffer has been queued.
+    is_written: AtomicBool,
 }
 
 /// A holder through which the buffer can still be written: a handle, an attachment or a transfer.
@@ -28,7 +30,7 @@ pub struct Writer {
 impl Writer {
     pub fn new(buffer: Arc<Buffer>) -> Self {
         buffer.writers.holders.fetch_add(1, Ordering::Relaxed);
-        buffer.add_writer();
+        buffer.writers.all.fetch_add(1, Ordering::Relaxed);
         Self { buffer, has_ended: false.into() }
     }
 
@@ -78,8 +80,20 @@ impl Drop for BlockedWriters {
 }
 
 impl Buffer {
+    /// Counts a command that can write the buffer.
     pub(in crate::device) fn add_writer(&self) {
         self.writers.all.fetch_add(1, Ordering::Relaxed);
+        self.writers.is_written.store(true, Ordering::Relaxed);
+    }
+
+    /// Whether the buffer may hold anything but the zeros that it began with.
+    pub(super) fn is_written(&self) -> bool {
+        self.writers.is_written.load(Ordering::Relaxed)
+    }
+
+    /// Call this when the buffer has been zeroed, and before anyone else can use it.
+    pub fn note_zeroed(&self) {
+        self.writers.is_written.store(false, Ordering::Relaxed);
     }
 
     pub(in crate::device) fn remove_writer(&self) {

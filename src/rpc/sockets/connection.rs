@@ -76,10 +76,6 @@ pub struct ConnectionPermit {
 }
 
 impl ConnectionPermit {
-    pub fn deadline(&self) -> Option<Instant> {
-        self.deadline
-    }
-
     /// Applies the deadline to work that the peer could delay.
     pub async fn in_time<T>(&self, work: impl Future<Output = io::Result<T>>) -> io::Result<T> {
         match self.deadline {

@@ -17,12 +17,13 @@ use tokio_stream::wrappers::UnboundedReceiverStream;
 
 use super::connection::{Accepted, Acceptor, Connection, ConnectionPermit};
 use super::credentials::identify;
+use super::remote;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
-use super::{remote, shared_memory};
 use crate::broker::Credentials;
 use crate::logging::Throttle;
 use crate::rpc::caller::Api;
+use crate::rpc::rings;
 
 /// Accepting fails at once while no descriptor is free, so the loop pauses this long.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
@@ -80,8 +81,9 @@ impl Listeners {
         let (accepted, connections) = mpsc::unbounded_channel();
         UnboundedReceiverStream::new(connections).take_until(async move {
             let acceptor = Acceptor::new(api.0.clone());
-            let plain = plain.map(|it| remote::accept_plain(it, &acceptor, &accepted));
-            let tls = tls.map(|(it, tls)| remote::accept_tls(it, tls, &acceptor, &accepted));
+            let plain = plain.map(|it| remote::accept_plain(it, api.clone(), &acceptor, &accepted));
+            let tls =
+                tls.map(|(it, tls)| remote::accept_tls(it, tls, api.clone(), &acceptor, &accepted));
             let own = accept_own(own, api.clone(), accepted.clone());
             let local = accept_local(unix, api, accepted.clone());
             tokio::join!(local, own, OptionFuture::from(plain), OptionFuture::from(tls));
@@ -131,7 +133,7 @@ async fn detect_protocol(
     accepted: Accepted,
 ) {
     match permit.in_time(handshake::is_handshake(&socket)).await {
-        Ok(true) => drop(shared_memory::serve(&api, socket, permit).await),
+        Ok(true) => drop(rings::serve_local(api, socket, permit).await),
         Ok(false) => drop(accepted.send(Connection::new(socket, permit))),
         Err(_) => {}
     }

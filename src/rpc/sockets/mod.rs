@@ -4,11 +4,10 @@ mod connection;
 mod credentials;
 mod listener;
 mod remote;
-mod shared_memory;
 mod socket_file;
 mod tls;
 
-pub(super) use connection::Connection;
+pub(super) use connection::{Connection, ConnectionPermit};
 pub(super) use listener::bind_tcp;
 pub use listener::{Listeners, OwnConnections};
 pub(super) use remote::accept;

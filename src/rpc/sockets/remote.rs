@@ -6,15 +6,18 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use npud_ring::handshake::{PROTOCOL, is_remote_handshake};
 use rustix::net::sockopt;
 use tokio::net::{TcpListener, TcpStream};
 use tokio_util::task::AbortOnDropHandle;
 
-use super::connection::{Accepted, Acceptor, Connection};
+use super::connection::{Accepted, Acceptor, Connection, ConnectionPermit};
 use super::listener::pause_after;
 use super::tls::CurrentTls;
 use crate::broker::{Credentials, User, audit};
 use crate::limits;
+use crate::rpc::caller::Api;
+use crate::rpc::rings;
 
 const HANDSHAKE_TIME: Duration = Duration::from_secs(10);
 /// HTTP/2's pings find a dead peer sooner, but start only after the peer has sent something.
@@ -35,14 +38,32 @@ pub async fn accept(listener: &TcpListener) -> (TcpStream, SocketAddr) {
     }
 }
 
-pub async fn accept_plain(listener: TcpListener, acceptor: &Acceptor, accepted: &Accepted) {
+pub async fn accept_plain(
+    listener: TcpListener,
+    api: Arc<Api>,
+    acceptor: &Acceptor,
+    accepted: &Accepted,
+) {
     loop {
         let slot = acceptor.remote_slot().await;
         let (socket, address) = accept(&listener).await;
         let credentials = Credentials::remote(User::PlainTcp, address);
         if let Some(permit) = acceptor.accept(credentials, slot) {
-            let _ = accepted.send(Connection::new(socket, permit));
+            tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));
         }
+    }
+}
+
+async fn detect_protocol(
+    socket: TcpStream,
+    permit: ConnectionPermit,
+    api: Arc<Api>,
+    accepted: Accepted,
+) {
+    match permit.in_time(is_remote_handshake(&socket)).await {
+        Ok(true) => drop(rings::serve_remote(api, socket, permit, std::future::pending()).await),
+        Ok(false) => drop(accepted.send(Connection::new(socket, permit))),
+        Err(_) => {}
     }
 }
 
@@ -51,6 +72,7 @@ pub async fn accept_plain(listener: TcpListener, acceptor: &Acceptor, accepted: 
 pub async fn accept_tls(
     listener: TcpListener,
     tls: CurrentTls,
+    api: Arc<Api>,
     acceptor: &Arc<Acceptor>,
     accepted: &Accepted,
 ) {
@@ -63,7 +85,14 @@ pub async fn accept_tls(
         {
             audit::refused_unauthenticated(oldest, "its handshake gave way to newer ones");
         }
-        let task = handshake(socket, address, tls.clone(), acceptor.clone(), accepted.clone());
+        let task = handshake(
+            socket,
+            address,
+            tls.clone(),
+            api.clone(),
+            acceptor.clone(),
+            accepted.clone(),
+        );
         handshakes.push_back((address, AbortOnDropHandle::new(tokio::spawn(task))));
     }
 }
@@ -72,6 +101,7 @@ async fn handshake(
     socket: TcpStream,
     address: SocketAddr,
     tls: CurrentTls,
+    api: Arc<Api>,
     acceptor: Arc<Acceptor>,
     accepted: Accepted,
 ) {
@@ -88,5 +118,10 @@ async fn handshake(
     let peer = permit.peer.clone();
     let invalidated =
         proof.invalidated(tls).map(move |error| peer.audit_refusal("stay connected", error));
-    let _ = accepted.send(Connection::new(stream, permit).until(invalidated));
+    if stream.get_ref().1.alpn_protocol() == Some(PROTOCOL) {
+        // This task counts as a handshake, and may be aborted.
+        tokio::spawn(rings::serve_remote(api, stream, permit, invalidated));
+    } else {
+        let _ = accepted.send(Connection::new(stream, permit).until(invalidated));
+    }
 }

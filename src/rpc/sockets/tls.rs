@@ -94,7 +94,7 @@ impl Tls {
             .with_context(|| {
                 format!("{} cannot serve as the key of {}", key.display(), cert.display())
             })?;
-        config.alpn_protocols = vec![b"h2".to_vec()];
+        config.alpn_protocols = vec![npud_ring::handshake::PROTOCOL.to_vec(), b"h2".to_vec()];
         // A resumed session would skip the check of the certificate.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use bytes::Bytes;
-use npud_client::{Client, Device, Launch, Stream};
+use npud_client::{Argument, Client, Device, Launch, Stream};
 use npud_process::Daemon;
 use tempfile::TempDir;
 use tokio::sync::OnceCell;
@@ -158,11 +158,11 @@ impl Rig {
         client.physical_device(self.direct.physical_id)
     }
 
-    /// Fails if a local stream has no ring, because the row would then measure `Submit` by mistake.
+    /// Fails if the stream has no ring, because the row would then measure `Submit` by mistake.
     pub async fn connect_stream(&self, transport: Transport) -> Result<(Device, Stream)> {
         let (_, device) = self.connect(transport).await?;
         let stream = device.create_stream().await?;
-        ensure!(stream.uses_ring() || transport == Transport::Tcp, "the stream got no ring");
+        ensure!(stream.uses_ring() || stream.uses_remote_ring(), "the stream got no ring");
         Ok((device, stream))
     }
 
@@ -179,10 +179,11 @@ impl Rig {
         if self.may_pin { Pinned::new(apart, processes) } else { Ok(None) }
     }
 
+    /// In a recording, the launch's argument is parameter 0.
     pub async fn nop(&self, device: &Device) -> Result<Launch> {
         let Nop { object, sidecar, function } = self.nop.as_ref().ok_or(NO_KERNEL)?;
         let module = device.load_module(object.clone(), sidecar.as_deref()).await?;
-        Ok(Launch::new(&module.function(function)?, 1).arg(0_u64))
+        Ok(Launch::new(&module.function(function)?, 1).arg(Argument::from(0_u64).marked(0)))
     }
 
     /// The object of [`Self::nop`], for a rude client to load.

@@ -75,8 +75,10 @@ impl Engine {
                 continue;
             };
             let outcome = MutexGuard::unlocked(&mut schedule, || {
+                let task_id = task.id;
                 catch_unwind(AssertUnwindSafe(move || task.step(sim, chip)))
                     .unwrap_or_else(|_| Err(failure!(RT_INTERNAL_ERROR, "the simulator panicked")))
+                    .inspect_err(|fault| sim.report_exception(chip, task_id, fault))
             });
             if schedule.finish_step(id, outcome) {
                 self.progress.notify_all();

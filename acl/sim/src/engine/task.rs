@@ -8,6 +8,7 @@ use crate::error::{Failure, Result, code, failure};
 use crate::kernel::Launch;
 use crate::memory::StridedCopy;
 use crate::runtime::event::Record;
+use crate::runtime::exception::TaskId;
 use crate::runtime::signal::Signal;
 use crate::sim::Sim;
 
@@ -91,14 +92,15 @@ pub(super) enum Stage {
 
 #[derive(Clone)]
 pub(crate) struct Task {
+    pub(super) id: TaskId,
     pub(super) work: Work,
     pub(super) stage: Stage,
 }
 
 impl Task {
-    pub fn new(work: Work, must_fault: bool) -> Self {
+    pub fn new(id: TaskId, work: Work, must_fault: bool) -> Self {
         let stage = if must_fault { Stage::Faulting } else { Stage::At(0) };
-        Self { work, stage }
+        Self { id, work, stage }
     }
 
     /// Runs one step. Returns the next stage and the pause before it, or `None` at the end.

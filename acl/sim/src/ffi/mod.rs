@@ -51,6 +51,7 @@ mod memory {
 mod runtime {
     pub(super) mod device;
     pub(super) mod event;
+    pub(super) mod exception;
     pub(super) mod group;
     pub(super) mod numbers;
     pub(super) mod options;

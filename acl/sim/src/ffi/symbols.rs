@@ -4,7 +4,9 @@ use std::ffi::c_void;
 
 use super::kernel::{args, binary, launch};
 use super::memory::{basic, bulk, ipc, shareable, virtual_memory};
-use super::runtime::{device, event, group, numbers, options, properties, signal, stream};
+use super::runtime::{
+    device, event, exception, group, numbers, options, properties, signal, stream,
+};
 use super::{operator, profiler, unmodelled};
 use crate::Cann;
 use crate::error::{Result, ensure};
@@ -26,6 +28,7 @@ const ADDED_AFTER_8_1: &[&str] = &[
     "aclrtLaunchKernelWithHostArgs",
     "aclrtGetHardwareSyncAddr",
     "aclrtProfTrace",
+    "aclrtGetThreadLastTaskId",
     "aclrtIpcMemGetExportKey",
     "aclrtIpcMemSetImportPid",
     "aclrtIpcMemImportByKey",
@@ -64,6 +67,7 @@ fn find_modelled(name: &str) -> Option<*const c_void> {
         shareable::find,
         device::find,
         event::find,
+        exception::find,
         group::find,
         ipc::find,
         launch::find,
@@ -91,6 +95,16 @@ fn find(name: &str) -> Option<*const c_void> {
         "aclGetRecentErrMsg" => Some(super::aclGetRecentErrMsg as _),
         "aclrtGetLastError" => Some(super::aclrtGetLastError as _),
         "aclrtPeekAtLastError" => Some(super::aclrtPeekAtLastError as _),
+        "aclrtGetDeviceIdFromExceptionInfo" => {
+            Some(exception::aclrtGetDeviceIdFromExceptionInfo as _)
+        }
+        "aclrtGetStreamIdFromExceptionInfo" => {
+            Some(exception::aclrtGetStreamIdFromExceptionInfo as _)
+        }
+        "aclrtGetTaskIdFromExceptionInfo" => Some(exception::aclrtGetTaskIdFromExceptionInfo as _),
+        "aclrtGetErrorCodeFromExceptionInfo" => {
+            Some(exception::aclrtGetErrorCodeFromExceptionInfo as _)
+        }
         "npudSimulated" => Some(super::npudSimulated as _),
         "aclDataTypeSize" => Some(numbers::aclDataTypeSize as _),
         "aclFloat16ToFloat" => Some(numbers::aclFloat16ToFloat as _),

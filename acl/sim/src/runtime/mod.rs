@@ -3,6 +3,7 @@
 pub(crate) mod context;
 pub(crate) mod device;
 pub(crate) mod event;
+pub(crate) mod exception;
 pub(crate) mod group;
 pub(crate) mod handles;
 pub(crate) mod options;

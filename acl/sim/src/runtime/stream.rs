@@ -1,7 +1,7 @@
 //! Streams: which context may use a stream, and what its queries report.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
@@ -11,6 +11,7 @@ use crate::faults;
 use crate::host::Resource;
 use crate::runtime::context::Health;
 use crate::runtime::device::Chip;
+use crate::runtime::exception::{TaskId, note_submitted};
 use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{Cann, Soc};
@@ -25,6 +26,7 @@ pub(crate) struct Stream {
     pub context: Handle,
     pub queue: Arc<Queue>,
     id: i32,
+    next_task: AtomicU32,
     pub config: StreamConfig,
     pub checks_overflow: AtomicBool,
 }
@@ -63,6 +65,7 @@ impl Sim {
         taken.insert(lowest_free);
         Ok(Arc::new(Stream {
             id: lowest_free,
+            next_task: AtomicU32::new(0),
             config,
             checks_overflow: AtomicBool::new(false),
             chip: chip.clone(),
@@ -167,8 +170,12 @@ impl Sim {
     }
 
     pub fn submit(&self, stream: &Stream, work: Work) -> Result {
-        let task = Task::new(work, faults::current_call_must_fault());
-        self.unless_chip_failed(stream, stream.chip.engine.submit(&stream.queue, task))
+        let number = stream.next_task.fetch_add(1, Ordering::Relaxed);
+        let id = TaskId { stream: stream.id.cast_unsigned(), number };
+        let task = Task::new(id, work, faults::current_call_must_fault());
+        self.unless_chip_failed(stream, stream.chip.engine.submit(&stream.queue, task))?;
+        note_submitted(id);
+        Ok(())
     }
 
     pub fn wait_for(&self, stream: &Stream, deadline: Option<Instant>) -> Result {

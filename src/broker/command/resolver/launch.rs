@@ -12,10 +12,12 @@ use crate::device::{Buffer, Function, Launch, OpenChip, Place};
 use crate::error::{Error, Result};
 use crate::limits;
 
+/// `note_end` gets the position at which each argument ends in the block.
 pub fn launch(
     call: &Call,
     request: pb::LaunchRequest,
     stream_chip: Option<&OpenChip>,
+    mut note_end: impl FnMut(usize),
 ) -> Result<Launch> {
     call.peer.check_may_launch()?;
     let function = call.get::<Function>(request.function)?;
@@ -49,6 +51,7 @@ pub fn launch(
     for (index, argument) in request.arguments.into_iter().enumerate() {
         let appended = arguments.append(call, argument);
         appended.map_err(|error| error.during(format_args!("argument {index}")))?;
+        note_end(arguments.builder.argument_bytes());
     }
     let Arguments { builder, buffers, kept_pointers, .. } = arguments;
     let kernel_call = builder.finish(function.symbol.takes_sync_address)?;
@@ -80,16 +83,6 @@ impl Arguments<'_> {
     fn append(&mut self, call: &Call, argument: pb::Argument) -> Result<()> {
         let builder = &mut self.builder;
         match required(argument.value, "value")? {
-            Value::U64(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::I64(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::F64(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::U32(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::I32(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::F32(value) => builder.push_scalar(value.to_le_bytes()),
-            Value::U16(value) => builder.push_scalar(narrow::<u16>("u16", value)?.to_le_bytes()),
-            Value::I16(value) => builder.push_scalar(narrow::<i16>("i16", value)?.to_le_bytes()),
-            Value::U8(value) => builder.push_scalar(narrow::<u8>("u8", value)?.to_le_bytes()),
-            Value::I8(value) => builder.push_scalar(narrow::<i8>("i8", value)?.to_le_bytes()),
             Value::Raw(pb::RawBytes { data, alignment_bytes }) => {
                 let alignment = if alignment_bytes == 0 { 8 } else { alignment_bytes };
                 if alignment > 64 || !alignment.is_power_of_two() {
@@ -130,9 +123,32 @@ impl Arguments<'_> {
             }
             Value::WorkspaceBytes(0) => builder.push_scalar([0; 8]),
             Value::WorkspaceBytes(size) => builder.push_workspace(size),
+            scalar => _ = with_scalar(&scalar, |bytes| builder.push(bytes, bytes.len()))?,
         }
         limits::ARGUMENT_BYTES.check(builder.argument_bytes()).map(drop)
     }
+}
+
+/// Calls `take` with the bytes of a scalar. Returns `None` for any other value.
+#[inline]
+pub fn with_scalar<T>(value: &Value, take: impl FnOnce(&[u8]) -> T) -> Result<Option<T>> {
+    Ok(Some(match *value {
+        Value::U64(value) => take(&value.to_le_bytes()),
+        Value::I64(value) => take(&value.to_le_bytes()),
+        Value::F64(value) => take(&value.to_le_bytes()),
+        Value::U32(value) => take(&value.to_le_bytes()),
+        Value::I32(value) => take(&value.to_le_bytes()),
+        Value::F32(value) => take(&value.to_le_bytes()),
+        Value::U16(value) => take(&narrow::<u16>("u16", value)?.to_le_bytes()),
+        Value::I16(value) => take(&narrow::<i16>("i16", value)?.to_le_bytes()),
+        Value::U8(value) => take(&narrow::<u8>("u8", value)?.to_le_bytes()),
+        Value::I8(value) => take(&narrow::<i8>("i8", value)?.to_le_bytes()),
+        Value::Address(_)
+        | Value::Raw(_)
+        | Value::Tiling(_)
+        | Value::WorkspaceBytes(_)
+        | Value::Special(_) => return Ok(None),
+    }))
 }
 
 fn narrow<T: TryFrom<i64>>(field: &str, value: impl Into<i64>) -> Result<T> {

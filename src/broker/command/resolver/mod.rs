@@ -4,6 +4,8 @@ mod blocks;
 mod launch;
 mod place;
 mod put;
+mod recording;
+mod replay;
 mod words;
 
 use std::time::Duration;
@@ -11,8 +13,9 @@ use std::time::Duration;
 use npud_proto::v1::{self as pb, command::Kind};
 
 pub use place::place;
+pub use recording::Recording;
 
-use self::place::check_same_chip;
+use self::place::{Scope, check_same_chip};
 use super::events::usable_event;
 use crate::broker::fields::{check_bounds, duration, required};
 use crate::broker::lease::Call;
@@ -24,6 +27,11 @@ use crate::limits;
 /// `stream_chip` is the chip of the command's stream, if it has a stream.
 pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Result<Command> {
     stream_chip.map_or(Ok(()), |chip| call.peer.check_use(chip.id))?;
+    resolve_in(call.into(), kind, stream_chip)
+}
+
+#[inline]
+fn resolve_in(call: Scope<'_>, kind: Kind, stream_chip: Option<&OpenChip>) -> Result<Command> {
     Ok(match kind {
         Kind::Write(pb::WriteRequest { dst, data, .. }) => {
             limits::INLINE_BYTES.check(data.len())?;
@@ -52,7 +60,7 @@ pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Resul
                 to_host: request.to_host,
             })
         }
-        Kind::CopyBlocks(request) => Command::BlockCopy(blocks::blocks(call, request)?),
+        Kind::CopyBlocks(request) => Command::BlockCopy(blocks::blocks(&call, request)?),
         Kind::Copy(request) if request.transfers.is_empty() => {
             return Err(Error::missing("transfers"));
         }
@@ -73,9 +81,12 @@ pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Resul
                 (duration(request.timeout, "timeout")?, call.get::<Member>(request.team)?);
             member.team().barrier_command(member.membership.pe, timeout)
         }
-        Kind::Launch(request) => Command::Launch(launch::launch(call, request, stream_chip)?),
+        Kind::Launch(request) => {
+            Command::Launch(launch::launch(&call, request, stream_chip, drop)?)
+        }
+        Kind::Replay(request) => Command::Replay(replay::replay(&call, request, stream_chip)?),
         Kind::RecordEvent(request) => {
-            let event = usable_event(call, request.event)?;
+            let event = usable_event(&call, request.event)?;
             check_same_chip(
                 "the event",
                 &event.chip,
@@ -86,7 +97,7 @@ pub fn resolve(call: &Call, kind: Kind, stream_chip: Option<&OpenChip>) -> Resul
         }
         Kind::WaitEvent(request) => {
             let (event, timeout) =
-                (usable_event(call, request.event)?, duration(request.timeout, "timeout")?);
+                (usable_event(&call, request.event)?, duration(request.timeout, "timeout")?);
             let recording = Some(request.recording).filter(|&number| number != 0);
             let _charge = call.peer.charge_wait(timeout)?;
             Command::WaitEvent(WaitEvent { event, recording, timeout, _charge })

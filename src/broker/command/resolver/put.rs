@@ -2,9 +2,9 @@
 
 use npud_proto::v1 as pb;
 
-use super::place::place;
+use super::place::{Scope, place};
 use super::words::{self, WORD_BYTES};
-use crate::broker::lease::{Call, fingerprint};
+use crate::broker::lease::fingerprint;
 use crate::device::{Buffer, Command, Place, Put, Transfer, Update};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
@@ -37,7 +37,7 @@ impl Span {
     }
 }
 
-pub fn put(call: &Call, transfers: Vec<pb::Transfer>, signal: Option<Update>) -> Result<Put> {
+pub fn put(call: Scope<'_>, transfers: Vec<pb::Transfer>, signal: Option<Update>) -> Result<Put> {
     limits::TRANSFERS.check(transfers.len())?;
     let mut spans = Vec::with_capacity(2 * transfers.len() + 1);
     spans.extend(signal.as_ref().and_then(|update| Span::of(&update.word, WORD_BYTES, Role::Word)));
@@ -51,7 +51,7 @@ pub fn put(call: &Call, transfers: Vec<pb::Transfer>, signal: Option<Update>) ->
 }
 
 pub fn with_signal(
-    call: &Call,
+    call: Scope<'_>,
     transfers: Vec<pb::Transfer>,
     update: Option<pb::SignalUpdate>,
     request_id: String,
@@ -72,7 +72,7 @@ pub fn with_signal(
 }
 
 fn add_transfer(
-    call: &Call,
+    call: Scope<'_>,
     put: &mut Put,
     spans: &mut Vec<Span>,
     index: usize,

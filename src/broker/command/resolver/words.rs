@@ -5,16 +5,15 @@ use std::time::Duration;
 
 use npud_proto::v1 as pb;
 
-use super::place::place;
+use super::place::{Scope, place};
 use crate::broker::fields::{duration, required};
-use crate::broker::lease::Call;
 use crate::device::{Command, Condition, Place, Quorum, Update, UpdateOp};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
 
 pub const WORD_BYTES: u64 = 4;
 
-fn word(call: &Call, address: Option<pb::Address>) -> Result<Place> {
+fn word(call: Scope<'_>, address: Option<pb::Address>) -> Result<Place> {
     let word @ Place { offset, .. } = place(call, address, WORD_BYTES, "word")?;
     if !offset.is_multiple_of(WORD_BYTES) {
         let message = format!("a signal word must be 4-byte aligned, and offset {offset} is not");
@@ -28,7 +27,7 @@ fn word(call: &Call, address: Option<pb::Address>) -> Result<Place> {
 }
 
 /// Only the daemon that owns a word can apply its ADDs one at a time, or poll it cheaply.
-fn local_word(call: &Call, address: Option<pb::Address>, act: &str) -> Result<Place> {
+fn local_word(call: Scope<'_>, address: Option<pb::Address>, act: &str) -> Result<Place> {
     Some(word(call, address)?).filter(|word| !word.is_remote()).ok_or_else(|| {
         let message =
             format!("the word is on another server; send {act} to the daemon that owns its buffer");
@@ -36,7 +35,7 @@ fn local_word(call: &Call, address: Option<pb::Address>, act: &str) -> Result<Pl
     })
 }
 
-pub fn update(call: &Call, update: Option<pb::SignalUpdate>) -> Result<Update> {
+pub fn update(call: Scope<'_>, update: Option<pb::SignalUpdate>) -> Result<Update> {
     let update = required(update, "update")?;
     let (op, word) = match update.op() {
         pb::SignalOp::Set => (UpdateOp::Set, word(call, update.word)?),
@@ -47,7 +46,7 @@ pub fn update(call: &Call, update: Option<pb::SignalUpdate>) -> Result<Update> {
 }
 
 fn condition(
-    call: &Call,
+    call: Scope<'_>,
     stated: pb::Condition,
     timeout: Option<Duration>,
 ) -> Result<Arc<Condition>> {
@@ -68,14 +67,14 @@ fn condition(
     Ok(Arc::new(Condition { word, comparison, value: stated.value, timeout, charge }))
 }
 
-pub fn wait(call: &Call, request: pb::WaitRequest) -> Result<Command> {
+pub fn wait(call: Scope<'_>, request: pb::WaitRequest) -> Result<Command> {
     let pb::WaitRequest { word, comparison, value, timeout, .. } = request;
     let timeout = duration(timeout, "timeout")?;
     let conditions = vec![condition(call, pb::Condition { word, comparison, value }, timeout)?];
     Ok(Command::Wait { conditions, quorum: Quorum::Only })
 }
 
-pub fn wait_many(call: &Call, request: pb::WaitManyRequest) -> Result<Command> {
+pub fn wait_many(call: Scope<'_>, request: pb::WaitManyRequest) -> Result<Command> {
     let quorum = match request.quorum() {
         pb::Quorum::Any => Quorum::Any,
         pb::Quorum::All => Quorum::All,
@@ -85,7 +84,7 @@ pub fn wait_many(call: &Call, request: pb::WaitManyRequest) -> Result<Command> {
 }
 
 pub fn wait_on_list(
-    call: &Call,
+    call: Scope<'_>,
     list: Vec<pb::Condition>,
     quorum: Quorum,
     timeout: Option<Duration>,
@@ -102,7 +101,7 @@ pub fn wait_on_list(
 }
 
 /// A fetch is a wait that any value satisfies.
-pub fn fetch(call: &Call, address: Option<pb::Address>) -> Result<Command> {
+pub fn fetch(call: Scope<'_>, address: Option<pb::Address>) -> Result<Command> {
     let word = local_word(call, address, "a fetch")?;
     let any_value =
         Condition { word, comparison: |_, _| true, value: 0, timeout: None, charge: None };

@@ -13,6 +13,8 @@ use crate::error::{Error, Reason};
 
 /// While the daemon resets its use of a chip, it checks this often whether the chip is empty.
 const RESET_TICK: Duration = Duration::from_millis(20);
+/// A freed block that has not been reused for this long goes back to the driver, at the next tick.
+const SPARE_TIME: Duration = Duration::from_millis(250);
 const PROBE_PAUSES: [Duration; 2] = [Duration::ZERO, Duration::from_millis(5)];
 /// With this much free memory, a probe's small allocation must succeed.
 const AMPLE_BYTES: u64 = 256 << 20;
@@ -72,6 +74,13 @@ impl Chip {
             let is_resetting = self.needs_forced_reset.load(Ordering::Relaxed);
             let tick = if is_resetting { RESET_TICK } else { tick_within(idle_time) };
             let _ = tokio::time::timeout(tick, self.health.needs_check.notified()).await;
+            let is_leaving = self.health.is_lost() || self.health.is_drained();
+            let spare_time = if is_leaving { Duration::ZERO } else { SPARE_TIME.min(idle_time) };
+            self.spare_blocks.give_back(spare_time);
+            if is_leaving {
+                // The check below can then close the chip.
+                let _ = self.side.finish_releases().await;
+            }
             let has_keeper = self.keeper.as_ref().is_some_and(|it| it.session().is_some());
             if self.is_open() || has_keeper || self.health.retry_is_due(false) {
                 // This waits even for a stuck side thread, so that checks do not pile up there.

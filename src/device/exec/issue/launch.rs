@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use npud_acl::Patches;
 use npud_proto::v1::LaunchResponse;
 
 use super::{Issuer, Step};
@@ -13,15 +14,17 @@ use crate::error::Result;
 use crate::quota::Payer;
 
 impl Issuer<'_> {
-    pub(super) fn launch(&mut self, launch: &Launch) -> Result<Step> {
+    pub(super) fn launch(&mut self, launch: &Launch, patches: &mut Patches<'_>) -> Result<Step> {
         let Launch { call, timed, .. } = launch;
-        if let (Some(payer), None) = (&launch.workspace_payer, &self.cursor.workspace) {
-            self.cursor.workspace =
-                self.workspace.clone().filter(|it| it.size >= call.workspace_bytes);
-            if self.cursor.workspace.is_none() {
+        let fits = |workspace: &Arc<Buffer>| workspace.size >= call.workspace_bytes;
+        if let Some(payer) = &launch.workspace_payer
+            && !self.cursor.workspace.as_ref().is_some_and(fits)
+        {
+            let Some(workspace) = self.workspace.clone().filter(fits) else {
                 return self
                     .host_step(|this| this.grow_workspace(call.workspace_bytes, payer.clone()));
-            }
+            };
+            self.cursor.workspace = Some(workspace);
         }
         let needs = if call.needs_device_copy { Needs::ArgumentMemory } else { Needs::Nothing };
         let (runs, repeat) = (self.cursor.parts, launch.repeat as usize);
@@ -39,16 +42,15 @@ impl Issuer<'_> {
             };
         }
         launch.buffers.iter().try_for_each(|buffer| buffer.check_usable())?;
-        let mut bases = Vec::new();
         for &(pointer_at, index) in &launch.kept_pointers {
             let buffer = &launch.buffers[index];
             let Some(pin) = self.pin(buffer) else { return self.map(buffer) };
-            bases.push((pointer_at, buffer.memory(&pin)?.address()));
+            patches.bases.push((pointer_at, buffer.memory(&pin)?.address()));
         }
         let done = if runs + 1 == repeat && !timed { Step::Issued } else { Step::Advanced };
         self.with_queue(needs, done, |queue, cursor| {
             let workspace = cursor.workspace.as_ref().map_or(0, |it| it.position());
-            let queued = queue.launch(launch, workspace, &bases)?;
+            let queued = queue.launch(launch, workspace, patches)?;
             cursor.parts += usize::from(queued);
             Ok(queued)
         })
@@ -56,7 +58,7 @@ impl Issuer<'_> {
 
     fn grow_workspace(&mut self, size: u64, payer: Arc<dyn Payer>) -> HostStep {
         // The old workspace is freed first, to make room.
-        *self.workspace = None;
+        (*self.workspace, self.cursor.workspace) = (None, None);
         let chip = self.chip.on_behalf_of(&self.group.owner);
         HostStep::waiting(async move {
             let workspace = Buffer::allocate(chip, Some(payer), size, false).await;

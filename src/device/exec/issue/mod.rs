@@ -3,10 +3,11 @@
 mod host_data;
 mod launch;
 mod put;
+mod replay;
 
 use std::sync::Arc;
 
-use npud_acl::Marker;
+use npud_acl::{Marker, Patches};
 use npud_proto::v1::MarkKind;
 
 use super::host_step::{self, HostStep};
@@ -51,19 +52,25 @@ impl Issuer<'_> {
     /// Each step first waits for what it needs, and has no effect until then.
     pub fn step(&mut self, command: &Command) -> Result<Step> {
         let step = self.issue(command);
-        // After an error, the runtime may have queued a part of the step.
+        self.keep_pinned(&step);
+        step
+    }
+
+    /// After an error, the runtime may have queued a part of the step.
+    #[inline]
+    fn keep_pinned(&mut self, step: &Result<Step>) {
         if !self.pins.is_empty()
             && let (Some(queue), Ok(Step::Advanced | Step::Issued) | Err(_)) =
-                (&mut self.queue, &step)
+                (&mut self.queue, step)
         {
             queue.keep_pinned(&mut self.pins);
         }
-        step
     }
 
     fn issue(&mut self, command: &Command) -> Result<Step> {
         match command {
-            Command::Launch(launch) => self.launch(launch),
+            Command::Launch(launch) => self.launch(launch, &mut Patches::default()),
+            Command::Replay(replay) => self.replay(replay),
             Command::Write { dst, data } => self.write(dst, data),
             Command::Read { src, size } => self.read(src, *size),
             Command::HostCopy(copy) => self.copy_host(copy),

@@ -21,8 +21,9 @@ pub struct CopyTurn {
 }
 
 /// Whether the next step of the run is a piece of a large copy.
-fn is_large_copy(Run { command, cursor }: &Run) -> bool {
-    let size = match &**command {
+fn is_large_copy(run: &Run) -> bool {
+    let (Some(command), cursor) = (run.next_command(), &run.cursor) else { return false };
+    let size = match command {
         Command::Write { data, .. } => data.len() as u64,
         Command::Read { size, .. } => *size as u64,
         Command::HostCopy(HostCopy { range, .. }) if cursor.bytes < range.len() as u64 => {
@@ -50,7 +51,7 @@ impl Lane {
             return true;
         };
         // A kernel may hang, so a stream that has one never holds a turn.
-        if matches!(*head.run.command, Command::Launch(_)) {
+        if head.run.is_at_launch() {
             self.copy_turn = None;
         }
         if !is_large_copy(&head.run)

@@ -22,8 +22,8 @@ pub struct DeadlockCheck {
 impl Lane {
     pub(super) fn check_for_deadlock(&mut self, now: Instant) {
         let Some(head) = self.waiting.front().map(|job| &job.run) else { return };
-        let Command::Wait { quorum, .. } = &*head.command else { return };
-        if self.waiting.len() == 1 || self.host_step.is_none() {
+        let Some(Command::Wait { quorum, .. }) = head.next_command() else { return };
+        if (self.waiting.len() == 1 && head.steps_left() == 0) || self.host_step.is_none() {
             return;
         }
         let due = now + CHECK_INTERVAL;

@@ -9,8 +9,9 @@ use tokio::sync::oneshot;
 use tokio::time::Instant;
 
 use super::Lane;
-use crate::device::command::{Command, Place, Use};
+use crate::device::command::{Command, Place, Use, in_step};
 use crate::device::exec::job::{Job, Reply};
+use crate::device::exec::queue::Suspects;
 use crate::device::memory::{BufferKind, Pin};
 use crate::error::{Because, Error, Reason};
 use crate::trace::Activity;
@@ -50,6 +51,7 @@ impl Lane {
             return;
         }
         let error = self.find_dead_publisher(&error).unwrap_or(error);
+        let (error, failed_job) = self.name_step(error, &blame);
         self.meter_failure(&error);
         let mut started = take(&mut self.issued);
         if self.head_started || matches!(blame, Blame::Head) {
@@ -66,6 +68,7 @@ impl Lane {
         let cause = match blame {
             Blame::Head => started.front(),
             Blame::All => None,
+            _ if failed_job.is_some() => failed_job.and_then(|index| started.get(index)),
             Blame::Oldest(_) | Blame::Started => {
                 suspects.next().filter(|_| suspects.next().is_none())
             }
@@ -97,6 +100,34 @@ impl Lane {
             cancellers,
             due,
         });
+    }
+
+    /// Adds to the error which step of a replay has failed. Also returns that replay's index among
+    /// the started jobs, if it is certain to be the cause.
+    fn name_step(&self, error: Error, blame: &Blame) -> (Error, Option<usize>) {
+        let suspects = match blame {
+            Blame::All => None,
+            Blame::Head => self.waiting.front().map(|head| {
+                let step = head.run.cursor.step;
+                Suspects { job: self.issued.len(), steps: step..=step, is_certain: true }
+            }),
+            Blame::Oldest(_) | Blame::Started => {
+                let has_timed_out = matches!(blame, Blame::Oldest(_));
+                self.queue.as_ref().and_then(|queue| queue.suspect_steps(has_timed_out))
+            }
+        };
+        let Some(Suspects { job, steps, is_certain }) = suspects else { return (error, None) };
+        let mut started = self.issued.iter().chain(self.waiting.front());
+        let Some(Command::Replay(replay)) = started.nth(job).map(|job| &*job.run.command) else {
+            return (error, None);
+        };
+        let ((first, last), error) =
+            (steps.into_inner(), error.with("recording", replay.steps.handle));
+        if is_certain || (job == 0 && first == last) {
+            return (in_step(error, first), is_certain.then_some(job));
+        }
+        let error = error.during(format_args!("while steps {first} to {last} were unfinished"));
+        (error.with("first_step", first).with("last_step", last), None)
     }
 
     /// A task on a publication whose owner has died gives an ordinary fault. To find the real

@@ -304,8 +304,7 @@ impl Lane {
     /// copy. Returns false if the lane must first wait for the device.
     fn share_pooled_stream(&mut self) -> bool {
         let (LaneKind::Alone(limits), Some(queue)) = (&self.kind, &self.queue) else { return true };
-        let is_launch =
-            self.waiting.front().is_some_and(|it| matches!(*it.run.command, Command::Launch(_)));
+        let is_launch = self.waiting.front().is_some_and(|it| it.run.is_at_launch());
         if is_launch
             || queue.work_done < POOLED_TURN_BYTES
             || limits.iter().all(|it| it.available_permits() > 0)
@@ -332,7 +331,8 @@ impl Lane {
             return Ok(self.host_step.is_some());
         }
         if let Some(queue) = &mut self.queue {
-            queue.is_in_burst = self.waiting.len() > BURST_JOBS;
+            let steps = self.waiting.front().map_or(0, |head| head.run.steps_left());
+            queue.is_in_burst = self.waiting.len() + steps > BURST_JOBS;
         }
         let Some(Job { run, reply, activity }) = self.waiting.front_mut() else { return Ok(false) };
         let mut issuer = Issuer {
@@ -401,6 +401,9 @@ impl Lane {
         };
         let mut context = Context::from_waker(&self.waker);
         match step.future.poll_unpin(&mut context)? {
+            Poll::Ready(Resumed::Finish(_)) if head.run.steps_left() > 0 => {
+                head.run.cursor.next_step();
+            }
             Poll::Ready(Resumed::Finish(output)) => self.finish_head(output),
             Poll::Ready(Resumed::Continue) => {}
             Poll::Ready(Resumed::WithQueue(queue)) => self.queue = Some(queue),

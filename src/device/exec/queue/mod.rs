@@ -9,6 +9,7 @@
 #![allow(unsafe_code)]
 
 mod staging;
+mod steps;
 #[cfg(test)]
 mod tests;
 
@@ -18,14 +19,16 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use bytes::Bytes;
-use npud_acl::{DeviceRange, Event, EventKind, HostBytes, PinnedMemory, Stream};
+use npud_acl::{DeviceRange, Event, EventKind, HostBytes, Patches, PinnedMemory, Stream};
 use parking_lot::Mutex;
 use rustix::process::{Resource, getrlimit};
 use tokio::time::Instant;
 
 pub use staging::STAGING_BYTES;
+pub use steps::Suspects;
 
 use self::staging::StagingRing;
+use self::steps::IssuedStep;
 use crate::device::chip::PooledStream;
 use crate::device::command::{BlockCopy, HostCopy, Launch};
 use crate::device::memory::{HostBuffer, Pin, Timestamp};
@@ -86,6 +89,8 @@ struct Segment {
     /// The mappings of keepers' memory that the tasks use.
     pins: Vec<Pin>,
     launches: usize,
+    /// The steps of replays that have tasks in the segment.
+    steps: Vec<IssuedStep>,
     /// The sum of the timeouts of the segment's launches.
     timeout: Option<Duration>,
 }
@@ -272,12 +277,12 @@ impl DeviceQueue {
         self.segments.back_mut().into_iter().for_each(|newest| newest.pins.append(pins));
     }
 
-    /// Returns false if the launch must wait for room. See [`Stream::launch_with_bases`].
+    /// Returns false if the launch must wait for room. See [`Stream::launch_patched`].
     pub fn launch(
         &mut self,
         launch: &Launch,
         workspace: u64,
-        bases: &[(usize, u64)],
+        patches: &Patches<'_>,
     ) -> Result<bool> {
         let Launch { function, call, timeout, .. } = launch;
         if !self.has_room(launch.has_exact_timeout) {
@@ -293,7 +298,7 @@ impl DeviceQueue {
         // SAFETY: the `launch` right means that the operator trusts the caller's kernels. The call
         // was built for this function, the job holds its memory, and `offset` was just reserved.
         unsafe {
-            self.cann.stream.launch_with_bases(function.kernel(), call, workspace, offset, bases)
+            self.cann.stream.launch_patched(function.kernel(), call, workspace, offset, patches)
         }?;
         // The first launch call of a kernel can be slow, and that time is not the kernel's.
         if self.segments.len() == 1 {

@@ -15,7 +15,7 @@ async fn queue(host: &Host) -> Box<DeviceQueue> {
 }
 
 fn launch_job(queue: &mut DeviceQueue, launch: &Launch) {
-    assert!(queue.launch(launch, 0, &[]).unwrap());
+    assert!(queue.launch(launch, 0, &Patches::default()).unwrap());
     queue.end_job(false);
 }
 
@@ -71,7 +71,7 @@ async fn the_first_jobs_are_reported_one_by_one_and_an_awaited_job_ends_its_segm
     let host = support::host();
     let (nop, mut queue) = (support::launch(&host, "nop", NEVER).await, queue(&host).await);
     for job in 1..=10 {
-        assert!(queue.launch(&nop, 0, &[]).unwrap());
+        assert!(queue.launch(&nop, 0, &Patches::default()).unwrap());
         queue.end_job(job == 7);
     }
     let reports: Vec<_> = (0..5).map(|_| next_completed(&mut queue).0).collect();

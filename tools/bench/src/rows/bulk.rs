@@ -67,14 +67,13 @@ async fn shared_pair(rig: &Rig, size: usize) -> Result<(Buffer, HostBuffer)> {
     Ok((device.allocate(size as u64).await?, host))
 }
 
-/// The floor is the faster of CANN's two kinds of copy. Which kind that is depends on the chip.
-fn against_faster_floor(through: &Samples, pageable: &Samples, pinned: &Samples) -> Vec<Figures> {
+/// The floor is a queued copy with pinned memory, which is the kind that the daemon makes.
+fn against_queued_copy(through: &Samples, pageable: &Samples, pinned: &Samples) -> Vec<Figures> {
     let [from_pageable, from_pinned] = [pageable, pinned].map(|side| side.median().value);
-    let floor = if from_pinned > from_pageable { pinned } else { pageable };
     let note = format!(
         "direct, {from_pageable:.2} GB/s with ordinary memory and {from_pinned:.2} with pinned"
     );
-    vec![Figures::medians(through, floor).noting(note)]
+    vec![Figures::medians(through, pinned).noting(note)]
 }
 
 pub async fn local_upload(rig: &Rig) -> Result<Vec<Figures>> {
@@ -98,7 +97,7 @@ pub async fn local_upload(rig: &Rig) -> Result<Vec<Figures>> {
     check_and_wipe(&mut host, &payload.of_last_turn(rig))?;
     memory.read(0, &mut host)?;
     check(&host, &payload.of_last_turn(rig))?;
-    Ok(against_faster_floor(&through, &pageable, &pinned))
+    Ok(against_queued_copy(&through, &pageable, &pinned))
 }
 
 pub async fn local_download(rig: &Rig) -> Result<Vec<Figures>> {
@@ -123,7 +122,7 @@ pub async fn local_download(rig: &Rig) -> Result<Vec<Figures>> {
         pinned.rate(payload.gigabytes, download).await?;
     }
     check(&staging(&mut stream)?.read(0..payload.size)?, &data)?;
-    Ok(against_faster_floor(&through, &pageable, &pinned))
+    Ok(against_queued_copy(&through, &pageable, &pinned))
 }
 
 pub async fn tcp_upload(rig: &Rig) -> Result<Vec<Figures>> {

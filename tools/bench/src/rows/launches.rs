@@ -1,7 +1,7 @@
 //! Launches: one at a time, in a training step's burst, and pipelined.
 
 use anyhow::{Result, ensure};
-use npud_client::{Buffer, Device, Launch, Stream};
+use npud_client::{Buffer, Device, Launch, Recorder, Recording, Stream};
 
 use super::pattern::{Small, check, pattern};
 use crate::pinning::Apart;
@@ -64,7 +64,15 @@ pub async fn unary(rig: &Rig) -> Result<Vec<Figures>> {
     Ok(vec![Figures::medians(&launch, &echo)])
 }
 
-pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
+/// How the launches of a step reach the daemon.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Sent {
+    OneByOne,
+    /// They are a recording, and each replay gives all of them a new argument. No thread is pinned.
+    AsReplay,
+}
+
+pub async fn step(rig: &Rig, transport: Transport, sent: Sent) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
     let (device, stream) = rig.connect_stream(transport).await?;
     let nop = rig.nop(&device).await?;
@@ -73,14 +81,27 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
         rig.slow_down_launches(rig.daemon(transport).await?.pid)?;
         rig.slow_down_launches(std::process::id())?;
     }
-    let pinned = rig.pin(transport, Apart::Workers).await?;
     let (launches, steps) = (rig.count(STEP_LAUNCHES), rig.count(STEPS));
+    let (pinned, recording) = match sent {
+        Sent::OneByOne => (rig.pin(transport, Apart::Workers).await?, None),
+        Sent::AsReplay => (None, Some(record(&device, &nop, launches).await?)),
+    };
+    let run_step = async || match &recording {
+        None => launch_and_wait(&stream, &nop, launches).await,
+        Some(recording) => {
+            stream.replay(recording, [1_u64.into()]).await?;
+            Ok(stream.synchronize().await?)
+        }
+    };
     let [mut through, mut direct] = <[Samples; 2]>::default();
     for _ in rig.turns(TURNS) {
-        through.time(steps, async || launch_and_wait(&stream, &nop, launches).await).await?;
+        through.time(steps, &run_step).await?;
         direct.time(steps, async || launcher.launch_and_wait(launches)).await?;
     }
     check_burst(rig, &device, &stream, launches).await?;
+    if recording.is_some() && rig.direct.is_simulated() {
+        Counter::new(&device).await?.replay_and_read(&device, &stream, launches).await?;
+    }
     let mut figures = Figures::medians(&through, &direct).pinned_by(&pinned);
     let each = figures.floor.value / launches as f64;
     let mut note = format!("a direct launch took {each:.2} µs");
@@ -91,39 +112,32 @@ pub async fn step(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
     Ok(vec![figures.noting(note)])
 }
 
-pub async fn pipelined(rig: &Rig) -> Result<Vec<Figures>> {
-    let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
-    let nop = rig.nop(&device).await?;
-    check_burst(rig, &device, &stream, rig.count(PIPELINED)).await?;
-    against_tonic(rig, async |count| launch_and_wait(&stream, &nop, count).await).await
+async fn record(device: &Device, launch: &Launch, count: usize) -> Result<Recording> {
+    let mut steps = Recorder::default();
+    (0..count).for_each(|_| _ = steps.launch(launch.clone()));
+    Ok(device.record(steps).await?)
 }
 
 pub async fn pipelined_adds(rig: &Rig) -> Result<Vec<Figures>> {
     ensure!(rig.direct.is_simulated(), Skipped("it needs the simulator's add_f32"));
     let (device, stream) = rig.connect_stream(Transport::Tcp).await?;
     let mut counter = Counter::new(&device).await?;
-    against_tonic(rig, async |count| counter.add_and_read(&stream, count).await).await
-}
-
-async fn against_tonic(
-    rig: &Rig,
-    mut launch: impl AsyncFnMut(usize) -> Result<()>,
-) -> Result<Vec<Figures>> {
     let mut tonic = rig.servers().await?.tonic(Transport::Tcp).await?;
     let count = rig.count(PIPELINED);
     let [mut launches, mut messages] = <[Samples; 2]>::default();
     for _ in rig.turns(PIPELINED_TURNS) {
-        launches.rate(count as f64 / 1e6, launch(count)).await?;
+        launches.rate(count as f64 / 1e6, counter.add_and_read(&stream, count)).await?;
         messages.rate(count as f64 / 1e6, tonic.send(pattern(48), count)).await?;
     }
     Ok(vec![Figures::medians(&launches, &messages)])
 }
 
-pub async fn pipelined_locally(rig: &Rig) -> Result<Vec<Figures>> {
+pub async fn pipelined(rig: &Rig, transport: Transport) -> Result<Vec<Figures>> {
     let mut launcher = rig.direct_nop()?;
-    let (device, stream) = rig.connect_stream(Transport::Unix).await?;
+    let (device, stream) = rig.connect_stream(transport).await?;
     let nop = rig.nop(&device).await?;
     let count = rig.count(PIPELINED);
+    check_burst(rig, &device, &stream, count).await?;
     let [mut through, mut direct] = <[Samples; 2]>::default();
     for _ in rig.turns(PIPELINED_TURNS) {
         through.rate(count as f64 / 1e6, launch_and_wait(&stream, &nop, count)).await?;
@@ -177,6 +191,20 @@ impl Counter {
         for _ in 0..count {
             stream.launch(self.add.clone()).await?;
         }
+        self.check_added(stream, count).await
+    }
+
+    async fn replay_and_read(
+        &mut self,
+        device: &Device,
+        stream: &Stream,
+        count: usize,
+    ) -> Result<()> {
+        stream.replay(&record(device, &self.add, count).await?, []).await?;
+        self.check_added(stream, count).await
+    }
+
+    async fn check_added(&mut self, stream: &Stream, count: usize) -> Result<()> {
         self.expected += count as f32;
         let sums = stream.read(&self.sums, self.sums.size()).await?.await?;
         check(&sums, [self.expected.to_le_bytes(); ADDENDS].as_flattened())

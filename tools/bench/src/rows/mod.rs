@@ -1,5 +1,6 @@
 //! Every row: its name, unit and floor, what it measures, its target, and its function.
 
+mod allocating;
 mod bulk;
 mod contention;
 mod keepers;
@@ -15,6 +16,7 @@ mod tracing;
 
 use npud_rude::Kind;
 
+use self::launches::Sent::{AsReplay, OneByOne};
 use crate::rig::Transport::{Tcp, Unix};
 use crate::row::Target::{RatioAtLeast, RatioAtMost, ValueUnder};
 use crate::row::{Job, job, last_job, row};
@@ -36,19 +38,49 @@ pub const STANDARD: &[Job] = &[
         &[row("local_step", "µs", "the direct calls")
             .what("1,000 launches and one wait; the simulator charges 5 µs a launch")
             .target(RatioAtMost(1.05))],
-        |rig| Box::pin(launches::step(rig, Unix)),
+        |rig| Box::pin(launches::step(rig, Unix, OneByOne)),
     ),
     last_job(
         &[row("tcp_step", "µs", "the direct calls")
             .what("The same step over TCP loopback")
             .target(RatioAtMost(1.15))],
-        |rig| Box::pin(launches::step(rig, Tcp)),
+        |rig| Box::pin(launches::step(rig, Tcp, OneByOne)),
+    ),
+    last_job(
+        &[row("local_replay", "µs", "the direct calls")
+            .what("The same step as one replay, with a new argument for each launch")
+            .target(RatioAtMost(1.02))],
+        |rig| Box::pin(launches::step(rig, Unix, AsReplay)),
+    ),
+    last_job(
+        &[row("tcp_replay", "µs", "the direct calls")
+            .what("The same replay over TCP loopback")
+            .target(RatioAtMost(1.05))],
+        |rig| Box::pin(launches::step(rig, Tcp, AsReplay)),
     ),
     job(
-        &[row("tcp_launch_rate", "M/s", "bare tonic's 48-byte messages")
+        &[
+            row("local_allocate", "µs", "raw Unix-socket ping-pong")
+                .what("Allocate and free 4 KiB"),
+            row("local_allocate_write", "µs", "raw Unix-socket ping-pong")
+                .what("Allocate 4 KiB, write 64 bytes of it, and free it"),
+        ],
+        |rig| Box::pin(allocating::allocate_and_free(rig, Unix)),
+    ),
+    job(
+        &[
+            row("tcp_allocate", "µs", "raw TCP ping-pong")
+                .what("Allocate and free 4 KiB over TCP loopback"),
+            row("tcp_allocate_write", "µs", "raw TCP ping-pong")
+                .what("Allocate 4 KiB, write 64 bytes of it, and free it, over TCP loopback"),
+        ],
+        |rig| Box::pin(allocating::allocate_and_free(rig, Tcp)),
+    ),
+    job(
+        &[row("tcp_launch_rate", "M/s", "the direct calls")
             .what("Pipelined launches over TCP loopback")
-            .target(RatioAtLeast(0.3))],
-        |rig| Box::pin(launches::pipelined(rig)),
+            .target(RatioAtLeast(0.7))],
+        |rig| Box::pin(launches::pipelined(rig, Tcp)),
     ),
     job(
         &[row("unary_read", "µs", "bare tonic echo")
@@ -57,13 +89,13 @@ pub const STANDARD: &[Job] = &[
         |rig| Box::pin(reads::unary(rig)),
     ),
     job(
-        &[row("local_upload", "GB/s", "the direct call")
+        &[row("local_upload", "GB/s", "the direct queued copy")
             .what("Upload 256 MiB through a shared host buffer")
             .target(RatioAtLeast(0.9))],
         |rig| Box::pin(bulk::local_upload(rig)),
     ),
     job(
-        &[row("local_download", "GB/s", "the direct call")
+        &[row("local_download", "GB/s", "the direct queued copy")
             .what("Download 256 MiB through a shared host buffer")
             .target(RatioAtLeast(0.9))],
         |rig| Box::pin(bulk::local_download(rig)),
@@ -71,13 +103,13 @@ pub const STANDARD: &[Job] = &[
     job(
         &[row("tcp_upload", "GB/s", "raw TCP")
             .what("Upload 256 MiB over TCP loopback")
-            .target(RatioAtLeast(0.75))],
+            .target(RatioAtLeast(0.9))],
         |rig| Box::pin(bulk::tcp_upload(rig)),
     ),
     job(
         &[row("tcp_download", "GB/s", "raw TCP")
             .what("Download 256 MiB over TCP loopback")
-            .target(RatioAtLeast(0.75))],
+            .target(RatioAtLeast(0.9))],
         |rig| Box::pin(bulk::tcp_download(rig)),
     ),
     job(
@@ -184,7 +216,7 @@ pub const FURTHER: &[Job] = &[
     job(
         &[row("local_launch_rate", "M/s", "the direct calls")
             .what("Pipelined launches on the Unix socket")],
-        |rig| Box::pin(launches::pipelined_locally(rig)),
+        |rig| Box::pin(launches::pipelined(rig, Unix)),
     ),
     job(
         &[row("unary_launch", "µs", "bare tonic echo")

@@ -1,0 +1,72 @@
+//! What moves a ring's bytes: two pipes in shared memory, or a connection.
+
+use bytes::BytesMut;
+
+use crate::pipe::{Moved, Reader, Writer};
+use crate::segment::Half;
+use crate::socket::Socket;
+use crate::{Corrupt, Doorbell};
+
+pub enum Wire {
+    Shared { writer: Writer<Half>, reader: Reader<Half>, doorbell: Doorbell },
+    Socket(Socket),
+}
+
+fn announce(doorbell: &Doorbell, Moved { bytes, must_ring }: Moved) -> usize {
+    if must_ring {
+        doorbell.ring();
+    }
+    bytes
+}
+
+impl Wire {
+    pub fn shared(outgoing: Half, incoming: Half, doorbell: Doorbell) -> Self {
+        Self::Shared { writer: Writer::new(outgoing), reader: Reader::new(incoming), doorbell }
+    }
+
+    /// Writes as much as fits, and returns the number of bytes.
+    #[inline]
+    pub fn write(&mut self, bytes: &[u8]) -> Result<usize, Corrupt> {
+        Ok(match self {
+            Self::Shared { writer, doorbell, .. } => announce(doorbell, writer.write(bytes)?),
+            Self::Socket(socket) => socket.write(bytes),
+        })
+    }
+
+    /// Appends up to `most` bytes to `output`, and returns their number.
+    #[inline]
+    pub fn read(&mut self, output: &mut BytesMut, most: u32) -> Result<usize, Corrupt> {
+        Ok(match self {
+            Self::Shared { reader, doorbell, .. } => announce(doorbell, reader.read(output, most)?),
+            Self::Socket(socket) => socket.read(output, most as usize),
+        })
+    }
+
+    pub fn may_sleep(&self, needs_room: bool) -> bool {
+        match self {
+            Self::Shared { reader, writer, .. } => {
+                reader.may_sleep() && (!needs_room || writer.may_sleep())
+            }
+            Self::Socket(socket) => socket.may_sleep(needs_room),
+        }
+    }
+
+    pub fn stay_awake(&self) {
+        match self {
+            Self::Shared { reader, .. } => reader.stay_awake(),
+            Self::Socket(socket) => socket.stay_awake(),
+        }
+    }
+
+    pub fn position(&self) -> u32 {
+        match self {
+            Self::Shared { reader, .. } => reader.position(),
+            Self::Socket(socket) => socket.position,
+        }
+    }
+
+    #[inline]
+    pub fn socket(&self) -> Option<&Socket> {
+        if let Self::Socket(socket) = self { Some(socket) } else { None }
+    }
+}
