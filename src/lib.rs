@@ -30,7 +30,10 @@ use npud_text as text;
 /// What `tools/fuzz` calls.
 #[doc(hidden)]
 pub mod for_fuzzing {
-    pub use crate::broker::command::{acknowledge, cancel_stream, execute, resolve};
+    pub use crate::bounds::wire::Split;
+    pub use crate::broker::command::{
+        acknowledge, cancel_stream, destroy_recording, execute, resolve,
+    };
     pub use crate::broker::{
         Allowed, Broker, Call, Chips, Credentials, Manifest, Policy, Right, Rule, Selector,
         Settings,

@@ -19,7 +19,10 @@ PAGE = ROOT / "docs/api-reference.md"
 PACKAGE = ".npud.v1."
 
 # In the order that a reader needs them.
-FILES = "common lease device memory stream event kernel signal team share set trace admin"
+FILES = (
+    "common lease device memory stream event kernel recording replay signal team share set trace "
+    "admin"
+)
 
 # A field of one of these names and types means the same everywhere, and needs no comment.
 HANDLES = "attachment buffer event function host_buffer module profiler set team"

@@ -35,7 +35,7 @@ const ESSENTIAL: &[&str] = &[
     "aclrtQueryEventStatus",
 ];
 
-const FEATURES: [(&str, &[&str]); 9] = [
+const FEATURES: [(&str, &[&str]); 10] = [
     (
         "sharing",
         &[
@@ -52,6 +52,10 @@ const FEATURES: [(&str, &[&str]); 9] = [
     ("stopping a hung kernel", &["aclrtStreamAbort"]),
     ("recovering a chip that has failed", &["aclrtResetDeviceForce"]),
     ("direct copies between chips", &["aclrtDeviceCanAccessPeer", "aclrtDeviceEnablePeerAccess"]),
+    (
+        "naming the step of a replay that has faulted",
+        &["aclrtGetThreadLastTaskId", "aclrtSetExceptionInfoCallback"],
+    ),
     ("memory figures", &["aclrtGetMemInfo"]),
     ("timings", &["aclrtEventElapsedTime"]),
     ("the profiler", &["aclprofInit", "aclprofStart", "aclprofStop", "aclprofCreateConfig"]),

@@ -67,7 +67,7 @@ pub struct Options {
     /// Refuse trace subscriptions, and give replies no correlation id
     #[arg(long)]
     pub no_tracing: bool,
-    /// Give local clients no rings or shared host buffers: they use gRPC alone
+    /// Give clients no rings or shared host buffers: they use only gRPC, over TCP too
     #[arg(long)]
     pub no_shared_memory: bool,
     /// How long a kernel may run, if its launch states no timeout

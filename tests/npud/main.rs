@@ -24,14 +24,18 @@ mod devices {
     mod groups;
     mod host_buffers;
     mod memory;
+    mod reuse;
     mod topology;
 }
 
 /// Commands, and the streams and transports that carry them.
 mod execution {
+    mod call_rings;
     mod faults;
     mod kernels;
     mod launches;
+    mod recordings;
+    mod remote_rings;
     mod rings;
     mod signals;
     mod streams;

@@ -5,12 +5,14 @@ With no arguments it measures only the gather, which needs neither PyTorch nor t
 """
 
 import argparse
+import contextlib
 import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +21,8 @@ import npud
 from npud.testing import SimulatedDaemon, executable
 
 UPLOAD_BYTES = 256 << 20
+LAUNCHES, REPLAYED_LAUNCHES = 10_000, 1000
+SLOW_LAUNCHES = {"NPUD_SIM_FAULTS": "aclrtLaunchKernelWithHostArgs:1+:busy=5us"}
 BLOCKS, BLOCK_BYTES = 32_768, 32 << 10
 
 # As the second engine of `examples/restart_without_reloading.py` does, with its connection too.
@@ -42,20 +46,68 @@ def medians(rounds: int, *sides: Callable[[], float]) -> list[float]:
     return [statistics.median(column) for column in zip(*seconds[1:], strict=True)]
 
 
-def compare_uploads(client: npud.Client, rust_program: Path, rounds: int) -> None:
-    array = np.resize(np.arange(256, dtype=np.uint8), UPLOAD_BYTES)
-    command, pipe = [str(rust_program), str(UPLOAD_BYTES)], subprocess.PIPE
+@contextlib.contextmanager
+def rust_side(program: Path, daemon: SimulatedDaemon) -> Iterator[Callable[[str], float]]:
+    """Yield a function that makes the Rust program do some work, and returns its seconds."""
+    with tempfile.NamedTemporaryFile() as kernels:
+        Path(kernels.name).write_bytes(daemon.kernels())
+        command = [program, kernels.name, UPLOAD_BYTES, LAUNCHES, REPLAYED_LAUNCHES]
+        variables, pipe = {**os.environ, "NPUD_SOCKET": str(daemon.socket)}, subprocess.PIPE
+        with subprocess.Popen(
+            list(map(str, command)), env=variables, stdin=pipe, stdout=pipe, text=True
+        ) as process:
+
+            def seconds_of(work: str) -> float:
+                assert process.stdin and process.stdout
+                print(work, file=process.stdin, flush=True)
+                return float(process.stdout.readline())
+
+            yield seconds_of
+
+
+def compare_launches(
+    device: npud.Device, kernels: bytes, in_rust: Callable[[str], float], rounds: int
+) -> None:
+    small, stream = device.allocate(64), device.create_stream()
+    add = device.load_module(kernels).function("add_f32")
+    launch = npud.Launch(add, 1, [small, small, small, np.uint64(16)])
+
+    def launch_all() -> None:
+        for _ in range(LAUNCHES):
+            stream.launch(launch)
+        stream.synchronize()
+
+    python, rust = medians(rounds, lambda: timed(launch_all), lambda: in_rust("launch"))
+    print(f"launch: Python {1e6 * python / LAUNCHES:.2f} µs, Rust {1e6 * rust / LAUNCHES:.2f} µs")
+    print(f"  ratio {python / rust:.2f}, target at most 3")
+
+
+def compare_replays(program: Path, rounds: int) -> None:
     with (
-        client.device(0).allocate(UPLOAD_BYTES) as buffer,
-        subprocess.Popen(command, stdin=pipe, stdout=pipe, text=True) as process,
+        SimulatedDaemon(env=SLOW_LAUNCHES) as daemon,
+        daemon.connect() as client,
+        rust_side(program, daemon) as in_rust,
     ):
+        device, steps = client.device(0), npud.Recorder()
+        nop = device.load_module(daemon.kernels()).function("nop")
+        for _ in range(REPLAYED_LAUNCHES):
+            steps.launch(npud.Launch(nop, 1, [npud.Argument.marked(np.uint64(0), 0)]))
+        recording, stream = device.record(steps), device.create_stream()
 
-        def from_rust() -> float:
-            assert process.stdin and process.stdout
-            print(file=process.stdin, flush=True)
-            return float(process.stdout.readline())
+        def replay() -> None:
+            stream.replay(recording, np.uint64(1))
+            stream.synchronize()
 
-        python, rust = medians(rounds, lambda: timed(lambda: buffer.write(array)), from_rust)
+        python, rust = medians(7 * rounds, lambda: timed(replay), lambda: in_rust("replay"))
+    print(f"replay: Python {1e6 * python:.0f} µs, Rust {1e6 * rust:.0f} µs")
+    print(f"  ratio {python / rust:.3f}; `npud bench` compares Rust's with the direct calls")
+
+
+def compare_uploads(client: npud.Client, in_rust: Callable[[str], float], rounds: int) -> None:
+    array = np.resize(np.arange(256, dtype=np.uint8), UPLOAD_BYTES)
+    with client.device(0).allocate(UPLOAD_BYTES) as buffer:
+        sides = (lambda: timed(lambda: buffer.write(array))), (lambda: in_rust("upload"))
+        python, rust = medians(rounds, *sides)
     gibibytes = UPLOAD_BYTES / (1 << 30)
     print(f"upload: NumPy {gibibytes / python:.2f} GiB/s, Rust {gibibytes / rust:.2f} GiB/s")
     print(f"  ratio {rust / python:.2f}, target at least 0.9")
@@ -93,7 +145,7 @@ def compare_restarts(client: npud.Client, checkpoint: Path, rounds: int) -> None
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument(
-        "rust_program", type=Path, nargs="?", help="built from upload.rs, for the row of uploads"
+        "rust_program", type=Path, nargs="?", help="built from rust_side.rs, for three rows"
     )
     parser.add_argument(
         "checkpoint", type=Path, nargs="?", help="a .safetensors file, for the row of restarts"
@@ -103,7 +155,10 @@ def main() -> None:
     with SimulatedDaemon() as daemon, daemon.connect() as client:
         os.environ["NPUD_SOCKET"] = str(daemon.socket)
         if args.rust_program:
-            compare_uploads(client, args.rust_program, args.rounds)
+            with rust_side(args.rust_program, daemon) as in_rust:
+                compare_launches(client.device(0), daemon.kernels(), in_rust, args.rounds)
+                compare_uploads(client, in_rust, args.rounds)
+            compare_replays(args.rust_program, args.rounds)
         compare_gathers(client, args.rounds)
         if args.checkpoint:
             compare_restarts(client, args.checkpoint, args.rounds)

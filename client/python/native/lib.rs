@@ -22,6 +22,8 @@ mod _native {
         objects::host::{HostBuffer, allocate_host, copy_blocks},
         objects::launch::{Function, Module},
         objects::local::{Memory, Publication, local_releases_finished, register_framework},
+        objects::prepared::Prepared,
+        objects::recording::Recording,
         objects::set::{Draft, ResidentSet, check_grants, lay_out_set},
         objects::stream::{Event, Pending, Stream},
         objects::team::{Block, Team},

@@ -206,7 +206,8 @@ impl State {
         if self.unfinished.len() == MOST_CALLS {
             return Err(corrupt("it holds too many calls"));
         }
-        let method = self.methods.entry(name).or_insert_with(|| Arc::new(Method::named(name))).clone();
+        let method =
+            self.methods.entry(name).or_insert_with(|| Arc::new(Method::named(name))).clone();
         let mut call =
             answer(self.api.clone(), self.peer.clone(), self.lease, method, work).boxed();
         match call.poll_unpin(&mut Context::from_waker(&self.waker)) {

@@ -13,22 +13,26 @@ use crate::support::raw_ring::RawRing;
 use crate::support::*;
 
 /// Another client of the same chip, which must notice nothing.
-struct Bystander(Stream, Buffer);
+pub struct Bystander(pub Stream, pub Buffer);
 
 impl Bystander {
-    async fn new(daemon: &Daemon) -> Self {
-        let device = daemon.client().await.physical_device(0);
+    pub async fn new(daemon: &Daemon) -> Self {
+        Self::of(&daemon.client().await).await
+    }
+
+    pub async fn of(client: &Client) -> Self {
+        let device = client.physical_device(0);
         let buffer = device.allocate(4096).await.unwrap();
         buffer.write(0, pattern(1, 4096)).await.unwrap();
         Self(device.create_stream().await.unwrap(), buffer)
     }
 
-    async fn is_unharmed(&self) {
+    pub async fn is_unharmed(&self) {
         assert_eq!(self.0.read(&self.1, 4096).await.unwrap().await.unwrap(), pattern(1, 4096));
     }
 }
 
-fn read(buffer: &Buffer, size_bytes: u64) -> Kind {
+pub fn read(buffer: &Buffer, size_bytes: u64) -> Kind {
     let src = Some(pb::Address::new(buffer.handle(), 0));
     Kind::Read(pb::ReadRequest { src, size_bytes, stream: 0 })
 }
@@ -40,7 +44,7 @@ async fn uses_ring(client: Client) -> bool {
 }
 
 #[tokio::test]
-async fn a_local_stream_takes_a_ring_and_any_other_takes_submit() {
+async fn only_a_local_stream_with_no_proxy_takes_shared_memory() {
     let daemon = Setup::default().args(&["--plain-tcp", "127.0.0.1:0"]).start().await;
     assert!(uses_ring(daemon.client().await).await);
     assert!(!uses_ring(Client::connect_plain_tcp(daemon.tcp_address()).await.unwrap()).await);
@@ -58,8 +62,20 @@ async fn a_local_stream_takes_a_ring_and_any_other_takes_submit() {
 
 #[tokio::test]
 async fn entries_larger_than_the_ring_pass_in_order_both_ways() {
-    let daemon = Daemon::start().await;
-    let device = daemon.client().await.physical_device(0);
+    on_each_ring(pass_large_entries).await;
+}
+
+/// Runs `test` with a local client, one over plain TCP, and one over TLS.
+pub async fn on_each_ring(test: impl AsyncFn(Client)) {
+    let server = TlsServer::on_all_transports(Setup::default()).await;
+    test(server.daemon.client().await).await;
+    test(Client::connect_plain_tcp(server.daemon.tcp_address()).await.unwrap()).await;
+    test(server.client("alice").await).await;
+    server.daemon.stop().await;
+}
+
+async fn pass_large_entries(client: Client) {
+    let device = client.physical_device(0);
     let (buffer, stream) =
         (device.allocate(2 * MIB).await.unwrap(), device.create_stream().await.unwrap());
     let mut reads = Vec::new();
@@ -73,27 +89,34 @@ async fn entries_larger_than_the_ring_pass_in_order_both_ways() {
         assert_same(&read.await.unwrap(), &pattern(seed, size), size);
     }
     assert_eq!(stream.read(&buffer, 20_000).await.unwrap().await.unwrap(), vec![7; 20_000]);
-    daemon.stop().await;
 }
 
 #[tokio::test]
 async fn no_bell_is_lost_as_either_end_falls_asleep() {
-    let daemon = Daemon::start().await;
-    let bystander = Bystander::new(&daemon).await;
+    on_each_ring(read_after_each_pause).await;
+}
+
+async fn read_after_each_pause(client: Client) {
+    let bystander = Bystander::of(&client).await;
     for pause in (0..1500).map(|round| std::time::Duration::from_micros(round % 500)) {
         let start = std::time::Instant::now();
         while start.elapsed() < pause {}
         let read = bystander.0.read(&bystander.1, 8).await.unwrap();
         assert_eq!(tokio::time::timeout(TIMEOUT, read).await.unwrap().unwrap(), pattern(1, 8));
+        // This takes a ring of calls.
+        let read = tokio::time::timeout(TIMEOUT, bystander.1.read(0, 8));
+        assert_eq!(read.await.unwrap().unwrap(), pattern(1, 8));
     }
-    daemon.stop().await;
 }
 
 /// The worker and the ring's task hand a backlog to and fro, and neither may sleep on its tail.
 #[tokio::test]
 async fn a_cancel_behind_a_backlog_of_any_length_is_seen() {
-    let daemon = Daemon::start().await;
-    let device = daemon.client().await.physical_device(0);
+    on_each_ring(cancel_behind_backlogs).await;
+}
+
+async fn cancel_behind_backlogs(client: Client) {
+    let device = client.physical_device(0);
     let (word, stream) = (device.allocate(4).await.unwrap(), device.create_stream().await.unwrap());
     for backlog in (0..400).step_by(9) {
         let never = stream.wait(Wait::until(&word, Comparison::Eq, 1)).await.unwrap();
@@ -105,7 +128,6 @@ async fn a_cancel_behind_a_backlog_of_any_length_is_seen() {
         stream.acknowledge().unwrap();
     }
     assert_eq!(word.read(0, 4).await.unwrap(), vec![0; 4]);
-    daemon.stop().await;
 }
 
 #[tokio::test]
@@ -133,7 +155,7 @@ async fn a_broken_entry_or_position_ends_that_ring_alone() {
     let buffer = client.physical_device(0).allocate(MIB).await.unwrap();
     let mut ring = RawRing::on_new_stream(&daemon, &client).await;
     let position = (segment::RING_BYTES / 2 + segment::WORD_STRIDE) as u64;
-    ring.file.write_all_at(&(1_u32 << 31).to_ne_bytes(), position).unwrap();
+    ring.file().write_all_at(&(1_u32 << 31).to_ne_bytes(), position).unwrap();
     ring.send(read(&buffer, MIB));
     assert_eq!(ring.wait_for_end().await.reason, "RING_CORRUPT");
     bystander.is_unharmed().await;
@@ -153,7 +175,7 @@ async fn scribbling_over_a_busy_ring_harms_nobody_else() {
             0 => (0, segment::RING_BYTES as u64),
             _ => (segment::WORDS_BYTES as u64 + u64::from(seed) * 61, u64::from(seed)),
         };
-        ring.file.write_all_at(&pattern(seed.into(), size), at).unwrap();
+        ring.file().write_all_at(&pattern(seed.into(), size), at).unwrap();
         ring.bell.ring();
         bystander.is_unharmed().await;
     }
@@ -179,7 +201,7 @@ async fn shared_memory_cannot_be_resized_or_sealed_further() {
         resource: Some(resource),
     };
     let host = handshake::send_request(&daemon.socket(), &request).await.unwrap().2.unwrap().into();
-    for file in [&ring.file, &host] {
+    for file in [ring.file(), &host] {
         for size in [0, 4096, 1 << 30] {
             assert_eq!(ftruncate(file, size), Err(rustix::io::Errno::PERM));
         }

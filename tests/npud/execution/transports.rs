@@ -1,7 +1,8 @@
-//! The same commands give the same outcome as unary calls, through `Submit`, and through a ring.
+//! The same commands give the same outcome as unary calls, through `Submit`, and through each ring.
 
 use npud_client::{Buffer, Client, Error, Signal};
 use npud_proto::v1::{self as pb, command::Kind, command_result::Value};
+use npud_ring::handshake::Resource;
 use tokio::task::JoinHandle;
 use tonic::transport::Channel;
 
@@ -22,12 +23,21 @@ enum Way {
 }
 
 impl Port {
-    async fn open(daemon: &Daemon, lease: u64, way: &str) -> Self {
-        let channel = daemon.channel().await;
+    async fn open(server: &TlsServer, lease: u64, way: &str) -> Self {
+        let (daemon, certificate) = (&server.daemon, (way == "tls").then_some("alice"));
+        let channel = match way {
+            "tcp" => server.plain_channel().await,
+            "tls" => server.channel("alice").await,
+            _ => daemon.channel().await,
+        };
         let stream = bare::create_stream(&channel, lease, 0).await;
         let way = match way {
             "unary" => Way::Unary(Vec::new()),
             "ring" => Way::Bound(BoundStream::by_ring(daemon, lease, stream).await),
+            "tcp" | "tls" => {
+                let ring = server.ring(certificate, lease, Resource::Ring(stream)).await.unwrap();
+                Way::Bound(BoundStream::on(ring.with_credits().await))
+            }
             _ => Way::Bound(BoundStream::by_submit(&channel, lease, stream).await),
         };
         Self { way, channel, lease, stream }
@@ -139,20 +149,24 @@ fn data(value: f32) -> Value {
 }
 
 async fn on_each_transport(test: impl AsyncFn(&Scene, &mut Port)) {
-    let daemon = Daemon::start().await;
-    for way in ["unary", "submit", "ring"] {
+    let server = TlsServer::on_all_transports(Setup::default()).await;
+    for way in ["unary", "submit", "ring", "tcp", "tls"] {
         eprintln!("through {way}");
-        let client = daemon.client().await;
+        let client = match way {
+            "tcp" => Client::connect_plain_tcp(server.daemon.tcp_address()).await.unwrap(),
+            "tls" => server.client("alice").await,
+            _ => server.daemon.client().await,
+        };
         let (device, lease) = (client.physical_device(0), client.identity().lease);
         let scene = Scene {
             buffer: device.allocate(256).await.unwrap(),
             kernels: Kernels::load(&device).await,
             client,
         };
-        let mut port = Port::open(&daemon, lease, way).await;
+        let mut port = Port::open(&server, lease, way).await;
         tokio::time::timeout(TIMEOUT, test(&scene, &mut port)).await.unwrap();
     }
-    daemon.stop().await;
+    server.daemon.stop().await;
 }
 
 #[tokio::test]
@@ -222,7 +236,9 @@ async fn a_failure_drops_what_follows_and_raises_no_signal() {
 #[tokio::test]
 async fn the_stream_signal_and_fault_tests_pass_through_submit_too() {
     let mut tests = tokio::process::Command::new(std::env::current_exe().unwrap());
-    tests.args(["streams::", "signals::", "faults::", "teams::"]).env(SUBMIT_ONLY, "1");
+    tests
+        .args(["streams::", "signals::", "faults::", "teams::", "recordings::"])
+        .env(SUBMIT_ONLY, "1");
     let output = tests.kill_on_drop(true).output().await.unwrap();
     let report = String::from_utf8_lossy(&output.stdout);
     assert!(output.status.success() && !report.contains(" 0 passed"), "{report}");

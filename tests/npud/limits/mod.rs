@@ -6,6 +6,7 @@ mod connections;
 mod files;
 mod modules;
 mod objects;
+mod recordings;
 mod sets;
 
 use std::time::Instant;

@@ -32,10 +32,7 @@ impl Seat {
         let channel = match user {
             User::Local => server.daemon.channel().await,
             User::Certificate(name) => server.channel(name).await,
-            User::PlainTcp => {
-                let address = format!("http://{}", server.daemon.tcp_address());
-                Channel::from_shared(address).unwrap().connect().await.unwrap()
-            }
+            User::PlainTcp => server.plain_channel().await,
         };
         Self::begin(channel).await
     }

@@ -93,7 +93,10 @@ impl BoundStream {
     }
 
     pub async fn by_ring(daemon: &Daemon, lease: u64, stream: u64) -> Self {
-        let ring = RawRing::open(daemon, lease, stream).await;
+        Self::on(RawRing::open(daemon, lease, stream).await)
+    }
+
+    pub fn on(ring: RawRing) -> Self {
         Self { binding: Binding::Ring(Box::new(ring)), sent: 0 }
     }
 

@@ -83,6 +83,7 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
              Attach Detach RenewAttachment CheckAttachment Grant Revoke Publish AnswerWhitelist \
              PublishRange Withdraw Lookup \
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
+             CreateRecording DestroyRecording Replay \
              CopyBlocks BeginSet AddHashes FindSet VerifySet ParkSet RestoreSet \
              EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
         ),

@@ -7,6 +7,7 @@ use std::time::{Duration, SystemTime};
 
 use hyper_util::rt::TokioIo;
 use npud_client::{Client, Tls};
+use npud_ring::handshake::{PROTOCOL, Resource};
 use rcgen::{
     BasicConstraints, CertificateParams, CertificateRevocationListParams, CertifiedIssuer, DnType,
     IsCa, KeyIdMethod, KeyPair, RevokedCertParams, date_time_ymd,
@@ -20,6 +21,7 @@ use tokio_rustls::rustls::pki_types::pem::PemObject;
 use tokio_rustls::rustls::{ClientConfig, RootCertStore};
 use tonic::transport::{Channel, Endpoint};
 
+use super::raw_ring::RawRing;
 use super::{Daemon, Setup, TIMEOUT, within};
 
 const LISTEN: &str = "listen = '127.0.0.1:0'\nserver-cert = 'server.pem'\nserver-key = 'server.key'\n\
@@ -140,6 +142,28 @@ impl TlsServer {
             .unwrap();
         config.alpn_protocols = vec![b"h2".to_vec()];
         config.into()
+    }
+
+    /// Asks for a remote ring: over TLS with this certificate, or else over plain TCP.
+    pub async fn ring(
+        &self,
+        name: Option<&str>,
+        lease: u64,
+        resource: Resource,
+    ) -> Result<RawRing, npud_proto::v1::Error> {
+        let address = self.daemon.address(if name.is_some() { "listen" } else { "tcp" });
+        let socket = TcpStream::connect(address).await.unwrap();
+        socket.set_nodelay(true).unwrap();
+        let Some(name) = name else { return RawRing::remote(socket, lease, resource).await };
+        let tls = TlsConnector::from(self.rustls_config(name));
+        let connecting =
+            tls.with_alpn(vec![PROTOCOL.to_vec()]).connect(address.ip().into(), socket);
+        RawRing::remote(connecting.await.unwrap(), lease, resource).await
+    }
+
+    pub async fn plain_channel(&self) -> Channel {
+        let address = format!("http://{}", self.daemon.tcp_address());
+        Channel::from_shared(address).unwrap().connect().await.unwrap()
     }
 
     /// Connects for the generated gRPC clients.

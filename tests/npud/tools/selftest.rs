@@ -163,6 +163,7 @@ async fn a_library_that_misbehaves_fails_the_check_for_that() {
         ("fault-stops", "aclrtSetStreamFailureMode:1:skip", "an event behind the fault completed"),
         ("fault-stops", "aclrtRecordEvent:1+:fail=507000", "another code than the fault"),
         ("fault-stops", "aclrtMemcpyAsync:1+:fail=507000", "another code than the fault"),
+        ("fault-task", "aclrtSetExceptionInfoCallback:1:skip", "the callback has named None"),
         ("fault-after-abort", "aclrtLaunchKernelWithHostArgs:2:skip", "reports success"),
         ("fault-siblings", "aclrtMemsetAsync:1+:fail=507000", "507000"),
         ("fault-isolated", "aclrtLaunchKernelWithHostArgs:2:fault", "beside the failed stream"),

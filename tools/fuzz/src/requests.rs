@@ -68,7 +68,7 @@ impl Draw<'_> {
         pb::Condition { word: self.address(), comparison: self.variant(6), value: self.i32() }
     }
 
-    fn argument(&mut self) -> pb::Argument {
+    pub fn argument(&mut self) -> pb::Argument {
         let value = self.unless_rare(|it| match it.byte() % 15 {
             0 => Value::Address(it.address().unwrap_or_default()),
             1 => Value::U64(it.u64()),
@@ -120,6 +120,10 @@ impl Draw<'_> {
 
     pub fn command(&mut self) -> Kind {
         let stream = self.maybe(|it| it.handle(&WORLD.streams)).unwrap_or(0);
+        self.command_on(stream)
+    }
+
+    pub fn command_on(&mut self, stream: u64) -> Kind {
         match self.byte() % 22 {
             0 => Kind::Write(pb::WriteRequest { dst: self.address(), data: self.data(), stream }),
             1 => {

@@ -29,6 +29,7 @@ pub struct KnownBuffer {
 
 pub struct World {
     pub acl: Arc<Acl>,
+    broker: Arc<Broker>,
     client: Call,
     other_user: Call,
     pub buffers: Vec<(u64, KnownBuffer)>,
@@ -124,6 +125,7 @@ impl World {
             streams: vec![team.stream],
             team: team.team,
             acl,
+            broker: broker.clone(),
             client,
             other_user,
             chips,
@@ -176,6 +178,15 @@ impl World {
     /// Returns the bytes that the command read.
     pub async fn execute(&self, command: Kind) -> Result<bytes::Bytes, Error> {
         Ok(daemon::execute(&self.client, command).await?.into_data())
+    }
+
+    pub async fn record(&self, request: pb::CreateRecordingRequest) -> Result<u64, Error> {
+        let request = daemon::Split::decode(prost::Message::encode_to_vec(&request).into())?;
+        self.broker.commands.create_recording(&self.client, request).await
+    }
+
+    pub fn destroy_recording(&self, recording: u64) {
+        daemon::destroy_recording(&self.client, recording).unwrap();
     }
 
     pub async fn cancel_and_acknowledge(&self, stream: u64) {

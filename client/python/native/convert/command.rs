@@ -21,6 +21,7 @@ enum Base {
 pub struct Place {
     base: Base,
     offset: u64,
+    parameter: Option<u32>,
 }
 
 impl FromPyObject<'_, '_> for Place {
@@ -30,18 +31,18 @@ impl FromPyObject<'_, '_> for Place {
         let Some(place) = value.getattr_opt(intern!(value.py(), "_place"))? else {
             return Err(wrong_type(value, "a Buffer or an Address"));
         };
-        let (base, pe, offset): (Bound<'_, PyAny>, Option<u32>, u64) = place.extract()?;
+        let (base, pe, offset, parameter): (Bound<'_, PyAny>, _, _, _) = place.extract()?;
         let base = match pe {
             Some(pe) => Base::Heap(Box::new(base.cast::<Team>()?.get().get()?), pe),
             None => Base::Buffer(base.cast::<Buffer>()?.get().slot.get()?),
         };
-        Ok(Self { base, offset })
+        Ok(Self { base, offset, parameter })
     }
 }
 
 impl Place {
     pub fn address(&self) -> npud_client::Address<'_> {
-        self.after(0)
+        self.parameter.into_iter().fold(self.after(0), npud_client::Address::marked)
     }
 
     /// The bytes from here to the end of its buffer or heap.

@@ -13,8 +13,9 @@ use crate::convert::output::{Output, record};
 use crate::convert::span::{self, Array};
 use crate::error::{Failure, Result};
 use crate::objects::buffer::Buffer;
-use crate::objects::launch::{Launch, Module, in_seconds};
+use crate::objects::launch::{Launch, Module, Tagged, in_seconds};
 use crate::objects::local::{Memory, Publication};
+use crate::objects::recording::{Recording, recorder};
 use crate::objects::set::{
     Draft, ResidentSet, describe_attached, describe_set, describe_verification,
 };
@@ -328,6 +329,19 @@ impl Client {
 
     fn launch(&self, launch: Launch) -> Result<Call> {
         self.0.call(async move |client| Ok(client.launch(launch.0).await?))
+    }
+
+    fn record(&self, device: u32, steps: Vec<(String, Bound<'_, PyAny>)>) -> PyResult<Call> {
+        let steps = recorder(steps)?;
+        Ok(self.0.make(async move |client, session| {
+            let recording = client.physical_device(device).record(steps).await?;
+            Ok(Recording(session.slot("recording", recording)))
+        })?)
+    }
+
+    fn replay(&self, recording: &Recording, values: Vec<Tagged>) -> Result<Call> {
+        let (recording, values) = recording.with_values(values)?;
+        self.0.call(async move |client| Ok(client.replay(&recording, values).await?))
     }
 
     fn time(&self, launch: Launch) -> Result<Call> {

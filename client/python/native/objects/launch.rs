@@ -22,7 +22,7 @@ enum Key {
 
 #[pyclass(frozen, module = "npud._native")]
 pub struct Function {
-    slot: Slot<npud_client::Function>,
+    pub slot: Slot<npud_client::Function>,
     #[pyo3(get)]
     takes_sync_address: bool,
 }
@@ -56,7 +56,7 @@ impl Function {
     }
 }
 
-struct Tagged(Argument);
+pub struct Tagged(pub Argument);
 
 impl FromPyObject<'_, '_> for Tagged {
     type Error = PyErr;
@@ -65,6 +65,10 @@ impl FromPyObject<'_, '_> for Tagged {
         let (kind, value): (String, Bound<'_, PyAny>) = value.extract()?;
         Ok(Self(match &*kind {
             "address" => value.extract::<Place>()?.address().into(),
+            "marked" => {
+                let (Self(argument), parameter) = value.extract()?;
+                argument.marked(parameter)
+            }
             "null" => Argument::null(),
             "sync" => Argument::sync_address(),
             "tiling" => Argument::tiling(value.extract::<Vec<u8>>()?),

@@ -7,6 +7,8 @@ pub mod client;
 pub mod host;
 pub mod launch;
 pub mod local;
+pub mod prepared;
+pub mod recording;
 pub mod set;
 pub mod stream;
 pub mod team;

@@ -13,7 +13,9 @@ use crate::convert::names::{Seconds, duration, variant};
 use crate::convert::output::{Outcome, Output};
 use crate::convert::span::{Array, Span};
 use crate::error::{Failure, Result};
-use crate::objects::launch::{Launch, in_seconds};
+use crate::objects::launch::{Launch, Tagged, in_seconds};
+use crate::objects::prepared::launch_now;
+use crate::objects::recording::Recording;
 use crate::runtime::call::Call;
 use crate::runtime::process::ProcessLocal;
 use crate::runtime::session::{Session, Slot};
@@ -80,6 +82,15 @@ impl Stream {
 
     fn launch(&self, launch: Launch) -> Result<Call> {
         self.0.call(async move |stream| Ok(stream.launch(launch.0).await?))
+    }
+
+    fn launch_now(&self, launch: &Bound<'_, PyAny>) -> PyResult<Option<bool>> {
+        launch_now(&self.0, launch)
+    }
+
+    fn replay(&self, recording: &Recording, values: Vec<Tagged>) -> Result<Call> {
+        let (recording, values) = recording.with_values(values)?;
+        self.0.call(async move |stream| Ok(stream.replay(&recording, values).await?))
     }
 
     fn time(&self, launch: Launch) -> Result<Call> {

@@ -39,7 +39,7 @@ impl Block {
 /// A view of one PE, perhaps with another stream or a timeout. All views of a PE share the slot.
 #[pyclass(frozen, module = "npud._native")]
 pub struct Team {
-    slot: Slot<npud_client::Team>,
+    pub slot: Slot<npud_client::Team>,
     stream: Option<Slot<npud_client::Stream>>,
     timeout: Option<Seconds>,
 }

@@ -28,24 +28,46 @@ trait Empty: Send + Sync {
     fn empty(&self);
 }
 
-impl<T: Send> Empty for Mutex<Option<T>> {
-    fn empty(&self) {
-        let value = self.lock().take();
-        drop(value);
+struct Cell<T> {
+    value: Mutex<Option<T>>,
+    /// These hold clones of the value, and so must be emptied with it.
+    dependents: Mutex<Vec<Weak<dyn Empty>>>,
+}
+
+impl<T> Cell<T> {
+    fn take(&self) -> Option<T> {
+        empty_all(&self.dependents);
+        self.value.lock().take()
     }
+}
+
+impl<T: Send> Empty for Cell<T> {
+    fn empty(&self) {
+        drop(self.take());
+    }
+}
+
+fn empty_all(list: &Mutex<Vec<Weak<dyn Empty>>>) {
+    let cells = std::mem::take(&mut *list.lock());
+    cells.iter().filter_map(Weak::upgrade).for_each(|cell| cell.empty());
+}
+
+/// Adds a cell to a list. Before the list grows, this removes the cells that have been dropped.
+fn add_to(list: &Mutex<Vec<Weak<dyn Empty>>>, cell: Weak<dyn Empty>) {
+    let mut cells = list.lock();
+    if cells.len() == cells.capacity() {
+        cells.retain(|cell| cell.strong_count() > 0);
+        let live = cells.len();
+        cells.reserve(live);
+    }
+    cells.push(cell);
 }
 
 impl Session {
     /// `what` names the value in errors.
     pub fn slot<T: Send + 'static>(&self, what: &'static str, value: T) -> Slot<T> {
-        let cell = Arc::new(Mutex::new(Some(value)));
-        let mut slots = self.slots.lock();
-        if slots.len() == slots.capacity() {
-            slots.retain(|slot| slot.strong_count() > 0);
-            let live = slots.len();
-            slots.reserve(live);
-        }
-        slots.push(Arc::downgrade(&cell) as _);
+        let cell = Arc::new(Cell { value: Mutex::new(Some(value)), dependents: Mutex::default() });
+        add_to(&self.slots, Arc::downgrade(&cell) as _);
         if self.closed.is_cancelled() {
             cell.empty();
         }
@@ -78,8 +100,7 @@ impl Session {
     /// Ends the session's calls, and drops the values in its slots.
     pub fn close(&self) {
         self.closed.cancel();
-        let slots = std::mem::take(&mut *self.slots.lock());
-        slots.iter().filter_map(Weak::upgrade).for_each(|slot| slot.empty());
+        empty_all(&self.slots);
     }
 }
 
@@ -93,7 +114,7 @@ struct Contents<T> {
     /// Each call has a receiver, for as long as it has its clone.
     calls: watch::Sender<()>,
     what: &'static str,
-    cell: Arc<Mutex<Option<T>>>,
+    cell: Arc<Cell<T>>,
 }
 
 impl<T: Clone + Send + 'static> Slot<T> {
@@ -103,12 +124,18 @@ impl<T: Clone + Send + 'static> Slot<T> {
 
     pub fn get(&self) -> Result<T> {
         let Contents { session, what, cell, .. } = self.0.get()?;
-        cell.lock().clone().ok_or_else(|| session.closed_error(what))
+        cell.value.lock().clone().ok_or_else(|| session.closed_error(what))
     }
 
     /// Empties the slot, but lets its calls continue. Returns `None` in a forked child.
     pub fn take(&self) -> Option<T> {
-        self.0.get().ok()?.cell.lock().take()
+        self.0.get().ok()?.cell.take()
+    }
+
+    /// Empties `dependent` whenever this slot is emptied.
+    pub fn add_dependent<D: Send + 'static>(&self, dependent: &Slot<D>) -> Result<()> {
+        add_to(&self.0.get()?.cell.dependents, Arc::downgrade(&dependent.0.get()?.cell) as _);
+        Ok(())
     }
 
     /// Ends `work` early if this slot or its client is closed.

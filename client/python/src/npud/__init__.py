@@ -28,6 +28,7 @@ from ._sets import AttachedSet, ResidentSet, SetInfo, Verification
 from ._tensors._tensor import Tensor
 from ._work._commands import Comparison, Condition, Signal, Transfer
 from ._work._kernels import Argument, Function, Launch, LaunchAttributes, Module, TritonGrid
+from ._work._recording import Recorder, Recording
 from ._work._stream import Event, Pending, Stream
 from ._work._team import Symmetric, Team
 from .errors import (
@@ -105,6 +106,8 @@ __all__ = [
     "Publication",
     "Quota",
     "RawTensor",
+    "Recorder",
+    "Recording",
     "ResidentSet",
     "ResourceExhaustedError",
     "SetInfo",

@@ -17,6 +17,7 @@ from ._operating._admin import ChipAdmin
 from ._tensors import _queue, _torch
 from ._tensors._arrays import HostData, as_bytes
 from ._work._kernels import Module
+from ._work._recording import Recorder, Recording
 from ._work._stream import Event, Stream
 from ._work._team import Membership, Team
 from .errors import Error, InvalidArgumentError
@@ -146,6 +147,12 @@ class Device(ChipAdmin[Mode]):
                 sidecar_json = _read_sidecar(path.with_suffix(".json"))
         call = self._client.load_module(self.id, as_bytes(kernel_object), sidecar_json)
         return Module(self._session, await self._finish(call))
+
+    @operation
+    async def record(self, steps: Recorder) -> Recording[Mode]:
+        """Have the daemon check the steps, for `replay`. Their kernels must be on this chip."""
+        call = self._client.record(self.id, steps._steps)
+        return Recording(self._session, await self._finish(call))
 
     @operation
     async def join_team(

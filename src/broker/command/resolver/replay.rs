@@ -44,7 +44,7 @@ pub fn replay(
         Ok((found.buffer, is_written))
     };
     let check = |(index, (argument, parameter)): (usize, (&pb::Argument, &Parameter))| {
-        check_value(scope, &steps.chip, argument, parameter)
+        check_value(call, &steps.chip, argument, parameter)
             .map_err(|it| in_step(it.during(format_args!("value {index}")), parameter.first_step))
     };
     let buffers = recording.buffers.iter().map(look_up).collect::<Result<_>>()?;
@@ -59,17 +59,20 @@ pub fn replay(
 }
 
 fn check_value(
-    scope: Scope<'_>,
+    call: &Call,
     chip: &OpenChip,
     argument: &pb::Argument,
     parameter: &Parameter,
 ) -> Result<ReplayValue> {
     let (size, value) = match required(argument.value.as_ref(), "value")? {
-        Value::Address(_) if !parameter.is_argument => (None, ReplayValue::ForLateSteps),
         Value::Address(address) => {
-            let found = place(scope, Some(*address), 0, "address")?;
-            check_same_chip("the buffer", found.chip(), "the recording", chip)?;
-            (None, ReplayValue::Address(found))
+            let found = place(call, Some(*address), 0, "address")?;
+            if parameter.is_argument {
+                check_same_chip("the buffer", found.chip(), "the recording", chip)?;
+                (None, ReplayValue::Address(found))
+            } else {
+                (None, ReplayValue::ForLateSteps)
+            }
         }
         Value::Raw(pb::RawBytes { data, .. }) | Value::Tiling(data) => {
             (Some(data.len()), ReplayValue::Bytes(Bytes::copy_from_slice(data)))

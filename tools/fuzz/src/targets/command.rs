@@ -117,7 +117,7 @@ fn allowed_accesses(request: &Kind) -> Option<Vec<Access>> {
         }
         Kind::RecordEvent(_) | Kind::WaitEvent(_) | Kind::Mark(_) | Kind::Synchronize(_) => vec![],
         Kind::Fence(_) | Kind::Quiet(_) | Kind::Barrier(_) => vec![],
-        // The target `recording` makes recordings, and has a model of its own.
+        // Only the target `recording` makes recordings.
         Kind::Replay(_) => return None,
     };
     let access: Vec<_> = access.into_iter().collect::<Option<_>>()?;

@@ -10,7 +10,7 @@ use crate::world::WORLD;
 use crate::{RUNTIME, check_refusal};
 
 /// A wait may never complete.
-const TIMEOUT: Duration = Duration::from_millis(10);
+pub const TIMEOUT: Duration = Duration::from_millis(10);
 
 pub fn check(input: &[u8]) -> bool {
     let (world, commands) = (&*WORLD, Draw(input).list(Draw::command));
@@ -34,7 +34,7 @@ pub fn check(input: &[u8]) -> bool {
 }
 
 /// Leaves the stream idle, and with no failure.
-async fn recover(stream: u64) {
+pub async fn recover(stream: u64) {
     let synchronize = || WORLD.execute(Kind::Synchronize(pb::SynchronizeRequest { stream }));
     if !matches!(tokio::time::timeout(TIMEOUT, synchronize()).await, Ok(Ok(_))) {
         WORLD.cancel_and_acknowledge(stream).await;

@@ -8,6 +8,7 @@ mod framing;
 mod kernel_object;
 mod manifest;
 mod npy;
+mod recording;
 mod ring;
 
 use crate::draw;
@@ -18,12 +19,14 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 13] = [
+pub const TARGETS: [Target; 15] = [
     Target { name: "ring", check: ring::check_entries, seeds: ring::entry_seeds },
+    Target { name: "remote_ring", check: ring::check_remote_entries, seeds: ring::entry_seeds },
     Target { name: "handshake", check: ring::check_handshake, seeds: ring::handshake_seeds },
     Target { name: "framing", check: framing::check, seeds: framing::seeds },
     Target { name: "command", check: command::check, seeds: draw::random_seeds },
     Target { name: "execution", check: execution::check, seeds: draw::random_seeds },
+    Target { name: "recording", check: recording::check, seeds: draw::random_seeds },
     Target { name: "object", check: kernel_object::check, seeds: kernel_object::seeds },
     Target { name: "loader", check: kernel_object::check_loading, seeds: kernel_object::seeds },
     Target {

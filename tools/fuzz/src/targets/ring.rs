@@ -2,9 +2,12 @@
 
 use std::fs::File;
 use std::io::Write;
+use std::net::{Ipv4Addr, TcpListener, TcpStream};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::os::unix::net::UnixStream;
+use std::sync::LazyLock;
+use std::time::Duration;
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
@@ -18,6 +21,7 @@ use crate::draw::Draw;
 
 const CAPACITY: usize = RING_BYTES / 2 - WORDS_BYTES;
 const COMMAND: u8 = 1;
+const CLOSING: u8 = 0xFF;
 
 /// The daemon's end, and the client's.
 fn socket_pair() -> (tokio::net::UnixStream, UnixStream) {
@@ -76,43 +80,7 @@ impl Ring {
             self.written += u32::try_from(part.len()).unwrap();
             self.pending.append(&mut part);
         }
-        self.receive_all()
-    }
-
-    /// The daemon must return exactly the entries that a simple parser finds in the bytes.
-    fn receive_all(&mut self) -> Option<()> {
-        let mut rest = &self.pending[..];
-        while let Some((&[low, middle, high, tag], after)) = rest.split_first_chunk() {
-            let length = u32::from_le_bytes([low, middle, high, 0]) as usize;
-            if length > MAX_MESSAGE_BYTES {
-                assert_eq!(
-                    self.daemon.receive::<ClientMessage>().err(),
-                    Some(Corrupt::Length(length))
-                );
-                return None;
-            }
-            let Some((body, after)) = after.split_at_checked(length) else { break };
-            rest = after;
-            match (tag, self.daemon.receive()) {
-                (COMMAND, Ok(Some(ClientMessage::Command(command)))) => {
-                    // Compare the encoded bytes, because a NaN is not equal to itself.
-                    let expected = pb::Command::decode(body).unwrap().encode_to_vec();
-                    assert!(command.encode_to_vec() == expected);
-                }
-                (2, Ok(Some(ClientMessage::Acknowledge))) => {}
-                (3, Ok(Some(ClientMessage::Cancel))) | (4, Ok(Some(ClientMessage::Close))) => {}
-                (COMMAND, Err(Corrupt::Entry(_))) if pb::Command::decode(body).is_err() => {
-                    return None;
-                }
-                (0 | 5.., Err(Corrupt::Tag(_))) => return None,
-                (_, outcome) => panic!("tag {tag} gave {:?}", outcome.map(|it| it.is_some())),
-            }
-        }
-        assert!(matches!(self.daemon.receive::<ClientMessage>(), Ok(None)));
-        assert_eq!(self.daemon.unparsed_bytes(), rest.len());
-        assert!(self.daemon.position() == self.written);
-        self.pending.drain(..self.pending.len() - rest.len());
-        Some(())
+        receive_all(&mut self.daemon, &mut self.pending, self.written)
     }
 
     /// The daemon reports more than fits, to a client that says it has read up to `position`.
@@ -125,6 +93,40 @@ impl Ring {
         assert!(!self.daemon.is_flushed());
         Some(())
     }
+}
+
+/// The daemon must return exactly the entries that a simple parser finds in the bytes.
+fn receive_all(daemon: &mut Channel, pending: &mut Vec<u8>, written: u32) -> Option<()> {
+    let (mut rest, is_remote) = (&pending[..], daemon.is_remote());
+    while let Some((&[low, middle, high, tag], after)) = rest.split_first_chunk() {
+        let length = u32::from_le_bytes([low, middle, high, 0]) as usize;
+        if length > MAX_MESSAGE_BYTES {
+            assert_eq!(daemon.receive::<ClientMessage>().err(), Some(Corrupt::Length(length)));
+            return None;
+        }
+        let Some((body, after)) = after.split_at_checked(length) else { break };
+        rest = after;
+        match (tag, daemon.receive()) {
+            (COMMAND, Ok(Some(ClientMessage::Command(command)))) => {
+                // Compare the encoded bytes, because a NaN is not equal to itself.
+                let expected = pb::Command::decode(body).unwrap().encode_to_vec();
+                assert!(command.encode_to_vec() == expected);
+            }
+            (2, Ok(Some(ClientMessage::Acknowledge))) => {}
+            (3, Ok(Some(ClientMessage::Cancel))) | (4, Ok(Some(ClientMessage::Close))) => {}
+            (COMMAND, Err(Corrupt::Entry(_))) if pb::Command::decode(body).is_err() => {
+                return None;
+            }
+            (CLOSING, Ok(None)) if is_remote => return None,
+            (0 | 5.., Err(Corrupt::Tag(_))) => return None,
+            (_, outcome) => panic!("tag {tag} gave {:?}", outcome.map(|it| it.is_some())),
+        }
+    }
+    assert!(matches!(daemon.receive::<ClientMessage>(), Ok(None)));
+    assert_eq!(daemon.unparsed_bytes(), rest.len());
+    assert!(daemon.position() == written);
+    pending.drain(..pending.len() - rest.len());
+    Some(())
 }
 
 fn entry(tag: u8, body: &[u8]) -> Vec<u8> {
@@ -149,6 +151,40 @@ pub fn check_entries(input: &[u8]) -> bool {
             220..250 => ring.claim(draw.u32()),
             250.. => ring.report(draw.u32()),
         }
+    };
+    (0..16).all(|_| step().is_some())
+}
+
+/// The same entries over a loopback connection, which has no positions to forge.
+pub fn check_remote_entries(input: &[u8]) -> bool {
+    static LISTENER: LazyLock<TcpListener> =
+        LazyLock::new(|| TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).unwrap());
+    let mut client = TcpStream::connect(LISTENER.local_addr().unwrap()).unwrap();
+    let (accepted, _) = LISTENER.accept().unwrap();
+    // A reset leaves no port in TIME_WAIT.
+    for socket in [&client, &accepted] {
+        rustix::net::sockopt::set_socket_linger(socket, Some(Duration::ZERO)).unwrap();
+        socket.set_nodelay(true).unwrap();
+    }
+    accepted.set_nonblocking(true).unwrap();
+    let (_entered, arrived) = (RUNTIME.enter(), accepted.try_clone().unwrap());
+    let mut daemon = Channel::over(tokio::net::TcpStream::from_std(accepted).unwrap()).unwrap();
+    let (mut draw, mut pending, mut written) = (Draw(input), Vec::new(), 0);
+    let mut step = || {
+        let (choice, count) = (draw.byte(), usize::from(draw.byte()));
+        let bytes = match choice {
+            0..100 => draw.bytes(count).to_vec(),
+            100..200 => entry(COMMAND, draw.bytes(count)),
+            200..220 => entry(COMMAND, &write_of(count * count * 5)),
+            220.. => entry(choice, draw.bytes(count)),
+        };
+        bytes.chunks(16 << 10).try_for_each(|part| {
+            client.write_all(part).unwrap();
+            while rustix::io::ioctl_fionread(&arrived).unwrap() < part.len() as u64 {}
+            pending.extend(part);
+            written += u32::try_from(part.len()).unwrap();
+            receive_all(&mut daemon, &mut pending, written)
+        })
     };
     (0..16).all(|_| step().is_some())
 }

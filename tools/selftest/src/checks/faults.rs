@@ -26,6 +26,9 @@ pub const CHECKS: &[Check] = &[
     check("fault-stops", stops)
         .claims("In stop-on-failure mode, no task runs and no event completes after a fault.")
         .needs(TO_FAULT),
+    check("fault-task", names_task)
+        .claims("The exception callback names the faulted task by the id that its launch got.")
+        .needs(TO_FAULT),
     check("fault-isolated", isolated)
         .claims("A fault leaves the chip's other contexts usable.")
         .needs(TO_FAULT),
@@ -103,6 +106,8 @@ struct Fault {
     target: DeviceMemory,
     /// The errors of the calls after the kernel. Each must have the code of the fault itself.
     refusals: Vec<npud_acl::Error>,
+    /// The id of the faulting task, if CANN reports it.
+    task: Option<u32>,
 }
 
 impl Fault {
@@ -115,11 +120,12 @@ impl Fault {
         };
         staging(&mut stream)?.write(4096, &[1; 64])?;
         copy.launch(&mut stream, &copy.call(&[0, target.address(), 64])?, 0)?;
+        let task = stream.newest_task();
         // A stream that has already stopped refuses new tasks.
         let mut refusals = Vec::from_iter(stream.upload(target.range(0, 64)?, 4096).err());
         let marker = marker
             .filter(|marker| stream.record(marker).map_err(|error| refusals.push(error)).is_ok());
-        Ok((Self { stream, _copy: copy, target, refusals }, marker))
+        Ok((Self { stream, _copy: copy, target, refusals, task }, marker))
     }
 
     fn wait(&mut self) -> Result<npud_acl::Error> {
@@ -173,6 +179,18 @@ fn stops(rig: &Rig) -> Result<String> {
     fault.wait()?;
     std::thread::sleep(SETTLING_TIME);
     expect_bytes("the target of the copy behind the fault", &fault.target, &[0; 64])?;
+    Ok(String::new())
+}
+
+fn names_task(rig: &Rig) -> Result<String> {
+    let root = rig.open()?;
+    root.acl().watch_failed_tasks().optional()?;
+    let (mut fault, _) = Fault::cause(rig, &root, stream(&root)?)?;
+    let missing = npud_acl::Error::Missing { function: "aclrtGetThreadLastTaskId" };
+    let task = fault.task.ok_or(missing).optional()?;
+    fault.wait()?;
+    let named = fault.stream.failed_task();
+    ensure!(named == Some(task), "task {task} has faulted, but the callback has named {named:?}");
     Ok(String::new())
 }
 

@@ -25,10 +25,15 @@ class Address:
     pe: int | None
     offset: int
     _room: int = dataclasses.field(repr=False)
+    _parameter: int | None = dataclasses.field(default=None, repr=False)
 
     @property
-    def _place(self) -> tuple[object, int | None, int]:
-        return self._base, self.pe, self.offset
+    def _place(self) -> tuple[object, int | None, int, int | None]:
+        return self._base, self.pe, self.offset, self._parameter
+
+    def marked(self, parameter: int) -> Address:
+        """In a `Recorder`, make this a parameter. Each replay gives an address in its place."""
+        return dataclasses.replace(self, _parameter=parameter)
 
 
 class Buffer(Resource[Mode]):
@@ -47,7 +52,7 @@ class Buffer(Resource[Mode]):
     def __init__(self, session: Session[Mode], native: _native.Buffer) -> None:
         self._session, self._native = session, native
         self.handle, self.device, self.size = native.handle, native.device, native.size
-        self._place, self._room = (native, None, 0), native.size
+        self._place, self._room = (native, None, 0, None), native.size
 
     def __repr__(self) -> str:
         return f"<npud.Buffer {self.handle}: {self.size} bytes on device {self.device}>"

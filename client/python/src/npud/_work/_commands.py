@@ -12,9 +12,10 @@ from .._calls import Mode, Releases, Resource, operation
 from .._memory import _host
 from .._memory._buffer import Address, Buffer, Place
 from .._tensors._arrays import Form, HostData, as_bytes
+from ._kernels import ArgumentLike, Launch, encode_argument
 
 if TYPE_CHECKING:
-    from ._kernels import Launch
+    from ._recording import Recording
 
 Comparison: TypeAlias = Literal["==", "!=", ">", ">=", "<", "<="]
 Condition: TypeAlias = tuple[Place, Comparison, int]
@@ -50,7 +51,9 @@ class Transfer(NamedTuple):
     """In bytes. None means the whole source."""
 
 
-def _encode(dst: Place, src: Place | HostData, size: int | None = None) -> tuple[Place, Any]:
+def encode_transfer(
+    dst: Place, src: Place | HostData, size: int | None = None
+) -> tuple[Place, Any]:
     if isinstance(src, Buffer | Address):
         return dst, (src, src._room if size is None else size)
     data = as_bytes(src)
@@ -68,19 +71,19 @@ class Commands(Resource[Mode]):
     @operation
     async def copy(self, dst: Place, src: Place | HostData, size: int | None = None) -> None:
         """Copy `size` bytes, or else all of `src`, within or between chips."""
-        await self._finish(self._native.copy([_encode(dst, src, size)], None))
+        await self._finish(self._native.copy([encode_transfer(dst, src, size)], None))
 
     @operation
     async def put_signal(
         self, dst: Place, src: Place | HostData, signal: Signal, size: int | None = None
     ) -> None:
         """Copy, and then raise `signal`. A reader that sees the signal also sees the data."""
-        await self._finish(self._native.copy([_encode(dst, src, size)], signal))
+        await self._finish(self._native.copy([encode_transfer(dst, src, size)], signal))
 
     @operation
     async def copy_many(self, transfers: Iterable[Transfer], signal: Signal | None = None) -> None:
         """Copy many pieces in any order, and then raise `signal` if there is one."""
-        await self._finish(self._native.copy([_encode(*piece) for piece in transfers], signal))
+        await self._finish(self._native.copy([encode_transfer(*piece) for piece in transfers], signal))
 
     @operation
     async def gather(
@@ -133,3 +136,13 @@ class Commands(Resource[Mode]):
     async def launch(self, launch: Launch) -> None:
         """Run a kernel."""
         await self._finish(self._native.launch(launch._encode()))
+
+    @operation
+    async def replay(self, recording: Recording[Mode], *values: ArgumentLike) -> None:
+        """Run all the steps of a recording as one command, with one value for each parameter.
+
+        A value is an address, or a NumPy scalar or an `Argument` of the recorded size. That of a
+        signal or a wait is a `numpy.int32`.
+        """
+        encoded = [encode_argument(*numbered, "value") for numbered in enumerate(values)]
+        await self._finish(self._native.replay(recording._native, encoded))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Sequence
-from typing import Any, Literal, TypeAlias
+from typing import Any, ClassVar, Literal, TypeAlias
 
 import numpy as np
 
@@ -75,6 +75,11 @@ class Argument:
         return Argument(("workspace", size))
 
     @staticmethod
+    def marked(value: ArgumentLike, parameter: int) -> Argument:
+        """In a `Recorder`, a parameter. Each replay gives an address or a value of this size."""
+        return Argument(("marked", (encode_argument(parameter, value, "parameter"), parameter)))
+
+    @staticmethod
     def akg_tensor(data: Place, sizes: Sequence[int], strides: Sequence[int]) -> list[ArgumentLike]:
         """The several arguments that stand for a tensor in AKG's dynamic-shape kernels."""
         return [data, data, *map(np.int64, [0, *sizes, *strides])]
@@ -83,7 +88,9 @@ class Argument:
 ArgumentLike: TypeAlias = Buffer[Any] | Address | np.generic | Argument | None
 
 
-def _encode(position: int, argument: ArgumentLike) -> tuple[str, object]:
+def encode_argument(
+    position: int, argument: ArgumentLike, what: str = "argument"
+) -> tuple[str, object]:
     if isinstance(argument, Buffer | Address):
         return "address", argument
     if isinstance(argument, np.generic) and not isinstance(argument, np.flexible):
@@ -93,7 +100,7 @@ def _encode(position: int, argument: ArgumentLike) -> tuple[str, object]:
     if argument is None:
         return "null", None
     raise TypeError(
-        f"argument {position} is of type {type(argument).__name__}; a kernel takes a Buffer, an "
+        f"{what} {position} is of type {type(argument).__name__}; a kernel takes a Buffer, an "
         "Address, an Argument, None, or a scalar with a width, such as numpy.int32(1)"
     )
 
@@ -132,7 +139,7 @@ class TritonGrid:
 
 @dataclasses.dataclass(frozen=True)
 class Launch:
-    """A kernel launch. It can be sent many times."""
+    """A kernel launch. It can be sent many times, and a stream then converts it only once."""
 
     function: Function
     blocks: int | TritonGrid
@@ -147,12 +154,38 @@ class Launch:
     repeat: int = 1
     attributes: LaunchAttributes | None = None
 
+    _was_sent: ClassVar[bool] = False
+    _prepared: ClassVar[_native.Prepared | None] = None
+
     def _encode(self) -> tuple[object, ...]:
         layout: str = self.layout
         blocks: object = self.blocks
         if isinstance(grid := self.blocks, TritonGrid):
             extras = grid.sync_address, grid.locks, grid.workspace_bytes, grid.simt_only
             layout, blocks = "triton", ((grid.x, grid.y, grid.z), *extras)
-        arguments = [_encode(*numbered) for numbered in enumerate(self.arguments)]
+        arguments = [encode_argument(*numbered) for numbered in enumerate(self.arguments)]
         options = self.timeout, self.repeat, self.attributes
         return self.function._native, layout, blocks, arguments, *options
+
+    def _note_sending(self) -> None:
+        """Keep the converted launch from its second use on. Many launches are used only once."""
+        if not self._was_sent:
+            vars(self)["_was_sent"] = True
+        elif isinstance(self.arguments, list | tuple):
+            arguments = tuple(self.arguments)
+            locks = self.blocks.locks if isinstance(self.blocks, TritonGrid) else None
+            bases = [base for it in (*arguments, locks) if (base := _base_of(it)) is not None]
+            native = _native.Prepared(self._encode(), arguments, self.function._native, bases)
+            vars(self)["_prepared"] = native
+
+
+def _base_of(argument: object) -> object:
+    """The native buffer or team that an argument points into, if there is one."""
+    match argument:
+        case Buffer() | Address():
+            return argument._place[0]
+        case Argument(("marked", (inner, _))):
+            return _base_of(Argument(inner))
+        case Argument(("address", place)):
+            return _base_of(place)
+    return None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal
+from typing import TYPE_CHECKING, Any, Generic, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -106,6 +107,18 @@ class Stream(Commands[Mode]):
     async def fill(self, dst: Place, byte: int, size: int | None = None) -> None:
         """Set `size` bytes, or by default all bytes up to the end of `dst`."""
         await self._finish(self._native.fill(dst, room_at(dst) if size is None else size, byte))
+
+    if not TYPE_CHECKING:
+
+        @functools.wraps(Commands.launch)
+        def launch(self, launch: Launch) -> object:
+            # A launch that is sent again takes one native call, and no coroutine.
+            if self._session.blocking:
+                if is_queued := self._native.launch_now(launch):
+                    return None
+                if is_queued is None:
+                    launch._note_sending()
+            return Commands.launch(self, launch)
 
     @operation
     async def time(self, launch: Launch) -> Pending[list[float], Mode]:
