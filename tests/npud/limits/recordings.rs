@@ -30,14 +30,14 @@ async fn steps_parameters_slots_and_buffers_in_a_recording() {
     let recording = edge(1024, async |count| record(count, &late).await).await;
     client.replay(&recording, [(&buffer).into()]).await.unwrap();
     edge(65_536, async |count: usize| {
-        let slots = |index| vec![marked(0); (count - index * 1024).min(1024)];
+        let slots = |index: usize| vec![marked(0); (count - index * 1024).min(1024)];
         record(count.div_ceil(1024), &|steps, index| _ = steps.launch(nop().args(slots(index))))
             .await
     })
     .await;
 
     let buffers = try_join_all((0..4097).map(|_| device.allocate(1))).await.unwrap();
-    let with_buffer = |steps: &mut Recorder, index| _ = steps.launch(nop().arg(&buffers[index]));
+    let with_buffer = |steps: &mut Recorder, index: usize| _ = steps.launch(nop().arg(&buffers[index]));
     let recording = edge(4096, async |count| record(count, &with_buffer).await).await;
     client.replay(&recording, []).await.unwrap();
     stop(daemon).await;
