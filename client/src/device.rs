@@ -119,7 +119,7 @@ impl Device {
 
     /// Allocates a buffer of zeros.
     pub async fn allocate(&self, size: u64) -> Result<Buffer> {
-        match self.allocate_on_ring(size).await {
+        match Box::pin(self.allocate_on_ring(size)).await {
             Some(outcome) => outcome,
             None => Box::pin(self.allocate_as(size, false)).await,
         }

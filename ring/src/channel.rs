@@ -193,6 +193,11 @@ impl Channel {
         self.wire.stay_awake();
     }
 
+    /// The core on which the other end of a local ring says that it is polling now.
+    pub fn other_ends_core(&self) -> Option<usize> {
+        self.wire.other_ends_core()
+    }
+
     /// The number of bytes that were copied out of the shared memory but not yet decoded.
     pub fn unparsed_bytes(&self) -> usize {
         self.unparsed.len()

@@ -16,6 +16,8 @@ pub enum Word {
     Read,
     ReaderSleeps,
     WriterSleeps,
+    /// One more than the number of the core on which the reader polls, or 0. It is only a hint.
+    ReaderCore,
 }
 
 /// The memory that the two ends share. The tests use loom's model of it.
@@ -96,6 +98,10 @@ impl<M: Memory> Writer<M> {
         self.memory.fence();
         self.written.wrapping_sub(self.memory.load(Word::Read, Relaxed)) == M::CAPACITY
     }
+
+    pub fn reader_core(&self) -> Option<u32> {
+        self.memory.load(Word::ReaderCore, Relaxed).checked_sub(1)
+    }
 }
 
 pub struct Reader<M> {
@@ -136,6 +142,10 @@ impl<M: Memory> Reader<M> {
     pub fn stay_awake(&self) {
         self.memory.store(Word::ReaderSleeps, 0, Relaxed);
     }
+
+    pub fn announce_core(&self, core: Option<u32>) {
+        self.memory.store(Word::ReaderCore, core.map_or(0, |core| core.wrapping_add(1)), Relaxed);
+    }
 }
 
 #[cfg(test)]
@@ -151,7 +161,7 @@ mod tests {
     /// loom fails a run in which two threads touch a byte with no ordering between them.
     #[derive(Default)]
     struct Checked {
-        words: [AtomicU32; 4],
+        words: [AtomicU32; 5],
         bytes: [UnsafeCell<u8>; 2],
     }
 

@@ -13,7 +13,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 
 use crate::pipe::{Memory, Word};
 
-/// Each word has its own cache line, even on CPUs with 128-byte lines.
+/// Each position and each flag has its own cache line, even on CPUs with 128-byte lines.
 pub const WORD_STRIDE: usize = 128;
 /// The client writes the first pipe, and the daemon the second. A pipe's bytes follow its words.
 pub const WORDS_BYTES: usize = 4 * WORD_STRIDE;
@@ -60,8 +60,13 @@ impl Half {
 
     #[inline]
     fn word(&self, word: Word) -> &AtomicU32 {
+        let offset = match word {
+            // The reader writes both at the same moments.
+            Word::ReaderCore => Word::ReaderSleeps as usize * WORD_STRIDE + size_of::<u32>(),
+            _ => word as usize * WORD_STRIDE,
+        };
         // SAFETY: the word is aligned and within the mapping, which lives as long as `self`.
-        unsafe { AtomicU32::from_ptr(self.start.add(word as usize * WORD_STRIDE).cast()) }
+        unsafe { AtomicU32::from_ptr(self.start.add(offset).cast()) }
     }
 
     #[inline]

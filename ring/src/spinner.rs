@@ -37,6 +37,11 @@ impl Spinner {
         self.contended_until.is_some_and(|end| now < end)
     }
 
+    /// Whether this wait has stopped busy-polling.
+    pub fn is_yielding(&self) -> bool {
+        matches!(self.wait, Wait::Yielding)
+    }
+
     /// Call this when a poll has found nothing.
     pub fn pause(&mut self, now: Instant) {
         if self.must_yield(now) {
@@ -69,7 +74,7 @@ impl Spinner {
             }
             unchanged => unchanged,
         };
-        matches!(self.wait, Wait::Yielding)
+        self.is_yielding()
     }
 
     fn note_yield(&mut self, start: Instant, end: Instant) {

@@ -1,6 +1,7 @@
 //! What moves a ring's bytes: two pipes in shared memory, or a connection.
 
 use bytes::BytesMut;
+use rustix::thread::sched_getcpu;
 
 use crate::pipe::{Moved, Reader, Writer};
 use crate::segment::Half;
@@ -45,6 +46,7 @@ impl Wire {
     pub fn may_sleep(&self, needs_room: bool) -> bool {
         match self {
             Self::Shared { reader, writer, .. } => {
+                reader.announce_core(None);
                 reader.may_sleep() && (!needs_room || writer.may_sleep())
             }
             Self::Socket(socket) => socket.may_sleep(needs_room),
@@ -53,9 +55,17 @@ impl Wire {
 
     pub fn stay_awake(&self) {
         match self {
-            Self::Shared { reader, .. } => reader.stay_awake(),
+            Self::Shared { reader, .. } => {
+                reader.stay_awake();
+                reader.announce_core(u32::try_from(sched_getcpu()).ok());
+            }
             Self::Socket(socket) => socket.stay_awake(),
         }
+    }
+
+    pub fn other_ends_core(&self) -> Option<usize> {
+        let Self::Shared { writer, .. } = self else { return None };
+        writer.reader_core().map(|core| core as usize)
     }
 
     pub fn position(&self) -> u32 {

@@ -36,6 +36,10 @@ impl Feed for Bug {
     fn release(&self) -> bool {
         true
     }
+
+    fn client_core(&self) -> Option<usize> {
+        None
+    }
 }
 
 async fn panic_on(thread: &str) {

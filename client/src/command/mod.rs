@@ -160,7 +160,7 @@ impl Command {
 
     /// Sends the command as a call of its own: through a ring if it can, and else as a unary call.
     pub async fn call(self, client: &Client) -> Result<Output> {
-        if let Some(outcome) = self.call_on_ring(client).await {
+        if let Some(outcome) = Box::pin(self.call_on_ring(client)).await {
             return outcome;
         }
         let class = self.class();

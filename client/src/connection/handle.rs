@@ -83,14 +83,14 @@ impl Handle {
             Some(handle) if handle.disown() => {
                 let (client, kind, id) = (&handle.client, handle.kind, handle.id);
                 let Some(sent) = free_on_ring(client, kind, id, handle.device) else {
-                    let work = release(client.clone(), kind, id);
+                    let work = Box::pin(release(client.clone(), kind, id));
                     return client.uncancellable(Some(handle.releases()), work).await;
                 };
                 let leave = |sent| handle.releases().spawn(finish_free(client.clone(), id, sent));
                 match reply_to(sent, leave).await {
                     Ok(reply) => reply.error.map_or(Ok(()), |error| Err(error.into())),
                     Err(_) => {
-                        let work = free_again(client.clone(), id);
+                        let work = Box::pin(free_again(client.clone(), id));
                         client.uncancellable(Some(handle.releases()), work).await
                     }
                 }

@@ -237,6 +237,10 @@ impl Feed for Ring {
         let is_quiet = state.is_left_to_task || state.channel.may_sleep();
         is_quiet || self.watched.swap(true, Ordering::SeqCst)
     }
+
+    fn client_core(&self) -> Option<usize> {
+        self.state.try_lock()?.as_ref()?.channel.other_ends_core()
+    }
 }
 
 impl State {

@@ -15,6 +15,8 @@ pub trait Feed: Send + Sync {
     /// Tells the feed that the worker wants to stop polling it. The feed must ask to be watched
     /// again when it has work. If it returns false, the worker continues to poll it.
     fn release(&self) -> bool;
+    /// The core on which the feed's client says that it polls for a reply.
+    fn client_core(&self) -> Option<usize>;
 }
 
 #[derive(Default)]
@@ -35,6 +37,10 @@ impl Feeds {
             now < *last_moved + QUIET || !feed.release()
         });
         moved
+    }
+
+    pub fn has_client_on(&self, core: usize) -> bool {
+        self.0.iter().any(|(feed, _)| feed.client_core() == Some(core))
     }
 
     /// Returns whether the worker may sleep. Call it directly after a pump that made no progress.

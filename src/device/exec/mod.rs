@@ -6,6 +6,7 @@ mod inbox;
 mod issue;
 mod job;
 mod lane;
+mod placement;
 mod queue;
 mod stream;
 mod worker;

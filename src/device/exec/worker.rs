@@ -13,6 +13,7 @@ use super::feeds::Feeds;
 use super::inbox::{LaneMessage, Message, SchedulingGroup, Workers, next_id};
 use super::job::Job;
 use super::lane::{Lane, LaneKind, Next};
+use super::placement::Placement;
 use super::signals::updates::Updates;
 use super::signals::waits::Waits;
 use crate::device::chip;
@@ -89,7 +90,7 @@ struct GroupLanes {
 impl Worker {
     fn run(&mut self, messages: &Receiver<Message>) {
         let (mut last_moved, mut spinner) = (Instant::now(), Spinner::default());
-        let mut has_moved = false;
+        let (mut placement, mut has_moved) = (Placement::default(), false);
         loop {
             let received = messages
                 .try_iter()
@@ -116,6 +117,9 @@ impl Worker {
             if (quiet < SPIN && !spinner.is_contended(now.into_std())) || !self.feeds.release_all()
             {
                 spinner.pause(now.into_std());
+                if spinner.is_yielding() {
+                    placement.leave_if(now.into_std(), |core| self.feeds.has_client_on(core));
+                }
                 continue;
             }
             npud_acl::leave_context();

@@ -137,6 +137,10 @@ impl Feed for Ring {
         let is_quiet = !self.is_woken.load(Ordering::SeqCst) && state.channel.may_sleep();
         is_quiet || self.watched.swap(true, Ordering::SeqCst)
     }
+
+    fn client_core(&self) -> Option<usize> {
+        self.state.try_lock()?.as_ref()?.channel.other_ends_core()
+    }
 }
 
 impl State {

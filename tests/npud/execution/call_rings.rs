@@ -44,6 +44,7 @@ async fn calls_have_the_same_results_and_errors_as_over_grpc() {
     on_each_ring(async |client| {
         let device = client.physical_device(0);
         let (buffer, kernels) = (device.allocate(64).await.unwrap(), Kernels::load(&device).await);
+        let in_use = used(&client, "device-memory").await;
         for _ in 0..40 {
             buffer.write(0, floats(&[2.0])).await.unwrap();
             client.launch(kernels.add().args([&buffer; 3]).arg(1_u64)).await.unwrap();
@@ -58,7 +59,7 @@ async fn calls_have_the_same_results_and_errors_as_over_grpc() {
             device.allocate(100).await.unwrap().free().await.unwrap();
         }
         refusal(client.launch(kernels.plain("fault")).await, ErrorKind::Aborted, "DEVICE_FAULT");
-        assert_eq!(used(&client, "device-memory").await, 64);
+        assert_eq!(used(&client, "device-memory").await, in_use);
         buffer.free().await.unwrap();
     })
     .await;
@@ -96,12 +97,13 @@ async fn a_caller_who_leaves_leaves_nothing_behind() {
     let device = client.physical_device(0);
     let (buffer, kernels) = (device.allocate(4).await.unwrap(), Kernels::load(&device).await);
     warm_up(&daemon, &buffer).await;
+    let in_use = used(&client, "device-memory").await;
     for size in 1..200 {
         drop(device.allocate(size * MIB / 16).now_or_never());
         device.allocate(size).await.unwrap().free().now_or_never();
     }
     drop(device.allocate(1).await.unwrap());
-    assert_eq!(used(&client, "device-memory").await, 4);
+    assert_eq!(used(&client, "device-memory").await, in_use);
     // The later launches wait for a pooled stream, and never start.
     let launches = (0..16).map(|_| client.launch(kernels.sleep_ms(300)));
     let doubling = client.launch(kernels.add().args([&buffer; 3]).arg(1_u64));

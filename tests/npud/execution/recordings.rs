@@ -180,6 +180,7 @@ async fn a_recording_holds_its_buffers_and_counts_against_the_quotas() {
     });
     let recording = recording.await;
     assert_eq!((used(&client, "handles").await, used(&client, "waits").await), (handles + 1, 1));
+    let in_use = used(&client, "device-memory").await;
     bare::free(&daemon, &client, &source).await;
     refusal(source.read(0, 4).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
     client.replay(&recording, [target.at(4).into()]).await.unwrap();
@@ -187,7 +188,7 @@ async fn a_recording_holds_its_buffers_and_counts_against_the_quotas() {
     // A value cannot name the freed buffer.
     let outcome = client.replay(&recording, [(&source).into()]).await;
     refusal(outcome, ErrorKind::NotFound, "UNKNOWN_HANDLE");
-    assert_eq!(used(&client, "device-memory").await, 12);
+    assert_eq!(used(&client, "device-memory").await, in_use);
     drop((recording, source, target, kernels));
     wait_until_quotas_are_unused(&client).await;
     daemon.stop().await;

@@ -37,7 +37,8 @@ async fn steps_parameters_slots_and_buffers_in_a_recording() {
     .await;
 
     let buffers = try_join_all((0..4097).map(|_| device.allocate(1))).await.unwrap();
-    let with_buffer = |steps: &mut Recorder, index: usize| _ = steps.launch(nop().arg(&buffers[index]));
+    let with_buffer =
+        |steps: &mut Recorder, index: usize| _ = steps.launch(nop().arg(&buffers[index]));
     let recording = edge(4096, async |count| record(count, &with_buffer).await).await;
     client.replay(&recording, []).await.unwrap();
     stop(daemon).await;

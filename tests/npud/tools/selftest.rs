@@ -51,8 +51,8 @@ impl Run {
 
 /// Each version of CANN. `unsupported` is what this chip lacks on all of them.
 async fn passes_on(soc: &str, unsupported: &[&str]) {
-    let older =
-        ["ipc-size", "launch-host-args", "launch-config", "launch-v2", "launch-device-args"];
+    let older = "ipc-size launch-host-args launch-config launch-v2 launch-device-args fault-task";
+    let older: Vec<_> = older.split(' ').collect();
     for (cann, lacks) in [("9.1", &[][..]), ("8.5", &older[..1]), ("8.1", &older)] {
         let folder = tempfile::tempdir().unwrap();
         let mut command = selftest(folder.path(), "--sim --disruptive --peer 1");
