@@ -1,6 +1,7 @@
 //! The daemons and servers that the rows use. Each process starts when a row first needs it.
 
-use std::cell::Cell;
+use std::cell::RefCell;
+use std::collections::HashSet;
 use std::ffi::OsString;
 use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
@@ -41,7 +42,7 @@ pub struct Rig {
     /// Present with `--sim`.
     simulator_dir: Option<PathBuf>,
     earlier_violations: usize,
-    is_slowed_down: Cell<bool>,
+    slowed_down: RefCell<HashSet<u32>>,
     only_flag_names_cann: bool,
     unix_daemon: OnceCell<Daemon>,
     tcp_daemon: OnceCell<Daemon>,
@@ -93,7 +94,7 @@ impl Rig {
             config_variables,
             earlier_violations: violations(simulator_dir.as_deref())?.len(),
             simulator_dir,
-            is_slowed_down: Cell::new(false),
+            slowed_down: RefCell::default(),
             only_flag_names_cann: args.cann_dir.is_some()
                 && std::env::var_os("NPUD_CANN_DIR").is_none(),
             unix_daemon: OnceCell::new(),
@@ -209,8 +210,8 @@ impl Rig {
 
     /// From now on, each simulated launch in that process takes as much host time as CANN's does.
     pub fn slow_down_launches(&self, pid: u32) -> Result<()> {
-        let own = pid == std::process::id();
-        if own && self.is_slowed_down.replace(true) {
+        // A second rule would add its time to the first one's.
+        if !self.slowed_down.borrow_mut().insert(pid) {
             return Ok(());
         }
         let delay = format!("{}:1+:busy=5us", self.direct.launch_path().function());
