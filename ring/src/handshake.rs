@@ -14,7 +14,7 @@ use rustix::net::{
     self, RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags, SendAncillaryBuffer,
     SendAncillaryMessage, SendFlags,
 };
-use tokio::io::{AsyncRead, AsyncReadExt, AsyncWriteExt, Interest};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
 use crate::{Channel, Connected};
@@ -31,7 +31,7 @@ pub struct Request {
     pub version: u32,
     #[prost(uint64, tag = 2)]
     pub lease: u64,
-    #[prost(oneof = "Resource", tags = "3, 4, 5")]
+    #[prost(oneof = "Resource", tags = "3, 4, 5, 6, 7")]
     pub resource: Option<Resource>,
 }
 
@@ -46,6 +46,11 @@ pub enum Resource {
     /// A ring for the lease's [calls](crate::calls) on this chip. It ends the lease's earlier one there.
     #[prost(uint32, tag = 5)]
     Calls(u32),
+    /// The connection carries this one [transfer](crate::transfer). The request has no data.
+    #[prost(message, tag = 6)]
+    Upload(pb::UploadRequest),
+    #[prost(message, tag = 7)]
+    Download(pb::DownloadRequest),
 }
 
 #[derive(Message)]
@@ -54,10 +59,10 @@ pub struct Response {
     pub error: Option<pb::Error>,
     #[prost(uint64, tag = 2)]
     pub host_buffer: u64,
-    /// This is set if a remote ring follows. An HTTP/2 server's first frame could look like an
-    /// empty response.
+    /// This is set if a remote ring or a transfer follows. An HTTP/2 server's first frame could look
+    /// like an empty response.
     #[prost(bool, tag = 3)]
-    pub is_remote_ring: bool,
+    pub is_accepted: bool,
 }
 
 impl Response {
@@ -115,35 +120,52 @@ pub async fn open_remote(
     mut connection: impl Connected,
     request: &Request,
 ) -> io::Result<Result<Channel, pb::Error>> {
-    write_message(&mut connection, request).await?;
-    if connection.read_u8().await? != FIRST_BYTE {
-        return Err(io::ErrorKind::Unsupported.into());
+    match ask_remote(&mut connection, request).await? {
+        Ok(()) => Channel::over(connection).map(Ok),
+        Err(refusal) => Ok(Err(refusal)),
     }
-    match read_message(&mut connection).await? {
+}
+
+/// The inner error is the daemon's refusal. The daemon begins nothing unless this succeeds.
+pub async fn ask_remote(
+    connection: &mut (impl AsyncRead + AsyncWrite + Unpin),
+    request: &Request,
+) -> io::Result<Result<(), pb::Error>> {
+    write_message(connection, request).await?;
+    match read_response(connection).await? {
         Response { error: Some(refusal), .. } => Ok(Err(refusal)),
-        Response { is_remote_ring: false, .. } => Err(io::ErrorKind::Unsupported.into()),
+        Response { is_accepted: false, .. } => Err(io::ErrorKind::Unsupported.into()),
         Response { .. } => {
             // This byte takes the place of the first doorbell.
             connection.write_u8(FIRST_BYTE).await?;
-            connection.flush().await?;
-            Channel::over(connection).map(Ok)
+            connection.flush().await.map(Ok)
         }
     }
 }
 
-/// Grants a request for a remote ring, and waits until the client takes the ring.
-pub async fn accept_remote(mut connection: impl Connected) -> io::Result<Channel> {
-    write_message(&mut connection, &Response { is_remote_ring: true, ..Response::default() })
-        .await?;
-    connection.read_u8().await?;
-    Channel::over(connection)
+/// Grants a remote request, and waits until the client takes what it asked for.
+pub async fn accept_remote(connection: &mut impl Connected) -> io::Result<()> {
+    write_message(connection, &Response { is_accepted: true, ..Response::default() }).await?;
+    connection.read_u8().await.map(drop)
+}
+
+pub(crate) async fn read_response(
+    connection: &mut (impl AsyncRead + Unpin),
+) -> io::Result<Response> {
+    match connection.read_u8().await? {
+        FIRST_BYTE => read_message(connection).await,
+        _ => Err(io::ErrorKind::Unsupported.into()),
+    }
 }
 
 pub async fn refuse_remote(mut connection: impl Connected, error: pb::Error) -> io::Result<()> {
     write_message(&mut connection, &Response::refusal(error)).await
 }
 
-async fn write_message(connection: &mut impl Connected, message: &impl Message) -> io::Result<()> {
+pub(crate) async fn write_message(
+    connection: &mut (impl AsyncWrite + Unpin),
+    message: &impl Message,
+) -> io::Result<()> {
     connection.write_all(&framed(message)?).await?;
     connection.flush().await
 }

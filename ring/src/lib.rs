@@ -18,6 +18,7 @@ mod pipe;
 pub mod segment;
 mod socket;
 mod spinner;
+pub mod transfer;
 mod wire;
 
 pub use channel::Channel;

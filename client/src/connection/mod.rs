@@ -92,6 +92,8 @@ pub(crate) struct Connection {
     pub bulk: Option<BulkConnection>,
     pub call_rings: CallRings,
     pub remote_ring_pause: RemotePause,
+    /// Only one transfer at a time has a connection of its own, because each counts against a quota.
+    pub transfer_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Drop for Connection {
@@ -227,6 +229,7 @@ impl Client {
             remote,
             call_rings: CallRings::default(),
             remote_ring_pause: RemotePause::default(),
+            transfer_turn: Arc::default(),
         }));
         let _ = made.send(Arc::downgrade(&client.0));
         Ok(client)

@@ -4,6 +4,7 @@ use std::io;
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures_util::future::Either;
 use hyper_util::rt::TokioIo;
 use npud_ring::handshake::{self, PROTOCOL, Request};
 use parking_lot::Mutex;
@@ -13,6 +14,7 @@ use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout};
 use tokio_rustls::TlsConnector;
+use tokio_rustls::client::TlsStream;
 use tokio_rustls::rustls::pki_types::ServerName;
 use tonic::transport::{Channel, Endpoint, Uri};
 
@@ -26,9 +28,12 @@ const PING_TIME: Duration = Duration::from_secs(10);
 pub(crate) const RETRY_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(1);
 
-trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
+pub(crate) trait Socket: AsyncRead + AsyncWrite + Send + Unpin {}
 
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Socket for T {}
+
+/// The inner error is the daemon's refusal.
+pub(crate) type Answer<T> = io::Result<std::result::Result<T, npud_proto::v1::Error>>;
 
 pub(crate) struct Remote {
     pub address: String,
@@ -83,27 +88,37 @@ impl Remote {
         }
     }
 
-    /// Makes a new connection into a ring. The inner error is the daemon's refusal.
-    pub async fn open_ring(
-        &self,
-        request: &Request,
-    ) -> io::Result<std::result::Result<npud_ring::Channel, npud_proto::v1::Error>> {
+    /// Makes a new connection into a ring.
+    pub async fn open_ring(&self, request: &Request) -> Answer<npud_ring::Channel> {
+        match self.dial_without_grpc().await? {
+            Either::Left(plain) => handshake::open_remote(plain, request).await,
+            Either::Right(secure) => handshake::open_remote(secure, request).await,
+        }
+    }
+
+    pub async fn open_transfer(&self, request: &Request) -> Answer<Box<dyn Socket>> {
+        let mut socket: Box<dyn Socket> = match self.dial_without_grpc().await? {
+            Either::Left(plain) => Box::new(plain),
+            Either::Right(secure) => Box::new(secure),
+        };
+        Ok(handshake::ask_remote(&mut socket, request).await?.map(|()| socket))
+    }
+
+    async fn dial_without_grpc(&self) -> io::Result<Either<TcpStream, TlsStream<TcpStream>>> {
         let socket = TcpStream::connect(&self.address).await?;
         socket.set_nodelay(true)?;
         // A firewall may forget an idle connection, while the lease's own connection stays.
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, PING_INTERVAL)?;
         sockopt::set_tcp_keepintvl(&socket, PING_INTERVAL)?;
-        let Some((connector, name)) = &self.tls else {
-            return handshake::open_remote(socket, request).await;
-        };
+        let Some((connector, name)) = &self.tls else { return Ok(Either::Left(socket)) };
         // With only the ring's protocol on offer, an older daemon would log a failed handshake.
         let protocols = vec![PROTOCOL.to_vec(), b"h2".to_vec()];
         let stream = connector.with_alpn(protocols).connect(name.clone(), socket).await?;
         if stream.get_ref().1.alpn_protocol() != Some(PROTOCOL) {
             return Err(io::ErrorKind::Unsupported.into());
         }
-        handshake::open_remote(stream, request).await
+        Ok(Either::Right(stream))
     }
 
     pub async fn channel(self: &Arc<Self>, stream_window: u32) -> Result<Channel> {

@@ -116,7 +116,15 @@ impl Buffer {
         if data.len() <= MAX_INLINE_BYTES {
             return Command::write(self.at(offset), data).call(self.client()).await.map(drop);
         }
-        self.upload(offset, data.len() as u64, stream::iter([data])).await
+        let room = TransferRoom::take(self.client(), Class::Upload).await;
+        let progress = room.progress.clone();
+        let upload = async {
+            if let Some(outcome) = Box::pin(self.upload_directly(offset, &data)).await {
+                return outcome;
+            }
+            self.upload_in(room, offset, data.len() as u64, stream::iter([data])).await
+        };
+        progress.watch(Box::pin(upload)).await
     }
 
     /// Reads data of any size.

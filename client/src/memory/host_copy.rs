@@ -50,6 +50,9 @@ impl Buffer {
         if let Some(staging) = self.staging(offset, size).await {
             return staging.download(size, |piece| fill_front(&mut output, piece)).await;
         }
+        if let Some(outcome) = Box::pin(self.download_directly(offset, output)).await {
+            return outcome;
+        }
         let mut chunks = self.download_in(room, offset, size).await?;
         while let Some(chunk) = chunks.try_next().await? {
             fill_front(&mut output, &chunk)?;

@@ -1,6 +1,7 @@
 //! How a client gets a ring, and how a caller waits on one.
 
 pub(crate) mod calls;
+mod transfer;
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
@@ -11,6 +12,7 @@ use npud_ring::{Channel, Doorbell, Wakeup};
 use parking_lot::Mutex;
 use tokio::net::UnixStream;
 
+use crate::connection::remote::Answer;
 use crate::connection::target::Target;
 use crate::{Client, Error};
 
@@ -61,19 +63,22 @@ impl Client {
             let network_failure = std::future::pending().boxed();
             return Some((channel, Watch { doorbell, network_failure }));
         };
+        let (request, network_failure) = (self.request(resource), remote.next_break().boxed());
+        let channel = self.ask_remote(remote.open_ring(&request)).await?;
+        let doorbell = channel.doorbell();
+        Some((channel, Watch { doorbell, network_failure }))
+    }
+
+    async fn ask_remote<T>(&self, ask: impl Future<Output = Answer<T>>) -> Option<T> {
         let pause = &self.0.remote_ring_pause.0;
         if pause.lock().is_some_and(|end| Instant::now() < end) {
             return None;
         }
-        let (request, network_failure) = (self.request(resource), remote.next_break().boxed());
-        let Ok(Ok(answer)) = tokio::time::timeout(OPEN_TIMEOUT, remote.open_ring(&request)).await
-        else {
+        let Ok(Ok(answer)) = tokio::time::timeout(OPEN_TIMEOUT, ask).await else {
             *pause.lock() = Some(Instant::now() + REMOTE_PAUSE);
             return None;
         };
-        let channel = answer.ok()?;
-        let doorbell = channel.doorbell();
-        Some((channel, Watch { doorbell, network_failure }))
+        answer.ok()
     }
 
     /// Returns `None` if the daemon is remote, or does not understand the request.

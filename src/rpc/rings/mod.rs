@@ -1,8 +1,9 @@
-//! Connections that carry no gRPC. Each asks for a ring, or for a shared host buffer.
+//! Connections that carry no gRPC. Each asks for a ring, a shared host buffer, or one large transfer.
 
 mod calls;
 mod local;
 mod remote;
+mod transfer;
 
 use std::io;
 use std::sync::Arc;
@@ -49,6 +50,9 @@ impl Offer {
             handshake::Resource::Calls(device) => Self::for_calls(api, caller.call()?, *device),
             handshake::Resource::HostBuffer(_) => {
                 Err(Reason::NoSharedMemory.because("a remote client cannot share memory"))
+            }
+            handshake::Resource::Upload(_) | handshake::Resource::Download(_) => {
+                Err(Reason::NoSharedMemory.because("a local client uses a host buffer instead"))
             }
         }
     }

@@ -150,7 +150,8 @@ pub async fn tcp_download(rig: &Rig) -> Result<Vec<Figures>> {
     raw.upload(&data)?;
     let [mut through, mut floor] = <[Samples; 2]>::default();
     for _ in rig.turns(TURNS) {
-        through.rate(payload.gigabytes, download(&buffer, &mut seen)).await?;
+        let read = async { Ok(buffer.read_to_slice(0, &mut seen).await?) };
+        through.rate(payload.gigabytes, read).await?;
         check_and_wipe(&mut seen, &data)?;
         floor.rate(payload.gigabytes, async { raw.download(&mut seen) }).await?;
         check_and_wipe(&mut seen, &data)?;
