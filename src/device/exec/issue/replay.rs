@@ -1,5 +1,7 @@
 //! Issues a replay's steps, each as its own command would be.
 
+use std::hint::black_box;
+
 use npud_acl::Patches;
 
 use super::{Issuer, Step};
@@ -9,31 +11,54 @@ use crate::error::{Error, Result};
 /// One call issues at most this many launches. The lane then reads the clock.
 const LAUNCHES_AT_ONCE: usize = 32;
 
+fn is_one_task(launch: &Launch) -> bool {
+    launch.repeat == 1 && !launch.timed && !launch.call.needs_device_copy
+}
+
+/// Between two calls of CANN, each cache miss would stall the thread. Here the misses overlap.
+fn load_into_cache(step: &RecordedStep) {
+    if let RecordedStep::Launch(launch, list) = step {
+        let patch = list.first().map(|patch| patch.at);
+        let block = launch.call.block.first().copied();
+        black_box((patch, block, launch.timeout, launch.buffers.len(), is_one_task(launch)));
+    }
+}
+
 impl Issuer<'_> {
     pub(super) fn replay(&mut self, replay: &Replay) -> Result<Step> {
-        let (steps, mut patches) = (&replay.steps.list, Patches::default());
+        let rest = replay.steps.list.get(self.cursor.step..).unwrap_or_default();
+        rest.iter().take(LAUNCHES_AT_ONCE).for_each(load_into_cache);
+        let outcome = self.issue_steps(replay);
+        self.queue.iter_mut().for_each(|queue| queue.close_steps());
+        outcome
+    }
+
+    fn issue_steps(&mut self, replay: &Replay) -> Result<Step> {
+        let mut patches = Patches::default();
         for count in 0..LAUNCHES_AT_ONCE {
             let index = self.cursor.step;
-            let outcome = match (steps.get(index), replay.command_at(index)) {
-                (Some(RecordedStep::Launch(launch, list)), _) => {
-                    self.patched_launch(replay, launch, list, &mut patches)
+            let (outcome, is_one_task) = match replay.steps.list.get(index) {
+                Some(RecordedStep::Launch(launch, list)) if count == 0 || is_one_task(launch) => {
+                    (self.patched_launch(replay, launch, list, &mut patches), is_one_task(launch))
                 }
                 // A copy may need a turn, so the lane must see it first.
                 _ if count > 0 => break,
-                (_, Some(command)) => self.issue(command),
-                _ => return Ok(self.all_issued()),
+                _ => match replay.command_at(index) {
+                    Some(command) => (self.issue(command), false),
+                    None => return Ok(self.all_issued()),
+                },
             };
             self.keep_pinned(&outcome);
             if let (Some(queue), Ok(Step::Advanced | Step::Issued)) = (&mut self.queue, &outcome) {
-                queue.note_step(index);
+                queue.note_step(index, is_one_task);
             }
-            match outcome? {
-                Step::Issued | Step::Finished(_) => self.cursor.next_step(),
-                Step::Advanced => {}
-                Step::Blocked if count > 0 => break,
-                other => return Ok(other),
+            match outcome {
+                Ok(Step::Issued | Step::Finished(_)) => self.cursor.next_step(),
+                Ok(Step::Advanced) => {}
+                Ok(Step::Blocked) if count > 0 => break,
+                other => return other,
             }
-            if !replay.is_launch_at(index) {
+            if !is_one_task {
                 break;
             }
         }

@@ -28,7 +28,7 @@ pub use staging::STAGING_BYTES;
 pub use steps::Suspects;
 
 use self::staging::StagingRing;
-use self::steps::IssuedStep;
+use self::steps::IssuedSteps;
 use crate::device::chip::PooledStream;
 use crate::device::command::{BlockCopy, HostCopy, Launch};
 use crate::device::memory::{HostBuffer, Pin, Timestamp};
@@ -90,7 +90,7 @@ struct Segment {
     pins: Vec<Pin>,
     launches: usize,
     /// The steps of replays that have tasks in the segment.
-    steps: Vec<IssuedStep>,
+    steps: Vec<IssuedSteps>,
     /// The sum of the timeouts of the segment's launches.
     timeout: Option<Duration>,
 }
@@ -238,6 +238,7 @@ impl DeviceQueue {
     /// Ends the newest segment with a marker, which also records the time if there is a `timestamp`.
     fn end_segment(&mut self, timestamp: Option<Arc<Timestamp>>) -> Result<()> {
         let kind = if timestamp.is_some() { EventKind::Timestamp } else { EventKind::Progress };
+        self.close_steps();
         let marker = self.cann.record_event(kind)?;
         if let Some(newest) = self.segments.back_mut() {
             (newest.marker, newest.timestamp, newest.tasks) =
