@@ -40,6 +40,7 @@ mod execution {
     mod signals;
     mod streams;
     mod submitting;
+    mod transfers;
     mod transports;
 }
 

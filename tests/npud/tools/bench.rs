@@ -12,7 +12,9 @@ use tokio::process::Command;
 
 use crate::support::{TIMEOUT, npud, within};
 
-const WITH_TARGETS: [&str; 15] = [
+const WITH_TARGETS: [&str; 17] = [
+    "local_replay",
+    "tcp_replay",
     "local_read",
     "local_launch_wait",
     "local_step",

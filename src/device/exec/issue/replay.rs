@@ -1,7 +1,5 @@
 //! Issues a replay's steps, each as its own command would be.
 
-use std::hint::black_box;
-
 use npud_acl::Patches;
 
 use super::{Issuer, Step};
@@ -15,19 +13,8 @@ fn is_one_task(launch: &Launch) -> bool {
     launch.repeat == 1 && !launch.timed && !launch.call.needs_device_copy
 }
 
-/// Between two calls of CANN, each cache miss would stall the thread. Here the misses overlap.
-fn load_into_cache(step: &RecordedStep) {
-    if let RecordedStep::Launch(launch, list) = step {
-        let patch = list.first().map(|patch| patch.at);
-        let block = launch.call.block.first().copied();
-        black_box((patch, block, launch.timeout, launch.buffers.len(), is_one_task(launch)));
-    }
-}
-
 impl Issuer<'_> {
     pub(super) fn replay(&mut self, replay: &Replay) -> Result<Step> {
-        let rest = replay.steps.list.get(self.cursor.step..).unwrap_or_default();
-        rest.iter().take(LAUNCHES_AT_ONCE).for_each(load_into_cache);
         let outcome = self.issue_steps(replay);
         self.queue.iter_mut().for_each(|queue| queue.close_steps());
         outcome
