@@ -129,6 +129,7 @@ impl Client {
         class: Class,
         call: impl Future<Output = std::result::Result<Response<T>, Status>> + Send + 'static,
     ) -> Result<T> {
+        let call = Box::pin(call);
         let send =
             async |client: Self, permit| Ok(client.cancellable(permit, call).await?.into_inner());
         self.in_turn(class, send).await
@@ -170,7 +171,8 @@ impl Client {
         T: Send + 'static,
         F: Future<Output = Result<T>> + Send + 'static,
     {
-        let work = work(self.clone());
+        // Each layer below would hold a copy of this future, and so multiply its size.
+        let work = Box::pin(work(self.clone()));
         let create = async move |client: Self, permit| {
             if owner == Owner::Caller {
                 client.0.leftovers.finished().await;

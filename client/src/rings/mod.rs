@@ -64,7 +64,7 @@ impl Client {
             return Some((channel, Watch { doorbell, network_failure }));
         };
         let (request, network_failure) = (self.request(resource), remote.next_break().boxed());
-        let channel = self.ask_remote(remote.open_ring(&request)).await?;
+        let channel = self.ask_remote(Box::pin(remote.open_ring(&request))).await?;
         let doorbell = channel.doorbell();
         Some((channel, Watch { doorbell, network_failure }))
     }

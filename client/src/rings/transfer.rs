@@ -81,7 +81,7 @@ impl Client {
         let remote = self.0.remote.as_ref().filter(|_| size >= MIN_BYTES)?;
         let _turn = self.0.transfer_turn.clone().try_lock_owned().ok()?;
         let (request, network_failure) = (self.request(resource), remote.next_break().boxed());
-        let socket = self.ask_remote(remote.open_transfer(&request)).await?;
+        let socket = self.ask_remote(Box::pin(remote.open_transfer(&request))).await?;
         // Later calls wait for a cancelled transfer, because its last bytes may still be written.
         let mut guard = scopeguard::guard(Connection { socket, network_failure, _turn }, |it| {
             self.0.dropped.spawn(it.cancel());

@@ -183,3 +183,21 @@ async fn a_ring_keeps_neither_its_lease_nor_its_memory_after_its_client() {
     wait_until_quotas_are_unused(&daemon.client().await).await;
     daemon.stop().await;
 }
+
+/// A debug build copies a future on the stack many times, so a large one overflows its caller's stack.
+#[tokio::test]
+async fn the_futures_of_the_usual_calls_are_small() {
+    let daemon = Daemon::start().await;
+    let device = daemon.client().await.physical_device(0);
+    let buffer = device.allocate(4).await.unwrap();
+    let sizes = [
+        size_of_val(&device.allocate(4)),
+        size_of_val(&device.allocate_host(4)),
+        size_of_val(&device.create_stream()),
+        size_of_val(&buffer.write(0, vec![1])),
+        size_of_val(&buffer.read(0, 4)),
+        size_of_val(&buffer.clone().free()),
+    ];
+    assert!(sizes.iter().all(|&size| size < 16 << 10), "{sizes:?}");
+    daemon.stop().await;
+}
