@@ -32,6 +32,7 @@ pub struct Peer {
     pub(super) refusal: Option<Error>,
     /// Cancelling this closes a TCP connection.
     pub disconnect: CancellationToken,
+    pub accepted: std::time::Instant,
 }
 
 /// The policy, the open connections that it applies to, and what each user holds.
@@ -83,6 +84,7 @@ impl Accounts {
             account,
             refusal,
             disconnect,
+            accepted: std::time::Instant::now(),
         };
         peer.apply(&state.policy);
         let charge = peer.charge_quietly(Resource::Connections, 1);

@@ -67,6 +67,7 @@ impl Leases {
             // The client has left the old connection, whose open calls would keep streams bound.
             if !Arc::ptr_eq(&current.peer, &successor.peer) {
                 current.peer.disconnect.cancel();
+                lease.resumed_on.send_replace(Some(successor.peer.accepted));
             }
             current = successor;
             self.send_id(&lease, &current);

@@ -139,6 +139,7 @@ impl Leases {
             spare_signals: Arc::new(Semaphore::new(limits::SPARE_SIGNALS.most)),
             request_ids: Mutex::new(RequestIds::new(&budget)),
             call_rings: Mutex::default(),
+            resumed_on: Default::default(),
             budget,
             turns: Turns::default(),
             events: keepalive.map(|keepalive| keepalive.events.downgrade()),

@@ -7,7 +7,7 @@ use std::time::SystemTime;
 
 use npud_proto::v1 as pb;
 use parking_lot::Mutex;
-use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SetOnce, mpsc, watch};
 use tokio::time::Instant;
 use tokio_util::sync::{CancellationToken, DropGuard};
 
@@ -16,7 +16,7 @@ use super::request_ids::RequestIds;
 use crate::bounds::{Budget, Turns};
 use crate::broker::access::{Identity, Peer, ProcessKey, Subject};
 use crate::device::SchedulingGroup;
-use crate::error::{Error, Result};
+use crate::error::{Because, Error, Reason, Result};
 use crate::limits::LEASE_CALLS;
 use crate::quota::Charge;
 
@@ -69,6 +69,8 @@ pub struct Lease {
     pub events: Option<mpsc::WeakSender<Result<pb::HoldResponse>>>,
     /// A resumable lease takes its next `Hold` call through this.
     pub(super) resumptions: Option<mpsc::UnboundedSender<Keepalive>>,
+    /// When the connection of the latest resumption was accepted.
+    pub(super) resumed_on: watch::Sender<Option<std::time::Instant>>,
     pub ended: SetOnce<Error>,
     pub(super) charge: Mutex<Option<Charge>>,
     /// The number of running calls, and the time at which the last call ended.
@@ -113,6 +115,18 @@ impl Lease {
             .acquire_many_owned(permits_for(bytes))
             .await
             .map_err(Error::internal)
+    }
+
+    /// The future ends when the lease is resumed on a connection that is newer than `peer`'s. The
+    /// client has then left that connection too, and its late bytes must not undo newer calls.
+    pub fn outdates(&self, peer: &Peer) -> impl Future<Output = Error> + use<> {
+        let (mut resumed_on, accepted) = (self.resumed_on.subscribe(), Some(peer.accepted));
+        async move {
+            if resumed_on.wait_for(|newest| *newest > accepted).await.is_err() {
+                std::future::pending::<()>().await;
+            }
+            Reason::Disconnected.because("the lease was resumed on a newer connection")
+        }
     }
 
     /// Ends the lease's ring of calls on a chip. The token is cancelled when the next ring begins.

@@ -6,6 +6,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures_util::FutureExt;
+use futures_util::future::select;
 use npud_ring::{Channel, Connected, handshake};
 
 use super::transfer::Transfer;
@@ -61,6 +62,8 @@ pub async fn serve(
     match accepted {
         Some((Granted::Ring(offer, _descriptors), connection)) => {
             drop(permit);
+            let outdated = pin!(offer.call.lease.outdates(&offer.call.peer));
+            let cut = select(cut, outdated).map(|either| either.factor_first().0);
             offer.serve(api, Channel::over(connection)?, cut).await;
         }
         Some((Granted::Transfer(transfer), connection)) => {

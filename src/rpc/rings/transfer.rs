@@ -84,9 +84,10 @@ impl Transfer {
             }
         };
         let outcome = tokio::select! {
-            outcome = work => outcome,
+            biased;
             cause = cut => Err(cause),
-            () = watch.peer.disconnect.cancelled() => Err(Error::caller_left()),
+            cause = watch.lease.outdates(&watch.peer) => Err(cause),
+            outcome = work => outcome,
         };
         method.end(began, outcome.as_ref().err());
         exit.end(outcome.as_ref().err());

@@ -4,7 +4,9 @@ use std::time::Duration;
 
 use futures_util::future::try_join_all;
 use npud_client::{Buffer, Client, ErrorKind};
-use npud_proto::v1 as pb;
+use npud_proto::v1::lease_service_client::LeaseServiceClient;
+use npud_proto::v1::memory_service_client::MemoryServiceClient;
+use npud_proto::v1::{self as pb, hold_response::Event};
 use npud_ring::handshake::{self, Request, Resource};
 use npud_ring::transfer;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
@@ -147,5 +149,33 @@ async fn any_bytes_in_a_request_harm_nobody() {
     }
     bystander.is_unharmed().await;
     within(TIMEOUT, "one connection", async || used(&client, "connections").await == 1).await;
+    server.daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_resumption_ends_the_rings_and_the_transfers_of_before() {
+    let server = TlsServer::on_all_transports(Setup::default()).await;
+    let first = server.plain_channel().await;
+    let hold = pb::HoldRequest { resume: 0, resumable: true };
+    let mut events = LeaseServiceClient::new(first.clone()).hold(hold).await.unwrap().into_inner();
+    let Some(Event::Lease(lease)) = events.message().await.unwrap().unwrap().event else {
+        panic!("the first event is not the lease");
+    };
+    let wanted = pb::AllocateRequest { device: Some(0), size_bytes: 4, shareable: false };
+    let allocated = MemoryServiceClient::new(first).allocate(bare::under(lease, wanted)).await;
+    let dst = Some(pb::Address::new(allocated.unwrap().into_inner().buffer, 0));
+    let upload =
+        || Resource::Upload(pb::UploadRequest { dst, size_bytes: 4, ..Default::default() });
+    let mut old_upload = open(&server, lease, upload()).await.unwrap();
+    let mut old_ring = server.ring(None, lease, Resource::Calls(0)).await.unwrap();
+    let mut leases = LeaseServiceClient::new(server.plain_channel().await);
+    leases.who_am_i(pb::WhoAmIRequest {}).await.unwrap();
+    let mut new_upload = open(&server, lease, upload()).await.unwrap();
+    let _hold = leases.hold(pb::HoldRequest { resume: lease, resumable: true }).await.unwrap();
+    says(&old_ring.wait_for_end().await.message, &["resumed"]);
+    let outcome = transfer::read_outcome(&mut old_upload).await.unwrap();
+    says(&outcome.unwrap_err().message, &["resumed"]);
+    new_upload.write_all(&[1; 4]).await.unwrap();
+    transfer::read_outcome(&mut new_upload).await.unwrap().unwrap();
     server.daemon.stop().await;
 }
