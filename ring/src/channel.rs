@@ -9,6 +9,7 @@ use npud_proto::{MAX_MESSAGE_BYTES, v1 as pb};
 use prost::Message;
 
 use crate::doorbell::Kind;
+use crate::doorbell::LONGEST_REASON;
 use crate::segment::Half;
 use crate::socket::{PIECE_BYTES, Socket};
 use crate::wire::Wire;
@@ -131,7 +132,10 @@ impl Channel {
             let missing = (HEADER_BYTES + length.unwrap_or(0)).saturating_sub(self.unparsed.len());
             match (missing, header, self.wire.socket()) {
                 (0, Some((_, CLOSING)), Some(socket)) => {
-                    socket.note_closed(self.peek().and_then(|it| Message::decode(it).ok()));
+                    let cause = self.peek().filter(|it| it.len() <= LONGEST_REASON);
+                    if !socket.is_closed() {
+                        socket.note_closed(cause.and_then(|it| Message::decode(it).ok()));
+                    }
                     return Ok(None);
                 }
                 (0, ..) => return Ok(length),

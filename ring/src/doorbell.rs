@@ -15,7 +15,7 @@ use crate::socket::Readiness;
 const RING: u8 = 0;
 /// The reason for closing follows this byte, and then the socket closes.
 const CLOSING: u8 = 1;
-const LONGEST_REASON: usize = 16 << 10;
+pub(crate) const LONGEST_REASON: usize = 16 << 10;
 
 #[derive(Clone)]
 pub struct Doorbell(pub(crate) Kind);

@@ -286,6 +286,7 @@ impl Submission {
             external_id => Origin { external_id, ..self.call.origin },
         };
         let kind = stated.and_then(|command| command.kind.as_ref());
+        let is_replay = matches!(kind, Some(pb::command::Kind::Replay(_)));
         let memory = unpaid_bytes + kind.map_or(JOB_BYTES, job_bytes);
         let (command, memory) = match self.charge(memory) {
             Ok(()) => (command.and_then(|command| self.resolve(command)), memory),
@@ -297,9 +298,11 @@ impl Submission {
         };
         self.costs.push_back(Cost { credit, memory });
         let command = command.unwrap_or_else(Command::Refused);
-        // A replay is small, but it looks up each buffer of its recording.
-        if let Command::Replay(replay) = &command {
-            self.extra_work += replay.memory.bytes();
+        // A replay is small, but it looks up each buffer of its recording, even if it is then refused.
+        match &command {
+            Command::Replay(replay) => self.extra_work += replay.memory.bytes(),
+            _ if is_replay => self.extra_work += npud_proto::MAX_MESSAGE_BYTES,
+            _ => {}
         }
         let mut activity = command.activity(&origin, Some(self.entry.stream.chip.id), self.handle);
         activity.iter_mut().for_each(|activity| activity.record().command_number = number);
