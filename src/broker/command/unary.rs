@@ -54,7 +54,7 @@ pub fn stream_of(kind: &Kind) -> u64 {
 
 /// Returns the team whose default stream runs a command that names no stream. A wait never runs
 /// there, because it would block the PE's other commands.
-fn team_of(kind: &Kind) -> Option<u64> {
+pub(super) fn team_of(kind: &Kind) -> Option<u64> {
     let in_address = |address: Option<pb::Address>| match address?.base? {
         Base::Heap(heap) => Some(heap.team),
         Base::Buffer(_) => None,
@@ -73,8 +73,7 @@ fn team_of(kind: &Kind) -> Option<u64> {
         Kind::PutSignal(request) => {
             in_address(request.update?.word).or_else(|| in_transfers(&request.transfers))
         }
-        Kind::Launch(pb::LaunchRequest { arguments, .. })
-        | Kind::Replay(pb::ReplayRequest { values: arguments, .. }) => {
+        Kind::Launch(pb::LaunchRequest { arguments, .. }) => {
             arguments.iter().find_map(|argument| match argument.value.as_ref()? {
                 Value::Address(address) => in_address(Some(*address)),
                 _ => None,

@@ -15,6 +15,7 @@ pub struct Steps {
     /// The recording's handle, for errors.
     pub handle: u64,
     pub list: Vec<RecordedStep>,
+    pub has_launches: bool,
     pub chip: Arc<OpenChip>,
     pub _memory: Held,
 }

@@ -145,7 +145,10 @@ impl Worker {
                 // Only a kernel can hold a stream for long, so launches have limits of their own.
                 // A chip runs one reduce at a time, and that needs no limit.
                 let (lease, budget) = (group.pooled_slots(chip.id), &chip.streams);
-                let limits = match *job.run.command {
+                let limits = match &*job.run.command {
+                    Command::Replay(replay) if !replay.steps.has_launches => {
+                        vec![&lease.copies, &budget.copies]
+                    }
                     Command::Launch(_) | Command::Replay(_) => {
                         vec![&lease.launches, &budget.launches, &budget.named_or_launches]
                     }

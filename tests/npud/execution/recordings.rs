@@ -179,7 +179,7 @@ async fn a_recording_holds_its_buffers_and_counts_against_the_quotas() {
         steps.wait(Wait::until(&target, Comparison::Ne, 0))
     });
     let recording = recording.await;
-    assert_eq!((used(&client, "handles").await, used(&client, "waits").await), (handles + 1, 1));
+    assert_eq!((used(&client, "handles").await, used(&client, "waits").await), (handles + 1, 0));
     let in_use = used(&client, "device-memory").await;
     bare::free(&daemon, &client, &source).await;
     refusal(source.read(0, 4).await, ErrorKind::NotFound, "UNKNOWN_HANDLE");
@@ -332,5 +332,38 @@ async fn each_mistake_is_refused_by_name_before_any_step_runs() {
         let outcome = service.create_recording(bare::under(client.identity().lease, request)).await;
         says(outcome.unwrap_err().message(), &[phrase]);
     }
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn each_replays_waits_count_against_the_quota() {
+    let (daemon, client, device, _kernels) = start(Setup::default()).await;
+    let word = device.allocate(4).await.unwrap();
+    let waits = record(&device, |steps| steps.wait(Wait::until(&word, Comparison::Eq, 1))).await;
+    let signal = async {
+        within(TIMEOUT, "two waits", async || used(&client, "waits").await == 2).await;
+        client.signal(Signal::set(&word, 1)).await
+    };
+    tokio::try_join!(client.replay(&waits, []), client.replay(&waits, []), signal).unwrap();
+    within(TIMEOUT, "no wait", async || used(&client, "waits").await == 0).await;
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_replay_that_uses_a_teams_heap_needs_a_stream() {
+    let (daemon, client, device, _kernels) = start(Setup::default()).await;
+    let shape = npud_client::TeamShape { pe_count: 1, heap_bytes: 2 * MIB };
+    let team = device.join_team("team", 0, shape, TIMEOUT).await.unwrap();
+    let (word, own) = (team.allocate::<i32>(1).await.unwrap(), device.allocate(4).await.unwrap());
+    let in_heap = || team.address(0, word);
+    let fixed = record(&device, |steps| steps.signal(Signal::add(in_heap(), 1))).await;
+    let marked = record(&device, |steps| steps.signal(Signal::add(own.at(0).marked(0), 1))).await;
+    let stream = device.create_stream().await.unwrap();
+    for (recording, values) in [(&fixed, vec![]), (&marked, vec![Argument::from(in_heap())])] {
+        says(&client.replay(recording, values.clone()).await.unwrap_err().to_string(), &["stream"]);
+        stream.replay(recording, values).await.unwrap();
+    }
+    stream.synchronize().await.unwrap();
+    assert_eq!(client.fetch(in_heap()).await.unwrap(), 2);
     daemon.stop().await;
 }

@@ -11,7 +11,7 @@ use super::place::{HeldBuffers, place};
 use super::resolve;
 use crate::bounds::wire::{self, Split};
 use crate::bounds::{Held, Priority};
-use crate::broker::command::unary::{ENTRY_BYTES, job_bytes, stream_of};
+use crate::broker::command::unary::{ENTRY_BYTES, job_bytes, stream_of, team_of};
 use crate::broker::fields::required;
 use crate::broker::lease::{Call, Owner};
 use crate::broker::memory::BufferEntry;
@@ -28,7 +28,8 @@ pub struct Recording {
     pub(super) late: Vec<LateStep>,
     /// The memory that one replay takes, apart from its values.
     pub(super) replay_bytes: usize,
-    pub(super) has_launches: bool,
+    /// Whether a step would run on a team's default stream, if it were a call with no stream.
+    pub(super) uses_team: bool,
 }
 
 pub(super) struct NamedBuffer {
@@ -46,7 +47,7 @@ pub(super) struct Parameter {
     pub is_argument: bool,
 }
 
-/// A step other than a launch, with a marked operand or with a buffer that is not held.
+/// A wait, or another step but a launch that has a marked operand or a buffer that is not held.
 pub(super) struct LateStep {
     pub step: usize,
     pub kind: Kind,
@@ -108,6 +109,7 @@ struct Recorder<'a> {
     late: Vec<LateStep>,
     late_operands: usize,
     late_bytes: usize,
+    uses_team: bool,
     memory: Held,
 }
 
@@ -140,6 +142,7 @@ impl Recording {
             late: Vec::new(),
             late_operands: 0,
             late_bytes: 0,
+            uses_team: false,
             memory: call.lease.budget.charge(ENTRY_BYTES * slots.len(), Priority::Ordinary)?,
         };
         let (mut list, mut rest) = (Vec::with_capacity(count), &slots[..]);
@@ -149,15 +152,17 @@ impl Recording {
             recorder.step = step;
             list.push(recorder.add(entry, own).map_err(|error| in_step(error, step))?);
         }
-        let Recorder { held, buffers, parameters, late, late_bytes, memory, .. } = recorder;
+        let Recorder { held, buffers, parameters, late, late_bytes, uses_team, memory, .. } =
+            recorder;
         if let Some(unused) = parameters.iter().position(Option::is_none) {
             let problem = format!("has none for parameter {unused}; parameters have no gaps");
             return Err(Error::invalid("slots", problem));
         }
+        let has_launches = list.iter().any(|step| matches!(step, RecordedStep::Launch(..)));
         Ok(Self {
-            has_launches: list.iter().any(|step| matches!(step, RecordedStep::Launch(..))),
+            uses_team,
             replay_bytes: late_bytes + size_of::<[usize; 2]>() * buffers.len(),
-            steps: Arc::new(Steps { handle, list, chip, _memory: memory }),
+            steps: Arc::new(Steps { handle, list, has_launches, chip, _memory: memory }),
             parameters: parameters.into_iter().flatten().collect(),
             held,
             buffers,
@@ -170,6 +175,7 @@ impl Recorder<'_> {
     fn add(&mut self, entry: Bytes, slots: &[pb::Slot]) -> Result<RecordedStep> {
         let kind = required(wire::decode::<pb::Command>(wire::COMMAND, entry)?.kind, "kind")?;
         check_recordable(&kind)?;
+        self.uses_team |= team_of(&kind).is_some();
         // A late step keeps its request, and a launch has a patch for each address.
         self.memory.grow(2 * job_bytes(&kind), Priority::Ordinary)?;
         let mut marked = 0;
@@ -248,11 +254,12 @@ impl Recorder<'_> {
                 *marked += 1;
                 self.mark(slot, address.is_none().then_some(size_of::<i32>()))?;
             } else if let Some(base) = address.flatten().and_then(|address| address.base) {
-                named.push((base, self.hold(base)?, !is_wait && operand != Operand::Source));
+                named.push((base, self.hold(base)?, operand != Operand::Source));
             }
             Ok(())
         })?;
-        if slots.is_empty() && named.iter().all(|&(_, is_held, _)| is_held) {
+        // Each replay's wait must count against the quota.
+        if !is_wait && slots.is_empty() && named.iter().all(|&(_, is_held, _)| is_held) {
             named
                 .into_iter()
                 .try_for_each(|(base, _, writes)| self.name(base, writes).map(drop))?;

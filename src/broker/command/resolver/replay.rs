@@ -1,7 +1,7 @@
 //! Checks a replay's values, and looks up the buffers that its recording does not hold.
 
 use bytes::Bytes;
-use npud_proto::v1::{self as pb, argument::Value};
+use npud_proto::v1::{self as pb, address::Base, argument::Value};
 
 use super::launch::with_scalar;
 use super::place::{Scope, check_same_chip, place};
@@ -25,9 +25,12 @@ pub fn replay(
     let Recording { steps, held, parameters, .. } = &*recording;
     if let Some(chip) = stream_chip {
         check_same_chip("the recording", &steps.chip, "the stream", chip)?;
+    } else if recording.uses_team || request.values.iter().any(is_in_heap) {
+        let problem = "is missing; a replay that uses a team's heap must name its stream";
+        return Err(Error::invalid("stream", problem));
     }
     call.peer.check_use(steps.chip.id)?;
-    if recording.has_launches {
+    if steps.has_launches {
         call.peer.check_may_launch_on(steps.chip.id)?;
     }
     let (given, needed) = (request.values.len(), parameters.len());
@@ -56,6 +59,10 @@ pub fn replay(
     };
     let late = recording.late.iter().map(resolve).collect::<Result<_>>()?;
     Ok(Replay { steps: steps.clone(), buffers, values, late, memory })
+}
+
+fn is_in_heap(argument: &pb::Argument) -> bool {
+    matches!(argument.value, Some(Value::Address(pb::Address { base: Some(Base::Heap(_)), .. })))
 }
 
 fn check_value(

@@ -403,6 +403,7 @@ impl Lane {
         match step.future.poll_unpin(&mut context)? {
             Poll::Ready(Resumed::Finish(_)) if head.run.steps_left() > 0 => {
                 head.run.cursor.next_step();
+                self.deadlock_check = None;
             }
             Poll::Ready(Resumed::Finish(output)) => self.finish_head(output),
             Poll::Ready(Resumed::Continue) => {}
