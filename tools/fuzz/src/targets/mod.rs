@@ -19,9 +19,10 @@ pub struct Target {
     pub seeds: fn() -> Vec<Vec<u8>>,
 }
 
-pub const TARGETS: [Target; 15] = [
+pub const TARGETS: [Target; 16] = [
     Target { name: "ring", check: ring::check_entries, seeds: ring::entry_seeds },
     Target { name: "remote_ring", check: ring::check_remote_entries, seeds: ring::entry_seeds },
+    Target { name: "call_ring", check: ring::check_call, seeds: ring::call_seeds },
     Target { name: "handshake", check: ring::check_handshake, seeds: ring::handshake_seeds },
     Target { name: "framing", check: framing::check, seeds: framing::seeds },
     Target { name: "command", check: command::check, seeds: draw::random_seeds },

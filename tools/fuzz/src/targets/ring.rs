@@ -13,7 +13,7 @@ use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
 use npud_ring::handshake::{self, Request, Resource};
 use npud_ring::segment::{self, RING_BYTES, WORD_STRIDE, WORDS_BYTES};
-use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup};
+use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup, calls};
 use prost::Message;
 
 use crate::RUNTIME;
@@ -237,5 +237,44 @@ pub fn handshake_seeds() -> Vec<Vec<u8>> {
     };
     let host_buffer = pb::AllocateRequest { device: Some(0), size_bytes: 64, shareable: false };
     let http2 = b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n".to_vec();
-    vec![greet(Some(Resource::Ring(9))), greet(Some(Resource::HostBuffer(host_buffer))), http2]
+    let (address, size_bytes) = (Some(pb::Address::new(5, 3)), 1 << 30);
+    let resources = [
+        Resource::Ring(9),
+        Resource::HostBuffer(host_buffer),
+        Resource::Calls(1),
+        Resource::Upload(pb::UploadRequest { dst: address, size_bytes, ..Default::default() }),
+        Resource::Download(pb::DownloadRequest { src: address, size_bytes }),
+    ];
+    resources.map(Some).map(greet).into_iter().chain([http2]).collect()
+}
+
+/// One entry on a ring of calls. A command that suits the ring is small, and never waits.
+pub fn check_call(input: &[u8]) -> bool {
+    let (mut ring, body) = (Ring::new(), &input[..input.len().min(CAPACITY / 2)]);
+    let sent = entry(COMMAND, body);
+    ring.file.write_all_at(&sent, ring.place()).unwrap();
+    ring.file.write_all_at(&u32::try_from(sent.len()).unwrap().to_ne_bytes(), 0).unwrap();
+    let received = ring.daemon.receive::<calls::Request>().ok().map(Option::unwrap);
+    let expected = calls::Request::decode(body).ok();
+    assert_eq!(
+        received.as_ref().map(Message::encode_to_vec),
+        expected.map(|it| it.encode_to_vec())
+    );
+    let Some(calls::Action::Run(pb::Command { kind: Some(kind), .. })) =
+        received.and_then(|it| it.action)
+    else {
+        return false;
+    };
+    let suits = calls::method_of(&kind).is_some();
+    let waits = matches!(kind, Kind::Wait(_) | Kind::WaitMany(_) | Kind::Barrier(_));
+    assert!(!suits || (kind.encoded_len() <= calls::MOST_BYTES && !waits));
+    suits
+}
+
+pub fn call_seeds() -> Vec<Vec<u8>> {
+    let write = |size| {
+        let action = Some(calls::Action::Run(Message::decode(&*write_of(size)).unwrap()));
+        calls::Request { id: 1, action }.encode_to_vec()
+    };
+    vec![write(9), write(calls::MOST_BYTES)]
 }
