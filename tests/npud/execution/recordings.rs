@@ -355,7 +355,7 @@ async fn a_replay_that_uses_a_teams_heap_needs_a_stream() {
     let shape = npud_client::TeamShape { pe_count: 1, heap_bytes: 2 * MIB };
     let team = device.join_team("team", 0, shape, TIMEOUT).await.unwrap();
     let (word, own) = (team.allocate::<i32>(1).await.unwrap(), device.allocate(4).await.unwrap());
-    let in_heap = || team.address(0, word);
+    let in_heap = || team.at(0, word);
     let fixed = record(&device, |steps| steps.signal(Signal::add(in_heap(), 1))).await;
     let marked = record(&device, |steps| steps.signal(Signal::add(own.at(0).marked(0), 1))).await;
     let stream = device.create_stream().await.unwrap();
