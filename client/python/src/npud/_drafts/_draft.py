@@ -16,7 +16,7 @@ from .._names import Grant
 from .._packing import TensorInfo, entry_of, naming
 from .._tensors import _layouts, _torch
 from .._tensors._tensor import Tensor
-from .._work._commands import _encode
+from .._work._commands import encode_transfer
 from ..errors import ClosedError, Error, InvalidArgumentError, UnimplementedError
 from . import _pool
 from ._copying import Contents, Copier, Tensors, contents_of, no_tensors
@@ -185,7 +185,7 @@ class Draft(Resource[Mode]):
         """Make an empty draft a copy of another set. The daemon copies between the chips."""
         for source in buffers:
             index = await self._space.add_buffer(self._finish, source.size)
-            transfer = _encode(Buffer(self._session, self._space.buffers[index]), source)
+            transfer = encode_transfer(Buffer(self._session, self._space.buffers[index]), source)
             await self._finish(self._session.native.copy([transfer], None))
         await self._add(entries)
 

@@ -83,7 +83,9 @@ class Commands(Resource[Mode]):
     @operation
     async def copy_many(self, transfers: Iterable[Transfer], signal: Signal | None = None) -> None:
         """Copy many pieces in any order, and then raise `signal` if there is one."""
-        await self._finish(self._native.copy([encode_transfer(*piece) for piece in transfers], signal))
+        await self._finish(
+            self._native.copy([encode_transfer(*piece) for piece in transfers], signal)
+        )
 
     @operation
     async def gather(

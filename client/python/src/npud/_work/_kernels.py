@@ -184,8 +184,8 @@ def _base_of(argument: object) -> object:
     match argument:
         case Buffer() | Address():
             return argument._place[0]
-        case Argument(("marked", (inner, _))):
-            return _base_of(Argument(inner))
+        case Argument(("marked", (("address", place), _))):
+            return _base_of(place)
         case Argument(("address", place)):
             return _base_of(place)
     return None
