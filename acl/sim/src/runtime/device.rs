@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
+use crossbeam_utils::CachePadded;
 use parking_lot::{Mutex, RwLock};
 
 use crate::MAX_DEVICES;
@@ -39,7 +40,8 @@ pub(crate) struct Users {
 struct ChipSlot {
     /// Held throughout opening and closing.
     users: Mutex<Users>,
-    chip: RwLock<Option<Arc<Chip>>>,
+    /// Each access to memory writes this lock, while other threads read the fields beside it.
+    chip: CachePadded<RwLock<Option<Arc<Chip>>>>,
     /// A bit for each chip that this chip may access.
     links: AtomicU32,
     /// The threads, live or ended, whose current context was created on this chip.
