@@ -30,6 +30,7 @@ mod devices {
 
 /// Commands, and the streams and transports that carry them.
 mod execution {
+    mod array_files;
     mod call_rings;
     mod faults;
     mod kernels;

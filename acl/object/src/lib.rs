@@ -1,6 +1,7 @@
 //! Checks a compiled kernel object before CANN sees it. The vendor's loader runs inside the
 //! daemon, and accepts a wrong machine or a missing ELF header.
 
+pub mod description;
 mod files;
 
 use std::collections::HashMap;

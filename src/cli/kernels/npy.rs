@@ -1,49 +1,31 @@
 //! NumPy's `.npy` files, as the bytes that a kernel sees.
 
-use std::fs::File;
-use std::io::{BufReader, Read, Write};
-use std::path::{Path, PathBuf};
+use std::io::{self, Read, Write};
 
-use anyhow::{Context, Result, bail, ensure};
-use npyz::{DType, Endianness, NpyHeader, Order, WriteOptions, WriterBuilder};
+use anyhow::{Context, Result, ensure};
+use npyz::{DType, NpyHeader, Order, WriteOptions, WriterBuilder};
 use py_literal::Value;
 
+use super::element::{ElementType, TYPES};
+use super::reorder;
+
+pub const MAGIC: &[u8] = b"\x93NUMPY";
 /// NumPy's own limit.
 const HEADER_BYTES: usize = 10_000;
 /// Enough for nested records that hold arrays. Each level doubles the parsing time.
 const NESTING: usize = 6;
 
-/// The name of each type on the command line, and in NumPy.
-const TYPES: [(&str, &str); 12] = [
-    ("f16", "<f2"),
-    ("f32", "<f4"),
-    ("f64", "<f8"),
-    ("i8", "|i1"),
-    ("i16", "<i2"),
-    ("i32", "<i4"),
-    ("i64", "<i8"),
-    ("u8", "|u1"),
-    ("u16", "<u2"),
-    ("u32", "<u4"),
-    ("u64", "<u8"),
-    ("bool", "|b1"),
-];
-
 /// An array's type and shape.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Layout {
-    dtype: DType,
-    shape: Vec<u64>,
+    pub dtype: DType,
+    pub shape: Vec<u64>,
 }
 
 impl Layout {
     /// Parses a type such as `f32`, and a shape such as `32x64`.
     pub fn parse(dtype: &str, shape: &str) -> Result<Self> {
-        let known = || TYPES.map(|(name, _)| name).join(", ");
-        let (_, numpy) = TYPES
-            .iter()
-            .find(|(name, _)| *name == dtype)
-            .with_context(|| format!("{dtype:?} is not one of {}", known()))?;
+        let numpy = ElementType::named(dtype)?.code;
         // npyz panics when it writes a header of 64 KiB.
         ensure!(shape.len() <= HEADER_BYTES, "its shape is too large");
         let lengths =
@@ -62,43 +44,21 @@ impl Layout {
             .context("its shape is too large")
     }
 
-    /// Replaces `path` only after the whole file has been written.
-    pub fn save(&self, path: &Path, data: &[u8]) -> Result<()> {
-        let mut file = temporary_file_beside(path)?;
+    pub fn write_header(&self, output: impl Write) -> io::Result<()> {
         let header = WriteOptions::new_header_only().dtype(self.dtype.clone()).shape(&self.shape);
-        header.writer(&mut file).write_header_only()?.write_all(data)?;
-        if let Ok(old) = path.metadata() {
-            file.as_file().set_permissions(old.permissions())?;
-        }
-        file.persist(path)?;
-        Ok(())
+        header.writer(output).write_header_only().map(drop)
     }
 }
 
-/// The real path of the file that a save to `path` would write. Fails if that is not possible.
-pub fn destination(path: &Path) -> Result<PathBuf> {
-    let path = std::path::absolute(path)?;
-    let path = match (path.canonicalize(), path.parent().zip(path.file_name())) {
-        (Err(_), Some((folder, name))) => folder.canonicalize().context("its folder")?.join(name),
-        (existing, _) => existing?,
-    };
-    ensure!(!path.exists() || path.is_file(), "it is not a file");
-    temporary_file_beside(&path).context("its folder cannot be written")?;
-    Ok(path)
-}
-
-fn temporary_file_beside(path: &Path) -> std::io::Result<tempfile::NamedTempFile> {
-    use std::os::unix::fs::PermissionsExt;
-    let folder =
-        path.parent().filter(|folder| !folder.as_os_str().is_empty()).unwrap_or(Path::new("."));
-    tempfile::Builder::new().permissions(std::fs::Permissions::from_mode(0o666)).tempfile_in(folder)
-}
-
-fn is_big_endian(dtype: &DType) -> bool {
-    match dtype {
-        DType::Plain(element) => element.endianness() == Endianness::Big,
-        DType::Array(_, element) => is_big_endian(element),
-        DType::Record(fields) => fields.iter().any(|field| is_big_endian(&field.dtype)),
+/// NumPy also reads a type's name, and a code with no byte order. npyz reads neither.
+fn full_code(dtype: &str) -> Option<String> {
+    let is_bare = |it: &&str| it.len() < 4 && it.ends_with(|last: char| last.is_ascii_digit());
+    match TYPES.iter().find(|it| it.numpy_name == dtype) {
+        Some(known) => Some(known.code.to_owned()),
+        // Only `ml_dtypes` writes `<f1`.
+        None if dtype.starts_with("float8_") || dtype == "<f1" => Some("|V1".to_owned()),
+        None if dtype.starts_with(['<', '>', '|']) => None,
+        None => Some(dtype.trim_start_matches('=')).filter(is_bare).map(|code| format!("<{code}")),
     }
 }
 
@@ -106,8 +66,8 @@ fn is_big_endian(dtype: &DType) -> bool {
 fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     let (mut start, mut length) = ([0; 8], [0; 4]);
     file.read_exact(&mut start).context("it is too short")?;
-    ensure!(start.starts_with(b"\x93NUMPY"), "it does not begin as one");
-    let length_bytes = if start[6] == 1 { 2 } else { 4 };
+    ensure!(start.starts_with(MAGIC), "it does not begin as one");
+    let mut length_bytes = if start[6] == 1 { 2 } else { 4 };
     file.read_exact(&mut length[..length_bytes]).context("it is too short")?;
     let size = u32::from_le_bytes(length) as usize;
     ensure!(size <= HEADER_BYTES, "its header's {size} bytes are over the limit of {HEADER_BYTES}");
@@ -117,11 +77,21 @@ fn read_header(file: &mut impl Read) -> Result<NpyHeader> {
     ensure!(!text.windows(3).any(|it| it == br"\N{"), "its header has a named Unicode escape");
     let depth = nesting(&text);
     ensure!(depth <= NESTING, "its header nests {depth} deep, over the limit of {NESTING}");
-    if let Ok(Value::Dict(entries)) = String::from_utf8_lossy(&text).trim_end().parse() {
+    if let Ok(Value::Dict(mut entries)) = String::from_utf8_lossy(&text).trim_end().parse() {
         ensure!(
             entries.iter().all(|(_, value)| element_count_fits(value)),
             "its shape is too large"
         );
+        let descr =
+            entries.iter_mut().find(|(key, _)| key.as_string().is_some_and(|it| it == "descr"));
+        if let Some((_, Value::String(dtype))) = descr
+            && let Some(code) = full_code(dtype)
+        {
+            *dtype = code;
+            text = Value::Dict(entries).format_ascii()?.into_bytes();
+            // Version 2 has room for any length.
+            (start[6], length_bytes, length) = (2, 4, u32::try_from(text.len())?.to_le_bytes());
+        }
     }
     let header = NpyHeader::from_reader(&*[&start, &length[..length_bytes], &text].concat())?;
     ensure!(!header.dtype().uses_pickled_array(), "invalid type string: it holds Python objects");
@@ -152,19 +122,11 @@ fn element_count_fits(shape: &Value) -> bool {
     lengths.try_fold(1_u64, |count, length| count.checked_mul(length.max(1))).is_some()
 }
 
-pub fn load(path: &Path) -> Result<(Layout, Vec<u8>)> {
-    let mut file = BufReader::new(File::open(path)?);
+/// Returns the array as little-endian and in C order, whatever the file's orders are.
+pub fn read(mut file: impl Read) -> Result<(Layout, Vec<u8>)> {
     let header = read_header(&mut file).context("it is not a .npy file")?;
-    let layout = Layout { dtype: header.dtype(), shape: header.shape().to_vec() };
-    ensure!(
-        !is_big_endian(&layout.dtype),
-        "it is big-endian; save a.astype(a.dtype.newbyteorder('<'))"
-    );
-    if header.order() == Order::Fortran
-        && layout.shape.iter().filter(|&&length| length > 1).count() > 1
-    {
-        bail!("it is in Fortran order, as a transposed array is; save numpy.ascontiguousarray(a)");
-    }
+    let stored = header.dtype();
+    let layout = Layout { dtype: reorder::little_endian(&stored)?, shape: header.shape().to_vec() };
     let mut data = Vec::new();
     file.read_to_end(&mut data)?;
     let expected = layout.size_bytes()?;
@@ -173,6 +135,12 @@ pub fn load(path: &Path) -> Result<(Layout, Vec<u8>)> {
         "its header describes {expected} bytes of data, but it has {}",
         data.len()
     );
+    if stored != layout.dtype {
+        reorder::swap_bytes(&stored, &mut data);
+    }
+    if header.order() == Order::Fortran {
+        data = reorder::in_c_order(data, &layout.shape)?;
+    }
     Ok((layout, data))
 }
 
@@ -213,6 +181,19 @@ mod tests {
             assert!(read(dtype, "(1,)", 200).err().unwrap().starts_with("invalid type string"));
         }
         assert!(Layout::parse("f32", &["1"; 30_000].join("x")).is_err());
+    }
+
+    #[test]
+    fn a_type_may_be_a_name_or_have_no_byte_order() {
+        for (dtype, code) in [
+            ("'bfloat16'", "'<V2'"),
+            ("'float32'", "'<f4'"),
+            ("'=i8'", "'<i8'"),
+            ("'f2'", "'<f2'"),
+            ("'float8_e5m2'", "'|V1'"),
+        ] {
+            assert_eq!(read(dtype, "(2,)", 200).unwrap().dtype().descr(), code);
+        }
     }
 
     #[test]

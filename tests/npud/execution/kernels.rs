@@ -168,7 +168,7 @@ async fn ten_thousand_rounds_leave_nothing_behind() {
     rounds_leave_nothing_behind(10_000).await;
 }
 
-fn npy(header: &str, data: &[u8]) -> Vec<u8> {
+pub fn npy(header: &str, data: &[u8]) -> Vec<u8> {
     [b"\x93NUMPY\x01\x00\x76\x00", format!("{header:<117}\n").as_bytes(), data].concat()
 }
 
@@ -182,13 +182,10 @@ async fn the_command_line_lists_and_runs_kernels() {
     let header = "{'descr': '<f4', 'fortran_order': False, 'shape': (2, 2), }";
     let data = floats(&[1.0, 2.0, 3.0, 4.0]);
     std::fs::write(daemon.path("a.npy"), npy(header, &data)).unwrap();
-    std::fs::write(daemon.path("t.npy"), npy(&header.replace("False", "True"), &data)).unwrap();
     let add = async |b| {
         daemon.cli(&["run", "k.o", "add_f32", "out:c.npy:f32:2x2", "a.npy", b, "u64:4"]).await
     };
-    let transposed = add("t.npy").await;
-    assert!(String::from_utf8_lossy(&transposed.stderr).contains("Fortran"), "{transposed:?}");
-    assert!(!transposed.status.success() && !daemon.path("c.npy").exists());
+    assert!(!add("absent.npy").await.status.success() && !daemon.path("c.npy").exists());
     assert!(add("a.npy").await.status.success());
     let saved = npyz::NpyFile::new(std::fs::File::open(daemon.path("c.npy")).unwrap()).unwrap();
     assert_eq!(saved.shape(), [2, 2]);
