@@ -61,13 +61,16 @@ impl<'a> Blocks<'a> {
     fn commands(&self, host: &HostBuffer, to_host: bool) -> Result<Option<Vec<Command>>> {
         let Some((handle, selected)) = host.shared_with(self.device) else { return Ok(None) };
         self.check(selected.len(), to_host)?;
-        let command = |(device_offsets, host_offsets): (&[u64], &[u64])| {
+        // Memory is read fastest in ascending order.
+        let mut pairs: Vec<_> = self.device_offsets.iter().zip(self.host_offsets).collect();
+        pairs.sort_unstable_by_key(|&(device, host)| if to_host { *device } else { *host });
+        let command = |pairs: &[(&u64, &u64)]| {
             let request = pb::CopyBlocksRequest {
                 device: self.device.encode(),
                 host_buffer: handle.id,
                 block_bytes: self.block_bytes,
-                device_offsets: device_offsets.into(),
-                host_offsets: host_offsets.iter().map(|it| it + selected.start as u64).collect(),
+                device_offsets: pairs.iter().map(|(device, _)| **device).collect(),
+                host_offsets: pairs.iter().map(|(_, host)| *host + selected.start as u64).collect(),
                 to_host,
                 stream: 0,
             };
@@ -76,9 +79,7 @@ impl<'a> Blocks<'a> {
                 uses: vec![handle.clone(), self.device.handle.clone()],
             }
         };
-        let [device, host] =
-            [self.device_offsets, self.host_offsets].map(|it| it.chunks(BLOCKS_PER_COMMAND));
-        Ok(Some(device.zip(host).map(command).collect()))
+        Ok(Some(pairs.chunks(BLOCKS_PER_COMMAND).map(command).collect()))
     }
 
     fn pieces(&self, host_bytes: usize, to_host: bool) -> Result<Vec<Piece<'a>>> {
