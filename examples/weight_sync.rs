@@ -30,6 +30,8 @@ struct Layout {
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    // Outside this workspace, the client's feature `sim` does this.
+    npud_client::use_simulator(npud_sim::join);
     if let [_, team, pe] = &std::env::args().collect::<Vec<_>>()[..] {
         let (team, layout) = join(team, pe.parse()?).await?;
         return roll_out(team, layout).await;

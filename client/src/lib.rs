@@ -51,7 +51,7 @@ pub use error::{Error, ErrorKind, FailedCommands, Result};
 #[cfg(feature = "attach")]
 pub use local::{
     AttachOptions, AttachedSet, Framework, LocalMemory, Mapping, Publication,
-    local_releases_finished,
+    local_releases_finished, use_simulator,
 };
 pub use memory::blocks::Blocks;
 pub use memory::buffer::{Address, Buffer};

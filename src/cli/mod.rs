@@ -105,6 +105,7 @@ fn parse() -> Cli {
 }
 
 pub fn run() -> ExitCode {
+    npud_client::use_simulator(npud_sim::join);
     let command = npud_process::child::die_with_parent().map(|()| parse().command);
     // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
     let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));

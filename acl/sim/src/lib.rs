@@ -33,7 +33,7 @@ pub use config::{Config, ConfigError, Latency};
 pub use ffi::{functions, symbol};
 pub use kernel::{kernel_object, kernel_object_naming, probe_object};
 pub use product::{Cann, Soc};
-pub use sim::{has_other_processes, install};
+pub use sim::{has_other_processes, install, join};
 
 /// The most chips that a simulated host can have.
 pub const MAX_DEVICES: u32 = 16;

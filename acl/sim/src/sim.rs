@@ -71,6 +71,16 @@ pub fn install(config: Config) -> std::result::Result<(), ConfigError> {
     Ok(())
 }
 
+/// Installs the simulator as the environment configures it, and gives its functions. It joins the
+/// host in `dir`, unless the environment names another.
+pub fn join(dir: &Path) -> std::result::Result<npud_acl::Functions, String> {
+    let installed = Config::from_env().and_then(|mut config| {
+        config.dir.get_or_insert_with(|| dir.to_owned());
+        install(config)
+    });
+    installed.map(|()| crate::functions()).map_err(|error| error.to_string())
+}
+
 /// Whether any other live process has joined this process's host.
 pub fn has_other_processes() -> bool {
     SIM.get().is_some_and(|sim| sim.host.has_others())

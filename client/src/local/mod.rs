@@ -12,6 +12,6 @@ pub use mapping::Mapping;
 pub use memory::LocalMemory;
 pub use publication::Publication;
 pub(crate) use publication::{Exports, whitelist_importer};
-pub use runtime::local_releases_finished;
 pub(crate) use runtime::physical_ids;
+pub use runtime::{local_releases_finished, use_simulator};
 pub use set::{AttachOptions, AttachedSet};

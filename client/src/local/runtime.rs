@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
-use std::sync::{Arc, LazyLock, Weak, mpsc};
+use std::sync::{Arc, LazyLock, OnceLock, Weak, mpsc};
 use std::thread;
 
 use npud_acl::{Acl, Context, Device, DeviceMemory, Export, Functions, IpcName};
@@ -213,17 +213,24 @@ fn real_path(path: &Path) -> PathBuf {
     path.canonicalize().unwrap_or_else(|_| path.to_owned())
 }
 
-#[cfg(feature = "sim")]
-fn join_simulator(daemons_dir: &Path) -> Result<Functions> {
-    let mut config = npud_sim::Config::from_env().map_err(failure)?;
-    config.dir.get_or_insert_with(|| daemons_dir.to_owned());
-    npud_sim::install(config).map_err(failure)?;
-    Ok(npud_sim::functions())
+/// Joins the simulated host in a folder, and gives the simulator's functions.
+pub type JoinSimulator = fn(&Path) -> std::result::Result<Functions, String>;
+
+static SIMULATOR: OnceLock<JoinSimulator> = OnceLock::new();
+
+/// Does what the feature `sim` does, for a program that links `npud-sim` itself:
+/// `use_simulator(npud_sim::join)`.
+pub fn use_simulator(join: JoinSimulator) {
+    SIMULATOR.get_or_init(|| join);
 }
 
-#[cfg(not(feature = "sim"))]
-fn join_simulator(_: &Path) -> Result<Functions> {
-    Err(failure("the daemon's chips are simulated; build npud-client with its feature `sim`"))
+fn join_simulator(daemons_dir: &Path) -> Result<Functions> {
+    #[cfg(feature = "sim")]
+    use_simulator(npud_sim::join);
+    let join = SIMULATOR.get().ok_or_else(|| {
+        failure("the daemon's chips are simulated; build npud-client with its feature `sim`")
+    })?;
+    join(daemons_dir).map_err(failure)
 }
 
 /// The physical id of each of this process's devices, if it has a CANN of its own.

@@ -72,6 +72,7 @@ impl Daemon {
     }
 
     pub async fn client(&self) -> Client {
+        npud_client::use_simulator(npud_sim::join);
         Client::connect_unix(self.socket()).await.unwrap()
     }
 

@@ -36,6 +36,7 @@ pub fn is_actor() -> bool {
 }
 
 pub async fn serve_orders() {
+    npud_client::use_simulator(npud_sim::join);
     if let (Ok(uid), Ok(gids)) = (std::env::var("ACTOR_UID"), std::env::var("ACTOR_GIDS")) {
         system::become_user(
             uid.parse().unwrap(),

@@ -1,0 +1,1 @@
+//! libnpud: npud's C library, for programs that have their own CANN.

@@ -1,0 +1,1 @@
+//! The library that `npud exec` puts in the place of CANN's.
