@@ -1,4 +1,4 @@
-// .ci/aarch64 preloads this library into each emulated program. The host's kernel cannot start an
+// make-emulator preloads this library into each emulated program. The host's kernel cannot start an
 // aarch64 program, so the library inserts EMULATOR before the first aarch64 program in a command
 // line. For example, it inserts EMULATOR before `npud` in `unshare npud demo`.
 #define _GNU_SOURCE
