@@ -15,6 +15,7 @@ mod error;
 mod limits;
 mod logging;
 mod metrics;
+mod names;
 mod procfs;
 mod quota;
 mod records;

@@ -5,6 +5,7 @@ use std::os::fd::{FromRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
+use std::os::unix::process::parent_id;
 use std::path::Path;
 use std::sync::OnceLock;
 use std::time::Duration;
@@ -45,6 +46,14 @@ pub fn inherited_socket(path: &Path) -> anyhow::Result<Option<UnixListener>> {
     );
     socket.set_nonblocking(true)?;
     Ok(Some(socket))
+}
+
+/// A terminal may inherit INVOCATION_ID from its own unit, so that variable alone proves nothing.
+pub fn is_a_service() -> bool {
+    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
+    let is_main_process =
+        std::env::var("SYSTEMD_EXEC_PID").is_ok_and(|it| it == std::process::id().to_string());
+    is_set("NOTIFY_SOCKET") || is_main_process || (is_set("INVOCATION_ID") && parent_id() == 1)
 }
 
 pub fn stderr_is_the_journal() -> bool {

@@ -34,6 +34,11 @@ impl Client {
         Ok(self.call(Class::Control, rpc!(self.admin_service(), diagnose(request))).await?.findings)
     }
 
+    /// Makes the daemon read its configuration again, and waits for the outcome. Admins only.
+    pub async fn reload(&self) -> Result<pb::ReloadResponse> {
+        self.call(Class::Control, rpc!(self.admin_service(), reload(pb::ReloadRequest {}))).await
+    }
+
     /// The daemon's metrics, in Prometheus's text format. Admins only.
     pub async fn metrics(&self) -> Result<String> {
         let service = self.admin_service().max_decoding_message_size(LISTING_BYTES);

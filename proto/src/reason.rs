@@ -94,6 +94,8 @@ reasons! {
     DeviceInUse "DEVICE_IN_USE" FailedPrecondition "The chip is in use; a reset must be forced.";
     Resetting "RESETTING" FailedPrecondition "Another reset of the chip is running.";
     NotResumable "NOT_RESUMABLE" FailedPrecondition "The lease was not made as a resumable one.";
+    BadConfiguration "BAD_CONFIGURATION" FailedPrecondition
+        "The daemon refused its file at a reload, and keeps the old configuration.";
     TracingOff "TRACING_OFF" FailedPrecondition "The daemon runs with `--no-tracing`.";
     NoProfileDir "NO_PROFILE_DIR" FailedPrecondition "The daemon runs without `--profile-dir`.";
     ProfilerRunning "PROFILER_RUNNING" FailedPrecondition "The profiler is already running.";

@@ -15,6 +15,7 @@ mod sets;
 mod share;
 mod teams;
 
+use std::collections::HashSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -24,8 +25,11 @@ use npud_acl::LaunchPath;
 use npud_proto::v1::{self as pb, grant_request, revoke_request};
 use tokio::sync::mpsc::UnboundedReceiver;
 
-pub use access::{Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit};
-pub use admin::Preloaded;
+pub use access::{
+    Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit,
+    look_up_for_rules,
+};
+pub use admin::{Configuration, ConfigurationState, Preloaded};
 pub use lease::Call;
 pub use sets::Manifest;
 pub use share::AttachOptions;
@@ -120,6 +124,14 @@ impl Broker {
             }
             None => allocate().await,
         }
+    }
+
+    /// Call this before [`Self::set_policy`], or a caller may be taken for a deleted user.
+    pub async fn look_up_callers_for(&self, policy: &Policy) {
+        let mut subjects = self.accounts.connected();
+        subjects.extend(self.leases.all().iter().map(|lease| lease.subject.clone()));
+        let ids: HashSet<_> = subjects.iter().flat_map(|it| policy.ids_to_look_up(it)).collect();
+        access::look_up_for_rules(&Vec::from_iter(ids)).await;
     }
 
     /// The new policy also applies to open connections, from their next command on.

@@ -15,9 +15,11 @@ const REQUIRED: [&str; 2] = ["davinci_manager", "hisi_hdc"];
 /// The driver of the Ascend 950 does not have this file.
 const OPTIONAL: &str = "devmm_svm";
 
-pub fn check(folder: &Path) -> Finding {
+/// Checks the files of the `served` chips, or of all chips if that list is empty.
+pub fn check(folder: &Path, served: &[u32]) -> Finding {
     let is_chip = |name: &String| {
-        name.strip_prefix("davinci").is_some_and(|number| number.parse::<u32>().is_ok())
+        let id = name.strip_prefix("davinci").and_then(|number| number.parse().ok());
+        id.is_some_and(|id| served.is_empty() || served.contains(&id))
     };
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     let mut names: Vec<_> =
@@ -83,14 +85,15 @@ mod tests {
     fn missing_files_are_named_and_a_950_needs_no_svm() {
         let folder = tempfile::tempdir().unwrap();
         fs::write(folder.path().join("davinci_manager"), "").unwrap();
-        let finding = check(folder.path());
+        let finding = check(folder.path(), &[]);
         assert_eq!(finding.verdict(), Verdict::Failure);
         assert!(finding.detail.ends_with("has no hisi_hdc, davinci<N>"), "{finding:?}");
         for name in ["hisi_hdc", "davinci0", "davinci15"] {
             fs::write(folder.path().join(name), "").unwrap();
         }
-        let finding = check(folder.path());
+        let finding = check(folder.path(), &[]);
         assert!(finding.verdict() == Verdict::Ok && finding.detail.contains("2 chips"));
+        assert!(check(folder.path(), &[15]).detail.contains("1 chips"));
     }
 
     #[test]

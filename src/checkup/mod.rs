@@ -11,10 +11,12 @@ use npud_proto::v1::{Finding, Verdict};
 pub use symbols::symbols;
 
 /// What CANN reported, if it could be started.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 pub struct Runtime {
     pub simulated: bool,
     pub bare_tgid: Option<u32>,
+    /// The physical ids of the chips to serve. It is empty if they are not known.
+    pub chips: Vec<u32>,
 }
 
 /// `folder` is where CANN was loaded from. It is `None` for the built-in simulator.
@@ -29,7 +31,7 @@ pub fn environment(runtime: Runtime) -> Vec<Finding> {
     let mut findings = Vec::new();
     if !runtime.simulated {
         findings.extend([
-            device_files::check(Path::new("/dev")),
+            device_files::check(Path::new("/dev"), &runtime.chips),
             process::log_folder(),
             process::mount_namespace(),
         ]);

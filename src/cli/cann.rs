@@ -1,12 +1,14 @@
 //! Loads the CANN that the operator has chosen, or the simulator.
 
 use std::fs;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use npud_acl::{Functions, LoadError};
+use npud_sim::ConfigError;
 
-use crate::config::Options;
+use crate::config::{Misconfigured, Options};
 
 #[allow(unsafe_code)]
 pub fn load(folder: Option<&Path>) -> Result<(Functions, PathBuf), LoadError> {
@@ -23,6 +25,19 @@ pub fn load_or_advise(folder: Option<&Path>) -> anyhow::Result<(Functions, PathB
     Ok((functions, folder))
 }
 
+fn simulator_config(options: &Options) -> Result<npud_sim::Config, Misconfigured> {
+    let mut config = npud_sim::Config::from_env().map_err(|error| Misconfigured(error.into()))?;
+    config.devices = options.sim_devices.or(config.devices);
+    config.twins = options.sim_twins.clone().or(config.twins);
+    Ok(config)
+}
+
+/// Simulates the configured chips on a host that no other process shares, and that leaves no file.
+pub fn start_private_simulator(options: &Options) -> anyhow::Result<Functions> {
+    npud_sim::install(npud_sim::Config { dir: None, pod_dir: None, ..simulator_config(options)? })?;
+    Ok(npud_sim::functions())
+}
+
 /// The folder through which other processes share the simulated chips.
 pub struct SimulatedHost {
     pub dir: PathBuf,
@@ -32,17 +47,23 @@ pub struct SimulatedHost {
 
 impl SimulatedHost {
     pub fn start(options: &Options) -> anyhow::Result<(Functions, Self)> {
-        let mut config = npud_sim::Config::from_env()?;
+        let mut config = simulator_config(options)?;
+        let is_own_choice = config.dir.is_none();
         // A keeper may be about to join the host.
-        let temporary = config.dir.is_none() && options.keeper_dir.is_none();
+        let temporary = is_own_choice && options.keeper_dir.is_none();
         let beside_keepers = options.keeper_dir.as_ref().map(|folder| folder.join("sim"));
         let dir = config.dir.take().or(beside_keepers);
         let dir =
             std::path::absolute(dir.unwrap_or_else(|| options.socket.with_added_extension("sim")))?;
         config.dir = Some(dir.clone());
-        config.devices = options.sim_devices.or(config.devices);
-        config.twins = options.sim_twins.clone().or(config.twins);
-        npud_sim::install(config)?;
+        npud_sim::install(config).map_err(|error| match error {
+            ConfigError::Invalid { .. } => Misconfigured(error.into()).into(),
+            _ => anyhow::Error::from(error),
+        })?;
+        if is_own_choice {
+            // An earlier version made the folder with the umask's mode, which shuts out other users.
+            let _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o755));
+        }
         Ok((npud_sim::functions(), Self { dir, temporary }))
     }
 }

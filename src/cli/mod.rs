@@ -3,6 +3,7 @@
 mod cann;
 mod deadline;
 mod demo;
+mod failure;
 mod keeper;
 pub mod kernels;
 mod manual;
@@ -12,14 +13,13 @@ mod preload;
 mod serve;
 pub mod sets;
 
-use std::io;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kernels::{list, run, sim};
 use npud_selftest::Program;
-use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami};
+use operator::{devices, doctor, kill, lifecycle, metrics, ps, reload, top, trace, whoami};
 use sets::{evict, inspect, load, ls, parking, verify};
 
 use crate::checkup::symbols as check_symbols;
@@ -55,6 +55,8 @@ enum Command {
     Undrain(lifecycle::Chip),
     /// Close the daemon's contexts on a chip, and open it again
     Reset(lifecycle::ResetArgs),
+    /// Make the daemon read its configuration again, and wait for the outcome
+    Reload(options::Target),
     /// Check libraries, device files, namespaces and limits, and say how to fix them
     Doctor(doctor::Args),
     /// Test each assumption that the daemon makes about CANN, on this host's library and chips
@@ -101,24 +103,19 @@ fn parse() -> Cli {
         _ => arg,
     };
     let parser = Cli::command().mut_subcommands(|command| command.mut_args(skip_if_empty));
-    Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit())
+    let cli = parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    cli.unwrap_or_else(|error| failure::exit_with_usage(&error))
 }
 
 pub fn run() -> ExitCode {
     npud_client::use_simulator(npud_sim::join);
     let command = npud_process::child::die_with_parent().map(|()| parse().command);
-    // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
     let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));
     scopeguard::defer!(logging::flush());
-    let Err(error) = command.and_then(run_subcommand) else {
-        return ExitCode::SUCCESS;
-    };
-    // A closed pipe needs no message, as in `npud inspect NAME | head`.
-    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
-        let message = format!("npud: {}", npud_text::printable(&format!("{error:#}")));
-        if is_daemon { logging::fatal(&message) } else { eprintln!("{message}") }
+    match command.and_then(run_subcommand) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => failure::report(&error, is_daemon),
     }
-    ExitCode::FAILURE
 }
 
 fn run_subcommand(command: Command) -> anyhow::Result<()> {
@@ -133,6 +130,7 @@ fn run_subcommand(command: Command) -> anyhow::Result<()> {
         Command::Drain(args) => as_client(lifecycle::drain(args)),
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),
         Command::Reset(args) => as_client(lifecycle::reset(args)),
+        Command::Reload(daemon) => as_client(reload::run(daemon)),
         Command::Doctor(args) => as_client(doctor::run(args)),
         Command::Selftest(args) => {
             let program = Program { config_variables: config::variables(), check_symbols };

@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 use crate::broker::{Broker, Credentials, Preloaded, User};
 use crate::checkup::Check;
 use crate::config::Preload;
+use crate::names;
 use crate::rpc::OwnConnections;
 
 const CHECK: Check<'_> = Check("preload");
@@ -188,8 +189,5 @@ fn preloaded(table: &Preload) -> Preloaded {
 /// The groups that the user would have after a login, for the rules that name groups.
 fn groups_of(user: User) -> Vec<u32> {
     let User::Uid(uid) = user else { return Vec::new() };
-    let Some(account) = uzers::get_user_by_uid(uid) else { return Vec::new() };
-    let groups = account.groups().unwrap_or_default().into_iter().map(|group| group.gid());
-    // A primary group that has no name is not in that list.
-    groups.chain([account.primary_group_id()]).collect()
+    uzers::get_user_by_uid(uid).as_ref().map(names::groups_of).unwrap_or_default()
 }

@@ -2,6 +2,8 @@
 //!
 //! All three sources use the parser of [`Options`], so a new setting is just a new field there.
 
+mod accounts;
+mod chips;
 mod file;
 mod options;
 mod preload;
@@ -13,7 +15,9 @@ use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
+use accounts::Accounts;
 use anyhow::{Context, anyhow, bail, ensure};
+pub use chips::ChipSelection;
 use clap::builder::{BoolishValueParser, ValueParser};
 use clap::parser::ValueSource;
 use clap::{Arg, ArgMatches, Args, Command, FromArgMatches};
@@ -27,9 +31,20 @@ use crate::rpc::Tls;
 /// The settings that a reload applies, in addition to the rules.
 const TLS_FILES: [&str; 4] = ["server-cert", "server-key", "client-ca", "client-crl"];
 
+/// A failure that only a change of the configuration can end, so starting again would not help.
+#[derive(Debug, thiserror::Error)]
+#[error("{0:#}")]
+pub struct Misconfigured(pub anyhow::Error);
+
 /// The settings that the command line gave.
 #[derive(Clone)]
 pub struct Flags(ArgMatches);
+
+impl Flags {
+    pub fn parse(words: &[OsString]) -> anyhow::Result<Self> {
+        Ok(Self(parser().try_get_matches_from(words)?))
+    }
+}
 
 impl FromArgMatches for Flags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
@@ -58,13 +73,25 @@ pub struct Config {
     pub stated: BTreeMap<String, Stated>,
 }
 
-/// What a reload replaces.
+/// What only the daemon reads. A reload replaces all of it but the chips.
 pub struct Access {
+    pub chips: ChipSelection,
     pub policy: Policy,
     pub tls: Option<Tls>,
     pub preloads: Vec<Preload>,
     /// Likely mistakes that do not stop the daemon.
     pub warnings: Vec<String>,
+    /// The users and groups that the host does not know. Only `--check` fails because of them.
+    pub unknown_accounts: Vec<String>,
+}
+
+impl Access {
+    /// Returns the warnings that it has logged.
+    pub fn log_warnings(&self) -> Vec<String> {
+        let warnings = [&self.unknown_accounts[..], &self.warnings].concat();
+        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        warnings
+    }
 }
 
 pub struct Stated {
@@ -83,19 +110,20 @@ enum Source {
 
 impl Config {
     pub fn load(path: Option<&Path>, flags: &Flags) -> anyhow::Result<(Self, Access)> {
+        let mut accounts = Accounts::default();
         let read_tables = |entries: &[Node<'_>], settings: &[&str]| {
-            Ok((rules::policy(entries, settings)?, preload::read(entries, settings)?))
+            let policy = rules::policy(entries, settings, &mut accounts)?;
+            Ok((policy, preload::read(entries, settings, &mut accounts)?))
         };
         let (config, (policy, preloads)) = Self::read(path, flags, read_tables)?;
-        let mut warnings = misspelled_variables();
-        let tls = config.load_tls(&mut warnings)?;
-        Ok((config, Access { policy, tls, preloads, warnings }))
+        let (chips, mut warnings) = (ChipSelection::of(&config)?, misspelled_variables());
+        let (tls, unknown_accounts) = (config.load_tls(&mut warnings)?, accounts.unknown);
+        Ok((config, Access { chips, policy, tls, preloads, warnings, unknown_accounts }))
     }
 
     /// Reads no rule and no certificate, because a keeper must start whatever is wrong with those.
-    pub fn load_options(path: Option<&Path>, flags: &[OsString]) -> anyhow::Result<Options> {
-        let flags = Flags(parser().try_get_matches_from(flags)?);
-        Self::read(path, &flags, |_, _| Ok(())).map(|(config, ())| config.options)
+    pub fn load_settings(path: Option<&Path>, flags: &Flags) -> anyhow::Result<Self> {
+        Self::read(path, flags, |_, _| Ok(())).map(|(config, ())| config)
     }
 
     fn read<Rules>(
@@ -158,15 +186,15 @@ impl Config {
     }
 
     /// The keys that have changed since `earlier`, and that a reload cannot apply.
-    pub fn needing_restart<'a>(&'a self, earlier: &'a Self) -> Vec<&'a str> {
+    pub fn needing_restart<'a>(&'a self, earlier: &'a Self) -> Vec<String> {
         let values = |config: &'a Self, key| config.stated.get(key).map(|it| &it.values);
         let mut keys: Vec<_> = self.stated.keys().chain(earlier.stated.keys()).collect();
         keys.sort();
         keys.dedup();
         keys.into_iter()
             .filter(|&key| values(self, key) != values(earlier, key))
-            .map(String::as_str)
-            .filter(|key| !TLS_FILES.contains(key))
+            .filter(|key| !TLS_FILES.contains(&key.as_str()))
+            .cloned()
             .collect()
     }
 }

@@ -37,6 +37,15 @@ pub struct Options {
     /// Also serve unauthenticated TCP on this loopback address, such as 127.0.0.1:7433
     #[arg(long, value_name = "ADDR", value_parser = parse_loopback)]
     pub plain_tcp: Option<SocketAddr>,
+    /// The chips to serve, by their physical ids, such as 4,5,6 [default: all that CANN sees]
+    #[arg(long, value_name = "IDS", value_delimiter = ',', value_parser = parse_device)]
+    pub devices: Vec<u32>,
+    /// Refuse to start unless --devices or ASCEND_RT_VISIBLE_DEVICES names the chips
+    #[arg(long)]
+    pub require_devices: bool,
+    /// Lock each chip in this folder, and refuse a chip that another instance has locked there
+    #[arg(long, value_name = "DIR")]
+    pub lock_dir: Option<PathBuf>,
     /// Serve simulated chips, with no NPU and no CANN
     #[arg(long, conflicts_with = "cann_dir")]
     pub sim: bool,
@@ -104,6 +113,10 @@ fn launch_paths() -> impl TypedValueParser<Value = LaunchPath> {
         LaunchPath::ALL.into_iter().find(|path| path.function() == name).ok_or("no such path")
     };
     PossibleValuesParser::new(LaunchPath::ALL.map(LaunchPath::function)).try_map(find)
+}
+
+fn parse_device(text: &str) -> anyhow::Result<u32> {
+    text.trim().parse().ok().context("expected a list of physical ids, such as 4, 5 and 6")
 }
 
 fn parse_mode(text: &str) -> anyhow::Result<u32> {

@@ -5,6 +5,7 @@ use std::collections::HashSet;
 use npud_checkpoint::{LoadOptions, Source};
 use npud_client::{Grant, Name};
 
+use super::accounts::Accounts;
 use super::file::Node;
 use super::rules::{self, each};
 use crate::broker::User;
@@ -43,11 +44,15 @@ impl Preload {
 }
 
 /// `settings` are the keys that belong at the top of the file.
-pub fn read(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Vec<Preload>> {
+pub fn read(
+    entries: &[Node<'_>],
+    settings: &[&str],
+    accounts: &mut Accounts,
+) -> anyhow::Result<Vec<Preload>> {
     let (mut preloads, mut names) = (Vec::new(), HashSet::new());
     for table in entries.iter().filter(|it| it.key == TABLE).flat_map(|it| it.items()) {
         limits::SETS.check(preloads.len() + 1).map_err(|error| table.error(error))?;
-        let preload = read_table(table, settings)?;
+        let Some(preload) = read_table(table, settings, accounts)? else { continue };
         let Name { namespace, name, .. } = preload.options.name.clone();
         if !names.insert((preload.owner, namespace, name)) {
             return Err(
@@ -59,7 +64,12 @@ pub fn read(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Vec<Prelo
     Ok(preloads)
 }
 
-fn read_table(table: Node<'_>, settings: &[&str]) -> anyhow::Result<Preload> {
+/// Returns `None` if the host does not know the owner.
+fn read_table(
+    table: Node<'_>,
+    settings: &[&str],
+    accounts: &mut Accounts,
+) -> anyhow::Result<Option<Preload>> {
     let hint = |key: &str| match key {
         "users" | "groups" => Some(format!("did you mean `grant-{key}`?")),
         "model" | "id" | "checkpoint" => Some("give a path or a model's id as `path`".to_owned()),
@@ -69,7 +79,7 @@ fn read_table(table: Node<'_>, settings: &[&str]) -> anyhow::Result<Preload> {
     let find = |key: &str| entries.iter().copied().find(|entry| entry.key == key);
     let required = |key| find(key).ok_or_else(|| table.error(format_args!("`{key}` is missing")));
     let text = |key| find(key).map(|entry| entry.parse(nonempty)).transpose();
-    let grants = |key, parse| find(key).map_or(Ok(Vec::new()), |entry| each(entry, parse));
+    let items = |key| find(key).map(Node::items).unwrap_or_default();
 
     let path = required("path")?;
     let source = Source {
@@ -88,12 +98,12 @@ fn read_table(table: Node<'_>, settings: &[&str]) -> anyhow::Result<Preload> {
         fingerprint: find("fingerprint").map(|it| it.parse(fingerprint)).transpose()?,
         replace: true,
         wait: None,
-        grants: [grants("grant-users", user_grant)?, grants("grant-groups", group_grant)?].concat(),
+        grants: grants(items("grant-users"), items("grant-groups"), accounts)?,
     };
     limits::GRANTS.check(options.grants.len()).map_err(|error| table.error(error))?;
     let daemons_user = User::Uid(rustix::process::geteuid().as_raw());
-    let owner = find("owner").map_or(Ok(daemons_user), |it| it.parse(owner))?;
-    Ok(Preload { source, options, owner })
+    let owner = find("owner").map_or(Ok(Some(daemons_user)), |it| owner(it, accounts))?;
+    Ok(owner.map(|owner| Preload { source, options, owner }))
 }
 
 fn nonempty(text: &str) -> Result<String, String> {
@@ -122,19 +132,32 @@ fn device(text: &str) -> Result<u32, String> {
     id.ok_or_else(|| format!("{text:?} is not a physical id from 0 to 63"))
 }
 
-fn owner(text: &str) -> Result<User, String> {
-    text.strip_prefix("cert:").map_or_else(|| rules::user(text), User::certificate)
-}
-
-fn user_grant(text: &str) -> Result<Grant, String> {
-    match rules::user(text)? {
-        User::Uid(uid) => Ok(Grant::attach_by_user(uid)),
-        other => {
-            Err(format!("{other} cannot get a grant; make it the `owner`, or grant to a group"))
-        }
+fn owner(entry: Node<'_>, accounts: &mut Accounts) -> anyhow::Result<Option<User>> {
+    match entry.text()?.strip_prefix("cert:") {
+        Some(name) => User::certificate(name).map(Some).map_err(|problem| entry.error(problem)),
+        None => accounts.user(entry, "Until that is fixed, this table is not loaded."),
     }
 }
 
-fn group_grant(text: &str) -> Result<Grant, String> {
-    rules::group(text).map(Grant::attach_by_group)
+fn grants(
+    users: Vec<Node<'_>>,
+    groups: Vec<Node<'_>>,
+    accounts: &mut Accounts,
+) -> anyhow::Result<Vec<Grant>> {
+    const IF_UNKNOWN: &str = "Until that is fixed, this grant is left out.";
+    let mut grants = Vec::new();
+    for item in users {
+        match accounts.user(item, IF_UNKNOWN)? {
+            Some(User::Uid(uid)) => grants.push(Grant::attach_by_user(uid)),
+            Some(other) => {
+                let advice = "make it the `owner`, or grant to a group";
+                return Err(item.error(format_args!("{other} cannot get a grant; {advice}")));
+            }
+            None => {}
+        }
+    }
+    for item in groups {
+        grants.extend(accounts.group(item, IF_UNKNOWN)?.map(Grant::attach_by_group));
+    }
+    Ok(grants)
 }

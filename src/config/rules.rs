@@ -2,12 +2,17 @@
 
 use bytesize::ByteSize;
 
+use super::accounts::Accounts;
 use super::file::{Node, suggestion};
 use crate::broker::{Allowed, Chips, Policy, Right, Rule, Selector, User};
 use crate::quota::{PerResource, Resource};
 
 pub const TABLES: [&str; 2] = ["rights", "quotas"];
 const WHOM_KEYS: [&str; 4] = ["users", "groups", "certificates", "others"];
+const IF_USER_IS_UNKNOWN: &str =
+    "Until that is fixed, a caller whose uid has no name gets no more than this rule would give.";
+const IF_GROUP_IS_UNKNOWN: &str =
+    "Until that is fixed, a caller in a group with no name gets no more than this rule would give.";
 
 /// The hint for a key that belongs in a rule, but was written outside any rule.
 pub fn misplaced_key_hint(key: &str) -> Option<String> {
@@ -23,12 +28,16 @@ pub fn misplaced_setting_hint(key: &str, settings: &[&str]) -> Option<String> {
 }
 
 /// `settings` are the keys that belong at the top of the file.
-pub fn policy(entries: &[Node<'_>], settings: &[&str]) -> anyhow::Result<Policy> {
+pub fn policy(
+    entries: &[Node<'_>],
+    settings: &[&str],
+    accounts: &mut Accounts,
+) -> anyhow::Result<Policy> {
     let rules = |name| entries.iter().filter(move |it| it.key == name).flat_map(|it| it.items());
-    Ok(Policy {
-        rights: rules("rights").map(|it| rights(it, settings)).collect::<anyhow::Result<_>>()?,
-        quotas: rules("quotas").map(|it| quotas(it, settings)).collect::<anyhow::Result<_>>()?,
-    })
+    let rights = rules("rights").map(|it| rights(it, settings, accounts));
+    let rights = rights.collect::<anyhow::Result<_>>()?;
+    let quotas = rules("quotas").map(|it| quotas(it, settings, accounts));
+    Ok(Policy { rights, quotas: quotas.collect::<anyhow::Result<_>>()? })
 }
 
 /// Returns the users that a rule applies to, and the entries whose key is in `own_keys`.
@@ -36,6 +45,7 @@ fn split_rule<'a>(
     rule: Node<'a>,
     own_keys: &[&str],
     settings: &[&str],
+    accounts: &mut Accounts,
 ) -> anyhow::Result<(Selector, Vec<Node<'a>>)> {
     let hint = |key: &str| misplaced_setting_hint(key, settings);
     let (mut selector, mut rest) = (Selector::default(), Vec::new());
@@ -45,9 +55,23 @@ fn split_rule<'a>(
     }
     for entry in entries {
         match entry.key {
-            "users" => selector.users.extend(each(entry, user)?),
+            "users" => {
+                for item in entry.items() {
+                    match accounts.user(item, IF_USER_IS_UNKNOWN)? {
+                        Some(user) => selector.users.push(user),
+                        None => selector.unknown_users.push(item.text()?.to_owned()),
+                    }
+                }
+            }
             "certificates" => selector.users.extend(each(entry, User::certificate)?),
-            "groups" => selector.gids = each(entry, group)?,
+            "groups" => {
+                for item in entry.items() {
+                    match accounts.group(item, IF_GROUP_IS_UNKNOWN)? {
+                        Some(gid) => selector.gids.push(gid),
+                        None => selector.unknown_groups.push(item.text()?.to_owned()),
+                    }
+                }
+            }
             "others" => {
                 selector.others =
                     entry.text()?.parse().map_err(|_| entry.error("expected true or false"))?
@@ -62,8 +86,12 @@ pub fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow:
     entry.items().into_iter().map(|item| item.parse(parse)).collect()
 }
 
-fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
-    let (selector, entries) = split_rule(rule, &["allow", "devices"], settings)?;
+fn rights(
+    rule: Node<'_>,
+    settings: &[&str],
+    accounts: &mut Accounts,
+) -> anyhow::Result<Rule<Allowed>> {
+    let (selector, entries) = split_rule(rule, &["allow", "devices"], settings, accounts)?;
     let find = |key| entries.iter().copied().find(|entry| entry.key == key);
     let allow = find("allow").ok_or_else(|| rule.error("`allow` is missing; [] allows nothing"))?;
     let rights = each(allow, right)?;
@@ -80,8 +108,13 @@ fn rights(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<Allowed>> {
     Ok(Rule { selector, gives: Allowed { rights, chips } })
 }
 
-fn quotas(rule: Node<'_>, settings: &[&str]) -> anyhow::Result<Rule<PerResource<Option<u64>>>> {
-    let (selector, entries) = split_rule(rule, &Resource::ALL.map(Resource::name), settings)?;
+fn quotas(
+    rule: Node<'_>,
+    settings: &[&str],
+    accounts: &mut Accounts,
+) -> anyhow::Result<Rule<PerResource<Option<u64>>>> {
+    let (selector, entries) =
+        split_rule(rule, &Resource::ALL.map(Resource::name), settings, accounts)?;
     let mut gives = PerResource::default();
     for resource in Resource::ALL {
         let Some(entry) = entries.iter().find(|it| it.key == resource.name()) else { continue };
@@ -100,22 +133,6 @@ fn limit(resource: Resource, text: &str) -> Result<u64, String> {
         count => (count.parse().ok(), "a whole number"),
     };
     limit.ok_or_else(|| format!("{text:?} is not {example}, or \"unlimited\""))
-}
-
-pub fn user(text: &str) -> Result<User, String> {
-    let shared =
-        [User::ContainerRoot, User::PlainTcp].into_iter().find(|it| it.to_string() == text);
-    let uid = || text.parse().ok().or_else(|| Some(uzers::get_user_by_name(text)?.uid()));
-    shared.or_else(|| uid().map(User::Uid)).ok_or_else(|| {
-        format!(
-            "this host has no user {text:?}; expected a name, a uid, container-root or plain-tcp"
-        )
-    })
-}
-
-pub fn group(text: &str) -> Result<u32, String> {
-    let gid = text.parse().ok().or_else(|| Some(uzers::get_group_by_name(text)?.gid()));
-    gid.ok_or_else(|| format!("this host has no group {text:?}; expected a name or a gid"))
 }
 
 fn right(text: &str) -> Result<Right, String> {

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::join_all;
-use npud_acl::Acl;
+use npud_acl::{Acl, VisibleDeviceId};
 
 use super::chip::{Chip, KeeperSettings, SharedChipState};
 use super::exec::Workers;
@@ -24,8 +24,17 @@ pub struct Host {
 impl Host {
     /// Starts each chip's threads, but opens no chip.
     pub fn start(acl: Arc<Acl>, keepers: Option<&KeeperSettings>) -> anyhow::Result<Self> {
-        let (devices, shared) =
-            (acl.devices().context(NO_LIST)?, Arc::new(SharedChipState::default()));
+        let devices = acl.devices().context(NO_LIST)?;
+        Self::start_with(acl, &devices, keepers)
+    }
+
+    /// Like [`Self::start`], for only some of the chips that CANN sees.
+    pub fn start_with(
+        acl: Arc<Acl>,
+        devices: &[VisibleDeviceId],
+        keepers: Option<&KeeperSettings>,
+    ) -> anyhow::Result<Self> {
+        let shared = Arc::new(SharedChipState::default());
         let ids = devices.iter().map(|&id| acl.physical_id(id));
         let ids: Vec<_> = ids.collect::<npud_acl::Result<_>>().context(NO_LIST)?;
         // Without this, a fault in a replay gives a range of steps.
@@ -34,7 +43,7 @@ impl Host {
         }
         let workers = Workers::start(&ids).context("could not start a thread")?;
         let start =
-            |&id| Chip::start(&acl, id, &devices, shared.clone(), keepers, workers.on_close());
+            |&id| Chip::start(&acl, id, devices, shared.clone(), keepers, workers.on_close());
         let chips = devices.iter().map(start).collect::<anyhow::Result<_>>()?;
         Ok(Self { bare_tgid: acl.bare_tgid().map_err(Error::from), acl, chips, workers })
     }

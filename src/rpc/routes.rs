@@ -22,7 +22,7 @@ use crate::limits;
 use crate::metrics::Method;
 
 /// These calls may use more of a budget's reserve than other small calls.
-const URGENT: [&str; 22] = [
+const URGENT: [&str; 23] = [
     "Acknowledge",
     "AnswerWhitelist",
     "CancelStream",
@@ -39,6 +39,7 @@ const URGENT: [&str; 22] = [
     "LeaveTeam",
     "ListHolders",
     "Release",
+    "Reload",
     "RenewAttachment",
     "Reset",
     "Revoke",

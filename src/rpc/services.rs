@@ -70,7 +70,9 @@ service!(admin_service_server, |broker, caller| {
     fn reset(request: ResetRequest) -> ResetResponse =
         broker.admin.reset(&caller.call()?, request).await.map(empty)?;
     fn diagnose(_: DiagnoseRequest) -> DiagnoseResponse =
-        DiagnoseResponse { findings: broker.admin.diagnose(&caller.call()?)? };
+        DiagnoseResponse { findings: broker.admin.diagnose(&caller.call()?).await? };
+    fn reload(_: ReloadRequest) -> ReloadResponse =
+        broker.admin.reload(&caller.call()?).await?;
     fn get_metrics(_: GetMetricsRequest) -> GetMetricsResponse =
         GetMetricsResponse { text: broker.admin.metrics_for(&caller.call()?).await? };
 });

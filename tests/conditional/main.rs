@@ -11,6 +11,7 @@ mod users;
 
 mod access {
     pub mod leases;
+    pub mod openssl_files;
     pub mod quotas;
     pub mod tenants;
 }
@@ -23,6 +24,7 @@ mod keepers {
 }
 mod operating {
     pub mod seeing;
+    pub mod service;
     pub mod serving;
 }
 mod sharing {
@@ -58,6 +60,14 @@ const HOST_REGISTER: Requirement = Requirement {
     },
 };
 
+const OPENSSL: Requirement = Requirement {
+    what: "`openssl`, version 3",
+    is_met: || {
+        let version = Command::new("openssl").arg("version").output();
+        version.is_ok_and(|output| output.stdout.starts_with(b"OpenSSL 3"))
+    },
+};
+
 fn block_on(future: impl Future<Output = ()>) {
     tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap().block_on(future);
 }
@@ -77,6 +87,9 @@ fn main() -> ExitCode {
     runner::run(trials! {
         [ROOT] access::leases::a_lease_serves_only_the_identity_that_made_it,
         [NAMESPACES] access::leases::root_in_a_container_may_not_load_kernels_by_default,
+        [OPENSSL] access::openssl_files::the_check_and_a_client_name_an_unusable_file_with_its_cause_and_fix,
+        [OPENSSL] access::openssl_files::a_certificate_that_the_other_end_refuses_is_explained,
+        [OPENSSL] access::openssl_files::each_usual_kind_of_key_works,
         [ROOT] access::quotas::rings_and_host_buffers_count_as_pinned_memory_and_not_as_connections,
         [ROOT] access::quotas::by_default_a_user_who_leaks_connections_leaves_room_for_an_admin,
         [ROOT] access::tenants::every_rpc_refuses_a_local_user_without_its_right,
@@ -91,6 +104,10 @@ fn main() -> ExitCode {
         [ROOT] keepers::users::another_user_cannot_use_a_keepers_socket,
         [ROOT, NAMESPACES] keepers::users::owners_and_grants_are_the_same_after_a_restart,
         [NAMESPACES] operating::seeing::a_container_is_listed_and_cannot_kill_the_lease_of_another,
+        [ROOT] operating::service::a_deleted_account_gains_nothing_and_the_others_are_served,
+        [ROOT] operating::service::the_check_reads_the_files_as_the_services_user,
+        [ROOT] operating::service::another_user_attaches_simulated_memory_whatever_the_umask,
+        [ROOT] operating::service::instances_of_two_users_share_the_locks_and_each_can_reload_itself,
         [NAMESPACES] operating::serving::the_demo_passes_in_a_container,
         [NAMESPACES] sharing::attaching::two_processes_that_are_each_pid_1_are_told_apart,
         [NAMESPACES] sharing::attaching::a_daemon_in_a_container_refuses_to_guess_a_tgid,

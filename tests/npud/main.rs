@@ -48,8 +48,10 @@ mod execution {
 /// Starting, configuring, observing and stopping the daemon.
 mod operating {
     mod configuration;
+    mod instances;
     mod lifecycle;
     mod old_kernels;
+    mod reloading;
     mod seeing;
     mod service;
     mod serving;

@@ -37,7 +37,7 @@ pub(crate) type Answer<T> = io::Result<std::result::Result<T, npud_proto::v1::Er
 
 pub(crate) struct Remote {
     pub address: String,
-    tls: Option<(TlsConnector, ServerName<'static>)>,
+    tls: Option<(Tls, ServerName<'static>)>,
     /// How long the daemon keeps the lease after a failure. Zero while there is no lease to keep.
     grace: Mutex<Duration>,
     /// Why the lease's connection last broke.
@@ -55,7 +55,7 @@ impl Remote {
             let name = tls.server_name.as_deref().unwrap_or(host.trim_matches(['[', ']']));
             let checked = ServerName::try_from(name.to_owned())
                 .map_err(|_| invalid(format!("{name:?} is no host name or IP address")))?;
-            Result::Ok((tls.config.clone().into(), checked))
+            Result::Ok((tls.clone(), checked))
         };
         let (tls, (grace, breaks)) = (tls.map(secure).transpose()?, Default::default());
         Ok(Arc::new(Self { tls, address, grace, breaks }))
@@ -111,7 +111,8 @@ impl Remote {
         sockopt::set_socket_keepalive(&socket, true)?;
         sockopt::set_tcp_keepidle(&socket, PING_INTERVAL)?;
         sockopt::set_tcp_keepintvl(&socket, PING_INTERVAL)?;
-        let Some((connector, name)) = &self.tls else { return Ok(Either::Left(socket)) };
+        let Some((tls, name)) = &self.tls else { return Ok(Either::Left(socket)) };
+        let connector = TlsConnector::from(tls.config.clone());
         // With only the ring's protocol on offer, an older daemon would log a failed handshake.
         let protocols = vec![PROTOCOL.to_vec(), b"h2".to_vec()];
         let stream = connector.with_alpn(protocols).connect(name.clone(), socket).await?;
@@ -162,16 +163,16 @@ impl Remote {
     async fn dial(&self) -> io::Result<Box<dyn Socket>> {
         let socket = TcpStream::connect(&self.address).await?;
         socket.set_nodelay(true)?;
-        let Some((connector, name)) = &self.tls else { return Ok(Box::new(socket)) };
-        let mut stream = connector.connect(name.clone(), socket).await?;
+        let Some((tls, name)) = &self.tls else { return Ok(Box::new(socket)) };
+        let stream = TlsConnector::from(tls.config.clone()).connect(name.clone(), socket).await;
+        let mut stream = stream.map_err(|error| tls.explain_handshake(error))?;
         // TLS 1.3 accepts or refuses a client after the handshake, so wait for the daemon's data.
         match stream.fill_buf().await {
             Ok([_, ..]) => Ok(Box::new(stream)),
-            Err(error) if error.kind() == io::ErrorKind::InvalidData => Err(io::Error::new(
-                error.kind(),
-                format!("it refused this client's certificate ({error})"),
-            )),
-            _ => Err(io::Error::other("it hung up after the handshake; its audit log says why")),
+            Err(error) if error.kind() == io::ErrorKind::InvalidData => {
+                Err(tls.explain_alert(&error))
+            }
+            _ => Err(tls.explain_hang_up()),
         }
     }
 }

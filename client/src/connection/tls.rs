@@ -1,12 +1,11 @@
 //! The certificates of a remote client.
 
-use std::fmt::Display;
+use std::io;
 use std::path::Path;
 use std::sync::Arc;
 
-use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::{ClientConfig, RootCertStore};
+use npud_tls::{Authorities, Identity, Role};
+use tokio_rustls::rustls::ClientConfig;
 
 use crate::{Error, Reason, Result};
 
@@ -15,6 +14,16 @@ use crate::{Error, Reason, Result};
 pub struct Tls {
     pub(crate) config: Arc<ClientConfig>,
     pub(crate) server_name: Option<String>,
+    files: Arc<Files>,
+}
+
+/// What explains a failed handshake.
+#[derive(Debug)]
+struct Files {
+    ca: String,
+    cert: String,
+    ca_flaws: Vec<String>,
+    cert_flaws: Vec<String>,
 }
 
 impl Tls {
@@ -26,24 +35,17 @@ impl Tls {
         key: impl AsRef<Path>,
     ) -> Result<Self> {
         let (ca, cert, key) = (ca.as_ref(), cert.as_ref(), key.as_ref());
-        let mut roots = RootCertStore::empty();
-        for root in read_pem(ca, "certificate")? {
-            roots.add(root).map_err(|error| unusable(ca, format_args!("is no CA: {error}")))?;
-        }
-        let chain = read_pem(cert, "certificate")?;
-        let private_key = read_pem(key, "unencrypted private key")?.remove(0);
-        #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
-        let mut config = ClientConfig::builder_with_provider(ring::default_provider().into())
+        let authorities = Authorities::read(ca).map_err(unusable)?;
+        let identity = Identity::read(cert, key, Role::Client).map_err(unusable)?;
+        let mut config = ClientConfig::builder_with_provider(npud_tls::provider())
             .with_safe_default_protocol_versions()
-            .and_then(|it| {
-                it.with_root_certificates(roots).with_client_auth_cert(chain, private_key)
-            })
-            .map_err(|error| {
-                let problem = format!("cannot serve as the key of {}: {error}", cert.display());
-                unusable(key, problem)
-            })?;
+            .map_err(unusable)?
+            .with_root_certificates(authorities.roots)
+            .with_client_cert_resolver(identity.resolver);
         config.alpn_protocols = vec![b"h2".to_vec()];
-        Ok(Self { config: config.into(), server_name: None })
+        let [ca, cert] = [ca, cert].map(|path| path.display().to_string());
+        let files = Files { ca, cert, ca_flaws: authorities.flaws, cert_flaws: identity.flaws };
+        Ok(Self { config: config.into(), server_name: None, files: files.into() })
     }
 
     /// Sets the name that the daemon's certificate must have. The default is the address's host,
@@ -51,21 +53,34 @@ impl Tls {
     pub fn with_server_name(self, name: impl Into<String>) -> Self {
         Self { server_name: Some(name.into()), ..self }
     }
-}
 
-/// Reads the items of one kind from a PEM file. It is an error if there are none.
-fn read_pem<T: PemObject>(path: &Path, what: &str) -> Result<Vec<T>> {
-    let bytes = std::fs::read(path)
-        .map_err(|error| unusable(path, format_args!("cannot be read: {error}")))?;
-    let (text, ..) = encoding_rs::UTF_8.decode(&bytes);
-    match T::pem_slice_iter(text.as_bytes()).collect::<std::result::Result<Vec<_>, _>>() {
-        Ok(items) if items.is_empty() => {
-            Err(unusable(path, format_args!("holds no {what} in PEM")))
-        }
-        outcome => outcome.map_err(|error| unusable(path, format_args!("is bad PEM: {error}"))),
+    /// Adds the cause and the fix, if this client has refused the daemon's certificate.
+    pub(crate) fn explain_handshake(&self, error: io::Error) -> io::Error {
+        let Some(cause) = npud_tls::explain_refusal(&error, Role::Daemon, &self.files.ca) else {
+            return error;
+        };
+        let flaws: String = self.files.ca_flaws.iter().map(|flaw| format!(". {flaw}")).collect();
+        io::Error::new(error.kind(), format!("{cause} ({error}){flaws}"))
+    }
+
+    /// Explains the alert with which the daemon has refused this client's certificate.
+    pub(crate) fn explain_alert(&self, error: &io::Error) -> io::Error {
+        let cause = self.own_flaws().unwrap_or_else(|| npud_tls::explain_alert(error).to_owned());
+        let cert = &self.files.cert;
+        let message = format!("it refused this client's certificate, {cert} ({error}). {cause}");
+        io::Error::new(error.kind(), message)
+    }
+
+    pub(crate) fn explain_hang_up(&self) -> io::Error {
+        let flaws = self.own_flaws().map(|flaws| format!(". {flaws}")).unwrap_or_default();
+        io::Error::other(format!("it hung up after the handshake; its audit log says why{flaws}"))
+    }
+
+    fn own_flaws(&self) -> Option<String> {
+        Some(self.files.cert_flaws.join(". ")).filter(|flaws| !flaws.is_empty())
     }
 }
 
-fn unusable(path: &Path, problem: impl Display) -> Error {
-    Error::new(Reason::BadTlsFile, format!("{} {problem}", path.display()))
+fn unusable(problem: impl ToString) -> Error {
+    Error::new(Reason::BadTlsFile, problem.to_string())
 }

@@ -13,6 +13,7 @@ use super::identity::{Credentials, Identity, Subject, User};
 use super::policy::{Chips, Policy, Right};
 use super::process::Process;
 use crate::error::{Because, Error, Reason, Result};
+use crate::names::Id;
 use crate::quota::{Account, Charge, Payer, PerResource, Resource};
 use crate::trace::{self, Origin};
 
@@ -59,6 +60,16 @@ impl State {
 impl Accounts {
     pub fn new(policy: Policy) -> Self {
         Self(Mutex::new(State { policy, ..State::default() }))
+    }
+
+    /// The ids whose names the rules need before this caller is accepted. Usually there are none.
+    pub fn ids_to_look_up(&self, credentials: &Credentials) -> Vec<Id> {
+        self.0.lock().policy.ids_to_look_up(&credentials.subject)
+    }
+
+    pub fn connected(&self) -> Vec<Subject> {
+        let state = self.0.lock();
+        state.peers.iter().filter_map(Weak::upgrade).map(|peer| peer.subject.clone()).collect()
     }
 
     /// The connection keeps the charge. If there is no charge, all the peer's calls are refused.

@@ -1,6 +1,13 @@
 //! The operator's rules: who has which rights on which chips, and how much they may hold.
+//!
+//! A rule may name an account that the host does not know, because it was deleted or because a name
+//! service is down. Its processes may still run, and must not escape the rule. So a caller whose id
+//! has no name gets only what it would get both with that rule and without it.
+
+use std::time::Duration;
 
 use super::identity::{Subject, User};
+use crate::names::{Id, NAMES};
 use crate::quota::{PerResource, Resource};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -61,6 +68,9 @@ pub struct Rule<T> {
 pub struct Selector {
     pub users: Vec<User>,
     pub gids: Vec<u32>,
+    /// The names that the host did not know when the file was read.
+    pub unknown_users: Vec<String>,
+    pub unknown_groups: Vec<String>,
     /// Whether the rule also applies to callers that no other rule names.
     pub others: bool,
 }
@@ -70,23 +80,87 @@ pub struct Allowed {
     pub chips: Chips,
 }
 
-impl Selector {
-    fn has_user(&self, subject: &Subject) -> bool {
-        self.users.contains(&subject.user)
+/// Learns the names that [`Policy::ids_to_look_up`] has asked for.
+pub async fn look_up_for_rules(ids: &[Id]) {
+    NAMES.refresh(ids, Duration::from_secs(2)).await;
+}
+
+/// Whether the id may belong to one of these unknown names.
+fn may_be_among(unknown: &[String], id: Id) -> bool {
+    !unknown.is_empty()
+        && NAMES.get(id).is_none_or(|name| unknown.iter().any(|it| it.eq_ignore_ascii_case(&name)))
+}
+
+/// A caller, and one guess at which unknown account is the caller's.
+#[derive(Clone, Copy)]
+struct Candidate<'a> {
+    subject: &'a Subject,
+    user_of: Option<&'a Selector>,
+    member_of: Option<&'a Selector>,
+}
+
+impl<'a> Candidate<'a> {
+    /// More rules of one kind only give more, so the least that a caller could get is among these.
+    fn all<T>(subject: &'a Subject, rules: &'a [Rule<T>]) -> Vec<Self> {
+        let plain = Self { subject, user_of: None, member_of: None };
+        let mut all = vec![plain];
+        for Rule { selector, .. } in rules {
+            if let User::Uid(uid) = subject.user
+                && may_be_among(&selector.unknown_users, Id::User(uid))
+            {
+                all.push(Self { user_of: Some(selector), ..plain });
+            }
+            if subject
+                .gids
+                .iter()
+                .any(|&gid| may_be_among(&selector.unknown_groups, Id::Group(gid)))
+            {
+                all.push(Self { member_of: Some(selector), ..plain });
+            }
+        }
+        all
     }
 
-    fn has_group(&self, subject: &Subject) -> bool {
-        self.gids.iter().any(|&gid| subject.is_in_group(gid))
+    fn is_user_of(self, selector: &Selector) -> bool {
+        selector.users.contains(&self.subject.user)
+            || self.user_of.is_some_and(|it| std::ptr::eq(it, selector))
+    }
+
+    fn is_member_of(self, selector: &Selector) -> bool {
+        selector.gids.iter().any(|&gid| self.subject.is_in_group(gid))
+            || self.member_of.is_some_and(|it| std::ptr::eq(it, selector))
     }
 }
 
 impl Policy {
+    /// The ids whose names show that the caller is none of the unknown accounts.
+    pub fn ids_to_look_up(&self, subject: &Subject) -> Vec<Id> {
+        let rights = self.rights.iter().map(|rule| &rule.selector);
+        let selectors = || rights.clone().chain(self.quotas.iter().map(|rule| &rule.selector));
+        let mut ids = Vec::new();
+        if selectors().any(|it| !it.unknown_users.is_empty()) {
+            ids.extend(subject.user.uid().map(Id::User));
+        }
+        if selectors().any(|it| !it.unknown_groups.is_empty()) {
+            ids.extend(subject.gids.iter().copied().map(Id::Group));
+        }
+        ids
+    }
+
     /// Returns the chips on which `subject` has each [`Right`].
     pub(super) fn rights_of(&self, subject: &Subject) -> [Chips; 3] {
         if subject.runs_the_daemon() {
             return [Chips::ALL; 3];
         }
-        let names = |selector: &Selector| selector.has_user(subject) || selector.has_group(subject);
+        let each = Candidate::all(subject, &self.rights).into_iter().map(|it| self.rights_as(it));
+        each.fold([Chips::ALL; 3], |least, rights| {
+            std::array::from_fn(|right| Chips(least[right].0 & rights[right].0))
+        })
+    }
+
+    fn rights_as(&self, candidate: Candidate<'_>) -> [Chips; 3] {
+        let subject = candidate.subject;
+        let names = |it: &Selector| candidate.is_user_of(it) || candidate.is_member_of(it);
         let mut rules: Vec<_> = self.rights.iter().filter(|rule| names(&rule.selector)).collect();
         if rules.is_empty() {
             rules = self.rights.iter().filter(|rule| rule.selector.others).collect();
@@ -107,15 +181,20 @@ impl Policy {
         })
     }
 
+    pub(super) fn limit_of(&self, subject: &Subject, resource: Resource) -> u64 {
+        let candidates = Candidate::all(subject, &self.quotas).into_iter();
+        candidates.fold(u64::MAX, |least, it| least.min(self.limit_as(it, resource)))
+    }
+
     /// A user's own rules come first, then the rules of the user's groups, and then the rules for
     /// others. If several rules of one kind apply, the largest limit counts.
-    pub(super) fn limit_of(&self, subject: &Subject, resource: Resource) -> u64 {
+    fn limit_as(&self, candidate: Candidate<'_>, resource: Resource) -> u64 {
         let largest = |applies: &dyn Fn(&Selector) -> bool| {
             let rules = self.quotas.iter().filter(|rule| applies(&rule.selector));
             rules.filter_map(|rule| rule.gives[resource as usize]).max()
         };
-        largest(&|selector| selector.has_user(subject))
-            .or_else(|| largest(&|selector| selector.has_group(subject)))
+        largest(&|selector| candidate.is_user_of(selector))
+            .or_else(|| largest(&|selector| candidate.is_member_of(selector)))
             .or_else(|| largest(&|selector| selector.others))
             .unwrap_or_else(|| resource.default_limit())
     }
@@ -134,6 +213,7 @@ mod tests {
             users: users.into(),
             gids: gids.into(),
             others: users.is_empty() && gids.is_empty(),
+            ..Selector::default()
         }
     }
 

@@ -16,9 +16,11 @@ use crate::metrics;
 use crate::text::printable;
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &[&str], &str); 17] = [
+const GAUGES: [(&str, &[&str], &str); 19] = [
     ("npud_build_info", &["version"], "Always 1"),
     ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
+    ("npud_reload_refused", &[], "1 if the daemon refused its file at the last reload"),
+    ("npud_settings_needing_restart", &[], "Settings that had changed at the last reload, and wait for a restart"),
     ("npud_device_info", &["device", "soc", "simulated"], "Always 1"),
     ("npud_device_state", &["device", "state"], "1 for the state that the chip is in"),
     ("npud_device_drained", &["device"], "1 while the chip is drained"),
@@ -67,6 +69,10 @@ impl Admin {
             self.leases.handles.started.duration_since(SystemTime::UNIX_EPOCH).unwrap_or_default();
         add("npud_start_time_seconds", &[], started.as_secs());
         add("npud_request_memory_bytes", &[], self.leases.budgets.daemon.used() as u64);
+        if let Some(state) = self.configuration().map(|it| it.state()) {
+            add("npud_reload_refused", &[], state.is_refused.into());
+            add("npud_settings_needing_restart", &[], state.settings_needing_restart as u64);
+        }
         for device in self.devices_as_last_seen() {
             let id = &*device.id.to_string();
             add("npud_device_info", &[id, &device.soc_name, &device.simulated.to_string()], 1);

@@ -1,5 +1,6 @@
 //! What operators use: listings, metrics, drain and reset, keepers, the profiler, and trace subscriptions.
 
+mod configuration;
 mod controls;
 mod gauges;
 mod keepers;
@@ -11,11 +12,12 @@ mod usage_report;
 mod work_memory;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use tokio::sync::{Mutex, Semaphore};
 
+pub use configuration::{Configuration, ConfigurationState};
 pub use status::Preloaded;
 
 use super::lease::Leases;
@@ -41,6 +43,7 @@ pub struct Admin {
     unanswered: parking_lot::Mutex<Vec<npud_keeper::Files>>,
     /// The state of each `[[preload]]` table.
     preloads: parking_lot::Mutex<Vec<(npud_proto::v1::Finding, Option<Preloaded>)>>,
+    configuration: OnceLock<Weak<dyn Configuration>>,
 }
 
 impl Admin {
@@ -59,6 +62,7 @@ impl Admin {
             following: Arc::default(),
             unanswered: Default::default(),
             preloads: Default::default(),
+            configuration: OnceLock::new(),
         })
     }
 }

@@ -91,17 +91,21 @@ impl Admin {
         self.preloads.lock().iter().map(finding).collect()
     }
 
-    pub fn diagnose(&self, call: &Call) -> Result<Vec<pb::Finding>> {
+    pub async fn diagnose(&self, call: &Call) -> Result<Vec<pb::Finding>> {
         call.peer.check_admin("diagnose the daemon")?;
         let host = &self.host;
         let runtime = checkup::Runtime {
             simulated: host.acl.is_simulated(),
             bare_tgid: host.bare_tgid.as_ref().ok().copied(),
+            chips: host.chips.iter().map(|chip| chip.id).collect(),
         };
         let mut findings = vec![
             checkup::libraries(self.folders.cann_dir.as_deref()),
             checkup::symbols(host.acl.functions()),
         ];
+        if let Some(configuration) = self.configuration() {
+            findings.extend(configuration.check().await);
+        }
         findings.extend(self.check_keepers());
         findings.extend(self.check_preloads());
         findings.extend(checkup::environment(runtime));

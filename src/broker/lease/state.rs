@@ -38,7 +38,7 @@ pub struct LeaseHolder {
 
 pub struct Lease {
     pub id: u64,
-    pub(super) subject: Subject,
+    pub subject: Subject,
     pub identity: Identity,
     /// The local process that keeps the lease alive, if there is one.
     pub process: Option<ProcessKey>,

@@ -1,13 +1,13 @@
 //! A keeper that a daemon starts. It must share nothing with that daemon, because it outlives it.
 
-use std::os::unix::process::{CommandExt, parent_id};
+use std::os::unix::process::CommandExt;
 use std::path::Path;
 use std::process::Command;
 use std::sync::Arc;
 use std::{env, fs, io};
 
-use crate::config;
 use crate::device::Starter;
+use crate::{config, systemd};
 
 /// Returns `None` under systemd and Kubernetes, which end every process of a unit or pod together.
 pub fn detached_starter(
@@ -15,7 +15,9 @@ pub fn detached_starter(
     cann: Option<&Path>,
     simulator: Option<&Path>,
 ) -> Option<Starter> {
-    if is_a_service() || is_set("KUBERNETES_SERVICE_HOST") {
+    if systemd::is_a_service()
+        || env::var_os("KUBERNETES_SERVICE_HOST").is_some_and(|it| !it.is_empty())
+    {
         return None;
     }
     let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
@@ -47,17 +49,6 @@ pub fn own_program() -> Command {
             command
         }
     }
-}
-
-fn is_set(variable: &str) -> bool {
-    env::var_os(variable).is_some_and(|value| !value.is_empty())
-}
-
-/// A terminal may inherit INVOCATION_ID from its own unit, so that variable alone proves nothing.
-fn is_a_service() -> bool {
-    let is_main_process =
-        env::var("SYSTEMD_EXEC_PID").is_ok_and(|it| it == std::process::id().to_string());
-    is_set("NOTIFY_SOCKET") || is_main_process || (is_set("INVOCATION_ID") && parent_id() == 1)
 }
 
 /// Call this first. CANN opens device files without `O_CLOEXEC`, and a keeper that inherited them

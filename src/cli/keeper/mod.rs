@@ -19,7 +19,7 @@ use rustix::process::{Pid, Signal, kill_process};
 pub use detached::detached_starter;
 
 use super::cann::{self, SimulatedHost};
-use crate::config::{Config, Options};
+use crate::config::{ChipSelection, Config, Flags, Misconfigured, Options};
 use crate::{logging, systemd};
 
 /// The driver numbers chips below this.
@@ -31,7 +31,7 @@ A keeper holds one chip's shareable memory, so that resident sets outlive the da
 holds nothing and its daemon disconnects. Outside systemd and Kubernetes, `npud serve --keeper-dir` \
 starts keepers by itself. The file and the NPUD_* variables are those of `npud serve`.")]
 pub struct Args {
-    /// The chip's physical id [default: listen for every chip, and start its keeper when needed]
+    /// The chip's physical id [default: listen for each chip of `devices`, and start its keeper when needed]
     #[arg(long, value_name = "ID")]
     device: Option<u32>,
     /// End the running keepers, and with them their resident sets
@@ -62,16 +62,21 @@ pub fn run(args: Args) -> Result<()> {
     for (flag, path) in [("--keeper-dir", &args.keeper_dir), ("--cann-dir", &args.cann_dir)] {
         flags.extend(path.iter().flat_map(|path| [flag.into(), path.into()]));
     }
-    let options = Config::load_options(args.config.as_deref(), &flags)?;
-    let folder =
-        options.keeper_dir.clone().context("name the keepers' folder with --keeper-dir")?;
+    let config = Config::load_settings(args.config.as_deref(), &Flags::parse(&flags)?);
+    let config = config.map_err(Misconfigured)?;
+    let options = &config.options;
+    let folder = options.keeper_dir.clone().context("name the keepers' folder with --keeper-dir");
+    let folder = folder.map_err(Misconfigured)?;
     if args.stop {
         return stop(&folder, args.device);
     }
     logging::start(options.log.clone(), options.log_format)?;
     match args.device {
-        Some(device) => keep(&Files { folder, device }, &options),
-        None => supervisor::run(&folder, &options),
+        // The file's `devices` are those of one instance, and a chip's keeper serves any instance.
+        Some(device) => keep(&Files { folder, device }, options),
+        None => {
+            supervisor::run(&folder, options, &ChipSelection::of(&config).map_err(Misconfigured)?)
+        }
     }
 }
 

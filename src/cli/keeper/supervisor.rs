@@ -7,21 +7,19 @@ use std::path::Path;
 use std::time::Duration;
 use std::{env, process, thread};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 use npud_keeper::Files;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::io::retry_on_intr;
 
 use super::detached::own_program;
-use crate::config::Options;
+use crate::config::{ChipSelection, Options};
 
 const PAUSE_AFTER_FAILURE: Duration = Duration::from_millis(500);
 
-pub fn run(folder: &Path, options: &Options) -> Result<()> {
+pub fn run(folder: &Path, options: &Options, chips: &ChipSelection) -> Result<()> {
     let acl = super::start_cann(options)?;
-    let devices =
-        acl.devices()?.into_iter().map(|it| acl.physical_id(it)).collect::<Result<Vec<_>, _>>()?;
-    ensure!(!devices.is_empty(), "CANN sees no NPU");
+    let devices: Vec<_> = chips.find(&acl)?.into_iter().map(|(_, id)| id).collect();
     acl.finalize()?;
     let mut threads = Vec::new();
     for &device in &devices {

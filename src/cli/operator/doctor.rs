@@ -14,6 +14,7 @@ use serde_json::json;
 use super::devices;
 use crate::checkup::{self, Check, Runtime};
 use crate::cli::options::Target;
+use crate::config::{ChipSelection, Config, Flags};
 
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
 const CANN_TIMEOUT: Duration = Duration::from_secs(60);
@@ -31,6 +32,9 @@ pub struct Args {
     /// Where this process finds CANN [default: the usual install places]
     #[arg(long, env = "NPUD_CANN_DIR", value_name = "DIR")]
     cann_dir: Option<PathBuf>,
+    /// The daemon's TOML file, whose `devices` and `cann-dir` this process then checks
+    #[arg(long, env = "NPUD_CONFIG", value_name = "FILE")]
+    config: Option<PathBuf>,
     /// Print a JSON object
     #[arg(long)]
     json: bool,
@@ -42,7 +46,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
     let mut findings = Vec::new();
     let diagnosed = !args.local && ask_daemon(&args.daemon, &mut findings).await;
     if !diagnosed {
-        findings.extend(check_here(args.cann_dir));
+        findings.extend(check_here(args.config.as_deref(), args.cann_dir));
     }
     let describe = |it: &Finding| {
         let remedy = Some(&it.remedy).filter(|remedy| !remedy.is_empty());
@@ -146,21 +150,31 @@ fn check_chips(devices: &[DeviceInfo]) -> Vec<Finding> {
     findings
 }
 
-fn check_here(cann_dir: Option<PathBuf>) -> Vec<Finding> {
+fn check_here(file: Option<&Path>, cann_dir: Option<PathBuf>) -> Vec<Finding> {
+    let read = || {
+        let config = Config::load_settings(file, &Flags::parse(&[])?)?;
+        anyhow::Ok((ChipSelection::of(&config)?, config.options.cann_dir))
+    };
+    let (chips, cann_dir, mistake) = match read() {
+        Ok((chips, configured)) => (chips, cann_dir.or(configured), None),
+        Err(error) => (ChipSelection::default(), cann_dir, Some(format!("{error:#}"))),
+    };
     let (report, outcome) = std::sync::mpsc::channel();
     // A faulty driver may never return.
-    std::thread::spawn(move || report.send(check_cann(cann_dir.as_deref())));
+    std::thread::spawn(move || report.send(check_cann(cann_dir.as_deref(), &chips)));
     let (mut findings, runtime) = outcome.recv_timeout(CANN_TIMEOUT).unwrap_or_else(|_| {
         let detail = format!("CANN did not start within {CANN_TIMEOUT:?}");
         let finding = Check("runtime").failure(detail, "See `npu-smi info` and dmesg.");
         (vec![finding], Runtime::default())
     });
+    let remedy = "Fix that setting. A daemon does not start with it.";
+    findings.extend(mistake.map(|mistake| Check("configuration").failure(mistake, remedy)));
     findings.extend(checkup::environment(runtime));
     findings
 }
 
 /// Starts CANN, but opens no chip.
-fn check_cann(folder: Option<&Path>) -> (Vec<Finding>, Runtime) {
+fn check_cann(folder: Option<&Path>, chips: &ChipSelection) -> (Vec<Finding>, Runtime) {
     let (functions, folder) = match crate::cli::cann::load(folder) {
         Ok(loaded) => loaded,
         Err(error) => {
@@ -180,21 +194,24 @@ fn check_cann(folder: Option<&Path>) -> (Vec<Finding>, Runtime) {
     };
     let mut findings = vec![checkup::libraries(Some(&folder)), checkup::symbols(&functions)];
     let acl = Acl::init(functions);
-    let runtime = acl.as_ref().map_or(Runtime::default(), |acl| Runtime {
+    let mut runtime = acl.as_ref().map_or(Runtime::default(), |acl| Runtime {
         simulated: acl.is_simulated(),
         bare_tgid: acl.bare_tgid().ok(),
+        chips: Vec::new(),
     });
     let (check, remedy) = (
         Check("runtime"),
-        "See the device files below, `npu-smi info`, and ASCEND_RT_VISIBLE_DEVICES if it is set.",
+        "See the device files below, `npu-smi info`, `devices` and ASCEND_RT_VISIBLE_DEVICES.",
     );
-    findings.push(match acl.as_ref().map_err(Clone::clone).and_then(|acl| acl.devices()) {
-        Ok(devices) if devices.is_empty() => check.failure("CANN sees no NPU", remedy),
-        Ok(devices) => {
+    let found = acl.clone().map_err(Into::into).and_then(|acl| chips.find(&acl));
+    findings.push(match found {
+        Ok(found) => {
+            runtime.chips = found.into_iter().map(|(_, id)| id).collect();
             let kind = if runtime.simulated { "simulated chips" } else { "chips" };
-            check.ok(format!("CANN starts, and sees {} {kind}", devices.len()))
+            let (count, ids) = (runtime.chips.len(), table::list(runtime.chips.iter().copied()));
+            check.ok(format!("CANN starts, and sees {count} {kind} to serve: {ids}"))
         }
-        Err(error) => check.failure(error.to_string(), remedy),
+        Err(error) => check.failure(format!("{error:#}"), remedy),
     });
     let _ = acl.and_then(|acl| acl.finalize());
     (findings, runtime)

@@ -6,6 +6,7 @@ pub mod kill;
 pub mod lifecycle;
 pub mod metrics;
 pub mod ps;
+pub mod reload;
 mod screen;
 mod timeline;
 pub mod top;

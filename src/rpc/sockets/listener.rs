@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
-use futures_util::{Stream, StreamExt};
+use futures_util::{FutureExt, Stream, StreamExt};
 use npud_ring::handshake;
 use tokio::net::{TcpListener, UnixStream};
 use tokio::sync::mpsc;
@@ -20,7 +20,7 @@ use super::credentials::identify;
 use super::remote;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
-use crate::broker::Credentials;
+use crate::broker::{Credentials, look_up_for_rules};
 use crate::logging::Throttle;
 use crate::rpc::caller::Api;
 use crate::rpc::rings;
@@ -102,8 +102,18 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
         match unix.listener.accept().await.and_then(|(socket, _)| Ok((identify(&socket)?, socket)))
         {
             Ok((credentials, socket)) => {
-                if let Some(permit) = acceptor.accept(credentials, slot) {
-                    tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));
+                let ids = api.0.accounts.ids_to_look_up(&credentials);
+                let (acceptor, api, accepted) = (acceptor.clone(), api.clone(), accepted.clone());
+                let accept = move || {
+                    if let Some(permit) = acceptor.accept(credentials, slot) {
+                        tokio::spawn(detect_protocol(socket, permit, api, accepted));
+                    }
+                };
+                if ids.is_empty() {
+                    accept();
+                } else {
+                    // One caller's look-up must not delay the callers behind it.
+                    tokio::spawn(async move { look_up_for_rules(&ids).map(|()| accept()).await });
                 }
             }
             Err(error) => pause_after(&error).await,
@@ -118,6 +128,7 @@ async fn accept_own(
 ) {
     let acceptor = Acceptor::new(api.0.clone());
     while let Some((socket, credentials)) = sockets.recv().await {
+        look_up_for_rules(&api.0.accounts.ids_to_look_up(&credentials)).await;
         let permit = acceptor.accept(credentials, acceptor.slot().await);
         if let (Ok(socket), Some(permit)) = (UnixStream::from_std(socket), permit) {
             tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));

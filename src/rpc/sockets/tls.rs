@@ -4,18 +4,15 @@ use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, SystemTime};
 
-use anyhow::{Context, ensure};
+use anyhow::{Context, anyhow};
+use npud_tls::{Authorities, Identity, Role};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
-use tokio_rustls::rustls::crypto::ring;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{
-    CertificateDer, CertificateRevocationListDer, PrivateKeyDer, UnixTime,
-};
+use tokio_rustls::rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use tokio_rustls::rustls::{self, RootCertStore, ServerConfig};
+use tokio_rustls::rustls::{self, ServerConfig};
 use tokio_rustls::server::TlsStream;
 use x509_cert::Certificate;
 use x509_cert::crl::CertificateList;
@@ -50,22 +47,16 @@ impl Tls {
         crl: Option<&Path>,
         warnings: &mut Vec<String>,
     ) -> anyhow::Result<Self> {
-        #[allow(deprecated, reason = "the alternative, aws-lc, takes minutes to build")]
-        let provider = Arc::new(ring::default_provider());
-        let mut roots = RootCertStore::empty();
-        let authorities: Vec<CertificateDer<'_>> = read_pem(ca, "certificate")?;
-        for root in &authorities {
-            roots.add(root.clone()).with_context(|| format!("{} is no CA", ca.display()))?;
+        let (provider, authorities) = (npud_tls::provider(), Authorities::read(ca)?);
+        let identity = Identity::read(cert, key, Role::Daemon)?;
+        warnings.extend(authorities.flaws);
+        warnings.extend(identity.flaws.iter().map(|it| format!("{it}, or callers may refuse it")));
+        let revoked = crl.map_or(Ok(Vec::new()), npud_tls::read_revocation_lists)?;
+        for list in revoked.iter().filter_map(parse_list) {
+            warnings.extend(flaw_of(&list, &authorities.certificates, ca));
         }
-        let revoked = crl.map_or(Ok(Vec::new()), |crl| read_pem(crl, "revocation list"))?;
-        for issuer in revoked.iter().filter_map(|list| unknown_issuer(list, &authorities)) {
-            warnings.push(format!(
-                "`client-crl` has a list from {issuer:?}, which is not in {}; it revokes nothing, \
-                 unless that is an intermediate CA",
-                ca.display()
-            ));
-        }
-        let verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider.clone())
+        let roots = authorities.roots.into();
+        let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone())
             .with_crls(revoked)
             // Otherwise one CA's list would block the callers of every other CA.
             .allow_unknown_revocation_status()
@@ -79,21 +70,10 @@ impl Tls {
                 None => format!("{} cannot be used", ca.display()),
             })?;
 
-        let chain: Vec<CertificateDer<'_>> = read_pem(cert, "certificate")?;
-        let expiry = parse(&chain[0]).map(|leaf| expiry(&leaf));
-        let expiry = expiry.with_context(|| cert.display().to_string())?;
-        if expiry <= SystemTime::now() {
-            let (cert, date) = (cert.display(), humantime::format_rfc3339_seconds(expiry));
-            warnings.push(format!("{cert} expired at {date}, so remote callers will refuse it"));
-        }
-        let private_key: PrivateKeyDer<'_> = read_pem(key, "unencrypted private key")?.remove(0);
         let mut config = ServerConfig::builder_with_provider(provider)
             .with_safe_default_protocol_versions()?
             .with_client_cert_verifier(verifier.clone())
-            .with_single_cert(chain, private_key)
-            .with_context(|| {
-                format!("{} cannot serve as the key of {}", key.display(), cert.display())
-            })?;
+            .with_cert_resolver(identity.resolver);
         config.alpn_protocols = vec![npud_ring::handshake::PROTOCOL.to_vec(), b"h2".to_vec()];
         // A resumed session would skip the check of the certificate.
         config.session_storage = Arc::new(NoServerSessionStorage {});
@@ -105,7 +85,15 @@ impl Tls {
         &self,
         socket: TcpStream,
     ) -> anyhow::Result<(TlsStream<TcpStream>, Proof)> {
-        let stream = self.acceptor.accept(socket).await?;
+        let stream =
+            self.acceptor.accept(socket).await.map_err(|error| match npud_tls::explain_refusal(
+                &error,
+                Role::Client,
+                "`client-ca`",
+            ) {
+                Some(cause) => anyhow!("{cause} ({error})"),
+                None => error.into(),
+            })?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
         let leaf = parse(chain.first().context("there is no certificate")?)?;
         let name = leaf.tbs_certificate().subject().common_name()?;
@@ -134,26 +122,25 @@ impl Proof {
     }
 }
 
-/// Returns at least one item.
-fn read_pem<T: PemObject>(path: &Path, what: &str) -> anyhow::Result<Vec<T>> {
-    let bytes =
-        std::fs::read(path).with_context(|| format!("could not read {}", path.display()))?;
-    let items = T::pem_slice_iter(encoding_rs::UTF_8.decode(&bytes).0.as_bytes())
-        .collect::<Result<Vec<_>, _>>()
-        .with_context(|| format!("{} is bad PEM", path.display()))?;
-    ensure!(!items.is_empty(), "{} holds no {what} in PEM", path.display());
-    Ok(items)
+fn parse_list(list: &CertificateRevocationListDer<'_>) -> Option<CertificateList> {
+    CertificateList::from_der(list).ok()
 }
 
-/// The issuer of a revocation list, if that is none of `authorities`.
-fn unknown_issuer(
-    list: &CertificateRevocationListDer<'_>,
-    authorities: &[CertificateDer<'_>],
-) -> Option<String> {
-    let list: CertificateList = CertificateList::from_der(list).ok()?;
-    let issuer = list.tbs_cert_list.issuer;
-    let mut known = authorities.iter().filter_map(|authority| parse(authority).ok());
-    (!known.any(|it| *it.tbs_certificate().subject() == issuer)).then(|| issuer.to_string())
+/// Says why a revocation list will not do its job.
+fn flaw_of(list: &CertificateList, authorities: &[Certificate], ca: &Path) -> Option<String> {
+    let (issuer, name) = (&list.tbs_cert_list.issuer, list.tbs_cert_list.issuer.to_string());
+    if !authorities.iter().any(|it| it.tbs_certificate().subject() == issuer) {
+        return Some(format!(
+            "`client-crl` has a list from {name:?}, which is not in {}; it revokes nothing, \
+             unless that is an intermediate CA",
+            ca.display()
+        ));
+    }
+    let algorithm = npud_tls::unusable_signature(&list.signature_algorithm)?;
+    Some(format!(
+        "`client-crl` has a list from {name:?} that is signed with {algorithm}, so each caller \
+         from that CA is refused. Make it again with `default_md = sha256`"
+    ))
 }
 
 fn parse(der: &[u8]) -> anyhow::Result<Certificate> {

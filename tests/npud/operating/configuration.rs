@@ -131,7 +131,7 @@ async fn the_shipped_file_has_every_key_and_its_true_default() {
     let flags: Vec<_> = help.split("\n      --").skip(1).collect();
     let key_of = |flag: &str| flag.split_whitespace().next().unwrap().to_owned();
 
-    let mut shown = BTreeSet::from(["config".to_owned(), "check".to_owned()]);
+    let mut shown = BTreeSet::from(["config", "check", "user"].map(str::to_owned));
     for paragraph in SHIPPED.split("\n\n").skip(1).take_while(|it| !it.contains("\n#[[")) {
         let is_example = paragraph.to_lowercase().contains("example");
         let settings = paragraph.lines().filter(|line| !line.starts_with("# "));

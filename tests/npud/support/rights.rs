@@ -71,7 +71,7 @@ async fn missing_rights(channel: &Channel, methods: &[String]) -> BTreeMap<Strin
 pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> Channel) {
     // A new RPC fails this test until it is listed.
     const NEEDS: [(&str, &str); 3] = [
-        ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics"),
+        ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics Reload"),
         ("launch", "LoadModule UploadModule Launch"),
         (
             "use",

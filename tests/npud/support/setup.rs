@@ -24,6 +24,7 @@ pub struct Setup {
     without_pidfds: bool,
     with_keepers: bool,
     open_files: Option<u64>,
+    umask: Option<u32>,
     pub(super) expects_warnings: bool,
 }
 
@@ -52,6 +53,11 @@ impl Setup {
 
     pub fn with_open_files(self, limit: u64) -> Self {
         Self { open_files: Some(limit), ..self }
+    }
+
+    #[allow(dead_code, reason = "only a conditional test needs it")]
+    pub fn with_umask(self, mask: u32) -> Self {
+        Self { umask: Some(mask), ..self }
     }
 
     pub fn expecting_warnings(self) -> Self {
@@ -106,6 +112,9 @@ impl Setup {
         system::end_with_this_thread(&mut command);
         if let Some(limit) = self.open_files {
             system::limit_open_files(&mut command, limit);
+        }
+        if let Some(mask) = self.umask {
+            system::set_umask(&mut command, mask);
         }
         if self.without_pidfds {
             system::act_as_linux_4_19(&mut command);

@@ -76,3 +76,12 @@ pub fn end_with_this_thread(command: &mut tokio::process::Command) {
     // SAFETY: the closure makes one system call, and allocates nothing.
     unsafe { command.pre_exec(|| Ok(set_parent_process_death_signal(Some(Signal::KILL))?)) };
 }
+
+pub fn set_umask(command: &mut tokio::process::Command, mask: u32) {
+    let set = move || {
+        rustix::process::umask(rustix::fs::Mode::from_raw_mode(mask));
+        Ok(())
+    };
+    // SAFETY: the closure makes one system call, and allocates nothing.
+    unsafe { command.pre_exec(set) };
+}

@@ -115,6 +115,19 @@ pub(super) fn open_shared(path: &Path, options: &mut OpenOptions) -> io::Result<
     }
 }
 
+/// Creates a folder and its missing parents. Whatever the umask is, processes of other users must
+/// be able to pass through them, or they could not join the host.
+fn create_folder(path: &Path, mode: u32) -> io::Result<()> {
+    if let Some(parent) = path.parent().filter(|it| !it.as_os_str().is_empty() && !it.exists()) {
+        create_folder(parent, 0o755)?;
+    }
+    match fs::create_dir(path) {
+        Ok(()) => fs::set_permissions(path, Permissions::from_mode(mode)),
+        Err(error) if error.kind() == io::ErrorKind::AlreadyExists => Ok(()),
+        Err(error) => Err(error),
+    }
+}
+
 pub(super) fn socket_path(dir: &Path, slot: usize) -> PathBuf {
     dir.join(format!("{slot}.sock"))
 }
@@ -130,12 +143,7 @@ pub(super) struct Joining {
 
 impl Joining {
     pub fn open(dir: PathBuf) -> io::Result<Self> {
-        dir.parent().map_or(Ok(()), fs::create_dir_all)?;
-        match fs::create_dir(&dir) {
-            Ok(()) => fs::set_permissions(&dir, Permissions::from_mode(0o777))?,
-            Err(error) if error.kind() == io::ErrorKind::AlreadyExists => {}
-            Err(error) => return Err(error),
-        }
+        create_folder(&dir, 0o777)?;
         let open = |name| open_shared(&dir.join(name), File::options().read(true).write(true));
         let locks = open("locks")?;
         sys::lock_byte(&locks, JOIN_LOCK)?;
