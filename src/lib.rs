@@ -6,12 +6,14 @@
 
 mod bounds;
 mod broker;
+mod busy;
 mod checkup;
 mod cli;
 mod config;
 mod descriptors;
 mod device;
 mod error;
+mod expiry;
 mod limits;
 mod logging;
 mod metrics;

@@ -11,6 +11,7 @@ use prometheus::{
     Histogram, HistogramOpts, HistogramVec, IntCounter, IntCounterVec, Opts, Registry,
 };
 
+use crate::busy::BusyTime;
 use crate::error::Error;
 
 /// These bounds are in seconds.
@@ -80,6 +81,7 @@ pub fn gather() -> Vec<MetricFamily> {
 /// One chip's series, which are looked up only once.
 pub struct ChipMeter {
     pub queued: AtomicU64,
+    pub busy: BusyTime,
     pub completed: IntCounter,
     pub dropped: IntCounter,
     pub duration: Histogram,
@@ -90,6 +92,7 @@ impl ChipMeter {
         let labels = [device.to_string()];
         Self {
             queued: AtomicU64::new(0),
+            busy: BusyTime::default(),
             completed: COMMANDS_COMPLETED.with_label_values(&labels),
             dropped: COMMANDS_DROPPED.with_label_values(&labels),
             duration: COMMAND_DURATION.with_label_values(&labels),

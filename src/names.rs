@@ -6,8 +6,8 @@
 use std::collections::HashMap;
 use std::sync::mpsc::{SyncSender, sync_channel};
 use std::sync::{Arc, LazyLock};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{fmt, thread};
 
 use parking_lot::Mutex;
 use tokio::sync::Notify;
@@ -16,6 +16,10 @@ use tokio::sync::Notify;
 const FRESH_TIME: Duration = Duration::from_secs(10);
 /// The most ids that are remembered, and the most look-ups that wait.
 const MOST_IDS: usize = 16_384;
+/// A listing has room for names of this length.
+const NAME_BYTES: usize = 255;
+/// How long a reply waits for a name that it only shows.
+pub const DISPLAY_PATIENCE: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Id {
@@ -50,7 +54,7 @@ pub fn look_up(id: Id) -> Option<String> {
         Id::User(uid) => uzers::get_user_by_uid(uid)?.name().to_owned(),
         Id::Group(gid) => uzers::get_group_by_gid(gid)?.name().to_owned(),
     };
-    Some(name.to_string_lossy().into_owned())
+    Some(name.to_string_lossy().into_owned()).filter(|name| name.len() <= NAME_BYTES)
 }
 
 /// The groups that the user would have after a login. This may block.
@@ -58,6 +62,17 @@ pub fn groups_of(account: &uzers::User) -> Vec<u32> {
     let groups = account.groups().unwrap_or_default().into_iter().map(|group| group.gid());
     // A primary group that has no name is not in that list.
     groups.chain([account.primary_group_id()]).collect()
+}
+
+/// Shows the number, and the name if it is known now, as in `1001 (alice)`.
+impl fmt::Display for Id {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (Self::User(number) | Self::Group(number)) = self;
+        match NAMES.get(*self) {
+            Some(name) => write!(formatter, "{number} ({name})"),
+            None => write!(formatter, "{number}"),
+        }
+    }
 }
 
 impl Names {
@@ -92,6 +107,11 @@ impl Names {
             entries.insert(id, entry);
         }
         name
+    }
+
+    /// Whether nobody has asked for this id yet.
+    pub fn is_new(&self, id: Id) -> bool {
+        !self.answers.entries.lock().contains_key(&id)
     }
 
     /// Waits until [`Self::get`] has fresh answers for these ids. No look-up is awaited for longer

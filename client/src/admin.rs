@@ -7,7 +7,7 @@ use npud_proto::v1 as pb;
 use crate::command::encode_duration;
 use crate::connection::calls::rpc;
 use crate::connection::room::Class;
-use crate::{Client, Device, Finding, Holder, Result};
+use crate::{Client, Device, Finding, Holder, Result, UserUsage};
 
 /// When all leases are in use, a listing exceeds the default limit on a message's size.
 const LISTING_BYTES: usize = 64 << 20;
@@ -20,6 +20,15 @@ impl Client {
             .call(Class::Control, rpc!(service, list_holders(pb::ListHoldersRequest {})))
             .await?
             .holders)
+    }
+
+    /// Lists each user's quotas, use and busy time. Only an admin sees other users.
+    pub async fn users(&self) -> Result<Vec<UserUsage>> {
+        let service = self.admin_service().max_decoding_message_size(LISTING_BYTES);
+        Ok(self
+            .call(Class::Control, rpc!(service, list_users(pb::ListUsersRequest {})))
+            .await?
+            .users)
     }
 
     /// Aborts a lease's work and frees its memory. Only an admin may end another user's lease.
@@ -54,11 +63,33 @@ impl Device {
     /// Makes the chip refuse new objects, and close once it is empty. With `wait`, the call fails
     /// unless the chip closes in time. The chip stays drained in both cases.
     pub async fn drain(&self, wait: Option<Duration>) -> Result<()> {
-        let request = pb::DrainRequest { device: Some(self.id()), wait: encode_duration(wait) };
-        self.client
-            .call(Class::Wait, rpc!(self.client.admin_service(), drain(request)))
-            .await
-            .map(drop)
+        self.drain_with(wait, pb::DrainRequest::default()).await.map(drop)
+    }
+
+    /// Like [`drain`](Self::drain), but also waits until processes outside npud hold no memory on
+    /// the chip. Up to `allowed_bytes` count as none; the default is what the driver itself seems to
+    /// take. Returns the memory that is still in use, if the chip and the daemon can tell.
+    pub async fn drain_until_free(
+        &self,
+        wait: Duration,
+        allowed_bytes: Option<u64>,
+    ) -> Result<Option<u64>> {
+        let request = pb::DrainRequest {
+            wait_for_outside: true,
+            allowed_outside_bytes: allowed_bytes,
+            ..Default::default()
+        };
+        Ok(self.drain_with(Some(wait), request).await?.outside_bytes)
+    }
+
+    async fn drain_with(
+        &self,
+        wait: Option<Duration>,
+        rest: pb::DrainRequest,
+    ) -> Result<pb::DrainResponse> {
+        let request =
+            pb::DrainRequest { device: Some(self.id()), wait: encode_duration(wait), ..rest };
+        self.client.call(Class::Wait, rpc!(self.client.admin_service(), drain(request))).await
     }
 
     pub async fn undrain(&self) -> Result<()> {

@@ -76,6 +76,7 @@ struct Details {
     kind: ErrorKind,
     error: pb::Error,
     commands: Option<FailedCommands>,
+    caller: Option<Box<pb::WhoAmIResponse>>,
 }
 
 impl Error {
@@ -89,7 +90,7 @@ impl Error {
         };
         let (reason, message) = (reason.as_str().to_owned(), message.into());
         let error = pb::Error { reason, message, ..Default::default() };
-        Self(Box::new(Details { kind, error, commands: None }))
+        Self(Box::new(Details { kind, error, commands: None, caller: None }))
     }
 
     pub(crate) fn disconnected(detail: impl fmt::Display) -> Self {
@@ -117,6 +118,21 @@ impl Error {
     pub(crate) fn without_commands(mut self) -> Self {
         self.0.commands = None;
         self
+    }
+
+    pub(crate) fn with_caller(mut self, caller: Option<pb::WhoAmIResponse>) -> Self {
+        self.0.caller = caller.map(Box::new);
+        self
+    }
+
+    pub(crate) fn with_advice(mut self, advice: Option<String>) -> Self {
+        self.0.error.message.extend(advice.map(|advice| format!(". {advice}")));
+        self
+    }
+
+    /// How the daemon sees the caller, if it refused to connect for lack of a right or of a quota.
+    pub fn caller(&self) -> Option<&crate::Identity> {
+        self.0.caller.as_deref()
     }
 
     pub fn kind(&self) -> ErrorKind {
@@ -159,7 +175,7 @@ impl std::error::Error for Error {}
 impl From<pb::Error> for Error {
     fn from(error: pb::Error) -> Self {
         let kind = ErrorKind::of(error.code.into());
-        Self(Box::new(Details { kind, error, commands: None }))
+        Self(Box::new(Details { kind, error, commands: None, caller: None }))
     }
 }
 
@@ -203,7 +219,7 @@ impl From<Status> for Error {
 
 pub(crate) fn root_cause<'a>(
     mut error: &'a (dyn std::error::Error + 'static),
-) -> &'a dyn std::error::Error {
+) -> &'a (dyn std::error::Error + 'static) {
     while let Some(source) = error.source() {
         error = source;
     }

@@ -63,7 +63,7 @@ pub use npud_proto::v1::{
     DeviceState, Finding, Grant, Holder, HolderKind, Keeper, LaunchAttributes, LocalProcess,
     MarkKind, MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary, SharedUser,
     StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
-    SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
+    SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, UserUsage, Verdict,
     WhoAmIResponse as Identity,
 };
 pub use share::draft::{DraftOptions, DraftSet};

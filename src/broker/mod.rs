@@ -84,13 +84,19 @@ impl Broker {
         let shares = Arc::new(share::Shares::new(host.clone(), leases.clone()));
         let Settings { profile_dir, cann_dir, simulator_dir, .. } = settings;
         let folders = admin::Folders { profile_dir, cann_dir, simulator_dir };
-        let admin = admin::Admin::new(host.clone(), leases.clone(), shares.clone(), folders);
+        let accounts = Arc::new(access::Accounts::new(policy));
+        let admin = admin::Admin::new(
+            host.clone(),
+            accounts.clone(),
+            leases.clone(),
+            shares.clone(),
+            folders,
+        );
         admin.monitor_chips(settings.chip_idle_time, settings.chip_stuck_time);
         tokio::spawn(
             leases.stopping.clone().run_until_cancelled_owned(audit::report_each_second()),
         );
         let Settings { launch_path, launch_timeout, .. } = settings;
-        let accounts = Arc::new(access::Accounts::new(policy));
         let parking = sets::Parking::new(settings.parking_limit, settings.auto_park);
         Arc::new(Self {
             kernels: kernels::Kernels { host: host.clone(), launch_path, launch_timeout },
@@ -128,7 +134,8 @@ impl Broker {
 
     /// Call this before [`Self::set_policy`], or a caller may be taken for a deleted user.
     pub async fn look_up_callers_for(&self, policy: &Policy) {
-        let mut subjects = self.accounts.connected();
+        let mut subjects: Vec<_> =
+            self.accounts.connected().iter().map(|peer| peer.subject.clone()).collect();
         subjects.extend(self.leases.all().iter().map(|lease| lease.subject.clone()));
         let ids: HashSet<_> = subjects.iter().flat_map(|it| policy.ids_to_look_up(it)).collect();
         access::look_up_for_rules(&Vec::from_iter(ids)).await;

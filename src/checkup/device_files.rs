@@ -9,6 +9,7 @@ use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::io::Errno;
 
 use super::Check;
+use crate::names::Id;
 
 const CHECK: Check = Check("device files");
 const REQUIRED: [&str; 2] = ["davinci_manager", "hisi_hdc"];
@@ -45,17 +46,19 @@ pub fn check(folder: &Path, served: &[u32]) -> Finding {
     };
     let refused: Vec<_> = names.iter().filter_map(refusal).collect();
     let uid = rustix::process::geteuid().as_raw();
+    let user = Id::User(uid);
     let Some((first, error)) = refused.first() else {
         return CHECK
-            .ok(format!("uid {uid} may open the driver's files, and those of {chips} chips"));
+            .ok(format!("uid {user} may open the driver's files, and those of {chips} chips"));
     };
     let (gid, mode) =
         fs::metadata(folder.join(first)).map_or((0, 0), |file| (file.gid(), file.mode() & 0o777));
     let refused: Vec<_> = refused.iter().map(|(name, _)| name.as_str()).collect();
     CHECK.failure(
         format!(
-            "uid {uid} may not open {}; {first} has group {gid} and mode {mode:03o}",
-            refused.join(", ")
+            "uid {user} may not open {}; {first} has group {} and mode {mode:03o}",
+            refused.join(", "),
+            Id::Group(gid)
         ),
         remedy(*error, uid, gid, mode),
     )

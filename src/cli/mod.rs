@@ -12,6 +12,7 @@ mod options;
 mod preload;
 mod serve;
 pub mod sets;
+mod users;
 
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
@@ -19,7 +20,7 @@ use std::time::{Duration, Instant};
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kernels::{list, run, sim};
 use npud_selftest::Program;
-use operator::{devices, doctor, kill, lifecycle, metrics, ps, reload, top, trace, whoami};
+use operator::{devices, doctor, kill, lifecycle, metrics, ps, quotas, reload, top, trace, whoami};
 use sets::{evict, inspect, load, ls, parking, verify};
 
 use crate::checkup::symbols as check_symbols;
@@ -47,6 +48,8 @@ enum Command {
     Ps(ps::Args),
     /// Watch the chips and their clients
     Top(top::Args),
+    /// Show each user's quotas beside their use
+    Quotas(quotas::Args),
     /// End a lease: abort its work, and free its memory
     Kill(kill::Args),
     /// Stop a chip from accepting new work, and close it once it is empty
@@ -126,6 +129,7 @@ fn run_subcommand(command: Command) -> anyhow::Result<()> {
         Command::Devices(args) => as_client(devices::run(args)),
         Command::Ps(args) => as_client(ps::run(args)),
         Command::Top(args) => as_client(top::run(args)),
+        Command::Quotas(args) => as_client(quotas::run(args)),
         Command::Kill(args) => as_client(kill::run(args)),
         Command::Drain(args) => as_client(lifecycle::drain(args)),
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),

@@ -142,12 +142,12 @@ impl Loader {
             connections.connect(Credentials::configured(owner, &gids))
         })
         .await;
-        let client = client.with_context(|| format!("could not act as user {owner}"))?;
+        let client = client.with_context(|| format!("could not act as user {}", owner.label()))?;
         let options = LoadOptions { wait: Some(DRAFT_WAIT), ..table.options.clone() };
         let (files, mut warnings) = (checkpoint.describe_files(), checkpoint.warnings.clone());
         let state = match npud_checkpoint::load(&client, &checkpoint, &options, drop).await? {
             Outcome::Loaded { size_bytes, fingerprint } => {
-                tracing::info!(set, %owner, files, fingerprint, "preloaded");
+                tracing::info!(set, %owner, owner_name = owner.name(), files, fingerprint, "preloaded");
                 let tensors = counted(checkpoint.tensors.len(), "tensor");
                 format!(
                     "was loaded: {tensors}, {}, on device {}",
@@ -156,7 +156,7 @@ impl Loader {
                 )
             }
             Outcome::SameFingerprint(found) | Outcome::SameContents(found) => {
-                tracing::info!(set, %owner, fingerprint = found.fingerprint, "preload is up to date");
+                tracing::info!(set, %owner, owner_name = owner.name(), fingerprint = found.fingerprint, "preload is up to date");
                 if found.devices != [options.device] {
                     warnings.push(format!(
                         "it is not on device {}; move it with `npud park` and `npud restore`",

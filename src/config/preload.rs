@@ -9,7 +9,7 @@ use super::accounts::Accounts;
 use super::file::Node;
 use super::rules::{self, each};
 use crate::broker::User;
-use crate::limits;
+use crate::{limits, names};
 
 pub const TABLE: &str = "preload";
 const KEYS: [&str; 13] = [
@@ -37,6 +37,14 @@ pub struct Preload {
 }
 
 impl Preload {
+    /// The owner, for messages. This may block.
+    pub fn owner_label(&self) -> String {
+        match self.owner.account().and_then(names::look_up) {
+            Some(name) => format!("{} ({name})", self.owner),
+            None => self.owner.to_string(),
+        }
+    }
+
     /// The set's name, for messages.
     pub fn label(&self) -> String {
         format!("{}/{}", self.options.name.namespace, self.options.name.name)

@@ -20,6 +20,9 @@ use crate::trace::{self, Activity, Kind, Name, Origin};
 /// A keeper's attachments keep their ids when the daemon restarts.
 const FOR_ANY_RUN: [&str; 3] = ["check_attachment", "detach", "renew_attachment"];
 
+/// This call tells a refused caller who it is, and its request has no fields.
+pub const FOR_ANY_CALLER: &str = "describe_caller";
+
 pub struct Api(pub Arc<Broker>);
 
 /// A request's caller, who may or may not need a lease.
@@ -56,7 +59,11 @@ impl Api {
         drop(head);
         let caller = caller.inspect_err(|error| method.end(began, Some(error)))?;
         let exit = caller.enter(method.name);
-        let outcome = match caller.peer.check_accepted(method.name) {
+        let accepted = match method.name {
+            FOR_ANY_CALLER => Ok(()),
+            name => caller.peer.check_accepted(name),
+        };
+        let outcome = match accepted {
             Ok(()) => work(Caller { is_spare, ..caller }, messages).await,
             Err(error) => Err(error),
         };

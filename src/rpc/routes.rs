@@ -14,7 +14,7 @@ use tonic::metadata::MetadataValue;
 use tonic::{Response, Status};
 use tower::ServiceExt;
 
-use super::caller::{Api, Caller, number_in};
+use super::caller::{Api, Caller, FOR_ANY_CALLER, number_in};
 use super::http2::{Body, Incoming, Messages, Shared, Terms, prefix};
 use crate::bounds::{Budget, Priority, wire};
 use crate::error::{Because, Error, Reason, Result};
@@ -22,7 +22,7 @@ use crate::limits;
 use crate::metrics::Method;
 
 /// These calls may use more of a budget's reserve than other small calls.
-const URGENT: [&str; 23] = [
+const URGENT: [&str; 24] = [
     "Acknowledge",
     "AnswerWhitelist",
     "CancelStream",
@@ -38,6 +38,7 @@ const URGENT: [&str; 23] = [
     "GetMetrics",
     "LeaveTeam",
     "ListHolders",
+    "ListUsers",
     "Release",
     "Reload",
     "RenewAttachment",
@@ -183,7 +184,7 @@ impl Routes {
         let long = wire::is_long(route.shape, &message).then(|| incoming.connection.clone());
         let (budget, priority) = (&incoming.budget.clone(), incoming.priority);
         let answer = self.api.answer(route.method(), incoming, |caller, rest| async move {
-            if !is_accepted {
+            if !is_accepted && route.names.1 != FOR_ANY_CALLER {
                 return Err(
                     Reason::MissingRight.because("the caller got its rights after this call began")
                 );

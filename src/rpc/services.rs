@@ -61,10 +61,12 @@ fn empty<Outcome, Empty: Default>(_: Outcome) -> Empty {
 service!(admin_service_server, |broker, caller| {
     fn list_holders(_: ListHoldersRequest) -> ListHoldersResponse =
         ListHoldersResponse { holders: broker.admin.list_holders(&caller.call()?).await? };
+    fn list_users(_: ListUsersRequest) -> ListUsersResponse =
+        ListUsersResponse { users: broker.admin.list_users(&caller.call()?).await? };
     fn end_lease(request: EndLeaseRequest) -> EndLeaseResponse =
         broker.admin.kill_lease(&caller.call()?, request.lease).map(empty)?;
     fn drain(request: DrainRequest) -> DrainResponse =
-        broker.admin.drain(&caller.call()?, request).await.map(empty)?;
+        broker.admin.drain(&caller.call()?, request).await?;
     fn undrain(request: UndrainRequest) -> UndrainResponse =
         broker.admin.undrain(&caller.call()?, request.device).map(empty)?;
     fn reset(request: ResetRequest) -> ResetResponse =
@@ -95,6 +97,8 @@ service!(lease_service_server, |broker, caller| {
         caller.call().map(|call| broker.leases.release(&call)).map(empty)?;
     fn who_am_i(_: WhoAmIRequest) -> WhoAmIResponse =
         broker.admin.who_am_i(&caller.call()?);
+    fn describe_caller(_: DescribeCallerRequest) -> DescribeCallerResponse =
+        DescribeCallerResponse { identity: Some(broker.admin.describe_caller(&caller.peer)) };
 });
 
 service!(memory_service_server, |broker, caller| {
@@ -253,7 +257,7 @@ service!(set_service_server, |broker, caller| {
     fn read_manifest(request: ReadManifestRequest) -> ReadManifestResponse =
         broker.sets.read_manifest(&caller.call()?, &request)?;
     fn list_sets(request: ListSetsRequest) -> ListSetsResponse =
-        ListSetsResponse { sets: broker.sets.list(&caller.call()?, &request.namespace) };
+        ListSetsResponse { sets: broker.sets.list(&caller.call()?, &request.namespace).await };
     fn evict_set(request: EvictSetRequest) -> EvictSetResponse =
         broker.sets.evict(&caller.call()?, request).await.map(empty)?;
     fn verify_set(request: VerifySetRequest) -> VerifySetResponse =

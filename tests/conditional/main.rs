@@ -23,6 +23,7 @@ mod keepers {
     pub mod users;
 }
 mod operating {
+    pub mod names;
     pub mod seeing;
     pub mod service;
     pub mod serving;
@@ -103,6 +104,8 @@ fn main() -> ExitCode {
         [] keepers::crashes::a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_whole_version,
         [ROOT] keepers::users::another_user_cannot_use_a_keepers_socket,
         [ROOT, NAMESPACES] keepers::users::owners_and_grants_are_the_same_after_a_restart,
+        [ROOT] operating::names::text_has_names_and_json_has_both_numbers_and_names,
+        [ROOT] operating::names::permission_denied_names_the_group_of_the_socket_or_of_its_folder,
         [NAMESPACES] operating::seeing::a_container_is_listed_and_cannot_kill_the_lease_of_another,
         [ROOT] operating::service::a_deleted_account_gains_nothing_and_the_others_are_served,
         [ROOT] operating::service::the_check_reads_the_files_as_the_services_user,

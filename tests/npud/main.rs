@@ -50,7 +50,9 @@ mod operating {
     mod configuration;
     mod instances;
     mod lifecycle;
+    mod monitoring;
     mod old_kernels;
+    mod refusals;
     mod reloading;
     mod seeing;
     mod service;

@@ -43,6 +43,11 @@ pub fn time_and_age(time: Option<prost_types::Timestamp>) -> Option<(String, Dur
     Some((humantime::format_rfc3339_seconds(time).to_string(), time.elapsed().unwrap_or_default()))
 }
 
+/// An absent time counts as 0.
+pub fn seconds(time: Option<prost_types::Duration>) -> f64 {
+    time.and_then(|time| Duration::try_from(time).ok()).unwrap_or_default().as_secs_f64()
+}
+
 /// Prints `value` as JSON if `json` is set, or else what `text` writes.
 pub fn print<T: Serialize>(
     json: bool,

@@ -66,7 +66,10 @@ pub fn explain_refusal(error: &io::Error, role: Role, authorities: &str) -> Opti
         _ => return None,
     };
     let owner = if role == Role::Daemon { "daemon" } else { "caller" };
-    Some(format!("the {owner}'s certificate {flaw}"))
+    // The library's own words help a search, but not its dump of each supported algorithm.
+    let detail = error.to_string();
+    let detail = detail.split(" {").next().unwrap_or_default();
+    Some(format!("the {owner}'s certificate {flaw} ({detail})"))
 }
 
 /// Says what a client can do about the alert with which the daemon has refused its certificate.

@@ -8,6 +8,7 @@ pub(crate) mod notice;
 pub(crate) mod releases;
 pub(crate) mod remote;
 pub(crate) mod room;
+mod socket_advice;
 pub(crate) mod target;
 pub(crate) mod tls;
 pub(crate) mod transfer_room;
@@ -195,7 +196,10 @@ impl Client {
             Target::Socket(_) | Target::Custom(_) => None,
         };
         let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
-        let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
+        let mut events = match LeaseServiceClient::new(channel.clone()).hold(request).await {
+            Ok(events) => events.into_inner(),
+            Err(status) => return Err(with_caller(status.into(), channel).await),
+        };
         let (lease, grace) = read_lease(&mut events).await?;
         remote.iter().for_each(|remote| remote.set_grace(grace));
         let mut lease = LeaseMetadata { lease: lease.into(), run: None };
@@ -260,6 +264,16 @@ impl Client {
         error.is(Reason::Disconnected)
             && self.0.remote.as_ref().is_some_and(|remote| !remote.grace().is_zero())
     }
+}
+
+/// A caller who gets no lease should still learn who the daemon takes it for.
+async fn with_caller(refusal: Error, channel: Channel) -> Error {
+    if !refusal.is(Reason::MissingRight) && !refusal.is(Reason::OverQuota) {
+        return refusal;
+    }
+    let reply =
+        LeaseServiceClient::new(channel).describe_caller(pb::DescribeCallerRequest {}).await;
+    refusal.with_caller(reply.ok().and_then(|reply| reply.into_inner().identity))
 }
 
 pub(crate) fn tuned(endpoint: Endpoint, stream_window: u32) -> Endpoint {

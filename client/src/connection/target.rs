@@ -12,7 +12,8 @@ use tokio::time::{Instant, sleep};
 use tonic::transport::{Channel, Endpoint};
 
 use crate::connection::remote::Remote;
-use crate::connection::{CONNECT_TIMEOUT, tuned, unreachable};
+use crate::connection::{CONNECT_TIMEOUT, socket_advice, tuned, unreachable};
+use crate::error::root_cause;
 use crate::{Client, Error, Reason, Result};
 
 const FIRST_PAUSE: Duration = Duration::from_millis(10);
@@ -49,7 +50,16 @@ impl Target {
             return endpoint.connect_with_connector(connector).await.map_err(failed);
         }
         let endpoint = Endpoint::from_shared(self.to_string()).map_err(failed)?;
-        tuned(endpoint, http2::STREAM_WINDOW).connect().await.map_err(failed)
+        let error = match tuned(endpoint, http2::STREAM_WINDOW).connect().await {
+            Ok(channel) => return Ok(channel),
+            Err(error) => error,
+        };
+        let kind = root_cause(&error).downcast_ref::<io::Error>().map(io::Error::kind);
+        let advice = match (self, kind) {
+            (Self::Socket(path), Some(kind)) => socket_advice::advice(path, kind).await,
+            _ => None,
+        };
+        Err(failed(error).with_advice(advice))
     }
 }
 

@@ -60,7 +60,7 @@ impl Tls {
             return error;
         };
         let flaws: String = self.files.ca_flaws.iter().map(|flaw| format!(". {flaw}")).collect();
-        io::Error::new(error.kind(), format!("{cause} ({error}){flaws}"))
+        io::Error::new(error.kind(), format!("{cause}{flaws}"))
     }
 
     /// Explains the alert with which the daemon has refused this client's certificate.

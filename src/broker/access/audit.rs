@@ -10,6 +10,7 @@ use parking_lot::Mutex;
 use super::identity::User;
 use super::peer::Peer;
 use crate::error::Error;
+use crate::names::Id;
 
 /// At most this many refusals of one user are logged in a second, so that nobody can flood the log.
 const MOST_REFUSALS: u64 = 100;
@@ -35,6 +36,7 @@ fn line(
         event,
         act,
         user = user.map(|user| user.to_string()),
+        user_name = user.map(User::name).filter(|name| !name.is_empty()),
         pid,
         address = address.map(|address| address.to_string()),
         detail = detail.to_string(),
@@ -68,8 +70,8 @@ fn describe(grantee: Option<pb::Grantee>) -> String {
     match grantee.and_then(|grantee| grantee.who) {
         // A lease's id is a secret.
         Some(Who::Lease(_)) => "a lease".to_owned(),
-        Some(Who::Uid(uid)) => format!("uid {uid}"),
-        Some(Who::Gid(gid)) => format!("gid {gid}"),
+        Some(Who::Uid(uid)) => format!("uid {}", Id::User(uid)),
+        Some(Who::Gid(gid)) => format!("gid {}", Id::Group(gid)),
         None => "every importer".to_owned(),
     }
 }

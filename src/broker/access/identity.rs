@@ -12,6 +12,8 @@ use parking_lot::Mutex;
 
 use super::process::Process;
 use crate::broker::fields::quoted;
+use crate::expiry::Validity;
+use crate::names::{DISPLAY_PATIENCE, Id, NAMES};
 use crate::procfs::{Status, first_mount};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -117,6 +119,7 @@ pub struct Credentials {
     pub(super) subject: Subject,
     pub(super) process: Option<Arc<Process>>,
     pub(super) address: Option<SocketAddr>,
+    pub(super) certificate: Option<Validity>,
 }
 
 impl Credentials {
@@ -127,7 +130,13 @@ impl Credentials {
         let user =
             if uid == 0 && !in_daemon_namespaces { User::ContainerRoot } else { User::Uid(uid) };
         let subject = Subject { user, gids: gids.into(), in_daemon_namespaces };
-        Self { identity: Identity { user, container }, subject, process, address: None }
+        Self {
+            identity: Identity { user, container },
+            subject,
+            process,
+            address: None,
+            certificate: None,
+        }
     }
 
     /// For work that the configuration tells the daemon to do as this user.
@@ -135,7 +144,13 @@ impl Credentials {
         let in_daemon_namespaces = matches!(user, User::Uid(_));
         let container = if in_daemon_namespaces { Container::Daemons } else { Container::Unknown };
         let subject = Subject { user, gids: gids.into(), in_daemon_namespaces };
-        Self { identity: Identity { user, container }, subject, process: None, address: None }
+        Self {
+            identity: Identity { user, container },
+            subject,
+            process: None,
+            address: None,
+            certificate: None,
+        }
     }
 
     pub fn remote(user: User, address: SocketAddr) -> Self {
@@ -144,7 +159,16 @@ impl Credentials {
             subject: Subject { user, gids: Arc::default(), in_daemon_namespaces: false },
             process: None,
             address: Some(address),
+            certificate: None,
         }
+    }
+
+    pub fn with_certificate(self, validity: Validity) -> Self {
+        Self { certificate: Some(validity), ..self }
+    }
+
+    pub fn user(&self) -> User {
+        self.identity.user
     }
 }
 
@@ -166,6 +190,27 @@ impl User {
             Self::ContainerRoot => Some(0),
             Self::PlainTcp | Self::Certificate(_) => None,
         }
+    }
+
+    /// `container-root` has uid 0, but is not the host's root.
+    pub fn account(self) -> Option<Id> {
+        if let Self::Uid(uid) = self { Some(Id::User(uid)) } else { None }
+    }
+
+    /// The account's name as far as it is known now, or else an empty string. This never waits.
+    pub fn name(self) -> String {
+        self.account().and_then(|id| NAMES.get(id)).as_deref().unwrap_or_default().to_owned()
+    }
+
+    /// The user as messages name it, such as `1001 (alice)`.
+    pub fn label(self) -> String {
+        self.account().map_or_else(|| self.to_string(), |id| id.to_string())
+    }
+
+    /// Waits briefly, so that [`Self::name`] knows these users.
+    pub async fn look_up_names(users: Vec<Self>) {
+        let ids: Vec<_> = users.into_iter().filter_map(Self::account).collect();
+        NAMES.refresh(&ids, DISPLAY_PATIENCE).await;
     }
 
     pub fn certificate(name: &str) -> Result<Self, String> {

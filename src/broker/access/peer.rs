@@ -6,6 +6,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 use std::time::Duration;
 
+use npud_proto::v1::Quota;
 use parking_lot::Mutex;
 use tokio_util::sync::CancellationToken;
 
@@ -13,6 +14,7 @@ use super::identity::{Credentials, Identity, Subject, User};
 use super::policy::{Chips, Policy, Right};
 use super::process::Process;
 use crate::error::{Because, Error, Reason, Result};
+use crate::expiry::Validity;
 use crate::names::Id;
 use crate::quota::{Account, Charge, Payer, PerResource, Resource};
 use crate::trace::{self, Origin};
@@ -24,6 +26,8 @@ pub struct Peer {
     /// This is `None` over TCP, and for a process outside the daemon's pid namespace.
     pub process: Option<Arc<Process>>,
     pub address: Option<SocketAddr>,
+    /// This is present over TLS.
+    pub certificate: Option<Validity>,
     audience: u64,
     /// A reload of the policy overwrites the rights and the limits.
     pub(super) rights: [AtomicU64; 3],
@@ -67,14 +71,22 @@ impl Accounts {
         self.0.lock().policy.ids_to_look_up(&credentials.subject)
     }
 
-    pub fn connected(&self) -> Vec<Subject> {
-        let state = self.0.lock();
-        state.peers.iter().filter_map(Weak::upgrade).map(|peer| peer.subject.clone()).collect()
+    /// The oldest connection is first.
+    pub fn connected(&self) -> Vec<Arc<Peer>> {
+        self.0.lock().peers.iter().filter_map(Weak::upgrade).collect()
+    }
+
+    /// The quotas that `subject` would have on a connection now, and their use.
+    pub fn quotas_of(&self, subject: &Subject) -> Vec<Quota> {
+        let mut state = self.0.lock();
+        let account = state.account_of(subject.user);
+        let limits = Resource::ALL.into_iter().zip(limits_of(&state.policy, subject));
+        limits.map(|(resource, limit)| describe_quota(&account, resource, limit)).collect()
     }
 
     /// The connection keeps the charge. If there is no charge, all the peer's calls are refused.
     pub fn accept(&self, credentials: Credentials) -> (Arc<Peer>, Option<Charge>) {
-        let Credentials { identity, subject, process, address } = credentials;
+        let Credentials { identity, subject, process, address, certificate } = credentials;
         let mut state = self.0.lock();
         if state.peers.len() >= state.prune_at {
             state.peers.retain(|peer| peer.upgrade().is_some());
@@ -89,6 +101,7 @@ impl Accounts {
             subject,
             process,
             address,
+            certificate,
             audience,
             rights,
             limits,
@@ -131,12 +144,8 @@ impl Peer {
         for (slot, chips) in self.rights.iter().zip(policy.rights_of(&self.subject)) {
             slot.store(chips.0, Ordering::Relaxed);
         }
-        for resource in Resource::ALL {
-            // An admin must be able to connect, to see what has filled the quota.
-            let is_exempt =
-                self.is_admin() && matches!(resource, Resource::Connections | Resource::Leases);
-            let limit = if is_exempt { u64::MAX } else { policy.limit_of(&self.subject, resource) };
-            self.limits[resource as usize].store(limit, Ordering::Relaxed);
+        for (slot, limit) in self.limits.iter().zip(limits_of(policy, &self.subject)) {
+            slot.store(limit, Ordering::Relaxed);
         }
     }
 
@@ -170,13 +179,9 @@ impl Peer {
         }))
     }
 
-    pub fn quota(&self, resource: Resource) -> npud_proto::v1::Quota {
+    pub fn quota(&self, resource: Resource) -> Quota {
         let limit = self.limits[resource as usize].load(Ordering::Relaxed);
-        npud_proto::v1::Quota {
-            resource: resource.name().to_owned(),
-            used: self.account.used(resource),
-            limit: (limit != u64::MAX).then_some(limit),
-        }
+        describe_quota(&self.account, resource, limit)
     }
 
     /// A wait that cannot block is not charged.
@@ -191,6 +196,20 @@ impl Peer {
     }
 }
 
+fn limits_of(policy: &Policy, subject: &Subject) -> PerResource<u64> {
+    let is_admin = policy.rights_of(subject)[Right::Admin as usize] == Chips::ALL;
+    Resource::ALL.map(|resource| match resource {
+        // An admin must be able to connect, to see what has filled the quota.
+        Resource::Connections | Resource::Leases if is_admin => u64::MAX,
+        _ => policy.limit_of(subject, resource),
+    })
+}
+
+fn describe_quota(account: &Account, resource: Resource, limit: u64) -> Quota {
+    let (used, limit) = (account.used(resource), (limit != u64::MAX).then_some(limit));
+    Quota { resource: resource.name().to_owned(), used, limit }
+}
+
 fn charge_within(
     account: &Arc<Account>,
     user: User,
@@ -203,6 +222,7 @@ fn charge_within(
     account.charge(resource, amount, limit).map_err(|used| {
         let ([most, held, more], name) =
             ([limit, used, amount].map(|it| resource.spell(it)), resource.name());
+        let user = user.label();
         let error = Reason::OverQuota.because(format!(
             "user {user} has a `{name}` quota of {most} and holds {held}, so {more} more would pass it"
         ));

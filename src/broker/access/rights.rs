@@ -52,7 +52,7 @@ impl Peer {
             }
             _ => "the daemon's [[rights]] rules give it",
         };
-        let (user, right) = (self.user(), right.name());
+        let (user, right) = (self.user().label(), right.name());
         let message = format!("user {user} needs the `{right}` right{place} to {act}; {advice}");
         let error = Reason::MissingRight.because(message).with("right", right);
         self.refused(

@@ -8,6 +8,7 @@ use npud_proto::v1 as pb;
 use super::Admin;
 use crate::broker::lease::Call;
 use crate::error::{Error, Result};
+use crate::expiry::Expiry;
 
 /// The configuration of the running daemon.
 pub trait Configuration: Send + Sync {
@@ -18,10 +19,11 @@ pub trait Configuration: Send + Sync {
     fn state(&self) -> ConfigurationState;
 }
 
-/// How the last reload ended.
+/// How the last reload ended, and when the TLS files in force expire.
 pub struct ConfigurationState {
     pub is_refused: bool,
     pub settings_needing_restart: usize,
+    pub certificates: Vec<Expiry>,
 }
 
 impl Admin {

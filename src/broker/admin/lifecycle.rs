@@ -10,19 +10,26 @@ use crate::broker::fields::duration;
 use crate::broker::lease::{Call, Ending, Entry, Owner};
 use crate::device::{Chip, ChipFailure};
 use crate::error::{Because, Error, Reason, Result};
+use crate::text::table;
 
 /// A reset waits this long for the frees that are already queued.
 const SETTLING_TIME: Duration = Duration::from_millis(250);
 /// A forced reset waits this long for its aborts, which usually take milliseconds.
 const EMPTYING_TIME: Duration = Duration::from_secs(10);
+/// Each look at a closed chip's memory opens the chip, which is slow.
+const MEASURING_PAUSE: Duration = Duration::from_secs(2);
 
 impl Admin {
-    pub async fn drain(self: &Arc<Self>, call: &Call, request: pb::DrainRequest) -> Result<()> {
+    pub async fn drain(
+        self: &Arc<Self>,
+        call: &Call,
+        request: pb::DrainRequest,
+    ) -> Result<pb::DrainResponse> {
         let chip = call.peer.chip_to_manage(&self.host, request.device, "drain a chip")?;
         let wait = duration(request.wait, "wait")?;
         chip.health.set_drained(true);
         call.peer.audit_admin("drain", format_args!("device {}", chip.id));
-        let Some(wait) = wait else { return Ok(()) };
+        let Some(wait) = wait else { return Ok(pb::DrainResponse::default()) };
         let start = Instant::now();
         call.while_leased(async {
             // The time is checked between tries, so that a slow close is not blamed on users.
@@ -36,8 +43,12 @@ impl Admin {
                 }
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
+            let outside_bytes = match request.wait_for_outside {
+                true => wait_for_outside(chip, request.allowed_outside_bytes, start, wait).await?,
+                false => None,
+            };
             if chip.health.is_drained() {
-                return Ok(());
+                return Ok(pb::DrainResponse { outside_bytes });
             }
             let message = format!("device {} was undrained before it closed", chip.id);
             Err(Reason::Undrained.because(message))
@@ -149,4 +160,33 @@ impl Admin {
             }));
         }
     }
+}
+
+/// Waits until no other process holds memory on a closed chip. Returns the last figure.
+async fn wait_for_outside(
+    chip: &Arc<Chip>,
+    allowed: Option<u64>,
+    start: Instant,
+    wait: Duration,
+) -> Result<Option<u64>> {
+    while chip.health.is_drained() {
+        let Some(outside) = chip.measure_outside().await? else { break };
+        let allowed = allowed.unwrap_or_else(|| chip.outside.driver_bytes());
+        if outside <= allowed {
+            return Ok(Some(outside));
+        }
+        let Some(left) = wait.checked_sub(start.elapsed()) else {
+            let message = format!(
+                "device {} stays drained, and npud has closed it, but {} of its memory is in use \
+                 outside npud, and at most {} counts as the driver's own; `npu-smi info` lists the \
+                 processes",
+                chip.id,
+                table::size(outside),
+                table::size(allowed)
+            );
+            return Err(Reason::StillInUse.because(message).with("outside_bytes", outside));
+        };
+        tokio::time::sleep(left.min(MEASURING_PAUSE)).await;
+    }
+    Ok(None)
 }

@@ -9,6 +9,7 @@ mod process_info;
 mod status;
 mod subscriptions;
 mod usage_report;
+mod users;
 mod work_memory;
 
 use std::path::PathBuf;
@@ -20,6 +21,7 @@ use tokio::sync::{Mutex, Semaphore};
 pub use configuration::{Configuration, ConfigurationState};
 pub use status::Preloaded;
 
+use super::access::Accounts;
 use super::lease::Leases;
 use super::share::Shares;
 use crate::device::Host;
@@ -32,6 +34,7 @@ pub struct Folders {
 
 pub struct Admin {
     host: Arc<Host>,
+    accounts: Arc<Accounts>,
     leases: Arc<Leases>,
     shares: Arc<Shares>,
     folders: Folders,
@@ -49,12 +52,14 @@ pub struct Admin {
 impl Admin {
     pub fn new(
         host: Arc<Host>,
+        accounts: Arc<Accounts>,
         leases: Arc<Leases>,
         shares: Arc<Shares>,
         folders: Folders,
     ) -> Arc<Self> {
         Arc::new(Self {
             host,
+            accounts,
             leases,
             shares,
             folders,

@@ -12,6 +12,7 @@ use crate::broker::lease::Call;
 use crate::broker::sets::ResidentSet;
 use crate::checkup;
 use crate::error::Result;
+use crate::expiry::Expiry;
 use crate::quota::Resource;
 
 /// A set that a `[[preload]]` table has loaded.
@@ -42,26 +43,37 @@ impl Admin {
         status
     }
 
-    pub fn who_am_i(&self, call: &Call) -> pb::WhoAmIResponse {
-        let Call { peer, lease, .. } = call;
+    /// Any caller may ask for this, so it says nothing about the daemon.
+    pub fn describe_caller(&self, peer: &Peer) -> pb::WhoAmIResponse {
         let process = self.host.check_pid_namespace().ok().and(peer.process.as_ref());
         pb::WhoAmIResponse {
             uid: peer.user().uid(),
             gids: peer.subject.gids.to_vec(),
             bare_tgid: process.map(|process| process.key().pid),
-            lease: lease.id,
             may_launch: peer.chips_with(Right::Launch) != Chips::NONE,
             admin: peer.is_admin(),
-            daemon_uid: rustix::process::geteuid().as_raw(),
+            user: peer.user().to_string(),
+            user_name: peer.user().name(),
+            certificate_expiry_time: peer.certificate.map(|validity| validity.end.into()),
+            rights: peer.usable_chips(&self.host).map(|chip| peer.rights_on(chip.id)).collect(),
+            quotas: Resource::ALL.map(|resource| peer.quota(resource)).into(),
+            ..Default::default()
+        }
+    }
+
+    pub fn who_am_i(&self, Call { peer, lease, .. }: &Call) -> pb::WhoAmIResponse {
+        let daemon_uid = rustix::process::geteuid().as_raw();
+        pb::WhoAmIResponse {
+            lease: lease.id,
+            daemon_uid,
+            daemon_user_name: User::Uid(daemon_uid).name(),
             daemon_bare_tgid: self.host.bare_tgid.as_ref().ok().copied(),
             daemon_version: env!("CARGO_PKG_VERSION").to_owned(),
             daemon_start_time: Some(lease.handles.started.into()),
             daemon_run: lease.handles.first,
             has_keepers: self.host.has_keepers(),
             simulator_dir: self.folders.simulator_dir.clone(),
-            user: peer.user().to_string(),
-            rights: peer.usable_chips(&self.host).map(|chip| peer.rights_on(chip.id)).collect(),
-            quotas: Resource::ALL.map(|resource| peer.quota(resource)).into(),
+            ..self.describe_caller(peer)
         }
     }
 
@@ -104,8 +116,10 @@ impl Admin {
             checkup::symbols(host.acl.functions()),
         ];
         if let Some(configuration) = self.configuration() {
-            findings.extend(configuration.check().await);
+            findings.extend(configuration.clone().check().await);
+            findings.extend(configuration.state().certificates.iter().map(Expiry::check));
         }
+        findings.extend(self.caller_certificates().iter().filter_map(Expiry::check_caller));
         findings.extend(self.check_keepers());
         findings.extend(self.check_preloads());
         findings.extend(checkup::environment(runtime));

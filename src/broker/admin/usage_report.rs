@@ -23,6 +23,9 @@ use crate::text;
 /// If a worker does not answer in this time, its buffers are listed for those who allocated them.
 const WORKER_ANSWER_TIME: Duration = Duration::from_millis(100);
 
+/// Any caller may ask for a report, and each call would otherwise take a thread.
+static TURN: Semaphore = Semaphore::const_new(1);
+
 pub struct Holder {
     /// This has every field but the process and the usage.
     pub summary: pb::Holder,
@@ -80,10 +83,16 @@ impl Holder {
 }
 
 impl Admin {
+    /// Runs work that visits every handle, outside the runtime's threads.
+    pub(super) async fn run_report<T: Send + 'static>(
+        work: impl FnOnce() -> T + Send + 'static,
+    ) -> Result<T> {
+        let turn = TURN.acquire().await;
+        Ok(tokio::task::spawn_blocking(move || (work(), turn).0).await?)
+    }
+
     /// This visits every handle, so it runs outside the runtime's threads.
     pub(super) async fn usage_report(self: &Arc<Self>) -> Result<Vec<Holder>> {
-        /// Any caller may ask for the report, and each call would otherwise take a thread.
-        static TURN: Semaphore = Semaphore::const_new(1);
         let (admin, turn) = (self.clone(), TURN.acquire().await);
         let ask =
             |chip: &Arc<Chip>| timeout(WORKER_ANSWER_TIME, self.host.workers.borrowed(chip.id));
@@ -220,7 +229,9 @@ impl Admin {
         });
         let processes =
             process_info::of(holders.iter().filter_map(|it| it.process).collect()).await;
+        User::look_up_names(holders.iter().filter_map(|it| it.user).collect()).await;
         let complete = |holder: Holder| pb::Holder {
+            user_name: holder.user.map(User::name).unwrap_or_default(),
             process: holder.process.and_then(|process| processes.get(&process).cloned()),
             usage: holder.usage.into_values().collect(),
             ..holder.summary
@@ -238,8 +249,11 @@ impl Admin {
             call.peer.audit_refusal("kill another's lease", Reason::UnknownLease.as_str());
             return Err(unknown_lease(id));
         }
-        call.peer.audit_admin("kill", format_args!("lease {id} of user {}", lease.identity.user));
-        let cause = lease_ended(&format!("user {} killed it", call.peer.user()));
+        call.peer.audit_admin(
+            "kill",
+            format_args!("lease {id} of user {}", lease.identity.user.label()),
+        );
+        let cause = lease_ended(&format!("user {} killed it", call.peer.user().label()));
         self.leases.end(&lease, &cause);
         Ok(())
     }

@@ -18,7 +18,8 @@ use super::notices::NoticeBoard;
 use super::request_ids::RequestIds;
 use super::state::{Keepalive, Lease, LeaseHolder};
 use crate::bounds::{Budget, Turns};
-use crate::broker::access::{Identity, Peer, Subject};
+use crate::broker::access::{Identity, Peer, Subject, User};
+use crate::busy::BusyByUser;
 use crate::device::{SchedulingGroup, Workers};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits;
@@ -35,6 +36,7 @@ pub struct Leases {
     pub handles: Arc<Handles>,
     pub notices: Arc<NoticeBoard>,
     pub budgets: Budgets,
+    pub busy: BusyByUser<User>,
     /// This is cancelled when the daemon stops.
     pub stopping: CancellationToken,
     workers: Workers,
@@ -52,6 +54,7 @@ impl Leases {
             handles,
             notices,
             budgets,
+            busy: BusyByUser::new(workers.devices()),
             stopping,
             workers,
             grace_time,
@@ -154,6 +157,7 @@ impl Leases {
             process: lease.process,
         };
         lease.group.owner.description.get_or_init(|| Box::new(holder));
+        lease.group.user_busy.get_or_init(|| self.busy.of(peer.user()));
         self.by_id.insert(lease.id, lease.clone());
         peer.audit_grant("begin a lease", peer.describe_rights());
         Ok(lease)

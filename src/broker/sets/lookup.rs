@@ -8,6 +8,7 @@ use prost::Message;
 
 use super::resident::ResidentSet;
 use super::{Sets, draft};
+use crate::broker::access::User;
 use crate::broker::fields::duration;
 use crate::broker::lease::Call;
 use crate::broker::share::Name;
@@ -150,10 +151,13 @@ impl Sets {
         manifest.page(&request.page_token, request.page_size, &state.hashes.tensors)
     }
 
-    pub fn list(&self, call: &Call, namespace: &str) -> Vec<pb::SetSummary> {
+    pub async fn list(&self, call: &Call, namespace: &str) -> Vec<pb::SetSummary> {
         let sets = self.names.handles().into_iter().filter_map(|handle| self.visible(call, handle));
         let sets = sets.filter(|set| namespace.is_empty() || set.name.namespace == namespace);
-        let mut summaries: Vec<_> = sets.map(|set| set.summary()).collect();
+        let (owners, mut summaries): (Vec<_>, Vec<_>) =
+            sets.map(|set| (set.name.owner, set.summary())).unzip();
+        User::look_up_names(owners.clone()).await;
+        summaries.iter_mut().zip(owners).for_each(|(it, owner)| it.owner_name = owner.name());
         let bytes: usize = summaries.iter().map(|it| it.encoded_len() + 4).sum();
         for pb::SetSummary { fingerprint, .. } in &mut summaries {
             if bytes > limits::MESSAGE_BYTES.most {

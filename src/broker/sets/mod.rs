@@ -83,7 +83,8 @@ impl Sets {
     /// Writes an audit line if the caller has acted on another user's set.
     fn audit_admin(&self, call: &Call, set: &ResidentSet, act: &str) {
         if set.name.owner != call.peer.user() {
-            call.peer.audit_admin(act, format_args!("{}, of user {}", set.name, set.name.owner));
+            call.peer
+                .audit_admin(act, format_args!("{}, of user {}", set.name, set.name.owner.label()));
         }
     }
 

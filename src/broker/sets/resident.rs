@@ -231,7 +231,13 @@ impl ResidentSet {
             parked: place.is_parked(),
             changed_tensors,
             superseded_importers: count_importers(superseded),
+            owner_name: self.name.owner.name(),
         }
+    }
+
+    /// The owner, with the groups that it had when it made the set.
+    pub fn creator(&self) -> &Subject {
+        &self.description.subject
     }
 }
 

@@ -13,7 +13,7 @@ use crate::cli::options::Target;
 A chip is closed until its first use, and its memory is known only while it is open. \
 USED counts all processes, and NPUD counts only the buffers of the daemon and its keepers.")]
 pub struct Args {
-    /// Print a JSON array, which also has core counts, peers and super-pod ids
+    /// Print a JSON array, which also has busy times, core counts, peers and super-pod ids
     #[arg(long)]
     json: bool,
     #[command(flatten)]
@@ -99,6 +99,8 @@ pub fn to_json(device: &DeviceInfo) -> Value {
         "allocated_bytes": device.allocated_bytes,
         "free_bytes": device.memory.map(|memory| memory.free_bytes),
         "total_bytes": device.memory.map(|memory| memory.total_bytes),
+        "outside_bytes": device.outside_bytes,
+        "busy_seconds": device.busy_time.map(|time| table::seconds(Some(time))),
         "queued_commands": device.queued_commands,
         "completed_commands": device.completed_commands,
         "logical_id": device.logical_id,

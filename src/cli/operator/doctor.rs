@@ -14,6 +14,7 @@ use serde_json::json;
 use super::devices;
 use crate::checkup::{self, Check, Runtime};
 use crate::cli::options::Target;
+use crate::cli::users::stated;
 use crate::config::{ChipSelection, Config, Flags};
 
 const DAEMON_TIMEOUT: Duration = Duration::from_secs(10);
@@ -100,7 +101,8 @@ fn describe_daemon(client: &Client) -> Finding {
     let (check, identity) = (Check("daemon"), client.identity());
     let age = table::time_and_age(identity.daemon_start_time).map(|(_, age)| table::age(age));
     let (version, uid) = (&identity.daemon_version, identity.daemon_uid);
-    let detail = format!("version {version}, as uid {uid}, up for {}", table::or_dash(age));
+    let name = stated(&identity.daemon_user_name).map(|it| format!(" ({it})")).unwrap_or_default();
+    let detail = format!("version {version}, as uid {uid}{name}, up for {}", table::or_dash(age));
     if !identity.admin {
         let remedy = "Run this as root on its host. What follows is about your own process.";
         return check.warning(detail + "; only its admin can have it check itself", remedy);

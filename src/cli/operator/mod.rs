@@ -6,6 +6,7 @@ pub mod kill;
 pub mod lifecycle;
 pub mod metrics;
 pub mod ps;
+pub mod quotas;
 pub mod reload;
 mod screen;
 mod timeline;

@@ -8,6 +8,7 @@ use npud_text::table::{self, or_dash};
 use serde_json::{Value, json};
 
 use crate::cli::options::Target;
+use crate::cli::users::{name_or_number, stated};
 
 /// Docker shortens container ids to this length.
 const CONTAINER_ID_DIGITS: usize = 12;
@@ -42,7 +43,7 @@ pub async fn run(args: Args) -> anyhow::Result<()> {
         let cells = |holder: &Holder| {
             [
                 lease(holder),
-                holder.user.clone(),
+                user(holder),
                 pid(holder),
                 container(holder),
                 table::list(holder.usage.iter().map(|usage| usage.device)),
@@ -93,6 +94,10 @@ pub fn lease(holder: &Holder) -> String {
     }
 }
 
+pub fn user(holder: &Holder) -> String {
+    name_or_number(&holder.user_name, &holder.user)
+}
+
 pub fn pid(holder: &Holder) -> String {
     or_dash(holder.process.as_ref().map(|process| process.pid))
 }
@@ -126,7 +131,6 @@ pub fn to_json(holder: &Holder) -> Value {
             "streams": usage.streams,
         })
     };
-    let stated = |text: &String| (!text.is_empty()).then(|| text.clone());
     let process = holder.process.as_ref();
     json!({
         "kind": holder.kind().word(),
@@ -134,6 +138,7 @@ pub fn to_json(holder: &Holder) -> Value {
         "lease": (holder.lease != 0).then(|| holder.lease.to_string()),
         "name": stated(&holder.name),
         "user": stated(&holder.user),
+        "user_name": stated(&holder.user_name),
         "address": stated(&holder.address),
         "pid": process.map(|process| process.pid),
         "command": process.map(|process| &process.command),

@@ -4,7 +4,7 @@ use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use npud_client::{Client, DeviceInfo, Holder};
+use npud_client::{Client, DeviceInfo, ErrorKind, Holder, UserUsage};
 use npud_process::StopSignals;
 use npud_text::printable_json;
 use npud_text::table::{self, or_dash};
@@ -12,16 +12,20 @@ use serde_json::json;
 use tokio::signal::unix::{SignalKind, signal};
 
 use super::screen::Screen;
-use super::{devices, ps};
+use super::{devices, ps, quotas};
 use crate::cli::options::Target;
+use crate::cli::users::name_or_number;
+use crate::quota::Resource;
 
 const BAR_CELLS: u64 = 16;
 const REPLY_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 #[command(after_help = "\
-In a memory bar, # is the daemon's buffers and + is all other memory in use. The columns are those \
-of `npud devices` and `npud ps`, plus the commands completed per second. Press q to quit.")]
+In a memory bar, # is the daemon's buffers and + is all other memory in use. OUTSIDE is that other \
+memory. BUSY is the part of the time with work queued on the chip; a user's BUSY adds up the chips, so it \
+can pass 100%. The other columns are those of `npud devices`, `npud quotas` and `npud ps`, plus the commands \
+completed per second. Press q to quit.")]
 pub struct Args {
     /// How long between updates
     #[arg(long, default_value = "1s", value_name = "TIME", value_parser = parse_interval)]
@@ -46,6 +50,7 @@ struct Sample {
     time: Instant,
     devices: Vec<DeviceInfo>,
     holders: Vec<Holder>,
+    users: Vec<UserUsage>,
 }
 
 pub async fn run(args: Args) -> Result<()> {
@@ -105,11 +110,18 @@ async fn show_live(args: &Args, client: Client) -> Result<()> {
 
 impl Sample {
     async fn take(client: &Client) -> Result<Self> {
-        let both = async { tokio::try_join!(client.devices(), client.holders()) };
-        let (devices, holders) = tokio::time::timeout(REPLY_TIMEOUT, both)
+        let users = async {
+            match client.users().await {
+                // An upgrade leaves the older daemon running.
+                Err(error) if error.kind() == ErrorKind::Unimplemented => Ok(Vec::new()),
+                outcome => outcome,
+            }
+        };
+        let all = async { tokio::try_join!(client.devices(), client.holders(), users) };
+        let (devices, holders, users) = tokio::time::timeout(REPLY_TIMEOUT, all)
             .await
             .context("the daemon does not answer")??;
-        Ok(Self { time: Instant::now(), devices, holders })
+        Ok(Self { time: Instant::now(), devices, holders, users })
     }
 
     fn to_json(&self) -> String {
@@ -117,8 +129,59 @@ impl Sample {
             "time": humantime::format_rfc3339_millis(std::time::SystemTime::now()).to_string(),
             "devices": self.devices.iter().map(devices::to_json).collect::<Vec<_>>(),
             "holders": self.holders.iter().map(ps::to_json).collect::<Vec<_>>(),
+            "users": self.users.iter().map(quotas::to_json).collect::<Vec<_>>(),
         });
         printable_json(&sample.to_string())
+    }
+
+    fn device_busy_seconds(&self, id: u32) -> Option<f64> {
+        let time = self.devices.iter().find(|it| it.id == id)?.busy_time?;
+        Some(table::seconds(Some(time)))
+    }
+
+    fn user_busy_seconds(&self, user: &str) -> f64 {
+        let times = self.users.iter().filter(|it| it.user == user).flat_map(|it| &it.busy);
+        times.map(|it| table::seconds(it.busy_time)).sum()
+    }
+
+    /// The busy part of the time since `earlier`, for work that can be on this many `chips`.
+    fn busy_share(
+        &self,
+        earlier: Option<&Self>,
+        chips: usize,
+        seconds: impl Fn(&Self) -> Option<f64>,
+    ) -> String {
+        or_dash(earlier.and_then(|earlier| {
+            let share =
+                (seconds(self)? - seconds(earlier)?) / (self.time - earlier.time).as_secs_f64();
+            // The daemon reads its clock at another moment than this process does.
+            Some(format!("{:.0}%", 100.0 * share.clamp(0.0, chips as f64).abs()))
+        }))
+    }
+
+    fn write_users(&self, text: &mut Vec<u8>, earlier: Option<&Self>) -> io::Result<()> {
+        if self.users.is_empty() {
+            return Ok(());
+        }
+        let present = self.users.iter().filter(|user| !user.quotas.is_empty());
+        let rows = present.map(|UserUsage { user, user_name, quotas, .. }| {
+            let quota = |resource: Resource| {
+                or_dash(quotas.iter().find(|it| it.resource == resource.name()).map(|quota| {
+                    let [_, used, limit] = quotas::cells(quota);
+                    if quota.limit.is_some() { format!("{used} of {limit}") } else { used }
+                }))
+            };
+            let busy = |sample: &Self| Some(sample.user_busy_seconds(user));
+            [
+                name_or_number(user_name, user),
+                self.busy_share(earlier, self.devices.len(), busy),
+                quota(Resource::DeviceMemory),
+                quota(Resource::Streams),
+                quota(Resource::Sets),
+            ]
+        });
+        table::write(text, ["USER", "BUSY", "DEVICE-MEMORY", "STREAMS", "SETS"], rows)?;
+        writeln!(text)
     }
 
     fn to_text(&self, earlier: Option<&Self>) -> io::Result<String> {
@@ -143,16 +206,22 @@ impl Sample {
                 device.condition(),
                 bar(device),
                 table::size_or_dash(device.allocated_bytes),
+                or_dash(device.outside_bytes.map(table::size)),
                 or_dash(devices::used_bytes(device).map(table::size)),
                 or_dash(device.memory.map(|memory| table::size(memory.total_bytes))),
+                self.busy_share(earlier, 1, |sample| sample.device_busy_seconds(device.id)),
                 device.queued_commands.to_string(),
                 rate(device.completed_commands, &before),
             ]
         });
-        let header = ["DEVICE", "STATE", "MEMORY", "NPUD", "USED", "TOTAL", "QUEUED", "CMD/S"];
+        let header = [
+            "DEVICE", "STATE", "MEMORY", "NPUD", "OUTSIDE", "USED", "TOTAL", "BUSY", "QUEUED",
+            "CMD/S",
+        ];
         table::write(&mut text, header, rows)?;
         devices::write_errors(&mut text, &self.devices)?;
         writeln!(text)?;
+        self.write_users(&mut text, earlier)?;
 
         let completed_before: std::collections::HashMap<_, _> = earlier
             .iter()
@@ -162,7 +231,7 @@ impl Sample {
         let rows = self.holders.iter().map(|holder| {
             [
                 ps::lease(holder),
-                holder.user.clone(),
+                ps::user(holder),
                 ps::pid(holder),
                 table::list(holder.usage.iter().map(|usage| usage.device)),
                 table::size_or_dash(ps::total(holder, |usage| usage.held_bytes)),

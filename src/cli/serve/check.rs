@@ -48,6 +48,10 @@ pub fn run(config: &Config, access: &Access) -> Result<()> {
         writeln!(output, "Rules: {} of rights, {} of quotas.", rights.len(), quotas.len())?;
     }
     access.preloads.iter().try_for_each(|preload| report_preload(&mut output, preload))?;
+    for expiry in access.tls.iter().flat_map(|tls| &tls.expiries) {
+        let prefix = if expiry.is_near() { "Warning: " } else { "" };
+        writeln!(output, "{prefix}{}.", expiry.describe())?;
+    }
     for warning in &access.warnings {
         writeln!(output, "Warning: {}", table::printable(warning))?;
     }
@@ -80,7 +84,7 @@ fn check_chips(config: &Config, access: &Access) -> Result<Option<String>> {
 
 /// A checkpoint that cannot be read is only a warning, because the daemon serves without it.
 fn report_preload(output: &mut impl Write, preload: &Preload) -> io::Result<()> {
-    let (set, owner, device) = (preload.label(), preload.owner, preload.options.device);
+    let (set, owner, device) = (preload.label(), preload.owner_label(), preload.options.device);
     let mut print = |line: String| writeln!(output, "{}", table::printable(&line));
     match Checkpoint::open(&preload.source) {
         Ok(checkpoint) => {

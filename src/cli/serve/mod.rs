@@ -26,7 +26,7 @@ use super::{deadline, keeper};
 use crate::broker::{Broker, Configuration, Settings};
 use crate::config::{Access, Config, Flags, Misconfigured};
 use crate::device::{Host, KeeperSettings};
-use crate::rpc::{self, Listeners, Monitoring};
+use crate::rpc::{self, Listeners, Monitoring, Tls};
 use crate::{logging, systemd};
 
 /// After this time the daemon exits anyway, and the driver frees its resources.
@@ -79,6 +79,7 @@ async fn serve(args: Args, config: Config, access: Access) -> anyhow::Result<()>
     let cann =
         if options.sim { None } else { Some(cann::load_or_advise(options.cann_dir.as_deref())?) };
     let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
+    tls.iter().for_each(|tls| drop(tokio::spawn(Tls::warn_of_expiry(tls.subscribe()))));
     let secure = options.listen.zip(tls.as_ref().map(watch::Sender::subscribe));
     let listeners =
         Listeners::bind(&options.socket, options.socket_mode, options.plain_tcp, secure).await?;

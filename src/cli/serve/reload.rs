@@ -174,6 +174,7 @@ impl Configuration for Reloader {
         ConfigurationState {
             is_refused: last.refusal.is_some(),
             settings_needing_restart: last.needing_restart.len(),
+            certificates: self.tls.iter().flat_map(|tls| tls.borrow().expiries.clone()).collect(),
         }
     }
 }

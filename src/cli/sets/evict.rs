@@ -25,7 +25,7 @@ pub struct Args {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, name) = (args.daemon.connect().await?, Name::from(args.name));
-    let set = look_at(&client, name.clone()).await?.summary;
+    let set = look_at(&client, &name).await?.summary;
     let importers = set.importers + set.superseded_importers;
     if importers > 0 && !args.force {
         eprintln!(

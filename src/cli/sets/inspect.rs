@@ -72,7 +72,7 @@ impl TensorRow {
 }
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
-    let set = look_at(&args.daemon.connect().await?, args.name.into()).await?;
+    let set = look_at(&args.daemon.connect().await?, &args.name.into()).await?;
     let (tensors, hashes) = set.manifest_and_hashes().await?;
     let mut hashes = hashes.into_iter();
     let tensors = tensors.into_iter().map(|it| TensorRow::new(it, hashes.next())).collect();

@@ -13,6 +13,7 @@ use npud_client::{Grant, Name, SetSummary};
 use npud_text::{counted, printable, table};
 
 use crate::cli::options::{self, DEVICE_HELP, Target};
+use crate::cli::users::{parse_gid, parse_uid};
 
 const DEFAULT_WAIT: Duration = Duration::from_secs(3600);
 
@@ -28,11 +29,11 @@ pub struct Args {
     /// The new set's namespace
     #[arg(long, default_value = "default")]
     namespace: String,
-    /// Let this user attach it too; may be repeated
-    #[arg(long, value_name = "UID")]
+    /// Let this user attach it too, by uid or by its name on this host; may be repeated
+    #[arg(long, value_name = "USER", value_parser = parse_uid)]
     grant_user: Vec<u32>,
-    /// Let this group attach it too; may be repeated
-    #[arg(long, value_name = "GID")]
+    /// Let this group attach it too, by gid or by its name on this host; may be repeated
+    #[arg(long, value_name = "GROUP", value_parser = parse_gid)]
     grant_group: Vec<u32>,
     /// If a set has this name, do nothing if it is up to date, and otherwise replace it in one step
     #[arg(long)]

@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::set_name::owner_of;
 use crate::cli::options::Target;
+use crate::cli::users::stated;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -28,6 +29,7 @@ pub struct Row {
     pub name: String,
     pub namespace: String,
     pub owner: String,
+    pub owner_name: Option<String>,
     pub devices: Vec<u32>,
     pub size_bytes: u64,
     pub tensor_count: u64,
@@ -49,6 +51,7 @@ impl From<SetSummary> for Row {
         let (commit_time, age) = table::time_and_age(summary.commit_time).unwrap_or_default();
         Self {
             owner: owner_of(&name),
+            owner_name: stated(&summary.owner_name).map(str::to_owned),
             name: name.name,
             namespace: name.namespace,
             devices: summary.devices,
@@ -75,7 +78,7 @@ pub fn write_table(output: &mut impl Write, rows: &[Row]) -> io::Result<()> {
         [
             row.namespace.clone(),
             row.name.clone(),
-            row.owner.clone(),
+            row.owner_name.as_ref().unwrap_or(&row.owner).clone(),
             table::list(row.devices.iter().copied()) + &remark(row.parked, "parked"),
             table::size(row.size_bytes),
             row.tensor_count.to_string() + &remark(changed > 0, &format!("{changed} changed")),

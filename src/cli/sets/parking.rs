@@ -3,10 +3,10 @@
 use std::io::{self, Write};
 use std::time::Instant;
 
-use npud_client::SetSummary;
+use npud_client::{Name, SetSummary};
 use npud_text::table;
 
-use super::set_name::SetName;
+use super::set_name::{SetName, or_name_others};
 use crate::cli::options::{self, DEVICE_HELP, Target};
 
 #[derive(clap::Args)]
@@ -33,7 +33,9 @@ pub struct RestoreArgs {
 
 pub async fn park(args: ParkArgs) -> anyhow::Result<()> {
     let (client, start) = (args.daemon.connect().await?, Instant::now());
-    Ok(report("Parked", &client.park_set(args.name).await?, "in host memory", start)?)
+    let name = Name::from(args.name);
+    let set = or_name_others(&client, &name, client.park_set(name.clone()).await).await?;
+    Ok(report("Parked", &set, "in host memory", start)?)
 }
 
 pub async fn restore(args: RestoreArgs) -> anyhow::Result<()> {
@@ -41,7 +43,9 @@ pub async fn restore(args: RestoreArgs) -> anyhow::Result<()> {
     for device in args.device {
         devices.push(options::device(&client, device).await?.id());
     }
-    let set = client.restore_set(args.name, &devices).await?;
+    let name = Name::from(args.name);
+    let outcome = client.restore_set(name.clone(), &devices).await;
+    let set = or_name_others(&client, &name, outcome).await?;
     let noun = if set.devices.len() == 1 { "device" } else { "devices" };
     let place = format!("on {noun} {}", table::list(set.devices.iter().copied()));
     Ok(report("Restored", &set, &place, start)?)

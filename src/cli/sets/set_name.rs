@@ -1,6 +1,14 @@
 //! A resident set's name and owner, as they are written on the command line.
 
-use npud_client::{Client, ErrorKind, FindOptions, Name, ResidentSet, SharedUser};
+use anyhow::anyhow;
+use npud_client::{
+    Client, Error, ErrorKind, FindOptions, Name, Reason, ResidentSet, SetSummary, SharedUser,
+};
+
+use crate::cli::users::parse_uid;
+
+/// An error names at most this many other sets.
+const MOST_NAMESAKES: usize = 5;
 
 /// Names an existing resident set.
 #[derive(clap::Args)]
@@ -25,10 +33,8 @@ fn parse_owner(text: &str) -> Result<Name, &'static str> {
     }
     match SHARED_USERS.iter().find(|(_, spelling)| *spelling == text) {
         Some(&(user, _)) => Ok(Name { owner_shared: user.into(), ..Name::default() }),
-        None => text
-            .parse()
+        None => parse_uid(text)
             .ok()
-            .or_else(|| uzers::get_user_by_name(text).map(|user| user.uid()))
             .map(|uid| Name::default().of_user(uid))
             .ok_or("expected a user's name, a uid, cert:NAME, container-root or plain-tcp"),
     }
@@ -46,15 +52,48 @@ pub fn owner_of(name: &Name) -> String {
 }
 
 /// Finds a set without restoring it.
-pub async fn look_at(client: &Client, name: Name) -> npud_client::Result<ResidentSet> {
+pub async fn look_at(client: &Client, name: &Name) -> anyhow::Result<ResidentSet> {
     let options = FindOptions { leave_parked: true, ..FindOptions::default() };
-    match client.find_set(name.clone(), options).await {
+    let outcome = match client.find_set(name.clone(), options).await {
         // An upgrade leaves the older daemon running, and that daemon parks nothing.
         Err(error) if error.kind() == ErrorKind::Unimplemented => {
-            client.lookup_set(name, None).await
+            client.lookup_set(name.clone(), None).await
         }
         outcome => outcome,
-    }
+    };
+    or_name_others(client, name, outcome).await
+}
+
+/// If no set has the name, the error says how to name the caller's visible sets that have it under
+/// another owner or in another namespace.
+pub async fn or_name_others<T>(
+    client: &Client,
+    name: &Name,
+    outcome: Result<T, Error>,
+) -> anyhow::Result<T> {
+    let error = match outcome {
+        Err(error) if error.known_reason() == Some(Reason::UnknownName) => error,
+        outcome => return Ok(outcome?),
+    };
+    let sets = client.sets(None).await.unwrap_or_default();
+    let flags: Vec<_> =
+        sets.iter().filter_map(|set| flags_for(set, name)).take(MOST_NAMESAKES).collect();
+    Err(match flags.is_empty() {
+        true => anyhow!("{error}. `npud ls` lists the sets that you can see"),
+        false => anyhow!("{error}. For another set of that name, give {}", flags.join(", or ")),
+    })
+}
+
+fn flags_for(set: &SetSummary, wanted: &Name) -> Option<String> {
+    let name = set.name.as_ref().filter(|name| name.name == wanted.name)?;
+    // The daemon's name for a user may mean another uid, or none, where this command runs.
+    let is_known_here =
+        name.owner_uid.is_some() && parse_uid(&set.owner_name).ok() == name.owner_uid;
+    let owner = if is_known_here { set.owner_name.clone() } else { owner_of(name) };
+    Some(match name.namespace == wanted.namespace {
+        true => format!("`--owner {owner}`"),
+        false => format!("`--owner {owner} --namespace {}`", name.namespace),
+    })
 }
 
 impl From<SetName> for Name {

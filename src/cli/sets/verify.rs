@@ -8,7 +8,7 @@ use npud_text::{counted, table};
 use serde::Serialize;
 
 use super::ls::Row;
-use super::set_name::SetName;
+use super::set_name::{SetName, or_name_others};
 use crate::cli::options::Target;
 
 #[derive(clap::Args)]
@@ -40,10 +40,12 @@ struct Report {
 
 pub async fn run(args: Args) -> anyhow::Result<()> {
     let (client, name) = (args.daemon.connect().await?, Name::from(args.name));
-    let Verification { changed_count, changed_names, summary, .. } = match args.accept {
-        true => client.accept_set_changes(name.clone()).await?,
-        false => client.verify_set(name.clone()).await?,
+    let outcome = match args.accept {
+        true => client.accept_set_changes(name.clone()).await,
+        false => client.verify_set(name.clone()).await,
     };
+    let Verification { changed_count, changed_names, summary, .. } =
+        or_name_others(&client, &name, outcome).await?;
     let report =
         Report { set: summary.into(), changed_count, changed_names, accepted: args.accept };
     let total = counted(usize::try_from(report.set.tensor_count)?, "tensor");

@@ -6,6 +6,7 @@ mod health;
 mod import_guard;
 mod keeper;
 mod open;
+mod outside;
 mod peers;
 mod spare_blocks;
 mod state;

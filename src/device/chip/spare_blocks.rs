@@ -48,6 +48,10 @@ impl SpareBlocks {
         }
     }
 
+    pub fn bytes(&self) -> u64 {
+        self.0.lock().bytes
+    }
+
     /// Takes the owner's oldest block of exactly this size, which has had the most time to be zeroed.
     pub fn take(&self, owner: u64, size: u64) -> Option<Block> {
         let mut state = self.0.lock();

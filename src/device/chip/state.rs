@@ -19,6 +19,7 @@ use super::health::Health;
 use super::import_guard::ImportGuard;
 use super::keeper::{KeeperLink, KeeperNames, KeeperSettings};
 use super::open::OpenChip;
+use super::outside::OutsideMemory;
 use super::peers::PeerLinks;
 use super::spare_blocks::SpareBlocks;
 use super::streams::{CannStream, DeviceClock, StreamBudget};
@@ -56,6 +57,7 @@ pub struct Chip {
     /// The latest figures of an open chip.
     memory: Mutex<Option<MemoryInfo>>,
     memory_query_queued: AtomicBool,
+    pub outside: OutsideMemory,
     pub undestroyed_names: UndestroyedNames,
     /// This is `None` if the daemon holds the shareable memory itself.
     pub keeper: Option<Arc<KeeperLink>>,
@@ -149,6 +151,7 @@ impl Chip {
             selected_group: Mutex::default(),
             memory: Mutex::default(),
             memory_query_queued: AtomicBool::new(false),
+            outside: OutsideMemory::default(),
             undestroyed_names: UndestroyedNames::default(),
             keeper: keepers.map(|settings| KeeperLink::new(settings, acl, id)).transpose()?,
             needs_forced_reset: AtomicBool::new(false),
@@ -268,7 +271,7 @@ impl Chip {
             error.during(format_args!("could not open device {}", self.id))
         });
         let root = root.inspect_err(|error| self.health.note_failed_open(error))?;
-        *self.memory.lock() = root.memory_info().ok();
+        *self.memory.lock() = root.memory_info().ok().inspect(|&it| self.note_outside(it, true));
         let (idle_streams, spare_staging, clock, addend) = Default::default();
         let resources = Arc::new(Resources { idle_streams, spare_staging, clock, addend, root });
         *self.state.lock() = State::Open(resources.clone(), Usage::InUse(1));
@@ -278,7 +281,7 @@ impl Chip {
         Ok((resources, UseGuard(self.clone())))
     }
 
-    fn open_root(&self) -> npud_acl::Result<Arc<Context>> {
+    pub(super) fn open_root(&self) -> npud_acl::Result<Arc<Context>> {
         let root = Context::new(&Device::open(&self.acl, self.visible_id)?)?;
         let group = *self.selected_group.lock();
         group.map_or(Ok(()), |group| root.select_compute_group(group))?;
@@ -378,6 +381,8 @@ impl Chip {
                 free_bytes,
                 total_bytes,
             }),
+            outside_bytes: memory.map(|_| self.outside.latest()),
+            busy_time: self.meter.busy.total(Instant::now()).try_into().ok(),
             state: trouble.as_ref().map_or(healthy, |trouble| trouble.state).into(),
             drained: self.health.is_drained(),
             error: trouble.as_ref().map(|trouble| (&trouble.error).into()),
@@ -394,7 +399,8 @@ impl Chip {
 
     pub(super) fn query_memory(&self) -> npud_acl::Result<()> {
         let memory = self.root_if_open().map(|root| root.memory_info()).transpose();
-        *self.memory.lock() = memory.clone().ok().flatten();
+        *self.memory.lock() =
+            memory.clone().ok().flatten().inspect(|&it| self.note_outside(it, false));
         memory.map(drop)
     }
 }

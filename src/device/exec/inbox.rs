@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, OnceLock};
 use std::task::{Wake, Waker};
 
 use crossbeam_channel::Sender;
@@ -15,6 +15,7 @@ use super::feeds::Feed;
 use super::job::{Job, JobPermit, Progress};
 use super::signals::updates::Pending;
 use super::signals::waits::Waiter;
+use crate::busy::BusyByChip;
 use crate::device::chip::{OpenChip, PooledStream, Slot};
 use crate::device::command::{Command, Output};
 use crate::device::memory::Buffer;
@@ -82,6 +83,10 @@ pub enum LaneMessage {
 pub struct Workers(pub(super) Arc<[(u32, Sender<Message>)]>);
 
 impl Workers {
+    pub fn devices(&self) -> Vec<u32> {
+        self.0.iter().map(|(id, _)| *id).collect()
+    }
+
     pub(super) fn send(&self, device: u32, message: Message) {
         if let Some((_, inbox)) = self.0.iter().find(|(id, _)| *id == device) {
             // Sending cannot fail, because a worker runs for as long as the process.
@@ -141,6 +146,8 @@ pub struct SchedulingGroup {
     pub workers: Workers,
     pub queued_commands: AtomicU64,
     pub completed_commands: AtomicU64,
+    /// The busy time of the lease's user. A team and the daemon have none.
+    pub user_busy: OnceLock<BusyByChip>,
 }
 
 /// The pooled CANN streams that a group may still borrow on one chip.
@@ -161,6 +168,7 @@ impl SchedulingGroup {
             workers: workers.clone(),
             queued_commands: AtomicU64::new(0),
             completed_commands: AtomicU64::new(0),
+            user_busy: OnceLock::new(),
         })
     }
 

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use anyhow::Context;
 use futures_util::future::OptionFuture;
-use futures_util::{FutureExt, Stream, StreamExt};
+use futures_util::{Stream, StreamExt};
 use npud_ring::handshake;
 use tokio::net::{TcpListener, UnixStream};
 use tokio::sync::mpsc;
@@ -20,8 +20,9 @@ use super::credentials::identify;
 use super::remote;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
-use crate::broker::{Credentials, look_up_for_rules};
+use crate::broker::{Credentials, User, look_up_for_rules};
 use crate::logging::Throttle;
+use crate::names::NAMES;
 use crate::rpc::caller::Api;
 use crate::rpc::rings;
 
@@ -103,17 +104,24 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
         {
             Ok((credentials, socket)) => {
                 let ids = api.0.accounts.ids_to_look_up(&credentials);
+                let user = credentials.user();
+                // The first audit line of a user should have its name too.
+                let is_new = user.account().is_some_and(|id| NAMES.is_new(id));
                 let (acceptor, api, accepted) = (acceptor.clone(), api.clone(), accepted.clone());
                 let accept = move || {
                     if let Some(permit) = acceptor.accept(credentials, slot) {
                         tokio::spawn(detect_protocol(socket, permit, api, accepted));
                     }
                 };
-                if ids.is_empty() {
+                if ids.is_empty() && !is_new {
                     accept();
                 } else {
                     // One caller's look-up must not delay the callers behind it.
-                    tokio::spawn(async move { look_up_for_rules(&ids).map(|()| accept()).await });
+                    tokio::spawn(async move {
+                        look_up_for_rules(&ids).await;
+                        User::look_up_names(vec![user]).await;
+                        accept();
+                    });
                 }
             }
             Err(error) => pause_after(&error).await,

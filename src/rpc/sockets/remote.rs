@@ -113,7 +113,7 @@ async fn handshake(
         }
         Err(_) => return audit::refused_unauthenticated(address, "its handshake took too long"),
     };
-    let credentials = Credentials::remote(proof.user, address);
+    let credentials = Credentials::remote(proof.user, address).with_certificate(proof.validity);
     let Some(permit) = acceptor.accept(credentials, acceptor.remote_slot().await) else { return };
     let peer = permit.peer.clone();
     let invalidated =

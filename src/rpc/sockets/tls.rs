@@ -19,13 +19,17 @@ use x509_cert::crl::CertificateList;
 use x509_cert::der::Decode;
 
 use crate::broker::User;
+use crate::expiry::{Expiry, Validity};
 
 /// How soon an open connection notices that its certificate has expired, if the clock jumps.
 const RECHECK_TIME: Duration = Duration::from_secs(60);
+const WARNING_INTERVAL: Duration = Duration::from_secs(24 * 3600);
 
 pub struct Tls {
     acceptor: TlsAcceptor,
     verifier: Arc<dyn ClientCertVerifier>,
+    /// For each file, the first of its items to expire.
+    pub expiries: Vec<Expiry>,
 }
 
 /// The certificates in force. A reload replaces them.
@@ -35,7 +39,7 @@ pub type CurrentTls = watch::Receiver<Arc<Tls>>;
 pub(super) struct Proof {
     pub user: User,
     chain: Vec<CertificateDer<'static>>,
-    expiry: SystemTime,
+    pub validity: Validity,
 }
 
 impl Tls {
@@ -52,9 +56,13 @@ impl Tls {
         warnings.extend(authorities.flaws);
         warnings.extend(identity.flaws.iter().map(|it| format!("{it}, or callers may refuse it")));
         let revoked = crl.map_or(Ok(Vec::new()), npud_tls::read_revocation_lists)?;
-        for list in revoked.iter().filter_map(parse_list) {
-            warnings.extend(flaw_of(&list, &authorities.certificates, ca));
-        }
+        let lists: Vec<_> = revoked.iter().filter_map(parse_list).collect();
+        warnings.extend(lists.iter().filter_map(|it| flaw_of(it, &authorities.certificates, ca)));
+        let expiries = [
+            first_expiry("server-cert", identity.certificates.iter().map(validity)),
+            first_expiry("client-ca", authorities.certificates.iter().map(validity)),
+            first_expiry("client-crl", lists.iter().filter_map(list_validity)),
+        ];
         let roots = authorities.roots.into();
         let verifier = WebPkiClientVerifier::builder_with_provider(roots, provider.clone())
             .with_crls(revoked)
@@ -78,7 +86,24 @@ impl Tls {
         // A resumed session would skip the check of the certificate.
         config.session_storage = Arc::new(NoServerSessionStorage {});
         config.send_tls13_tickets = 0;
-        Ok(Self { acceptor: Arc::new(config).into(), verifier })
+        Ok(Self {
+            acceptor: Arc::new(config).into(),
+            verifier,
+            expiries: expiries.into_iter().flatten().collect(),
+        })
+    }
+
+    /// Logs each file that expires soon: now, after each reload, and once a day.
+    pub async fn warn_of_expiry(mut current: CurrentTls) {
+        loop {
+            let tls = current.borrow_and_update().clone();
+            for expiry in tls.expiries.iter().filter(|expiry| expiry.is_near()) {
+                tracing::warn!("{}; renew it, and reload the daemon", expiry.describe());
+            }
+            if let Ok(Err(_)) = tokio::time::timeout(WARNING_INTERVAL, current.changed()).await {
+                return;
+            }
+        }
     }
 
     pub(super) async fn accept(
@@ -91,7 +116,7 @@ impl Tls {
                 Role::Client,
                 "`client-ca`",
             ) {
-                Some(cause) => anyhow!("{cause} ({error})"),
+                Some(cause) => anyhow!(cause),
                 None => error.into(),
             })?;
         let chain = stream.get_ref().1.peer_certificates().unwrap_or_default().to_vec();
@@ -99,7 +124,7 @@ impl Tls {
         let name = leaf.tbs_certificate().subject().common_name()?;
         let name = name.context("the certificate has no common name")?;
         let user = User::certificate(&name.value()).map_err(anyhow::Error::msg)?;
-        Ok((stream, Proof { user, expiry: expiry(&leaf), chain }))
+        Ok((stream, Proof { user, validity: validity(&leaf), chain }))
     }
 }
 
@@ -113,7 +138,7 @@ impl Proof {
                 return error;
             }
             // It is still valid during the second of its expiry.
-            let left = self.expiry.duration_since(SystemTime::now()).unwrap_or_default();
+            let left = self.validity.end.duration_since(SystemTime::now()).unwrap_or_default();
             tokio::select! {
                 () = tokio::time::sleep(left.min(RECHECK_TIME) + Duration::from_secs(1)) => {}
                 Ok(()) = current.changed() => {}
@@ -147,6 +172,24 @@ fn parse(der: &[u8]) -> anyhow::Result<Certificate> {
     Certificate::from_der(der).context("the certificate is malformed")
 }
 
-fn expiry(certificate: &Certificate) -> SystemTime {
-    certificate.tbs_certificate().validity().not_after.to_system_time()
+fn validity(certificate: &Certificate) -> Validity {
+    let validity = certificate.tbs_certificate().validity();
+    Validity {
+        start: validity.not_before.to_system_time(),
+        end: validity.not_after.to_system_time(),
+    }
+}
+
+fn list_validity(
+    CertificateList { tbs_cert_list: list, .. }: &CertificateList,
+) -> Option<Validity> {
+    Some(Validity {
+        start: list.this_update.to_system_time(),
+        end: list.next_update?.to_system_time(),
+    })
+}
+
+fn first_expiry(setting: &str, items: impl Iterator<Item = Validity>) -> Option<Expiry> {
+    let validity = items.min_by_key(|validity| validity.end)?;
+    Some(Expiry { name: setting.to_owned(), validity })
 }

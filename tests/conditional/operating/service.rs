@@ -10,7 +10,7 @@ use crate::support::*;
 use crate::users::as_user;
 
 /// An account that every host has, and that is not root.
-fn nobody() -> uzers::User {
+pub fn nobody() -> uzers::User {
     uzers::get_user_by_name("nobody").unwrap()
 }
 

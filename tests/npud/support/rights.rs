@@ -70,7 +70,8 @@ async fn missing_rights(channel: &Channel, methods: &[String]) -> BTreeMap<Strin
 /// Checks which right each RPC needs, for the caller that `connect` gives.
 pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> Channel) {
     // A new RPC fails this test until it is listed.
-    const NEEDS: [(&str, &str); 3] = [
+    const NEEDS: [(&str, &str); 4] = [
+        ("none", "DescribeCaller"),
         ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics Reload"),
         ("launch", "LoadModule UploadModule Launch"),
         (
@@ -85,7 +86,7 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
              CreateRecording DestroyRecording Replay \
              CopyBlocks BeginSet AddHashes FindSet VerifySet ParkSet RestoreSet \
-             EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
+             EvictSet Subscribe Mark StopProfiler ListHolders ListUsers EndLease",
         ),
     ];
     let needs = |method: &str| {
@@ -105,7 +106,8 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
         assert!(server.reload(&rule(allow)).await);
         let lacked = |method: &String| {
             let right = if allow == "[]" { "use" } else { needs(method) };
-            (!allow.contains(right)).then(|| (method.clone(), right.to_owned()))
+            (needs(method) != "none" && !allow.contains(right))
+                .then(|| (method.clone(), right.to_owned()))
         };
         let expected: BTreeMap<_, _> = methods.iter().filter_map(lacked).collect();
         assert_eq!(missing_rights(&channel, &methods).await, expected, "{allow}");

@@ -1,4 +1,5 @@
-//! Counts the commands of each chip and scheduling group. A lane reports once a turn, not once a command.
+//! Counts the commands and the busy time of each chip and scheduling group.
+//! A lane reports once a turn, not once a command.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -19,6 +20,8 @@ pub struct LaneMeter {
     /// The number of commands that must still complete, up to the timed one.
     timed_ahead: Option<u64>,
     timed_since: Option<Instant>,
+    /// Whether the lane had work on the device at the last report.
+    is_busy: bool,
 }
 
 impl Lane {
@@ -29,6 +32,7 @@ impl Lane {
     /// `now` is the start of the turn, so a duration is exact to within one turn.
     #[inline]
     pub(super) fn update_meter(&mut self, now: Instant) {
+        self.set_busy(!self.is_idle() && self.unfinished() > 0, now);
         let (queued, completed, meter) =
             (self.unfinished(), self.reporter.uncounted, &mut self.meter);
         if queued == meter.queued && completed == 0 {
@@ -52,12 +56,25 @@ impl Lane {
     /// Call this before the unfinished jobs are dropped.
     pub(super) fn meter_failure(&mut self, error: &Error) {
         self.meter.timed_ahead = None;
+        self.set_busy(false, Instant::now());
         self.report_counts(0);
         self.chip.health.suspect(error);
         if self.unfinished() > 0 {
             self.chip.meter.dropped.inc_by(self.unfinished());
             let labels = [&self.chip.id.to_string(), error.reason().as_str()];
             metrics::STREAM_FAILURES.with_label_values(&labels).inc();
+        }
+    }
+
+    #[inline]
+    fn set_busy(&mut self, is_busy: bool, now: Instant) {
+        if std::mem::replace(&mut self.meter.is_busy, is_busy) == is_busy {
+            return;
+        }
+        self.chip.meter.busy.change(is_busy, now.into_std());
+        let mut of_user = self.group.user_busy.get().into_iter().flat_map(|times| times.iter());
+        if let Some((_, time)) = of_user.find(|(chip, _)| *chip == self.chip.id) {
+            time.change(is_busy, now.into_std());
         }
     }
 
