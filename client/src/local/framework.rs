@@ -21,6 +21,9 @@ pub struct Framework {
     /// The `lib64` of `npud sim cann`, if the framework loads its CANN from there. This crate then
     /// uses that library too, and not the simulator that it links.
     pub simulator: Option<PathBuf>,
+    /// Gives the functions of the CANN that the process has loaded, if there is one. This crate
+    /// then uses that CANN, and searches no folder.
+    pub find_loaded: Option<fn() -> Option<Functions>>,
 }
 
 impl Framework {

@@ -138,7 +138,8 @@ pub(super) fn export(
         let message = format!(
             "the memory at {address:#x} does not seem to start on a page. To publish it together \
              with the rest of its pages, which importers can then read and write, use \
-             `publish_exposing_pages`, or `expose_pages=True` in Python. In this process: {error}"
+             `publish_exposing_pages`, `expose_pages=True` in Python, or `NPUD_EXPOSE_PAGES` in C. \
+             In this process: {error}"
         );
         Error::new(Reason::LocalCann, message)
     })

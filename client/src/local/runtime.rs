@@ -34,10 +34,12 @@ pub struct Runtime {
     pub exports: HashMap<(u64, u64), Weak<OnCannThread<Mutex<Export>>>>,
 }
 
+/// The process that has started the thread for CANN's calls.
+static STARTER: OnceLock<u32> = OnceLock::new();
+
 /// A fork copies neither CANN's threads nor this crate's.
 fn was_started_before_a_fork() -> bool {
-    static STARTER: LazyLock<u32> = LazyLock::new(std::process::id);
-    *STARTER != std::process::id()
+    *STARTER.get_or_init(std::process::id) != std::process::id()
 }
 
 /// Tasks run in the order they are posted.
@@ -74,7 +76,10 @@ pub async fn run<T: Send + 'static>(
 /// Waits until CANN has closed or freed the local memory that has been dropped so far. Call this
 /// before other code of the process calls `aclFinalize`.
 pub async fn local_releases_finished() {
-    let _ = run(|_| Ok(())).await;
+    // Starting the thread here would stop a later forked child from using CANN.
+    if STARTER.get().is_some() {
+        let _ = run(|_| Ok(())).await;
+    }
 }
 
 /// Holds CANN objects. Whichever thread drops this, the objects are dropped on CANN's thread.
@@ -140,24 +145,30 @@ impl Runtime {
             return Ok(acl.clone());
         }
         let framework = Framework::registered();
-        if let Some(folder) = &framework.simulator {
+        let loaded = framework.find_loaded.and_then(|find| find());
+        let has_loaded_simulator = loaded
+            .as_ref()
+            .is_some_and(|cann| cann.presence().any(|it| it == ("npudSimulated", true)));
+        if has_loaded_simulator || framework.simulator.is_some() {
             let Some(host) = named_folder(SIM_DIR) else {
+                let place = framework.simulator.map(|folder| format!(" in {}", folder.display()));
                 return Err(failure(format_args!(
-                    "this process has the simulator in {} as its CANN, so {SIM_DIR} must name the \
+                    "this process has the simulator{} as its CANN, so {SIM_DIR} must name the \
                      daemon's simulated host before the process starts",
-                    folder.display()
+                    place.unwrap_or_default()
                 )));
             };
             self.simulated_host = Some(real_path(&host));
         }
         let folder = framework.simulator.clone().or_else(|| named_folder(CANN_DIR));
-        let functions = match (folder, simulator_dir(client)) {
-            (None, Some(dir)) => {
+        let functions = match (loaded, folder, simulator_dir(client)) {
+            (Some(functions), ..) => functions,
+            (None, None, Some(dir)) => {
                 let functions = join_simulator(dir)?;
                 self.simulated_host = named_folder(SIM_DIR).is_none().then(|| real_path(dir));
                 functions
             }
-            (folder, _) => {
+            (None, folder, _) => {
                 let advice =
                     |error| failure(format_args!("{error}. Name its folder in {CANN_DIR}"));
                 #[allow(unsafe_code)]
