@@ -1,0 +1,9 @@
+//! Resident sets.
+
+mod set;
+
+mod contents;
+
+mod draft;
+mod manage;
+mod tensor;
