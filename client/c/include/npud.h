@@ -10,7 +10,7 @@
 // - Zero each struct that has a `struct_size`, and then set that field to the struct's `sizeof`.
 // - Any thread may call any function at any time, but a signal handler may not.
 // - Handles may be closed in any order. Closing NULL does nothing. Closing ends the calls that are
-//   running on the handle, and the handle is gone even if the close returns an error.
+//   waiting on the handle, and the handle is gone even if the close returns an error.
 // - A `device` is numbered as for `aclrtSetDevice`. A `physical_device` is the daemon's id.
 
 #ifndef NPUD_H

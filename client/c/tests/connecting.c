@@ -1,5 +1,7 @@
 // Addresses, and clients on a network. The certificates are in the folder above the test's.
 
+#include <inttypes.h>
+
 #include "harness.h"
 
 static char address[64];
@@ -45,9 +47,12 @@ static void share_a_set(npud_client *remote, const char *user) {
   OK(npud_client_close(local));
 
   // The last handle ends the lease, with no grace time.
+  char lists_lease[128];
+  snprintf(lists_lease, sizeof lists_lease, "npud ps --json | grep -q %" PRIu64, lease_of(remote));
   OK(npud_client_close(remote));
-  OK(npud_set_revoke(own, NPUD_USER, 12345));
+  CHECK(system(lists_lease) == 0);
   OK(npud_set_close(own));
+  CHECK(system(lists_lease) != 0);
 }
 
 TEST(a_client_works_over_plain_tcp) {

@@ -45,7 +45,8 @@ static bool daemon_listens(void) {
 
 void start_daemon(const char *flags) {
   char command[1024];
-  snprintf(command, sizeof command, "exec npud serve --sim %s 2>>daemon.log", flags);
+  const char *chips = strstr(flags, "--cann-dir") ? "" : "--sim";
+  snprintf(command, sizeof command, "exec npud serve %s %s 2>>daemon.log", chips, flags);
   daemon_pid = fork();
   if (daemon_pid == 0) {
     execl("/bin/sh", "sh", "-c", command, (char *)NULL);

@@ -65,8 +65,8 @@ TEST(the_library_starts_cann_with_the_programs_file) {
   OK(npud_client_close(client));
 }
 
-TEST(devices_are_numbered_as_the_programs_cann_numbers_them) {
-  start_daemon("");
+static void check_numbering(const char *daemons_flags) {
+  start_daemon(daemons_flags);
   setenv("ASCEND_RT_VISIBLE_DEVICES", "1", 1);
   npud_client *client = connect_locally();
   start_cann();
@@ -78,6 +78,13 @@ TEST(devices_are_numbered_as_the_programs_cann_numbers_them) {
   OK(npud_set_close(set));
   OK(npud_client_close(client));
   stop_cann();
+}
+
+TEST(devices_are_numbered_as_the_programs_cann_numbers_them) { check_numbering(""); }
+
+// The library then asks CANN for the numbers, as it does on a real host.
+TEST(devices_are_numbered_the_same_if_the_daemon_loads_its_cann) {
+  check_numbering("--cann-dir ../cann");
 }
 
 TEST(a_simulator_without_the_daemons_host_is_refused) {

@@ -1,8 +1,8 @@
 //! The library's threads in this process. A forked child gets its own, and never touches the
 //! parent's.
 //!
-//! All work runs on these threads, while the caller's thread waits. A caller therefore needs little
-//! stack, and never gets the `SIGPIPE` of a write to a daemon that has ended.
+//! All work runs on these threads, while the caller's thread waits. A caller therefore never gets
+//! the `SIGPIPE` of a write to a daemon that has ended.
 
 use std::mem::MaybeUninit;
 use std::panic::AssertUnwindSafe;

@@ -12,6 +12,7 @@ use super::mapping::npud_memory_info;
 use crate::boundary::arguments::{Output, check_flags, check_pointer};
 use crate::boundary::error::{Error, Result, npud_status, report};
 use crate::boundary::handles::{self, Object, call};
+use crate::boundary::process::Process;
 use crate::boundary::structs::{Growing, StructOutput, read_options};
 use crate::boundary::time;
 use crate::client::{Session, npud_client};
@@ -86,7 +87,9 @@ unsafe fn publish<F: Future<Output = ::npud_client::Result<LocalMemory>> + Send>
     if size == 0 {
         return Err(Error::invalid("`size` is 0, but a publication cannot be empty"));
     }
-    call(client, async move |client| {
+    // A close does not cancel this, because the memory could then stay named after the error.
+    let client = handles::get(client)?;
+    Process::current()?.run(async move {
         let device = client.session.device(device).await?;
         let memory = Arc::new(get_memory(device.clone()).await?);
         let publication = match flags & NPUD_EXPOSE_PAGES {

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ffi::{c_char, c_void};
+use std::sync::Arc;
 
 use ::npud_client::{Buffer, Device, DraftOptions, DraftSet, Mapping, Reason, SetLayout, Tensor};
 use futures_util::future::try_join_all;
@@ -24,7 +25,7 @@ pub const NPUD_REPLACE: u64 = 32;
 /// A set that is being made. No other client can see it before its commit.
 pub struct npud_draft {
     session: Session,
-    state: Mutex<State>,
+    state: Arc<Mutex<State>>,
 }
 
 #[derive(Default)]
@@ -119,7 +120,8 @@ impl Object for npud_draft {
     const KIND: &str = "draft";
 
     async fn release(self) -> Result<()> {
-        self.session.leave(self.state.into_inner().release().await).await
+        let state = std::mem::take(&mut *self.state.lock().await);
+        self.session.leave(state.release().await).await
     }
 }
 
@@ -166,7 +168,7 @@ pub unsafe extern "C" fn npud_draft_begin(
         let draft = call(client, async |client| {
             Ok(client.session.begin_set(name, options).await?.map(|draft| npud_draft {
                 session: client.session.clone(),
-                state: Mutex::new(State { draft: Some(draft), ..State::default() }),
+                state: Arc::new(Mutex::new(State { draft: Some(draft), ..State::default() })),
             }))
         })?;
         draft.map_or(Ok(()), |draft| output.write_handle(draft))
@@ -265,8 +267,7 @@ pub unsafe extern "C" fn npud_draft_get_tensor(
     report(|| {
         // SAFETY: the header's rules for pointers.
         let output = unsafe { StructOutput::new(tensor, "tensor") }?;
-        let draft = handles::get(draft)?;
-        let state = draft.state.blocking_lock();
+        let state = call(draft, async |draft| Ok(draft.state.clone().lock_owned().await))?;
         output.write(state.entry(index)?.describe(&state.buffers, &state.mappings));
         Ok(())
     })
