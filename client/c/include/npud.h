@@ -353,8 +353,8 @@ npud_status npud_use_acl_config(const char *path);
 
 // Connects to the daemon. This does not start CANN.
 //
-// `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. NULL means
-// `NPUD_SOCKET`, or else the service's socket. `options` may be NULL.
+// `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. NULL
+// means `NPUD_SOCKET`, or else the service's socket. `options` may be NULL.
 npud_status npud_connect(const char *address,
                          const struct npud_connect_options *options,
                          struct npud_client **client);
@@ -600,8 +600,8 @@ npud_status npud_draft_commit(struct npud_draft *draft,
                               const struct npud_grant *grants,
                               size_t grant_count);
 
-// Closes the handle, and unmaps what `npud_draft_attach` has mapped. A draft that was not committed
-// is discarded, which frees its name and its memory.
+// Closes the handle, and unmaps what `npud_draft_attach` has mapped. A draft that was not
+// committed is discarded, which frees its name and its memory.
 npud_status npud_draft_close(struct npud_draft *draft);
 
 // Gives access to all versions of the set.

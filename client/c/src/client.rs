@@ -174,8 +174,8 @@ async fn connect(address: Option<PathBuf>, tls: TlsFiles) -> Result<Client> {
 
 /// Connects to the daemon. This does not start CANN.
 ///
-/// `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. NULL means
-/// `NPUD_SOCKET`, or else the service's socket. `options` may be NULL.
+/// `address` is a socket's path, `tls://HOST:PORT`, or `tcp://IP:PORT` for `--plain-tcp`. NULL
+/// means `NPUD_SOCKET`, or else the service's socket. `options` may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn npud_connect(
     address: *const c_char,

@@ -314,8 +314,8 @@ pub unsafe extern "C" fn npud_draft_commit(
     })
 }
 
-/// Closes the handle, and unmaps what `npud_draft_attach` has mapped. A draft that was not committed
-/// is discarded, which frees its name and its memory.
+/// Closes the handle, and unmaps what `npud_draft_attach` has mapped. A draft that was not
+/// committed is discarded, which frees its name and its memory.
 #[unsafe(no_mangle)]
 pub extern "C" fn npud_draft_close(draft: *mut npud_draft) -> npud_status {
     handles::close(draft)
