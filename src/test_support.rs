@@ -41,6 +41,7 @@ pub async fn launch(host: &Host, name: &str, timeout: Duration) -> Launch {
     let loaded =
         Function::load(&host.chips[0], &owner, (object, String::new()), path, timeout, charge);
     Launch {
+        era: None,
         function: loaded.await.unwrap().remove(0),
         call: CallBuilder::new(path, 1, 0).finish(false).unwrap(),
         buffers: Vec::new(),

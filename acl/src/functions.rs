@@ -132,6 +132,17 @@ functions! {
     fn rtGetDevicePhyIdByIndex(user: u32, physical: *mut u32) -> i32;
     fn rtGetDeviceInfo(device: u32, module: i32, info: i32, value: *mut i64) -> i32;
 
+    fn aclrtGetVersion(major: *mut i32, minor: *mut i32, patch: *mut i32) -> i32;
+    fn aclsysGetVersionNum(package: *const c_char, number: *mut i32) -> i32;
+    fn aclsysGetVersionStr(package: *const c_char, text: *mut c_char) -> i32;
+    fn aclGetCannAttributeList(list: *mut *const i32, count: *mut usize) -> i32;
+    fn aclGetCannAttribute(attribute: i32, value: *mut i32) -> i32;
+    fn aclrtCheckArchCompatibility(product: *const c_char, is_compatible: *mut i32) -> i32;
+    fn aclrtGetDeviceInfo(device: u32, attribute: u32, value: *mut i64) -> i32;
+    fn aclrtGetDeviceCapability(device: i32, feature: u32, value: *mut i32) -> i32;
+    fn aclGetDeviceCapability(device: u32, kind: u32, value: *mut i64) -> i32;
+    fn aclrtGetDeviceUtilizationRate(device: i32, utilization: *mut c_void) -> i32;
+
     fn aclrtCreateContext(context: *mut Handle, device: i32) -> i32;
     fn aclrtDestroyContext(context: Handle) -> i32;
     fn aclrtGetCurrentContext(context: *mut Handle) -> i32;

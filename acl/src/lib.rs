@@ -22,6 +22,7 @@ mod failed_tasks;
 mod groups;
 mod loader;
 mod profiler;
+mod questions;
 mod runtime;
 mod stream;
 mod kernel {

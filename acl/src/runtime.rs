@@ -141,10 +141,7 @@ impl Acl {
             DeviceAttribute::ServerId => (0, 27),
             DeviceAttribute::SuperPodId => (0, 29),
         };
-        let mut value = 0;
-        // SAFETY: the output is a live local.
-        unsafe { call!(self, rtGetDeviceInfo(device.index(), module, info, &mut value)) }?;
-        Ok(value)
+        self.driver_info(device, module, info)
     }
 
     pub fn can_access_peer(&self, device: VisibleDeviceId, peer: VisibleDeviceId) -> Result<bool> {

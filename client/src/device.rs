@@ -29,6 +29,15 @@ impl Client {
             .devices)
     }
 
+    /// The chips that the daemon serves, numbered by `ASCEND_RT_VISIBLE_DEVICES` alone, for a process
+    /// that has no CANN of its own. As in CANN, the list ends at the first id that is absent.
+    pub async fn visible_devices(&self) -> Result<Vec<DeviceInfo>> {
+        let devices = self.devices().await?;
+        let Ok(listed) = std::env::var(VISIBLE_DEVICES) else { return Ok(devices) };
+        let find = |id| devices.iter().find(|it| it.logical_id.unwrap_or(it.id) == id).cloned();
+        Ok(visible_logical_ids(&listed).into_iter().map_while(find).collect())
+    }
+
     /// A chip by its physical id, which means the same to every process.
     pub fn physical_device(&self, id: u32) -> Device {
         Device { client: self.clone(), id }

@@ -33,6 +33,7 @@ mod error;
 #[cfg(feature = "attach")]
 mod local;
 mod memory;
+mod program;
 mod rings;
 mod share;
 mod stream;
@@ -59,12 +60,12 @@ pub use memory::host_buffer::HostBuffer;
 pub use npud_proto::Reason;
 pub use npud_proto::v1::grantee::Who as Grantee;
 pub use npud_proto::v1::{
-    Access, Comparison, ComputeGroup, Device as DeviceInfo, DeviceMemory, DeviceRights,
-    DeviceState, Finding, Grant, Holder, HolderKind, Keeper, LaunchAttributes, LocalProcess,
-    MarkKind, MemoryKind, Name, Quorum, Quota, RecordKind, Satisfied, SetSummary, SharedUser,
-    StartProfilerRequest as ProfilerOptions, SubscribeRequest as TraceFilter,
-    SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage, Verdict,
-    WhoAmIResponse as Identity,
+    Access, AskCannRequest, AskCannResponse, CannQuestion, Comparison, ComputeGroup,
+    Device as DeviceInfo, DeviceMemory, DeviceRights, DeviceState, Finding, Grant, Holder,
+    HolderKind, Keeper, LaunchAttributes, LocalProcess, MarkKind, MemoryKind, Name, Quorum, Quota,
+    RecordKind, Satisfied, SetSummary, SharedUser, StartProfilerRequest as ProfilerOptions,
+    SubscribeRequest as TraceFilter, SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage,
+    Verdict, WhoAmIResponse as Identity,
 };
 pub use share::draft::{DraftOptions, DraftSet};
 pub use share::layout::SetLayout;

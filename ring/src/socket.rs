@@ -201,10 +201,28 @@ fn decrypt(
     Ok(())
 }
 
+/// rustls writes with `writev`, which would kill a C program whose daemon has closed the connection.
+struct WithoutSigpipe<'a>(&'a TcpStream);
+
+impl Write for WithoutSigpipe<'_> {
+    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
+        self.write_vectored(&[io::IoSlice::new(bytes)])
+    }
+
+    fn write_vectored(&mut self, pieces: &[io::IoSlice<'_>]) -> io::Result<usize> {
+        let flags = rustix::net::SendFlags::NOSIGNAL;
+        Ok(rustix::net::sendmsg(self.0, pieces, &mut Default::default(), flags)?)
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
+    }
+}
+
 fn encrypt(tls: &mut rustls::Connection, tcp: &mut TcpStream, bytes: &[u8]) -> io::Result<usize> {
     let taken = tls.writer().write(bytes)?;
     while tls.wants_write() {
-        match tls.write_tls(tcp) {
+        match tls.write_tls(&mut WithoutSigpipe(tcp)) {
             Ok(_) => {}
             Err(error) if is_passing(&error) => break,
             Err(_) => _ = tls.write_tls(&mut io::sink())?,

@@ -19,7 +19,7 @@ pub use command::*;
 pub use exec::*;
 pub use host::Host;
 pub use memory::{
-    Buffer, BufferKind, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
-    ParkedMemory, Reused, Scan, Writer,
+    Buffer, BufferKind, Era, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
+    ParkedMemory, Reused, Revealed, Scan, Writer,
 };
 pub use turns::WorkOwner;

@@ -43,6 +43,7 @@ pub fn all() -> Vec<(&'static str, Vec<Route>)> {
         kernel_service_server(),
         lease_service_server(),
         memory_service_server(),
+        program_service_server(),
         recording_service_server(),
         set_service_server(),
         share_service_server(),
@@ -185,6 +186,17 @@ service!(event_service_server, |broker, caller| {
         caller.execute(Kind::WaitEvent(request)).await.map(empty)?;
     fn elapsed_time(request: ElapsedTimeRequest) -> ElapsedTimeResponse =
         ElapsedTimeResponse { elapsed: command::elapsed_time(&caller.call()?, request)?.try_into().ok() };
+});
+
+service!(program_service_server, |broker, caller| {
+    fn reveal_address(request: RevealAddressRequest) -> RevealAddressResponse =
+        RevealAddressResponse { device_address: broker.kernels.reveal_address(&caller.call()?, request.buffer)? };
+    fn enable_peer_access(request: EnablePeerAccessRequest) -> EnablePeerAccessResponse =
+        broker.kernels.enable_peer_access(&caller.call()?, request).await.map(empty)?;
+    fn get_event_time(request: GetEventTimeRequest) -> GetEventTimeResponse =
+        GetEventTimeResponse { time: broker.kernels.event_time(&caller.call()?, request.event)?.try_into().ok() };
+    fn ask_cann(request: AskCannRequest) -> AskCannResponse =
+        broker.kernels.ask_cann(&caller.call()?, request).await?;
 });
 
 service!(stream_service_server, |broker, caller| {

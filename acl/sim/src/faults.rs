@@ -6,9 +6,9 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use npud_shim::{Failure, Result};
 use parking_lot::Mutex;
 
-use crate::error::{Failure, Result};
 use crate::ffi;
 use crate::runtime::device::ChipFailure;
 use crate::sim::Sim;

@@ -13,7 +13,6 @@ compile_error!("the simulator needs 64-bit Linux");
 mod audit;
 mod config;
 mod engine;
-mod error;
 mod faults;
 #[allow(unsafe_code)]
 mod ffi;

@@ -3,26 +3,15 @@
 use std::sync::Arc;
 
 use crate::engine::Work;
-use crate::error::{Result, code, ensure, failure};
+use npud_shim::numbers::element_size;
+use npud_shim::{Handle, Handles, Result, code, ensure, failure};
+
 use crate::memory::{Dimension, StridedCopy, is_device};
-use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 /// The formats whose storage is in the order of the tensor's own dimensions: NCHW, NHWC, ND, HWCN,
 /// NDHWC, NCDHW and NCL.
 const PLAIN_FORMATS: [i32; 7] = [0, 1, 2, 16, 27, 30, 47];
-
-/// The bytes of an element of an `aclDataType`, if an element has whole bytes.
-pub(crate) fn element_size(data_type: i32) -> Option<usize> {
-    Some(match data_type {
-        2 | 4 | 12 | 34..=37 => 1,
-        1 | 6 | 7 | 27 => 2,
-        0 | 3 | 8 | 33 => 4,
-        9..=11 | 16 => 8,
-        17 => 16,
-        _ => return None,
-    })
-}
 
 /// `aclTensor`. The strides and the offset count elements.
 pub(crate) struct Tensor {

@@ -5,6 +5,7 @@ use std::fs;
 use std::path::Path;
 use std::sync::OnceLock;
 
+use npud_shim::{Handles, Startup};
 use parking_lot::{Mutex, RwLock};
 
 use crate::config::Machine;
@@ -19,11 +20,9 @@ use crate::runtime::device::Devices;
 use crate::runtime::event::Event;
 use crate::runtime::exception::Callback;
 use crate::runtime::group::GroupInfo;
-use crate::runtime::handles::Handles;
 use crate::runtime::options::Options;
 use crate::runtime::profiler::Profiler;
 use crate::runtime::signal::Notify;
-use crate::runtime::startup::Startup;
 use crate::runtime::stream::{Stream, StreamObserver};
 use crate::{Cann, Config, ConfigError, Latency};
 

@@ -124,6 +124,7 @@ services! {
     event_service: event_service_client::EventServiceClient,
     kernel_service: kernel_service_client::KernelServiceClient,
     memory_service: memory_service_client::MemoryServiceClient,
+    program_service: program_service_client::ProgramServiceClient,
     recording_service: recording_service_client::RecordingServiceClient,
     set_service: set_service_client::SetServiceClient,
     share_service: share_service_client::ShareServiceClient,
@@ -175,6 +176,13 @@ impl Client {
         Self::connect_remote(address.to_string(), None).await
     }
 
+    /// Connects over TCP, with TLS unless `tls` is `None`. The lease ends as soon as the connection
+    /// breaks, so a process that is killed leaves nothing for the grace time.
+    pub async fn connect_without_grace(address: impl ToString, tls: Option<&Tls>) -> Result<Self> {
+        let remote = Remote::new(address.to_string(), tls)?.never_resuming();
+        Self::connect_to(Target::Remote(remote), CONNECT_TIMEOUT).await
+    }
+
     async fn connect_remote(address: String, tls: Option<&Tls>) -> Result<Self> {
         Self::connect_to(Target::Remote(Remote::new(address, tls)?), CONNECT_TIMEOUT).await
     }
@@ -194,7 +202,8 @@ impl Client {
             Target::Remote(remote) => Some(remote.clone()),
             Target::Socket(_) | Target::Custom(_) => None,
         };
-        let request = pb::HoldRequest { resumable: remote.is_some(), resume: 0 };
+        let resumable = remote.as_ref().is_some_and(|remote| remote.resumes);
+        let request = pb::HoldRequest { resumable, resume: 0 };
         let mut events = LeaseServiceClient::new(channel.clone()).hold(request).await?.into_inner();
         let (lease, grace) = read_lease(&mut events).await?;
         remote.iter().for_each(|remote| remote.set_grace(grace));

@@ -38,6 +38,8 @@ pub(crate) type Answer<T> = io::Result<std::result::Result<T, npud_proto::v1::Er
 pub(crate) struct Remote {
     pub address: String,
     tls: Option<(TlsConnector, ServerName<'static>)>,
+    /// Whether the lease is to survive a network failure.
+    pub resumes: bool,
     /// How long the daemon keeps the lease after a failure. Zero while there is no lease to keep.
     grace: Mutex<Duration>,
     /// Why the lease's connection last broke.
@@ -58,13 +60,28 @@ impl Remote {
             Result::Ok((tls.config.clone().into(), checked))
         };
         let (tls, (grace, breaks)) = (tls.map(secure).transpose()?, Default::default());
-        Ok(Arc::new(Self { tls, address, grace, breaks }))
+        Ok(Arc::new(Self { tls, address, resumes: true, grace, breaks }))
     }
 
     /// The same daemon, for a connection that holds no lease and so fails without retrying.
     pub fn without_grace(&self) -> Arc<Self> {
+        self.copy(self.resumes)
+    }
+
+    /// The same daemon, for a lease that ends with its connection.
+    pub fn never_resuming(&self) -> Arc<Self> {
+        self.copy(false)
+    }
+
+    fn copy(&self, resumes: bool) -> Arc<Self> {
         let (address, tls) = (self.address.clone(), self.tls.clone());
-        Arc::new(Self { address, tls, grace: Mutex::default(), breaks: Default::default() })
+        Arc::new(Self {
+            address,
+            tls,
+            resumes,
+            grace: Mutex::default(),
+            breaks: Default::default(),
+        })
     }
 
     pub fn grace(&self) -> Duration {

@@ -15,7 +15,7 @@ use crate::{Client, Device, Error, Result};
 /// An event, for [`Stream::record`](crate::Stream::record).
 #[derive(Clone)]
 pub struct Event {
-    handle: Arc<Handle>,
+    pub(crate) handle: Arc<Handle>,
     pub(crate) device: u32,
     /// A wait names its recording by this count, because the wait may reach the daemon first.
     pub(crate) recordings: Arc<AtomicU64>,

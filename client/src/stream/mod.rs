@@ -60,6 +60,13 @@ pub struct Pending<T> {
     submission: Weak<Submission>,
 }
 
+impl<T> Pending<T> {
+    /// By default the first poll busy-waits briefly for the result. This turns that off.
+    pub fn without_spinning(self) -> Self {
+        Self { submission: Weak::new(), ..self }
+    }
+}
+
 impl<T> Future for Pending<T> {
     type Output = Result<T>;
 
@@ -264,7 +271,13 @@ impl Stream {
         self.checkpoint().await?.await
     }
 
-    pub(crate) async fn checkpoint(&self) -> Result<Pending<()>> {
+    /// Whether the daemon has reported the end of every queued command.
+    pub fn is_idle(&self) -> bool {
+        self.submission.is_idle()
+    }
+
+    /// Queues a command that does nothing. Its result comes when everything before it has completed.
+    pub async fn checkpoint(&self) -> Result<Pending<()>> {
         let kind = Kind::Synchronize(pb::SynchronizeRequest::default());
         self.queue_for(Command { kind, uses: Vec::new() }, |_| Ok(())).await
     }

@@ -88,6 +88,14 @@ impl Submission {
         self.state.lock().link.ring().is_some_and(|ring| !ring.is_remote())
     }
 
+    pub fn is_idle(&self) -> bool {
+        let mut state = self.state.lock();
+        if !state.unfinished.is_empty() {
+            self.drain_ring(&mut state);
+        }
+        state.unfinished.is_empty()
+    }
+
     /// Queues a command once there is credit for it, and calls `on_queued` in the same step.
     pub async fn push(
         &self,

@@ -1,5 +1,7 @@
 //! The handles of modules and of their functions. The crate `npud-object` checks the kernel objects.
 
+mod programs;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::time::Duration;

@@ -138,6 +138,7 @@ impl Leases {
             waits: Arc::new(Semaphore::new(limits::LEASE_CALLS.most)),
             spare_signals: Arc::new(Semaphore::new(limits::SPARE_SIGNALS.most)),
             request_ids: Mutex::new(RequestIds::new(&budget)),
+            revealed: Default::default(),
             call_rings: Mutex::default(),
             resumed_on: Default::default(),
             budget,

@@ -2,7 +2,7 @@
 
 use std::collections::{HashMap, HashSet};
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::SystemTime;
 
 use npud_proto::v1 as pb;
@@ -15,7 +15,7 @@ use super::handles::{Ending, Handles};
 use super::request_ids::RequestIds;
 use crate::bounds::{Budget, Turns};
 use crate::broker::access::{Identity, Peer, ProcessKey, Subject};
-use crate::device::SchedulingGroup;
+use crate::device::{Era, Revealed, SchedulingGroup};
 use crate::error::{Because, Error, Reason, Result};
 use crate::limits::LEASE_CALLS;
 use crate::quota::Charge;
@@ -63,6 +63,8 @@ pub struct Lease {
     /// The lease's `Submit` calls and rings share one turn on the async runtime.
     pub turns: Turns,
     pub request_ids: Mutex<RequestIds>,
+    /// This is set when the lease first learns the address of a buffer.
+    pub revealed: OnceLock<Arc<Revealed>>,
     /// For each chip, what ends the lease's ring of calls there.
     pub(super) call_rings: Mutex<HashMap<u32, DropGuard>>,
     /// The responses of the `Hold` call that made the lease. A default lease has none.
@@ -90,6 +92,12 @@ fn try_acquire(permits: &Arc<Semaphore>, bytes: usize) -> Result<OwnedSemaphoreP
 }
 
 impl Lease {
+    /// Returns what a launch must hold, so that no buffer is freed under it.
+    #[inline]
+    pub fn hold_revealed(&self) -> Result<Option<Arc<Era>>> {
+        self.revealed.get().map(|revealed| revealed.hold()).transpose()
+    }
+
     /// Counts a blocking call that carries `bytes`, until the permit is dropped.
     pub fn try_permit(&self, bytes: usize) -> Result<OwnedSemaphorePermit> {
         try_acquire(&self.blocking_commands, bytes)

@@ -7,7 +7,7 @@ use npud_proto::v1::{self as pb, Access};
 
 use crate::broker::access::Grants;
 use crate::broker::lease::{Call, Ending, Holding, Object, Owner};
-use crate::device::{Buffer, BufferKind, Writer};
+use crate::device::{Buffer, BufferKind, Revealed, Writer};
 use crate::error::{Because, Error, Reason, Result};
 
 pub struct BufferEntry {
@@ -16,6 +16,8 @@ pub struct BufferEntry {
     pub grants: Arc<Grants>,
     /// The group `share` sets this when it first needs it.
     pub sharing: OnceLock<Arc<dyn Sharing>>,
+    /// This is set once the owner knows the buffer's address.
+    pub revealed: OnceLock<Arc<Revealed>>,
 }
 
 /// What the group `share` keeps for a buffer that other processes can attach.
@@ -27,7 +29,8 @@ pub trait Sharing: Any + Send + Sync {
 
 impl BufferEntry {
     pub fn new(handle: u64, buffer: Arc<Buffer>, grants: Arc<Grants>) -> Self {
-        Self { handle, buffer: Writer::new(buffer), grants, sharing: OnceLock::new() }
+        let (sharing, revealed) = Default::default();
+        Self { handle, buffer: Writer::new(buffer), grants, sharing, revealed }
     }
 
     /// Returns an entry for the same buffer and the same importers, to take this entry's place.
@@ -103,6 +106,8 @@ impl Object for BufferEntry {
     fn end(&self, ending: Ending<'_>) {
         if let Ending::Reset(cause) = ending {
             self.buffer.mark_lost(cause.clone());
+        } else if let Some(revealed) = self.revealed.get() {
+            revealed.retire(self.buffer.clone(), matches!(ending, Ending::Abandoned));
         }
         // When the daemon stops, a resident set's buffers stay in their keepers.
         if !matches!(ending, Ending::Abandoned) {

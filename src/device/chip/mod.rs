@@ -7,6 +7,7 @@ mod import_guard;
 mod keeper;
 mod open;
 mod peers;
+mod questions;
 mod spare_blocks;
 mod state;
 mod streams;

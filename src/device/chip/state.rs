@@ -48,7 +48,7 @@ pub struct Chip {
     /// The physical id.
     pub id: u32,
     pub facts: pb::Device,
-    acl: Arc<Acl>,
+    pub(super) acl: Arc<Acl>,
     pub(super) visible_id: VisibleDeviceId,
     state: Mutex<State>,
     /// CANN forgets the selected compute group when the chip closes.

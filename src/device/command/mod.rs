@@ -21,7 +21,7 @@ pub use place::Place;
 pub use replay::{Patch, RecordedStep, Replay, ReplayValue, Source, Steps, in_step};
 
 use super::chip::{Chip, OpenChip};
-use super::memory::{Buffer, Event, Function, HostBuffer, Pin};
+use super::memory::{Buffer, Era, Event, Function, HostBuffer, Pin};
 use crate::error::{Error, Result};
 use crate::quota::{Charge, Payer};
 
@@ -108,6 +108,8 @@ pub struct Launch {
     /// Where the arguments point into a keeper's buffer, and that buffer's index in `buffers`. The
     /// argument holds an offset until the launch is issued.
     pub kept_pointers: Vec<(usize, usize)>,
+    /// The buffers that the kernel may reach by their addresses. A replay holds this for its launches.
+    pub era: Option<Arc<Era>>,
     /// This is present if the call needs a workspace.
     pub workspace_payer: Option<Arc<dyn Payer>>,
     pub timeout: Duration,

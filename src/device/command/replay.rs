@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::{Command, Launch, Place, Use};
 use crate::bounds::Held;
 use crate::device::chip::OpenChip;
-use crate::device::memory::Buffer;
+use crate::device::memory::{Buffer, Era};
 use crate::error::Error;
 
 /// All the replays of a recording share this.
@@ -50,6 +50,8 @@ pub struct Replay {
     pub values: Vec<ReplayValue>,
     pub late: Vec<Command>,
     pub memory: Held,
+    /// The buffers that the kernels may reach by their addresses.
+    pub _era: Option<Arc<Era>>,
 }
 
 pub enum ReplayValue {

@@ -172,10 +172,8 @@ pub fn map(buffer: &Arc<Buffer>, group: &Group) -> HostStep {
 }
 
 pub fn enable_peer_access(one: &Arc<OpenChip>, other: Arc<OpenChip>, group: &Group) -> HostStep {
-    HostStep::continuing(one.on_behalf_of(&group.owner).on_side_thread(move |one| {
-        one.shared.links.link((one.id, other.id), one.root(), other.root());
-        Ok(())
-    }))
+    let one = one.on_behalf_of(&group.owner);
+    HostStep::continuing(async move { one.link_to(other).await })
 }
 
 /// `writes` are all for one other chip, or are a single write for another server.

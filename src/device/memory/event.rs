@@ -97,7 +97,7 @@ impl Event {
             .ok_or_else(|| Reason::EventsReversed.because("`end` was recorded before `start`"))
     }
 
-    fn timestamp(&self, role: &str) -> Result<Duration> {
+    pub fn timestamp(&self, role: &str) -> Result<Duration> {
         let state = self.state.borrow();
         let latest =
             state.latest_completed.clone().filter(|(number, _)| *number == state.submitted);

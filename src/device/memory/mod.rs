@@ -10,6 +10,7 @@ mod parked;
 mod pieces;
 mod pin;
 mod reuse;
+mod revealed;
 mod writers;
 
 pub use buffer::{Buffer, BufferKind};
@@ -22,4 +23,5 @@ pub use parked::ParkedMemory;
 pub use pieces::{PIECE_BYTES, Scan};
 pub use pin::Pin;
 pub use reuse::Reused;
+pub use revealed::{Era, Revealed};
 pub use writers::{BlockedWriters, Writer};

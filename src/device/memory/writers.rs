@@ -83,6 +83,10 @@ impl Buffer {
     /// Counts a command that can write the buffer.
     pub(in crate::device) fn add_writer(&self) {
         self.writers.all.fetch_add(1, Ordering::Relaxed);
+        self.note_written();
+    }
+
+    pub fn note_written(&self) {
         self.writers.is_written.store(true, Ordering::Relaxed);
     }
 

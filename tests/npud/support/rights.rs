@@ -72,7 +72,10 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
     // A new RPC fails this test until it is listed.
     const NEEDS: [(&str, &str); 3] = [
         ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics"),
-        ("launch", "LoadModule UploadModule Launch"),
+        (
+            "launch",
+            "LoadModule UploadModule Launch RevealAddress EnablePeerAccess GetEventTime AskCann",
+        ),
         (
             "use",
             "ListDevices GetMemoryInfo ListGroups Hold Release WhoAmI Allocate Free DescribeBuffer \

@@ -14,13 +14,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use npud_shim::{Result, ensure, failure};
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
 pub(crate) use schedule::Queue;
 use schedule::{Lane, Schedule, State};
 pub(crate) use task::{STEP_BYTES, Step, Task, Work};
 
-use crate::error::{Result, ensure, failure};
 use crate::kernel::{Arguments, Launch};
 use crate::runtime::context::Health;
 use crate::sim::Sim;

@@ -5,9 +5,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::time::{Duration, Instant};
 
+use npud_shim::{Failure, Result};
+
 use super::task::{Stage, Task};
 use crate::Latency;
-use crate::error::{Failure, Result};
 use crate::runtime::context::Health;
 
 /// The part of a stream's queue that can be read without the engine's lock.

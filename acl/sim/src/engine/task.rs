@@ -4,7 +4,8 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::error::{Failure, Result, code, failure};
+use npud_shim::{Failure, Result, code, failure};
+
 use crate::kernel::Launch;
 use crate::memory::StridedCopy;
 use crate::runtime::event::Record;

@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use npud_shim::{Handle, Result, code, failure};
+
 use super::{Out, c_slice, call_for_handle, nonzero, required};
-use crate::error::{Result, code, failure};
 use crate::operator::Tensor;
-use crate::runtime::handles::Handle;
 
 const NN: i32 = code::NN_PARAM_NULLPTR;
 

@@ -4,9 +4,9 @@ use std::ffi::{OsStr, c_char};
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 
+use npud_shim::{Handle, ensure};
+
 use super::{ACL, c_bytes, c_slice, call_for_handle, nonzero, required};
-use crate::error::ensure;
-use crate::runtime::handles::Handle;
 
 #[unsafe(no_mangle)]
 pub(super) unsafe extern "C" fn aclprofCreateConfig(

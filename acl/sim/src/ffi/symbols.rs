@@ -2,6 +2,8 @@
 
 use std::ffi::c_void;
 
+use npud_shim::{Result, ensure};
+
 use super::kernel::{args, binary, launch};
 use super::memory::{basic, bulk, ipc, shareable, virtual_memory};
 use super::runtime::{
@@ -9,7 +11,6 @@ use super::runtime::{
 };
 use super::{operator, profiler, unmodelled};
 use crate::Cann;
-use crate::error::{Result, ensure};
 use crate::sim::Sim;
 
 const ADDED_AFTER_8_5: &[&str] = &[

@@ -5,8 +5,9 @@
 
 use std::ffi::{c_char, c_void};
 
+use npud_shim::{code, failure};
+
 use super::{c_bytes, report};
-use crate::error::{code, failure};
 
 const HCCL_NOT_SUPPORTED: i32 = 5;
 

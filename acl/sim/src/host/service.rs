@@ -7,9 +7,10 @@ use std::sync::Arc;
 use std::thread;
 use std::time::Duration;
 
+use npud_shim::{Failure, Result, code, failure};
+
 use super::registry::{Member, Registry, socket_path};
 use super::wire::{Connection, REPLY_TIMEOUT};
-use crate::error::{Failure, Result, code, failure};
 use crate::faults::Plan;
 use crate::ipc::{Approval, Importer, Name, Permit};
 use crate::memory::Arena;

@@ -4,11 +4,12 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use npud_shim::{Failure, Result, code, ensure, failure};
+
 use super::extent::Extent;
 use super::opening::{Opening, Withheld, prune};
 use super::{Name, Permit, unknown_name};
 use crate::Soc;
-use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::{Member, Request};
 use crate::memory::Arena;
 use crate::product::server_of;

@@ -2,8 +2,9 @@
 
 use std::sync::Arc;
 
+use npud_shim::{Result, failure};
+
 use crate::Soc;
-use crate::error::{Result, failure};
 use crate::memory::{Arena, arena_offset, chip_of};
 use crate::runtime::device::Chip;
 use crate::sim::Sim;

@@ -6,8 +6,9 @@ use std::io;
 use std::os::unix::fs::MetadataExt;
 use std::sync::{Arc, Weak};
 
+use npud_shim::{Result, ensure, failure};
+
 use super::{Approval, Importer, Name, Permit, unknown_name};
-use crate::error::{Result, ensure, failure};
 use crate::host::Member;
 use crate::memory::{Arena, Home};
 use crate::product::server_of;

@@ -17,7 +17,8 @@ pub(crate) use name::{NAME_BUFFER, Name};
 pub(crate) use permit::Permit;
 pub(crate) use shareable::Shareable;
 
-use crate::error::{Failure, Result, failure};
+use npud_shim::{Failure, Result, failure};
+
 use crate::sim::Sim;
 
 fn unknown_name() -> Failure {

@@ -6,12 +6,11 @@
 use std::sync::atomic::Ordering::SeqCst;
 use std::sync::{Arc, OnceLock};
 
+use npud_shim::{Failure, Handle, Result, code, ensure};
 use parking_lot::Mutex;
 
-use crate::error::{Failure, Result, code, ensure};
 use crate::host::{Member, Request};
 use crate::memory::{Arena, Home, Location, Physical, Properties};
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{MAX_DEVICES, sys};
 

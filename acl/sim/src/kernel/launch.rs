@@ -3,23 +3,13 @@
 use std::ops::Range;
 use std::sync::Arc;
 
+use npud_shim::{Failure, Handle, MAX_BLOCKS, Placeholder, Result, ensure};
+
 use super::running::Running;
 use super::{Attribute, Function, Twin};
 use crate::engine::{Step, Work};
-use crate::error::{Failure, Result, ensure};
 use crate::memory::Reserved;
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
-
-const MAX_BLOCKS: u32 = 65_535;
-
-/// `aclrtPlaceHolderInfo`: offsets into the arguments.
-#[derive(Clone, Copy)]
-#[repr(C)]
-pub(crate) struct Placeholder {
-    pub address_at: u32,
-    pub data_at: u32,
-}
 
 #[derive(Clone)]
 pub(crate) enum Arguments {
@@ -118,12 +108,7 @@ impl Sim {
         let base = Reserved::Arguments.on(self.current_context()?.chip.id);
         let (mut args, len) = (args.to_vec(), args.len());
         for placeholder in placeholders {
-            let (at, data) = (placeholder.address_at as usize, placeholder.data_at as usize);
-            ensure!(
-                at < len && data < len,
-                RT_PARAM_INVALID,
-                "a placeholder lies outside {len} bytes"
-            );
+            let (at, data) = placeholder.offsets_within(len)?;
             let room = (len - at).min(8);
             if room < 8 {
                 let detail = format_args!("an address at offset {at} does not fit in {len} bytes");

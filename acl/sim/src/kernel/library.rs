@@ -6,11 +6,12 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
 use std::{ptr, slice};
 
+use npud_shim::{Failure, Result, ensure};
+
 use super::Attribute;
 use super::running::Running;
 use crate::ConfigError;
 use crate::config::{TWINS, invalid};
-use crate::error::{Failure, Result, ensure};
 
 /// `npud_launch`, followed by what its accessors need.
 #[repr(C)]

@@ -1,8 +1,6 @@
 //! Modules and their functions.
 
-mod args_handle;
 mod attributes;
-mod call_buffer;
 mod elf;
 mod launch;
 #[allow(unsafe_code)]
@@ -13,18 +11,15 @@ mod twins;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use npud_shim::{Handle, Handles, Result, ensure, failure};
 use parking_lot::{Mutex, RwLock};
 
-pub(crate) use args_handle::ArgsHandle;
-pub(crate) use attributes::Attribute;
-pub(crate) use call_buffer::CallBuffer;
 pub use elf::{kernel_object, kernel_object_naming, probe_object};
-pub(crate) use launch::{Arguments, Launch, Placeholder};
+pub(crate) use launch::{Arguments, Launch};
 pub(crate) use library::TwinLibrary;
+pub(crate) use npud_shim::Attribute;
 
 use crate::engine::Work;
-use crate::error::{Result, ensure, failure};
-use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 const ELF_MAGICS: [u32; 4] = [0x4355_4245, 0x4141_5246, 0x4149_4343, 0x4141_5243];
@@ -53,6 +48,10 @@ enum Twin {
 }
 
 impl Function {
+    pub fn takes_sync_address(&self) -> bool {
+        self.traits.takes_sync_address
+    }
+
     fn twin(&self) -> Result<Twin> {
         self.twin.ok_or_else(|| {
             failure!(
@@ -125,7 +124,7 @@ impl Kernels {
     pub fn register_stub(&self, module: Handle, stub: usize, name: &str) -> Result {
         let function = self
             .new_function(&self.modules.get(module)?, name)
-            .map_err(|unknown| unknown.with_code(crate::error::code::RT_INTERNAL_ERROR))?;
+            .map_err(|unknown| unknown.with_code(npud_shim::code::RT_INTERNAL_ERROR))?;
         let mut stubs = self.stubs.write();
         let taken = stubs.contains_key(&stub);
         ensure!(!taken, RT_KERNEL_DUPLICATE, "stub {stub:#x} is registered");

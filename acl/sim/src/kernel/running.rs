@@ -1,7 +1,8 @@
 //! A twin's only access to its arguments and to memory.
 
+use npud_shim::{Result, ensure, failure};
+
 use super::Attribute;
-use crate::error::{Result, ensure, failure};
 use crate::memory::{Home, Region, Reserved};
 use crate::sim::Sim;
 use crate::sys::mapping::Bytes;

@@ -2,9 +2,10 @@
 
 use std::time::Duration;
 
+use npud_shim::{Result, ensure, failure};
+
 use super::running::Running;
 use crate::engine::{STEP_BYTES, Step};
-use crate::error::{Result, ensure, failure};
 
 /// Runs one step of a launch. Any failure is a device fault.
 pub(super) type BuiltIn = fn(&Running<'_>) -> Result<Step>;

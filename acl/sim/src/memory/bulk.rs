@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use npud_shim::{Handle, Result, ensure};
+
 use super::{Dimension, Home, Location, Operand, Region, StridedCopy};
 use crate::Soc;
 use crate::engine::Work;
-use crate::error::{Result, ensure};
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 const MAX_WIDTH: usize = 5_000_000;

@@ -1,9 +1,9 @@
 //! Copies and fills, and the rules on what each may touch.
 
+use npud_shim::{Handle, Result, ensure};
+
 use super::region::{Home, Region};
 use crate::engine::Work;
-use crate::error::{Result, ensure};
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::sys::mapping::Bytes;
 
@@ -14,18 +14,6 @@ const ON_CHIP_ALIGNMENT: usize = 64;
 pub(crate) enum Operand<'a> {
     Host(Bytes<'a>),
     Device { address: usize, len: usize },
-}
-
-/// Whether (destination, source) are on the host. `None` means that the pointers decide.
-pub(crate) fn direction_of(kind: u32) -> Result<Option<(bool, bool)>> {
-    ensure!(kind <= 7, INVALID_PARAM, "{kind} is not a kind of copy");
-    Ok(match kind {
-        0 => Some((true, true)),
-        1 | 5 => Some((false, true)),
-        2 => Some((true, false)),
-        4 => None,
-        _ => Some((false, false)),
-    })
 }
 
 impl Sim {

@@ -15,9 +15,11 @@ use std::ops::Range;
 
 pub(crate) use arena::{Arena, PERMITS};
 pub(crate) use bulk::{BatchEntry, Rows};
-pub(crate) use copy::{Operand, direction_of};
+pub(crate) use copy::Operand;
 use heap::Layout;
 pub(crate) use heap::{Heap, Reserved, arena_offset, chip_of, is_device};
+pub(crate) use npud_shim::{JUNK, direction_of};
+use npud_shim::{Result, ensure, failure};
 pub(crate) use physical::{Location, Physical, Properties};
 pub(crate) use pinned::PinnedMemory;
 pub(crate) use region::{Home, Region};
@@ -26,7 +28,6 @@ pub(crate) use views::Views;
 pub(crate) use virtual_memory::VirtualMemory;
 
 use crate::Soc;
-use crate::error::{Result, ensure, failure};
 use crate::host::Resource;
 use crate::sim::Sim;
 use crate::sys::mapping::Mapping;
@@ -35,9 +36,6 @@ use crate::sys::mapping::Mapping;
 const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 const GIANT_PAGE: usize = 1 << 30;
-
-/// The value of every byte of new memory.
-pub(crate) const JUNK: u8 = 0xA5;
 
 impl Sim {
     pub fn malloc(&self, size: usize, policy: u32, padded: bool) -> Result<usize> {

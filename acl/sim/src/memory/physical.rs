@@ -2,11 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use npud_shim::{Failure, Handle, Result, code, ensure, failure};
+
 use super::{Arena, GIANT_PAGE, HUGE_PAGE, Home};
-use crate::error::{Failure, Result, code, ensure, failure};
 use crate::host::Resource;
 use crate::ipc::Shareable;
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 /// `aclrtMemLocation`

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use npud_shim::{Result, ensure, failure};
 use parking_lot::RwLock;
 
 use super::JUNK;
-use crate::error::{Result, ensure, failure};
 use crate::sys::mapping::Mapping;
 
 /// Only this much of a new block is dirtied, so that a large one commits no memory.

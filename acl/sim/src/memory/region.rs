@@ -3,11 +3,12 @@
 use std::io;
 use std::sync::Arc;
 
+use npud_shim::{Result, ensure, failure};
+
 use super::arena::Arena;
 use super::heap::{RESERVABLE, arena_offset, chip_of, is_import};
 use super::virtual_memory::Mapped;
 use crate::Soc;
-use crate::error::{Result, ensure, failure};
 use crate::ipc::Import;
 use crate::sim::Sim;
 use crate::sys::mapping::{Bytes, Mapping, Window};

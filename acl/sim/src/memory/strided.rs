@@ -1,8 +1,9 @@
 //! Copies between two layouts: the task behind 2D copies and the copy operator.
 
+use npud_shim::Result;
+
 use super::Region;
 use crate::engine::{STEP_BYTES, Step};
-use crate::error::Result;
 use crate::sim::Sim;
 
 /// The most runs that one step copies.

@@ -7,9 +7,9 @@ use std::collections::{BTreeMap, HashMap};
 use std::ops::Range;
 use std::sync::Arc;
 
+use npud_shim::{Result, failure};
 use parking_lot::Mutex;
 
-use crate::error::{Result, failure};
 use crate::host::Member;
 use crate::ipc::Import;
 use crate::sim::Sim;

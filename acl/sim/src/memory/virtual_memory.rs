@@ -5,14 +5,13 @@ use std::ops::Range;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
+use npud_shim::{Handle, Handles, Result, ensure, failure};
 use parking_lot::{Mutex, RwLock};
 use range_alloc::RangeAllocator;
 
 use super::heap::RESERVABLE;
 use super::physical::{Location, Physical};
 use super::{GIANT_PAGE, HUGE_PAGE};
-use crate::error::{Result, ensure, failure};
-use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 const READ_WRITE: u32 = 3;

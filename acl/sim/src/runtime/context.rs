@@ -4,12 +4,11 @@ use std::cell::Cell;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 
+use npud_shim::{Failure, Handle, Result, code, ensure, failure};
 use parking_lot::Mutex;
 
 use crate::Cann;
-use crate::error::{Failure, Result, code, ensure, failure};
 use crate::runtime::device::Chip;
-use crate::runtime::handles::Handle;
 use crate::runtime::options::SystemParameters;
 use crate::runtime::stream::{Stream, StreamConfig};
 use crate::sim::Sim;

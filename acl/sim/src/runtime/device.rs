@@ -5,13 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicI32, AtomicU32, AtomicUsize, Ordering::SeqCst};
 
 use crossbeam_utils::CachePadded;
+use npud_shim::{Failure, Handle, Result, ensure, failure};
 use parking_lot::{Mutex, RwLock};
 
 use crate::MAX_DEVICES;
 use crate::engine::Engine;
-use crate::error::{Failure, Result, ensure, failure};
 use crate::memory::Heap;
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 
 /// A chip that this process has open.

@@ -4,38 +4,19 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, LazyLock, OnceLock};
 use std::time::{Duration, Instant};
 
+use npud_shim::event_flag::{AWAITABLE, TIME_LINE};
+use npud_shim::{EventKind, Handle, Result, ensure, failure};
 use parking_lot::{Condvar, Mutex};
 
 use crate::engine::Work;
-use crate::error::{Result, ensure, failure};
 use crate::runtime::context::Health;
-use crate::runtime::handles::Handle;
 use crate::runtime::signal::Signal;
 use crate::sim::Sim;
-
-const SYNC: u32 = 0x1;
-/// Lets streams wait for the event, once it has been recorded. `aclrtCreateEvent` sets it.
-const SYNC_AFTER_RECORD: u32 = 0x4;
-const TIME_LINE: u32 = 0x8;
-pub(crate) const DEFAULT_FLAGS: u32 = 0xE;
-const ORDINARY_FLAGS: u32 = 0xF;
-const DEVICE_USE_ONLY: u32 = 0x10;
-const EXTERNAL: u32 = 0x20;
-const IPC: u32 = 0x40;
 
 /// How often a thread that waits for an event checks whether the event's context has failed.
 const FAULT_CHECK: Duration = Duration::from_millis(2);
 /// Timestamps count from the creation of the first event.
 static EPOCH: LazyLock<Instant> = LazyLock::new(Instant::now);
-
-/// CANN's two kinds of event.
-#[derive(Clone, Copy, PartialEq)]
-pub(crate) enum EventKind {
-    /// From `aclrtCreateEvent` or `aclrtCreateEventWithFlag`. It can be reset.
-    Classic,
-    /// From `aclrtCreateEventExWithFlag`. It counts as complete until it is recorded.
-    Ex,
-}
 
 pub(crate) struct Event {
     pub chip: u32,
@@ -79,7 +60,7 @@ impl Record {
 impl Event {
     /// The flag for a wait or a reset, if there is one yet.
     fn flag(&self) -> Result<Option<Arc<AtomicBool>>> {
-        let possible = self.flags & (SYNC | SYNC_AFTER_RECORD | IPC) != 0;
+        let possible = self.flags & AWAITABLE != 0;
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "the event lacks ACL_EVENT_SYNC");
         let of_latest = || Some(self.latest.lock().as_ref()?.flag.clone());
         Ok(self.shared_flag.clone().or_else(of_latest))
@@ -98,12 +79,8 @@ impl Event {
 
 impl Sim {
     pub fn create_event(&self, kind: EventKind, flags: u32) -> Result<Handle> {
-        let is_classic = kind == EventKind::Classic;
-        let special = is_classic && matches!(flags, DEVICE_USE_ONLY | EXTERNAL);
-        ensure!(!special, RT_FEATURE_NOT_SUPPORT, "model and device-side events are not simulated");
+        kind.check_flags(flags)?;
         LazyLock::force(&EPOCH);
-        let known = (flags == IPC && !is_classic) || (1..=ORDINARY_FLAGS).contains(&flags);
-        ensure!(known, RT_PARAM_INVALID, "{flags:#x} are not event flags");
         let context = self.working_context()?;
         let limit = self.machine.soc.events_per_chip();
         let take = |count| (count < limit).then_some(count + 1);
@@ -113,7 +90,7 @@ impl Sim {
             chip: context.chip.id,
             kind,
             flags,
-            shared_flag: (is_classic && flags & SYNC != 0).then(Arc::default),
+            shared_flag: kind.shares_flag(flags).then(Arc::default),
             creator: context.health.clone(),
             latest: Mutex::default(),
         })))

@@ -2,7 +2,8 @@
 
 use std::cell::Cell;
 
-use crate::error::Failure;
+use npud_shim::Failure;
+
 use crate::sim::Sim;
 
 thread_local! {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-use crate::error::{Result, ensure, failure};
-use crate::runtime::handles::Handle;
+use npud_shim::{Handle, Result, ensure, failure};
+
 use crate::sim::Sim;
 
 pub(crate) const MAX_GROUPS: u32 = 4;

@@ -2,8 +2,9 @@
 
 use std::time::Duration;
 
+use npud_shim::{Result, ensure, failure};
+
 use crate::Soc;
-use crate::error::{Result, ensure, failure};
 use crate::sim::Sim;
 
 const DEFAULT_KERNEL_TIMEOUT: Duration = Duration::from_secs(1091);

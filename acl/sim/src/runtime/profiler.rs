@@ -6,11 +6,10 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::{fs, io, process};
 
+use npud_shim::{Failure, Handle, Handles, Result, code, ensure, failure};
 use parking_lot::Mutex;
 
 use crate::engine::Work;
-use crate::error::{Failure, Result, code, ensure, failure};
-use crate::runtime::handles::{Handle, Handles};
 use crate::sim::Sim;
 
 const MAX_TRACE_BYTES: i32 = 18;

@@ -1,7 +1,8 @@
 //! What a program can ask about a chip and about CANN.
 
+use npud_shim::{Result, ensure, failure};
+
 use crate::Soc;
-use crate::error::{Result, ensure, failure};
 use crate::sim::Sim;
 
 const SYSTEM: i32 = 0;

@@ -4,11 +4,11 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
+use npud_shim::{Comparison, Handle, Result, code, comparison, ensure};
+
 use crate::Soc;
 use crate::engine::{Step, Work};
-use crate::error::{Result, code, ensure, failure};
 use crate::memory::{Home, Region};
-use crate::runtime::handles::Handle;
 use crate::runtime::stream::Stream;
 use crate::sim::Sim;
 use crate::sys::mapping::Bytes;
@@ -17,9 +17,6 @@ pub(crate) struct Notify {
     pub chip: u32,
     flag: Arc<AtomicBool>,
 }
-
-/// Whether a word in memory, which is the first argument, satisfies a wait for a value.
-type Comparison = fn(u64, u64) -> bool;
 
 pub(crate) enum Signal {
     Set(Arc<AtomicBool>, bool),
@@ -127,13 +124,7 @@ impl Sim {
     }
 
     pub fn wait_for_value(&self, address: usize, value: u64, kind: u32, stream: Handle) -> Result {
-        let satisfies: Comparison = match kind {
-            0 => |word, value| word.wrapping_sub(value).cast_signed() >= 0,
-            1 => |word, value| word == value,
-            2 => |word, value| word & value != 0,
-            3 => |word, value| !(word | value) != 0,
-            _ => return Err(failure!(RT_PARAM_INVALID, "{kind} is not a kind of wait")),
-        };
+        let satisfies = comparison(kind)?;
         let stream = self.stream_for_word(address, stream)?;
         self.submit_signal(&stream, Signal::WaitValue(address, value, satisfies))
     }

@@ -5,19 +5,19 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use npud_shim::{Handle, Result, code, ensure};
+pub(crate) use npud_shim::{LEAST_PRIORITY, deadline};
+
 use crate::engine::{Queue, Task, Work};
-use crate::error::{Result, code, ensure};
 use crate::faults;
 use crate::host::Resource;
 use crate::runtime::context::Health;
 use crate::runtime::device::Chip;
 use crate::runtime::exception::{TaskId, note_submitted};
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{Cann, Soc};
 
 const ABORT_TIME: Duration = Duration::from_millis(10);
-pub(crate) const LEAST_PRIORITY: u32 = 7;
 /// The handle of a default stream is its context's handle plus this, which no other handle is.
 pub(crate) const DEFAULT_STREAM_OFFSET: Handle = 8;
 
@@ -39,12 +39,6 @@ pub(crate) struct StreamConfig {
 
 /// Is told of each stream just after its creation (`true`), and just before its destruction.
 pub(crate) type StreamObserver = Arc<dyn Fn(Handle, bool) + Send + Sync>;
-
-/// The end of a wait of this many milliseconds. A wait of -1 has no end.
-pub(crate) fn deadline(millis: i32) -> Result<Option<Instant>> {
-    ensure!(millis == -1 || millis > 0, RT_PARAM_INVALID, "{millis} ms is not a timeout");
-    Ok(u64::try_from(millis).ok().map(|millis| Instant::now() + Duration::from_millis(millis)))
-}
 
 impl Sim {
     pub fn new_stream(
@@ -125,23 +119,12 @@ impl Sim {
 
     /// Like the real call, it ignores the bits that its release does not know.
     fn check_stream_flags(&self, flags: u32) -> Result {
-        const PERSISTENT: u32 = 4;
         const HUGE: u32 = 8;
-        const CPU_SCHEDULE: u32 = 16;
-        const DEVICE_USE_ONLY: u32 = 32;
 
         let flags = flags & if self.machine.cann == Cann::V8_1 { 0x3 } else { 0x3F };
         let possible = flags & HUGE == 0 || self.machine.soc != Soc::Ascend310P;
         ensure!(possible, RT_FEATURE_NOT_SUPPORT, "a 310P has no huge streams");
-        let alone = flags & DEVICE_USE_ONLY == 0 || flags == DEVICE_USE_ONLY;
-        ensure!(alone, RT_PARAM_INVALID, "DEVICE_USE_ONLY goes with no other flag");
-        let ordinary = flags & (PERSISTENT | CPU_SCHEDULE | DEVICE_USE_ONLY) == 0;
-        ensure!(
-            ordinary,
-            RT_FEATURE_NOT_SUPPORT,
-            "model and device-side streams are not simulated"
-        );
-        Ok(())
+        npud_shim::check_stream_flags(flags)
     }
 
     pub fn stream_id(&self, handle: Handle) -> Result<i32> {

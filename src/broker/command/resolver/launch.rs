@@ -65,6 +65,7 @@ pub fn launch(
         function,
         buffers,
         kept_pointers,
+        era: call.lease.hold_revealed()?,
         workspace_payer,
     })
 }

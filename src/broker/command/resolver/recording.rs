@@ -199,7 +199,7 @@ impl Recorder<'_> {
         let (arguments, mut ends) = (request.arguments.clone(), Vec::new());
         let mut launch = launch(self.call, request, Some(self.chip), |end| ends.push(end))?;
         // Each replay brings the buffers, and fills in their addresses.
-        (launch.buffers, launch.kept_pointers) = Default::default();
+        (launch.buffers, launch.kept_pointers, launch.era) = Default::default();
         let (mut patches, mut tilings) = (Vec::new(), launch.call.inline.iter());
         for (index, (argument, end)) in arguments.into_iter().zip(ends).enumerate() {
             let (value, slot) =

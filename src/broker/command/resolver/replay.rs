@@ -58,7 +58,14 @@ pub fn replay(
             .map_err(|error| in_step(error, late.step))
     };
     let late = recording.late.iter().map(resolve).collect::<Result<_>>()?;
-    Ok(Replay { steps: steps.clone(), buffers, values, late, memory })
+    Ok(Replay {
+        steps: steps.clone(),
+        buffers,
+        values,
+        late,
+        memory,
+        _era: call.lease.hold_revealed()?,
+    })
 }
 
 fn is_in_heap(argument: &pb::Argument) -> bool {

@@ -1,14 +1,15 @@
 //! Argument handles.
 
+use npud_shim::{ArgsHandle, Handle};
+
 use crate::ffi::{ACL, Out, c_slice, nonzero, output, required};
-use crate::kernel::ArgsHandle;
-use crate::runtime::handles::Handle;
+use crate::memory::Reserved;
 
 exports!(
     fn aclrtKernelArgsInit(sim: &Sim, function: Handle, args: Out<'_, Handle>) -> Result {
         output(args, ACL, || {
             let function = sim.kernels.function(nonzero(function, ACL)?)?;
-            Ok(ArgsHandle::init(sim, &function))
+            Ok(ArgsHandle::init(sim.machine.soc.has_ffts() && function.takes_sync_address()))
         })
     }
 
@@ -44,11 +45,15 @@ exports!(
         let (args, parameter, len) =
             (nonzero(args, ACL)?, nonzero(parameter, ACL)?, nonzero(len, ACL)?);
         output(buffer, ACL, || {
-            ArgsHandle::with(args, |args| args.placeholder_buffer(sim, parameter, len))
+            let overflow = || Ok(Reserved::Overflow.on(sim.current_context()?.chip.id));
+            ArgsHandle::with(args, |args| args.placeholder_buffer(parameter, len, overflow))
         })
     }
 
     fn aclrtKernelArgsFinalize(sim: &Sim, args: Handle) -> Result {
-        ArgsHandle::with(nonzero(args, ACL)?, |args| args.finalize(sim))
+        ArgsHandle::with(nonzero(args, ACL)?, |args| {
+            let chip = sim.current_context()?.chip.id;
+            args.finalize(Reserved::Overflow.on(chip), || sim.sync_address(chip))
+        })
     }
 );

@@ -1,45 +1,11 @@
 //! Binaries and their functions.
 
-use std::ffi::{OsStr, c_char};
+use std::ffi::c_char;
 use std::fs;
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
 
-use crate::error::{Result, ensure, failure};
+use npud_shim::{DevBinary, Handle, LoadOptions, c_path, ensure, failure};
+
 use crate::ffi::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
-use crate::runtime::handles::Handle;
-
-/// `aclrtBinaryLoadOption`
-#[repr(C)]
-struct LoadOption {
-    id: u32,
-    value: [u32; 4],
-}
-
-/// `aclrtBinaryLoadOptions`
-#[repr(C)]
-struct LoadOptions {
-    first: *const LoadOption,
-    count: usize,
-}
-
-/// `rtDevBinary_t`
-#[repr(C)]
-struct DevBinary {
-    magic: u32,
-    version: u32,
-    data: *const u8,
-    len: usize,
-}
-
-fn magic_among(options: &[LoadOption]) -> Result<Option<u32>> {
-    const MAGIC: u32 = 2;
-    for LoadOption { id, .. } in options {
-        ensure!((1..=3).contains(id), RT_PARAM_INVALID, "no load option {id}");
-    }
-    let magic = options.iter().find(|option| option.id == MAGIC);
-    Ok(magic.map(|option| option.value[0]))
-}
 
 exports!(
     fn aclrtBinaryLoadFromData(
@@ -52,9 +18,9 @@ exports!(
         // SAFETY: `data` is null or holds `len` bytes.
         let data = unsafe { c_slice(data, len) };
         // SAFETY: the list holds as many options as it says.
-        let options = options.and_then(|list| unsafe { c_slice(list.first, list.count) });
+        let magic = unsafe { LoadOptions::magic(options) };
         let data = required(data, ACL)?;
-        output(module, ACL, || sim.load_module(data, magic_among(options.unwrap_or_default())?))
+        output(module, ACL, || sim.load_module(data, magic?))
     }
 
     fn aclrtBinaryLoadFromFile(
@@ -64,15 +30,15 @@ exports!(
         module: Out<'_, Handle>,
     ) -> Result {
         // SAFETY: `path` is null or a C string.
-        let path = Path::new(OsStr::from_bytes(required(unsafe { c_bytes(path) }, ACL)?));
+        let path = required(unsafe { c_path(path) }, ACL)?;
         // SAFETY: the list holds as many options as it says.
-        let options = options.and_then(|list| unsafe { c_slice(list.first, list.count) });
+        let magic = unsafe { LoadOptions::magic(options) };
         output(module, ACL, || {
             let name = path.display();
             ensure!(path.is_file(), RT_PARAM_INVALID, "no file {name}");
             let data =
                 fs::read(path).map_err(|error| failure!(RT_PARAM_INVALID, "{name}: {error}"))?;
-            sim.load_module(&data, magic_among(options.unwrap_or_default())?)
+            sim.load_module(&data, magic?)
         })
     }
 
@@ -108,7 +74,7 @@ exports!(
     ) -> Result {
         let binary = required(binary, RT)?;
         // SAFETY: the descriptor's data is null or as long as it says.
-        let data = required(unsafe { c_slice(binary.data, binary.len) }, RT)?;
+        let data = unsafe { binary.data() }?;
         output(module, RT, || sim.load_module(data, Some(binary.magic)))
     }
 

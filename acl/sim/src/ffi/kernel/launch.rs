@@ -2,28 +2,19 @@
 
 use std::ffi::c_void;
 
-use crate::error::{Result, ensure};
+use npud_shim::{
+    ArgsHandle, CallBuffer, Handle, LaunchConfig, Placeholder, Result, ensure, host_arguments,
+};
+
 use crate::ffi::{ACL, Out, RT, c_slice, nonzero, output, required};
-use crate::kernel::{ArgsHandle, Arguments, Attribute, CallBuffer, Launch, Placeholder};
-use crate::runtime::handles::Handle;
+use crate::kernel::{Arguments, Launch};
 use crate::sim::Sim;
 
 const SYNC_BYTES: u32 = 32;
 
-/// `aclrtLaunchKernelCfg`
-#[repr(C)]
-struct LaunchConfig {
-    first: *const Attribute,
-    count: usize,
-}
-
-/// CANN keeps 32 bits of a size.
-fn cut(len: usize) -> usize {
-    len & 0xFFFF_FFFF
-}
-
+/// CANN keeps 32 bits of the size.
 fn on_device(address: usize, len: usize) -> Result<Arguments> {
-    Ok(Arguments::Device(nonzero(address, ACL)?..address.saturating_add(cut(len))))
+    Ok(Arguments::Device(nonzero(address, ACL)?..address.saturating_add(len & 0xFFFF_FFFF)))
 }
 
 /// # Safety
@@ -39,8 +30,7 @@ unsafe fn launch_configured(
     let function = sim.kernels.function(function)?;
     // SAFETY: the caller guarantees that the list is valid.
     let attributes =
-        config.map_or(Some(&[][..]), |list| unsafe { c_slice(list.first, list.count) });
-    let attributes = sim.accept_attributes(&function, required(attributes, RT)?)?;
+        sim.accept_attributes(&function, unsafe { LaunchConfig::attributes(config) }?)?;
     sim.launch(Launch { function, blocks, args, attributes }, stream)
 }
 
@@ -84,7 +74,8 @@ exports!(
         let (function, args) = (nonzero(function, ACL)?, nonzero(args, ACL)?);
         ensure!(blocks > 0, INVALID_PARAM, "a launch needs a block");
         ensure!(reserved == 0, INVALID_PARAM, "the reserved argument must be null");
-        let args = ArgsHandle::with(args, |args| args.arguments(sim))?;
+        let (args, placeholders) = ArgsHandle::with(args, |args| args.arguments())?;
+        let args = sim.copy_arguments(&args, &placeholders)?;
         // SAFETY: the config holds as many attributes as it says.
         unsafe { launch_configured(sim, function, blocks, args, config, stream) }
     }
@@ -100,12 +91,10 @@ exports!(
         placeholders: *const Placeholder,
         placeholder_count: usize,
     ) -> Result {
-        // SAFETY: `args` is null or holds `args_len` bytes.
-        let args = unsafe { c_slice(args, cut(args_len)) };
-        // SAFETY: the list is null or as long as its count, of which CANN keeps 16 bits.
-        let placeholders = unsafe { c_slice(placeholders, placeholder_count & 0xFFFF) };
-        let (function, args) = (nonzero(function, ACL)?, required(args, ACL)?);
-        let placeholders = if placeholder_count == 0 { &[] } else { required(placeholders, RT)? };
+        let function = nonzero(function, ACL)?;
+        // SAFETY: each list is null, or as long as stated.
+        let (args, placeholders) =
+            unsafe { host_arguments((args, args_len), (placeholders, placeholder_count)) }?;
         let args = sim.copy_arguments(args, placeholders)?;
         // SAFETY: the config holds as many attributes as it says.
         unsafe { launch_configured(sim, function, blocks, args, config, stream) }
@@ -126,7 +115,11 @@ exports!(
     }
 
     fn rtConfigureCall(sim: &Sim, blocks: u32, _sm_desc: *const c_void, stream: Handle) -> Result {
-        CallBuffer::configure(sim, blocks, stream)
+        if stream != 0 {
+            sim.streams.get(stream)?;
+        }
+        CallBuffer::configure(blocks, stream);
+        Ok(())
     }
 
     fn rtSetupArgument(_: &Sim, value: *const u8, len: u32, offset: u32) -> Result {
@@ -136,7 +129,7 @@ exports!(
     }
 
     fn rtLaunch(sim: &Sim, stub: usize) -> Result {
-        CallBuffer::launch(sim, stub)
+        CallBuffer::launch(stub, |blocks, args, stream| sim.launch_stub(stub, blocks, args, stream))
     }
 
     fn rtGetC2cCtrlAddr(sim: &Sim, address: Out<'_, usize>, len: Out<'_, u32>) -> Result {

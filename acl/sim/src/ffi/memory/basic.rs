@@ -2,10 +2,10 @@
 
 use std::ffi::c_void;
 
-use crate::error::{Result, ensure};
+use npud_shim::{Handle, Result, check_room, ensure};
+
 use crate::ffi::{ACL, Out, RT, nonzero, output, required};
 use crate::memory::{Location, Operand, direction_of, is_device};
-use crate::runtime::handles::Handle;
 use crate::sys::mapping::{Bytes, Mapping};
 
 /// # Safety
@@ -25,11 +25,6 @@ struct PointerAttributes {
     location: Location,
     page_size: u32,
     reserved: [u32; 4],
-}
-
-fn check_room(len: usize, room: usize) -> Result {
-    ensure!(len <= room, RT_PARAM_INVALID, "{len} bytes do not fit in {room}");
-    Ok(())
 }
 
 fn check_reduction(kind: u32, is_int32: bool) -> Result {

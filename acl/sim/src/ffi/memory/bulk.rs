@@ -2,11 +2,11 @@
 
 use std::ffi::c_void;
 
+use npud_shim::{Handle, Result, ensure};
+
 use super::basic::operand;
-use crate::error::{Result, ensure};
 use crate::ffi::{ACL, RT, c_slice, nonzero, required};
 use crate::memory::{BatchEntry, Location, Operand, Rows, direction_of};
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{Cann, Soc};
 

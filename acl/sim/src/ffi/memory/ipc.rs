@@ -3,8 +3,9 @@
 use std::ffi::c_char;
 use std::ptr;
 
+use npud_shim::{Result, ensure};
+
 use crate::Soc;
-use crate::error::{Result, ensure};
 use crate::ffi::{ACL, Out, RT, c_bytes, c_slice, nonzero, output, required};
 use crate::ipc::NAME_BUFFER;
 

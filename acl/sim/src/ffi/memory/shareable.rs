@@ -1,9 +1,9 @@
 //! Shareable handles, as a number or as a fabric handle for the servers of a super pod.
 
-use crate::error::{Result, ensure};
+use npud_shim::{Handle, Result, ensure};
+
 use crate::ffi::{ACL, Out, c_slice, nonzero, output, required};
 use crate::ipc::Shareable;
-use crate::runtime::handles::Handle;
 use crate::sim::Sim;
 use crate::{Cann, Soc};
 

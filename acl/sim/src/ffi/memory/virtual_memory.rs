@@ -1,9 +1,9 @@
 //! Physical handles, reserved addresses and mappings.
 
-use crate::error::ensure;
+use npud_shim::{Handle, ensure};
+
 use crate::ffi::{ACL, Out, RT, c_slice, nonzero, output, required};
 use crate::memory::{Location, Properties};
-use crate::runtime::handles::Handle;
 
 /// `aclrtMemAccessDesc`
 #[repr(C)]

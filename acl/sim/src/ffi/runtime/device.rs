@@ -1,13 +1,11 @@
 //! Start-up, devices and contexts.
 
-use std::ffi::{OsStr, c_char};
-use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::ffi::c_char;
 use std::ptr;
 
-use crate::error::{Result, ensure};
-use crate::ffi::{ACL, Out, RT, c_bytes, call, nonzero, output};
-use crate::runtime::handles::Handle;
+use npud_shim::{Handle, Result, ensure};
+
+use crate::ffi::{ACL, Out, RT, call, nonzero, output};
 use crate::runtime::stream::deadline;
 use crate::sim::Sim;
 
@@ -29,12 +27,14 @@ fn chip_id(sim: &Sim, visible_id: i32, id: Out<'_, i32>) -> Result {
 exports!(
     fn aclInit(sim: &Sim, config: *const c_char) -> Result {
         // SAFETY: `config` is null or a C string.
-        let config = unsafe { c_bytes(config) }.filter(|path| !path.is_empty());
-        sim.init(config.map(|path| Path::new(OsStr::from_bytes(path))))
+        let config = unsafe { npud_shim::c_path(config) };
+        sim.startup.lock().init(config, |id| sim.devices.physical_id(id).map(drop))
     }
 
     fn aclFinalize(sim: &Sim) -> Result {
-        sim.finalize()
+        sim.startup.lock().finalize()?;
+        sim.report_leaks(None, "at aclFinalize");
+        Ok(())
     }
 
     fn aclrtGetDeviceCount(sim: &Sim, count: Out<'_, u32>) -> Result {

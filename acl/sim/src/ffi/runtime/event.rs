@@ -1,13 +1,13 @@
 //! Events.
 
+use npud_shim::{EventKind, Handle, event_flag};
+
 use crate::ffi::{ACL, Out, nonzero, output};
-use crate::runtime::event::{DEFAULT_FLAGS, EventKind};
-use crate::runtime::handles::Handle;
 use crate::runtime::stream::deadline;
 
 exports!(
     fn aclrtCreateEvent(sim: &Sim, event: Out<'_, Handle>) -> Result {
-        output(event, ACL, || sim.create_event(EventKind::Classic, DEFAULT_FLAGS))
+        output(event, ACL, || sim.create_event(EventKind::Classic, event_flag::DEFAULT))
     }
 
     fn aclrtCreateEventWithFlag(sim: &Sim, event: Out<'_, Handle>, flags: u32) -> Result {

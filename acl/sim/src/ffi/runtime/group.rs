@@ -1,8 +1,8 @@
 //! Compute groups.
 
-use crate::error::ensure;
+use npud_shim::{Handle, ensure};
+
 use crate::ffi::{ACL, Out, call_for_handle, nonzero, output, required};
-use crate::runtime::handles::Handle;
 
 #[unsafe(no_mangle)]
 pub(in crate::ffi) extern "C" fn aclrtCreateGroupInfo() -> Handle {

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use crate::error::failure;
+use npud_shim::failure;
+
 use crate::ffi::{ACL, Out, output};
 
 exports!(

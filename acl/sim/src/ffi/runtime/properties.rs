@@ -4,7 +4,8 @@ use std::ffi::c_char;
 use std::mem::MaybeUninit;
 use std::ptr;
 
-use crate::error::{Result, code, ensure, failure};
+use npud_shim::{Result, code, ensure, failure};
+
 use crate::ffi::{ACL, Out, RT, c_bytes, nonzero, output, required};
 use crate::runtime::properties::{CANN_ATTRIBUTES, PACKAGES};
 use crate::sim::Sim;

@@ -1,8 +1,8 @@
 //! Notifies, and words of device memory that streams write and wait for.
 
-use crate::error::ensure;
+use npud_shim::{Handle, ensure};
+
 use crate::ffi::{ACL, Out, nonzero, output};
-use crate::runtime::handles::Handle;
 
 exports!(
     fn aclrtCreateNotify(sim: &Sim, notify: Out<'_, Handle>, flags: u64) -> Result {

@@ -4,9 +4,9 @@ use std::ffi::c_char;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 
-use crate::error::ensure;
+use npud_shim::{Handle, ensure};
+
 use crate::ffi::{ACL, Out, RT, c_bytes, nonzero, output, required};
-use crate::runtime::handles::Handle;
 use crate::runtime::stream::{DEFAULT_STREAM_OFFSET, LEAST_PRIORITY, deadline};
 
 /// `aclrtStreamStateCallback`

@@ -1,7 +1,7 @@
 //! A failure: one of CANN's return codes, and its message.
 
 /// CANN's return codes, with those that the daemon never sees.
-pub(crate) mod code {
+pub mod code {
     pub use npud_acl::code::*;
 
     pub const PARSE_FILE: i32 = 100006;
@@ -15,7 +15,7 @@ pub(crate) mod code {
 
 /// A call's return code, and the message that `aclGetRecentErrMsg` then returns.
 #[derive(Clone, Debug)]
-pub(crate) struct Failure {
+pub struct Failure {
     pub code: i32,
     pub message: String,
 }
@@ -32,22 +32,22 @@ impl Failure {
     }
 }
 
-pub(crate) type Result<T = ()> = std::result::Result<T, Failure>;
+pub type Result<T = ()> = std::result::Result<T, Failure>;
 
 /// A [`Failure`] with the named code and a formatted message.
+#[macro_export]
 macro_rules! failure {
     ($code:ident, $($message:tt)+) => {
-        $crate::error::Failure::new($crate::error::code::$code, format_args!($($message)+))
+        $crate::Failure::new($crate::code::$code, format_args!($($message)+))
     };
 }
 
 /// Returns a [`Failure`] unless the condition holds.
+#[macro_export]
 macro_rules! ensure {
     ($condition:expr, $($failure:tt)+) => {
         if !$condition {
-            return Err($crate::error::failure!($($failure)+));
+            return Err($crate::failure!($($failure)+));
         }
     };
 }
-
-pub(crate) use {ensure, failure};

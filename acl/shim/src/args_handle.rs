@@ -3,11 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use super::{Arguments, Function, Placeholder};
-use crate::error::{Result, ensure, failure};
-use crate::memory::{JUNK, Reserved};
-use crate::runtime::handles::Handle;
-use crate::sim::Sim;
+use crate::{Handle, JUNK, Placeholder, Result, ensure, failure};
 
 const MAX_PARAMETERS: usize = 128;
 const MAX_BYTES: usize = 64 << 10;
@@ -25,7 +21,7 @@ enum Phase {
     Finalized,
 }
 
-pub(crate) struct ArgsHandle {
+pub struct ArgsHandle {
     handle: Handle,
     /// Never cleared or moved. The caller writes placeholder data straight into it.
     buffer: Vec<Cell<u8>>,
@@ -53,11 +49,11 @@ impl ArgsHandle {
         }
     }
 
-    /// Resets the thread's object for this function.
-    pub fn init(sim: &Sim, function: &Function) -> Handle {
+    /// Resets the thread's object for a function, which may take the sync address first.
+    pub fn init(has_sync_slot: bool) -> Handle {
         OBJECT.with_borrow_mut(|object| {
             let object = object.get_or_insert_with(Self::new);
-            object.has_sync_slot = sim.machine.soc.has_ffts() && function.traits.takes_sync_address;
+            object.has_sync_slot = has_sync_slot;
             object.len = if object.has_sync_slot { 8 } else { 0 };
             object.parameters.clear();
             object.phase = Phase::Parameters;
@@ -115,10 +111,10 @@ impl ArgsHandle {
     }
 
     /// The runtime appends the overflow address to the parameters of every kernel.
-    fn end_parameters(&mut self, chip: u32) -> Result {
+    fn end_parameters(&mut self, overflow_address: usize) -> Result {
         if self.phase == Phase::Parameters {
             let at = self.take(8)?;
-            self.store(at, &Reserved::Overflow.on(chip).to_le_bytes());
+            self.store(at, &overflow_address.to_le_bytes());
             self.phase = Phase::PlaceholderData;
         }
         Ok(())
@@ -126,9 +122,9 @@ impl ArgsHandle {
 
     pub fn placeholder_buffer(
         &mut self,
-        sim: &Sim,
         parameter: Handle,
         len: usize,
+        overflow_address: impl FnOnce() -> Result<usize>,
     ) -> Result<*mut u8> {
         let index = (0..self.parameters.len()).find(|i| self.handle + (i + 1) * STEP == parameter);
         let index = index
@@ -137,27 +133,30 @@ impl ArgsHandle {
             .ok_or_else(|| failure!(RT_PARAM_INVALID, "the parameter is not a placeholder"))?;
         let open = self.phase != Phase::Finalized;
         ensure!(open, RT_FEATURE_NOT_SUPPORT, "the arguments are finalized");
-        self.end_parameters(sim.current_context()?.chip.id)?;
+        self.end_parameters(overflow_address()?)?;
         let at = self.take(len)?;
         self.parameters[index] = Some(Placeholder { data_at: offset(at), ..placeholder });
         Ok(self.buffer[at..].as_ptr().cast_mut().cast())
     }
 
-    pub fn finalize(&mut self, sim: &Sim) -> Result {
-        let chip = sim.current_context()?.chip.id;
-        self.end_parameters(chip)?;
+    pub fn finalize(
+        &mut self,
+        overflow_address: usize,
+        sync_address: impl FnOnce() -> Result<usize>,
+    ) -> Result {
+        self.end_parameters(overflow_address)?;
         if self.has_sync_slot {
-            self.store(0, &sim.sync_address(chip)?.to_le_bytes());
+            self.store(0, &sync_address()?.to_le_bytes());
         }
         self.phase = Phase::Finalized;
         Ok(())
     }
 
-    pub fn arguments(&self, sim: &Sim) -> Result<Arguments> {
+    pub fn arguments(&self) -> Result<(Vec<u8>, Vec<Placeholder>)> {
         let finalized = self.phase == Phase::Finalized;
         ensure!(finalized, RT_PARAM_INVALID, "the arguments are not finalized");
         let bytes: Vec<u8> = self.buffer[..self.len].iter().map(Cell::get).collect();
         let placeholders: Vec<_> = self.parameters.iter().flatten().copied().collect();
-        sim.copy_arguments(&bytes, &placeholders)
+        Ok((bytes, placeholders))
     }
 }

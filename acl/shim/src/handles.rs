@@ -6,14 +6,14 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 
 use parking_lot::RwLock;
 
-use crate::error::{Failure, Result, failure};
+use crate::{Failure, Result, failure};
 
-pub(crate) type Handle = usize;
+pub type Handle = usize;
 
 /// Handles are aligned, like the pointers that they replace.
 const STEP: usize = 16;
 
-pub(crate) struct Handles<T> {
+pub struct Handles<T> {
     kind: &'static str,
     first: Handle,
     next: AtomicUsize,

@@ -5,8 +5,7 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use crate::error::{Result, ensure, failure};
-use crate::sim::Sim;
+use crate::{Result, ensure, failure};
 
 #[derive(Default, PartialEq)]
 enum Phase {
@@ -17,7 +16,7 @@ enum Phase {
 }
 
 #[derive(Default)]
-pub(crate) struct Startup {
+pub struct Startup {
     phase: Phase,
     /// The visible id of the device that a thread with no context gets.
     pub default_device: Option<i32>,
@@ -45,31 +44,33 @@ fn default_device_in(file: &Path) -> Result<Option<i32>> {
     Ok(id)
 }
 
-impl Sim {
-    pub fn init(&self, config_file: Option<&Path>) -> Result {
-        let default_device = config_file.map_or(Ok(None), default_device_in);
-        let mut startup = self.startup.lock();
-        if startup.phase == Phase::Initialized {
-            startup.leaves_cleanup_to_runtime |= matches!(default_device, Ok(Some(_)));
+impl Startup {
+    /// An empty path counts as none. `check_device` checks the id of the default device.
+    pub fn init(
+        &mut self,
+        file: Option<&Path>,
+        check_device: impl FnOnce(i32) -> Result,
+    ) -> Result {
+        let file = file.filter(|path| !path.as_os_str().is_empty());
+        let default_device = file.map_or(Ok(None), default_device_in);
+        if self.phase == Phase::Initialized {
+            self.leaves_cleanup_to_runtime |= matches!(default_device, Ok(Some(_)));
             return Err(failure!(REPEAT_INITIALIZE, "already initialized"));
         }
         if let Some(id) = default_device? {
-            self.devices.physical_id(id)?;
-            startup.default_device = Some(id);
-            startup.leaves_cleanup_to_runtime = true;
+            check_device(id)?;
+            self.default_device = Some(id);
+            self.leaves_cleanup_to_runtime = true;
         }
-        startup.phase = Phase::Initialized;
+        self.phase = Phase::Initialized;
         Ok(())
     }
 
     /// Like the real call, it leaves open devices usable.
-    pub fn finalize(&self) -> Result {
-        let mut startup = self.startup.lock();
-        ensure!(startup.phase != Phase::Finalized, REPEAT_FINALIZE, "already finalized");
-        startup.phase = Phase::Finalized;
-        startup.default_device = None;
-        drop(startup);
-        self.report_leaks(None, "at aclFinalize");
+    pub fn finalize(&mut self) -> Result {
+        ensure!(self.phase != Phase::Finalized, REPEAT_FINALIZE, "already finalized");
+        self.phase = Phase::Finalized;
+        self.default_device = None;
         Ok(())
     }
 }

@@ -1,13 +1,22 @@
 //! Sizes of data types, and conversions of half-precision floats. These need no device.
 
-use crate::operator::element_size;
-
 const HALF_INFINITY: u16 = 0x7C00;
 /// The value of the lowest bit of a subnormal half, which is 2 to the power of -24.
 const HALF_UNIT: f32 = 1.0 / 16_777_216.0;
 
-#[unsafe(no_mangle)]
-pub(in crate::ffi) extern "C" fn aclDataTypeSize(data_type: i32) -> usize {
+/// The bytes of an element of an `aclDataType`, if an element has whole bytes.
+pub fn element_size(data_type: i32) -> Option<usize> {
+    Some(match data_type {
+        2 | 4 | 12 | 34..=37 => 1,
+        1 | 6 | 7 | 27 => 2,
+        0 | 3 | 8 | 33 => 4,
+        9..=11 | 16 => 8,
+        17 => 16,
+        _ => return None,
+    })
+}
+
+pub fn data_type_size(data_type: i32) -> usize {
     match data_type {
         // Undefined, and strings.
         -1 | 13 => 0,
@@ -17,8 +26,7 @@ pub(in crate::ffi) extern "C" fn aclDataTypeSize(data_type: i32) -> usize {
     }
 }
 
-#[unsafe(no_mangle)]
-pub(in crate::ffi) extern "C" fn aclFloat16ToFloat(half: u16) -> f32 {
+pub fn from_half(half: u16) -> f32 {
     let (exponent, fraction) = (u32::from(half >> 10 & 0x1F), half & 0x3FF);
     let magnitude = match exponent {
         0 => f32::from(fraction) * HALF_UNIT,
@@ -30,8 +38,7 @@ pub(in crate::ffi) extern "C" fn aclFloat16ToFloat(half: u16) -> f32 {
 }
 
 /// Rounds to the nearest half, and to the even one in a tie.
-#[unsafe(no_mangle)]
-pub(in crate::ffi) extern "C" fn aclFloatToFloat16(value: f32) -> u16 {
+pub fn to_half(value: f32) -> u16 {
     let (sign, magnitude) = (u16::from(value.is_sign_negative()) << 15, value.abs());
     if value.is_nan() {
         return sign | HALF_INFINITY | 0x200;
@@ -44,4 +51,25 @@ pub(in crate::ffi) extern "C" fn aclFloatToFloat16(value: f32) -> u16 {
         (rebased + 0xFFF + (rebased >> 13 & 1)) >> 13
     };
     sign | u16::try_from(bits).unwrap_or(u16::MAX).min(HALF_INFINITY)
+}
+
+/// Exports these conversions under CANN's names.
+#[macro_export]
+macro_rules! export_numbers {
+    () => {
+        #[unsafe(no_mangle)]
+        pub extern "C" fn aclDataTypeSize(data_type: i32) -> usize {
+            $crate::numbers::data_type_size(data_type)
+        }
+
+        #[unsafe(no_mangle)]
+        pub extern "C" fn aclFloat16ToFloat(half: u16) -> f32 {
+            $crate::numbers::from_half(half)
+        }
+
+        #[unsafe(no_mangle)]
+        pub extern "C" fn aclFloatToFloat16(value: f32) -> u16 {
+            $crate::numbers::to_half(value)
+        }
+    };
 }

@@ -3,9 +3,8 @@
 use std::cell::RefCell;
 use std::mem::take;
 
-use crate::error::{Result, ensure};
-use crate::runtime::handles::Handle;
-use crate::sim::Sim;
+use crate::Handle;
+use crate::{Result, ensure};
 
 const MAX_BYTES: usize = 2624;
 const MAX_ARGUMENTS: usize = MAX_BYTES / 4;
@@ -16,7 +15,7 @@ thread_local! {
     };
 }
 
-pub(crate) struct CallBuffer {
+pub struct CallBuffer {
     blocks: u32,
     stream: Handle,
     /// Never cleared, so a gap between arguments keeps an earlier launch's bytes.
@@ -26,12 +25,8 @@ pub(crate) struct CallBuffer {
 }
 
 impl CallBuffer {
-    pub fn configure(sim: &Sim, blocks: u32, stream: Handle) -> Result {
-        if stream != 0 {
-            sim.streams.get(stream)?;
-        }
+    pub fn configure(blocks: u32, stream: Handle) {
         CALL.with_borrow_mut(|call| (call.blocks, call.stream) = (blocks, stream));
-        Ok(())
     }
 
     pub fn set_argument(value: &[u8], offset: usize) -> Result {
@@ -47,13 +42,14 @@ impl CallBuffer {
         })
     }
 
-    /// Clears the configured call, even if the launch fails.
-    pub fn launch(sim: &Sim, stub: usize) -> Result {
+    /// Gives `launch` the count of blocks, the arguments and the stream. The configured call is
+    /// cleared, even if the launch fails.
+    pub fn launch(stub: usize, launch: impl FnOnce(u32, &[u8], Handle) -> Result) -> Result {
         CALL.with_borrow_mut(|call| {
             let (blocks, len) = (take(&mut call.blocks), take(&mut call.len));
             call.count = 0;
             ensure!(stub != 0, RT_PARAM_INVALID, "the stub is null");
-            sim.launch_stub(stub, blocks, &call.bytes[..len], call.stream)
+            launch(blocks, &call.bytes[..len], call.stream)
         })
     }
 }

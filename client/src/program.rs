@@ -1,0 +1,49 @@
+//! What `npud exec` needs to serve a program that was written for CANN. All of it needs the
+//! `launch` right.
+
+use std::time::Duration;
+
+use npud_proto::v1 as pb;
+
+use crate::connection::calls::rpc;
+use crate::connection::room::Class;
+use crate::{AskCannRequest, AskCannResponse, Buffer, Device, Error, Event, Result};
+
+impl Buffer {
+    /// The address by which kernels reach the buffer, which must not be shareable. A launch does not
+    /// hold a buffer that it knows only by this address, so keep the buffer until the launch has ended.
+    pub async fn reveal_address(&self) -> Result<u64> {
+        let (client, request) = (self.client(), pb::RevealAddressRequest { buffer: self.handle() });
+        let call = rpc!(client.program_service(), reveal_address(request));
+        Ok(client.call(Class::Control, call).await?.device_address)
+    }
+}
+
+impl Device {
+    /// Lets the kernels of both chips reach each other's memory, until one of the chips closes.
+    pub async fn enable_peer_access(&self, peer: &Self) -> Result<()> {
+        let request =
+            pb::EnablePeerAccessRequest { device: Some(self.id()), peer: Some(peer.id()) };
+        let call = rpc!(self.client.program_service(), enable_peer_access(request));
+        self.client.call(Class::Control, call).await.map(drop)
+    }
+
+    /// Passes a question about this chip to the daemon's CANN.
+    pub async fn ask_cann(&self, question: AskCannRequest) -> Result<AskCannResponse> {
+        let request = AskCannRequest { device: Some(self.id()), ..question };
+        self.client
+            .call(Class::Control, rpc!(self.client.program_service(), ask_cann(request)))
+            .await
+    }
+}
+
+impl Event {
+    /// The time of the latest recording on its chip's clock. That recording must have completed.
+    pub async fn time(&self) -> Result<Duration> {
+        let (client, request) =
+            (&self.handle.client, pb::GetEventTimeRequest { event: self.handle.id });
+        let call = rpc!(client.program_service(), get_event_time(request));
+        let time = client.call(Class::Control, call).await?.time;
+        time.and_then(|time| time.try_into().ok()).ok_or_else(|| Error::unexpected("no time"))
+    }
+}
