@@ -3,8 +3,10 @@
 mod cann;
 mod deadline;
 mod demo;
+mod exec;
 mod keeper;
 pub mod kernels;
+mod libraries;
 mod manual;
 mod operator;
 mod options;
@@ -79,6 +81,8 @@ enum Command {
     Kernels(list::Args),
     /// Run a kernel on .npy files, and time it
     Run(run::Args),
+    /// Run an unchanged ACL program, with the daemon in the place of its CANN
+    Exec(exec::Args),
     /// Write a timeline of what the daemon does, for Perfetto
     Trace(trace::Args),
     /// Measure the daemon's overhead, each row beside a baseline (its floor) from the same run
@@ -110,8 +114,9 @@ pub fn run() -> ExitCode {
     // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
     let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));
     scopeguard::defer!(logging::flush());
-    let Err(error) = command.and_then(run_subcommand) else {
-        return ExitCode::SUCCESS;
+    let error = match command.and_then(run_subcommand) {
+        Ok(status) => return status,
+        Err(error) => error,
     };
     // A closed pipe needs no message, as in `npud inspect NAME | head`.
     if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
@@ -121,8 +126,11 @@ pub fn run() -> ExitCode {
     ExitCode::FAILURE
 }
 
-fn run_subcommand(command: Command) -> anyhow::Result<()> {
-    match command {
+fn run_subcommand(command: Command) -> anyhow::Result<ExitCode> {
+    let outcome = match command {
+        Command::Exec(args) => {
+            return as_client(exec::prepare(args)).map(exec::replace_this_process);
+        }
         Command::Serve(args) => serve::run(args),
         Command::Keeper(args) => keeper::run(args),
         Command::Demo(args) => as_client(demo::run(args)),
@@ -154,10 +162,11 @@ fn run_subcommand(command: Command) -> anyhow::Result<()> {
         Command::Sim(command) => sim::run(command),
         Command::Completions(args) => manual::completions(&args, Cli::command()),
         Command::Man(args) => manual::man(&args, Cli::command()),
-    }
+    };
+    outcome.map(|()| ExitCode::SUCCESS)
 }
 
-fn as_client(command: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+fn as_client<T>(command: impl Future<Output = anyhow::Result<T>>) -> anyhow::Result<T> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(command);
     // A background task releases a remote lease. If the process exited first, the lease would stay

@@ -66,6 +66,28 @@ impl Target {
     pub async fn connect(&self) -> anyhow::Result<Client> {
         self.0.connect().await
     }
+
+    /// Names the same daemon to the library of `npud exec`. The program may change its folder.
+    pub fn pass_on(&self, program: &mut std::process::Command) -> std::io::Result<()> {
+        let Endpoint { socket, address, tls_ca, tls_cert, tls_key, tls_name, plain_tcp } = &self.0;
+        let path = |path: Option<&PathBuf>| path.map(std::path::absolute).transpose();
+        let text = |text: Option<String>| text.map(PathBuf::from);
+        for (variable, value) in [
+            ("NPUD_SOCKET", path(Some(socket))?),
+            ("NPUD_ADDRESS", text(address.clone())),
+            ("NPUD_TLS_CA", path(tls_ca.as_ref())?),
+            ("NPUD_TLS_CERT", path(tls_cert.as_ref())?),
+            ("NPUD_TLS_KEY", path(tls_key.as_ref())?),
+            ("NPUD_TLS_NAME", text(tls_name.clone())),
+            ("NPUD_EXEC_PLAIN_TCP", text(plain_tcp.map(|address| address.to_string()))),
+        ] {
+            match value {
+                Some(value) => program.env(variable, value),
+                None => program.env_remove(variable),
+            };
+        }
+        Ok(())
+    }
 }
 
 impl Endpoint {

@@ -1,5 +1,6 @@
 //! Tests of the real binary, each on a private socket and a simulated host of its own.
 
+mod exec;
 mod keepers;
 mod limits;
 mod load;

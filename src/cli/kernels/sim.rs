@@ -7,10 +7,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 
+use crate::cli::libraries;
+
 const LIBRARY: &str = "libnpud_sim.so";
-/// Where the library is, from this program's folder. In a checkout it is the first. The packages
-/// and the wheel use the second.
-const LIBRARY_FOLDERS: [&str; 3] = ["deps", "../lib/npud", "."];
 /// The libraries of CANN that torch_npu loads, and that C programs link.
 const CANN_LIBRARIES: [&str; 11] = [
     "libascendcl.so",
@@ -50,7 +49,7 @@ pub enum Command {
 
 pub fn run(command: Command) -> Result<()> {
     let (output, written) = match &command {
-        Command::Cann { output } => (output, write_cann(&find_library()?, output)),
+        Command::Cann { output } => (output, write_cann(&libraries::find(LIBRARY)?, output)),
         Command::Kernels { output, names } => (output, write_kernels(names, output)),
     };
     written.with_context(|| format!("could not write {}", output.display()))
@@ -64,15 +63,6 @@ fn write_kernels(names: &[String], output: &Path) -> Result<()> {
         npud_sim::kernel_object_naming(&names)
     };
     Ok(fs::write(output, object)?)
-}
-
-fn find_library() -> Result<PathBuf> {
-    let program = std::env::current_exe().context("could not find this program's folder")?;
-    let places = LIBRARY_FOLDERS.map(|folder| program.with_file_name(folder).join(LIBRARY));
-    places.iter().find(|place| place.exists()).cloned().with_context(|| {
-        let installed = places[1].display();
-        format!("there is no {installed}; copy it there from `target/release/deps` of npud's build")
-    })
 }
 
 fn write_cann(library: &Path, output: &Path) -> Result<()> {

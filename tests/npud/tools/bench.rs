@@ -12,13 +12,15 @@ use tokio::process::Command;
 
 use crate::support::{TIMEOUT, npud, within};
 
-const WITH_TARGETS: [&str; 17] = [
+const WITH_TARGETS: [&str; 19] = [
     "local_replay",
     "tcp_replay",
     "local_read",
     "local_launch_wait",
     "local_step",
     "tcp_step",
+    "local_exec_step",
+    "tcp_exec_step",
     "tcp_launch_rate",
     "unary_read",
     "local_upload",
@@ -35,6 +37,8 @@ const WITH_TARGETS: [&str; 17] = [
 fn bench(folder: &Path, args: &str) -> Command {
     let mut command = npud();
     command.arg("bench").args(args.split_whitespace()).env("TMPDIR", folder).current_dir(folder);
+    // Two rows compile a C program.
+    command.envs(std::env::var_os("PATH").map(|path| ("PATH", path)));
     command
 }
 

@@ -34,6 +34,8 @@ struct Nop {
 
 pub struct Rig {
     pub direct: Direct,
+    /// The chip, as this process's CANN numbers it.
+    pub device_index: usize,
     pub shrink: u16,
     may_pin: bool,
     nop: Option<Nop>,
@@ -87,6 +89,7 @@ impl Rig {
         }
         Ok(Self {
             direct,
+            device_index: args.device,
             shrink: args.shrink,
             may_pin: !args.no_pin,
             nop,
@@ -192,6 +195,26 @@ impl Rig {
         let Nop { object, sidecar, .. } = self.nop.as_ref()?;
         let (object, sidecar) = (object.clone(), sidecar.clone());
         Some(npud_rude::Module { object, sidecar, hanging_function: None })
+    }
+
+    /// Saves the object of [`Self::nop`] with its sidecar, and returns the function's name.
+    pub fn write_nop(&self, path: &Path) -> Result<&str> {
+        let Nop { object, sidecar, function } = self.nop.as_ref().ok_or(NO_KERNEL)?;
+        std::fs::write(path, object)?;
+        sidecar.iter().try_for_each(|text| std::fs::write(path.with_extension("json"), text))?;
+        Ok(function)
+    }
+
+    /// Returns the `libascendcl.so` of the benchmark's chips. The simulator's is written into `scratch`.
+    pub async fn cann_library(&self, scratch: &Path) -> Result<PathBuf> {
+        const NAME: &str = "libascendcl.so";
+        if let [_, folder] = &self.back_end[..] {
+            return Ok(std::path::absolute(folder)?.join(NAME));
+        }
+        let mut write = npud_process::child::subcommand("sim", &[])?;
+        let written = write.args(["cann", "--output"]).arg(scratch).output().await?;
+        ensure!(written.status.success(), Skipped("it needs the libraries that come with npud"));
+        Ok(scratch.join("lib64").join(NAME))
     }
 
     pub fn direct_nop(&self) -> Result<Launcher<'_>> {

@@ -69,9 +69,13 @@ impl Daemon {
     }
 
     pub async fn connect_tcp(&self) -> Result<Client> {
+        Ok(Client::connect_plain_tcp(self.tcp_address()?).await?)
+    }
+
+    pub fn tcp_address(&self) -> Result<SocketAddr> {
         let address = |word: &str| word.strip_prefix("tcp=")?.parse::<SocketAddr>().ok();
         let address = self.log()?.split_whitespace().find_map(address);
-        Ok(Client::connect_plain_tcp(address.context("the daemon logged no TCP address")?).await?)
+        address.context("the daemon logged no TCP address")
     }
 
     pub async fn kill(mut self) -> Result<()> {

@@ -9,10 +9,10 @@ use crate::rig::{Rig, Transport};
 use crate::row::{Figures, Skipped};
 use crate::samples::Samples;
 
-const TURNS: usize = 15;
+pub const TURNS: usize = 15;
 const CALLS: usize = 400;
-const STEP_LAUNCHES: usize = 1000;
-const STEPS: usize = 7;
+pub const STEP_LAUNCHES: usize = 1000;
+pub const STEPS: usize = 7;
 /// If a simulated 5 µs launch takes longer than this, the simulator's overhead hides the daemon's.
 const SLOWEST_DIRECT_LAUNCH: f64 = 5.6;
 const PIPELINED: usize = 100_000;
@@ -76,8 +76,7 @@ pub async fn step(rig: &Rig, transport: Transport, sent: Sent) -> Result<Vec<Fig
     let mut launcher = rig.direct_nop()?;
     let (device, stream) = rig.connect_stream(transport).await?;
     let nop = rig.nop(&device).await?;
-    let charged = rig.simulator_dir().is_ok();
-    if charged {
+    if rig.simulator_dir().is_ok() {
         rig.slow_down_launches(rig.daemon(transport).await?.pid)?;
         rig.slow_down_launches(std::process::id())?;
     }
@@ -102,14 +101,17 @@ pub async fn step(rig: &Rig, transport: Transport, sent: Sent) -> Result<Vec<Fig
     if recording.is_some() && rig.direct.is_simulated() {
         Counter::new(&device).await?.replay_and_read(&device, &stream, launches).await?;
     }
-    let mut figures = Figures::medians(&through, &direct).pinned_by(&pinned);
+    Ok(vec![judge_step(rig, Figures::medians(&through, &direct).pinned_by(&pinned), launches)])
+}
+
+pub fn judge_step(rig: &Rig, mut figures: Figures, launches: usize) -> Figures {
     let each = figures.floor.value / launches as f64;
     let mut note = format!("a direct launch took {each:.2} µs");
-    if charged && each >= SLOWEST_DIRECT_LAUNCH {
+    if rig.simulator_dir().is_ok() && each >= SLOWEST_DIRECT_LAUNCH {
         figures.floor_is_too_slow = true;
         note += &format!(", but the ratio counts only under {SLOWEST_DIRECT_LAUNCH} µs");
     }
-    Ok(vec![figures.noting(note)])
+    figures.noting(note)
 }
 
 async fn record(device: &Device, launch: &Launch, count: usize) -> Result<Recording> {

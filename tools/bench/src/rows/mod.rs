@@ -3,6 +3,7 @@
 mod allocating;
 mod bulk;
 mod contention;
+mod exec;
 mod keepers;
 mod launches;
 mod loading;
@@ -57,6 +58,18 @@ pub const STANDARD: &[Job] = &[
             .what("The same replay over TCP loopback")
             .target(RatioAtMost(1.05))],
         |rig| Box::pin(launches::step(rig, Tcp, AsReplay)),
+    ),
+    last_job(
+        &[row("local_exec_step", "µs", "the same program on CANN")
+            .what("The same step in a C program under `npud exec`")
+            .target(RatioAtMost(1.1))],
+        |rig| Box::pin(exec::step(rig, Unix)),
+    ),
+    last_job(
+        &[row("tcp_exec_step", "µs", "the same program on CANN")
+            .what("The same program over TCP loopback")
+            .target(RatioAtMost(1.25))],
+        |rig| Box::pin(exec::step(rig, Tcp)),
     ),
     job(
         &[
