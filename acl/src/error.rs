@@ -66,6 +66,12 @@ impl Error {
             ])
     }
 
+    /// Whether a kernel has ended with an exception or a trap.
+    pub fn is_kernel_fault(&self) -> bool {
+        self.is_one_of(&[RT_AICORE_EXCEPTION, RT_AICORE_TRAP_EXCEPTION])
+            || self.is_one_of(&[RT_VECTOR_CORE_EXCEPTION, RT_VECTOR_CORE_TRAP_EXCEPTION])
+    }
+
     pub fn is_kernel_timeout(&self) -> bool {
         self.is_one_of(&[RT_AICORE_TIMEOUT, RT_VECTOR_CORE_TIMEOUT])
     }

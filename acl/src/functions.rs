@@ -141,6 +141,7 @@ functions! {
     fn aclrtGetDeviceInfo(device: u32, attribute: u32, value: *mut i64) -> i32;
     fn aclrtGetDeviceCapability(device: i32, feature: u32, value: *mut i32) -> i32;
     fn aclGetDeviceCapability(device: u32, kind: u32, value: *mut i64) -> i32;
+    fn aclrtGetErrorVerbose(device: i32, info: *mut c_void) -> i32;
     fn aclrtGetDeviceUtilizationRate(device: i32, utilization: *mut c_void) -> i32;
 
     fn aclrtCreateContext(context: *mut Handle, device: i32) -> i32;

@@ -79,6 +79,16 @@ impl Acl {
         ask!(self, rtGetDeviceInfo(device.index(), module, info))
     }
 
+    /// Whether a repair may help, and the type of the chip's latest error.
+    pub fn last_error(&self, device: VisibleDeviceId) -> Result<[u32; 2]> {
+        // `aclrtErrorInfo` ends in details, which take less than 1 KiB so far.
+        let mut info = [0_u64; 512];
+        // SAFETY: the output is a live local that is larger than the structure.
+        unsafe { call!(self, aclrtGetErrorVerbose(device.0, info.as_mut_ptr().cast())) }?;
+        let [try_repair, _, _, _, kind @ ..] = info[0].to_ne_bytes();
+        Ok([try_repair.into(), u32::from_ne_bytes(kind)])
+    }
+
     /// The percentages of the cube cores, the vector cores, the AI CPUs and the memory.
     pub fn utilization(&self, device: VisibleDeviceId) -> Result<[i32; 4]> {
         let mut answer = Utilization::default();

@@ -29,6 +29,8 @@ pub struct StreamConfig {
     pub priority: u8,
     pub fast_launch: bool,
     pub fast_sync: bool,
+    /// The owner leaves the stream in CANN's default mode, in which later tasks run after a fault.
+    pub continues_after_faults: bool,
 }
 
 /// MSPTI's flags for a marker on a stream.
@@ -64,7 +66,7 @@ impl Stream {
         let flags = u32::from(config.fast_launch) | u32::from(config.fast_sync) << 1;
         // SAFETY: the output is a live local.
         unsafe {
-            if config == StreamConfig::default() {
+            if (config.priority, flags) == (0, 0) {
                 call!(acl, aclrtCreateStream(&mut handle))
             } else {
                 call!(acl, aclrtCreateStreamWithConfig(&mut handle, config.priority.into(), flags))

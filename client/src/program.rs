@@ -5,9 +5,12 @@ use std::time::Duration;
 
 use npud_proto::v1 as pb;
 
+use crate::command::Command;
 use crate::connection::calls::rpc;
 use crate::connection::room::Class;
-use crate::{AskCannRequest, AskCannResponse, Buffer, Device, Error, Event, Result};
+use crate::{
+    AskCannRequest, AskCannResponse, Buffer, Device, Error, Event, Pending, Result, Stream,
+};
 
 impl Buffer {
     /// The address by which kernels reach the buffer, which must not be shareable. A launch does not
@@ -34,6 +37,27 @@ impl Device {
         self.client
             .call(Class::Control, rpc!(self.client.program_service(), ask_cann(request)))
             .await
+    }
+}
+
+impl Stream {
+    /// Makes an idle stream continue after a kernel's fault, or stop again. `None` changes nothing.
+    /// This also returns and clears the latest fault that the stream has passed.
+    pub async fn set_fault_mode(
+        &self,
+        continue_after_faults: Option<bool>,
+    ) -> Result<Option<Error>> {
+        let (client, stream) = (&self.handle.client, self.handle());
+        let request = pb::SetFaultModeRequest { stream, continue_after_faults };
+        let call = rpc!(client.program_service(), set_fault_mode(request));
+        Ok(client.call(Class::Control, call).await?.passed_fault.map(Into::into))
+    }
+
+    /// Queues a command that ends when everything before it has. Its result says whether the stream
+    /// has passed a fault. The daemon may not know that yet if later work has been queued.
+    pub async fn queue_fault_check(&self) -> Result<Pending<bool>> {
+        let kind = pb::command::Kind::Synchronize(pb::SynchronizeRequest::default());
+        self.queue_for(Command { kind, uses: Vec::new() }, |code| Ok(code.is_some())).await
     }
 }
 

@@ -61,6 +61,7 @@ reasons! {
     NotTheOwner "NOT_THE_OWNER" PermissionDenied "Only the owner may do this.";
     StreamFailed "STREAM_FAILED" FailedPrecondition "The stream has a failure to acknowledge.";
     StreamBound "STREAM_BOUND" FailedPrecondition "A `Submit` call is open on the stream.";
+    StreamBusy "STREAM_BUSY" FailedPrecondition "A stream with unfinished commands cannot change its mode.";
     EventNotComplete "EVENT_NOT_COMPLETE" FailedPrecondition "No stream has passed the event yet.";
     EventsReversed "EVENTS_REVERSED" FailedPrecondition "The end was recorded before the start.";
     TeamMismatch "TEAM_MISMATCH" FailedPrecondition "The PEs state different team or heap sizes.";
@@ -151,6 +152,6 @@ reasons! {
     LocalCann "LOCAL_CANN" Internal "The client's own CANN failed.";
     Forked "FORKED" Internal "The client was used in a forked child.";
     UnexpectedResponse "UNEXPECTED_RESPONSE" Internal "The daemon's reply is incomplete.";
-    Closed "CLOSED" FailedPrecondition "In Python, the object was closed.";
+    Closed "CLOSED" FailedPrecondition "In Python or C, the object was closed.";
     FormatLost "FORMAT_LOST" Unimplemented "In Python, a tensor would lose its `npu_format`.";
 }

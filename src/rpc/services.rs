@@ -195,6 +195,8 @@ service!(program_service_server, |broker, caller| {
         broker.kernels.enable_peer_access(&caller.call()?, request).await.map(empty)?;
     fn get_event_time(request: GetEventTimeRequest) -> GetEventTimeResponse =
         GetEventTimeResponse { time: broker.kernels.event_time(&caller.call()?, request.event)?.try_into().ok() };
+    fn set_fault_mode(request: SetFaultModeRequest) -> SetFaultModeResponse =
+        SetFaultModeResponse { passed_fault: command::set_fault_mode(&caller.call()?, request).await? };
     fn ask_cann(request: AskCannRequest) -> AskCannResponse =
         broker.kernels.ask_cann(&caller.call()?, request).await?;
 });

@@ -46,7 +46,7 @@ impl SpareEvents {
     fn take(&mut self) -> Option<npud_client::Event> {
         while let Some((event, reached)) = self.0.pop_front() {
             match reached.clone().now_or_never() {
-                Some(Ok(())) => return Some(event),
+                Some(Ok(_)) => return Some(event),
                 Some(Err(_)) => {}
                 None => {
                     // Its stream may be blocked, which must not hide the events behind it.
@@ -75,7 +75,7 @@ impl Record {
         let _ = self.sent.clone().await;
         match self.reached.clone().now_or_never() {
             None => Ok(Some(&self.remote)),
-            Some(Ok(())) => Ok(None),
+            Some(Ok(_)) => Ok(None),
             Some(Err(cause)) => Err(failure!(
                 RT_INTERNAL_ERROR,
                 "the stream that was to record the event failed first: {}",
@@ -85,8 +85,8 @@ impl Record {
     }
 
     /// As in CANN, a record that an abort has dropped counts as complete.
-    fn judge(&self, outcome: Result) -> Result {
-        outcome.or_else(|fault| match fault.code {
+    fn judge(&self, outcome: Result<bool>) -> Result {
+        outcome.map(drop).or_else(|fault| match fault.code {
             code::RT_STREAM_ABORT => Ok(()),
             _ => Err(fault).inspect_err(|fault| self.recorder.note(fault)),
         })
@@ -120,7 +120,7 @@ impl Event {
         let marker: BoxFuture<'static, Result<Shared<Marker>>> =
             Box::pin(async move { Ok(marker.await?.shared()) });
         let marker = marker.shared();
-        let sent = marker.clone().map(|marker| marker.map(drop)).boxed().shared();
+        let sent = marker.clone().map(|marker| marker.map(|_| false)).boxed().shared();
         let reached = async { marker.await?.await }.boxed().shared();
         let recorder = stream.queue.health.clone();
         *self.latest.lock() = Some(Arc::new(Record { chip, recorder, remote, sent, reached }));
@@ -189,7 +189,7 @@ impl Event {
             RT_EVENT_TIMESTAMP_INVALID,
             "an event has no TIME_LINE"
         );
-        let is_reached = matches!(record.reached.clone().now_or_never(), Some(Ok(())));
+        let is_reached = matches!(record.reached.clone().now_or_never(), Some(Ok(_)));
         ensure!(is_reached, RT_EVENT_TIMESTAMP_INVALID, "an event has not been reached");
         call(async { record.remote.time().await.or_code() })
     }

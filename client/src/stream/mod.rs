@@ -37,7 +37,7 @@ use crate::{
 /// call [`synchronize`](Self::synchronize) first.
 #[derive(Clone)]
 pub struct Stream {
-    handle: Arc<Handle>,
+    pub(crate) handle: Arc<Handle>,
     device: u32,
     submission: Arc<Submission>,
     _binding: Arc<Binding>,
@@ -276,8 +276,7 @@ impl Stream {
         self.submission.is_idle()
     }
 
-    /// Queues a command that does nothing. Its result comes when everything before it has completed.
-    pub async fn checkpoint(&self) -> Result<Pending<()>> {
+    pub(crate) async fn checkpoint(&self) -> Result<Pending<()>> {
         let kind = Kind::Synchronize(pb::SynchronizeRequest::default());
         self.queue_for(Command { kind, uses: Vec::new() }, |_| Ok(())).await
     }

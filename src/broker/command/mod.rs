@@ -20,7 +20,7 @@ pub use events::{destroy_event, elapsed_time};
 pub use recording::destroy_recording;
 pub use resolver::resolve;
 pub use ring::{check_ring, corrupt, serve_ring};
-pub use streams::{acknowledge, cancel_stream, describe_stream, destroy_stream};
+pub use streams::{acknowledge, cancel_stream, describe_stream, destroy_stream, set_fault_mode};
 pub use submit::submit;
 pub use unary::{execute, execute_without_spinning};
 

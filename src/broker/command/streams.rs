@@ -85,8 +85,10 @@ impl Commands {
         let Ok(priority @ ..8) = u8::try_from(priority) else {
             return Err(Error::not_one_of("priority", priority, "0 to 7"));
         };
-        let (config, charges) =
-            (StreamConfig { priority, fast_launch, fast_sync }, StreamEntry::charge(call).await?);
+        let (config, charges) = (
+            StreamConfig { priority, fast_launch, fast_sync, continues_after_faults: false },
+            StreamEntry::charge(call).await?,
+        );
         let stream = Stream::create(
             chip.open(call.owner()).await?,
             call.lease.group.clone(),
@@ -121,4 +123,17 @@ pub async fn acknowledge(call: &Call, handle: u64) -> Result<Option<Error>> {
         false => Ok(entry.stream.acknowledge()),
     };
     call.get(handle).and_then(begin)?.await
+}
+
+/// Such a stream may hand back bytes that a failed copy has left in staging memory. So this needs the
+/// `launch` right, whose holder can read that memory anyway.
+pub async fn set_fault_mode(
+    call: &Call,
+    request: pb::SetFaultModeRequest,
+) -> Result<Option<pb::Error>> {
+    call.peer.check_may_launch()?;
+    let entry = call.get::<StreamEntry>(request.stream)?;
+    call.peer.check_may_launch_on(entry.stream.chip.id)?;
+    let passed = entry.stream.set_fault_mode(request.continue_after_faults).await?;
+    Ok(passed.as_ref().map(Into::into))
 }

@@ -55,6 +55,7 @@ impl Chip {
             }
             CannQuestion::DriverInfo => numbers([acl.driver_info(device, request.module, key)?]),
             CannQuestion::Utilization => numbers(acl.utilization(device)?),
+            CannQuestion::LastError => numbers(acl.last_error(device)?),
             CannQuestion::Unspecified | CannQuestion::SyncAddress => {
                 return Err(Error::not_one_of("question", request.question, "a CannQuestion"));
             }

@@ -72,6 +72,8 @@ pub enum LaneMessage {
     Check(oneshot::Sender<Option<Error>>),
     /// Asks for CANN's id of the lane's stream.
     Identify(oneshot::Sender<Option<u32>>),
+    /// Says whether to continue after a kernel's fault. The reply is the fault that was last passed.
+    SetFaultMode(Option<bool>, oneshot::Sender<Result<Option<Error>>>),
     Wake,
     Close(Error),
 }

@@ -85,6 +85,11 @@ impl Stream {
         self.ask(LaneMessage::Identify)
     }
 
+    /// Returns and clears the fault that the stream has last continued after.
+    pub async fn set_fault_mode(&self, continues: Option<bool>) -> Result<Option<Error>> {
+        self.ask(|reply| LaneMessage::SetFaultMode(continues, reply)).await?
+    }
+
     /// Fails the stream now, unless it has failed. The future ends when its callers have been told.
     pub fn cancel(&self, cause: Error) -> impl Future<Output = ()> + use<> {
         self.ask(|stopped| LaneMessage::Cancel(cause, stopped)).map(drop)

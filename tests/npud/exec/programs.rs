@@ -44,8 +44,8 @@ async fn a_free_neither_overtakes_a_kernel_nor_waits_for_it() {
 }
 
 #[tokio::test]
-async fn a_fault_drops_the_work_up_to_the_synchronization_that_reports_it() {
-    passes(Setup::default().expecting_warnings(), &["faults"]).await;
+async fn a_stream_continues_after_a_kernels_fault_unless_it_is_told_to_stop() {
+    passes(Setup::default().expecting_warnings(), &["faults", "refusals"]).await;
 }
 
 #[tokio::test]

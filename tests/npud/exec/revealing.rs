@@ -70,7 +70,11 @@ async fn wrong_requests_are_refused() {
     let question = CannQuestion::PackageText.into();
     let path = AskCannRequest { question, name: "../runtime".to_owned(), ..Default::default() };
     invalid(device.ask_cann(path).await.map(drop));
-    let event = device.create_event().await.unwrap();
+    let (event, stream) =
+        (device.create_event().await.unwrap(), device.create_stream().await.unwrap());
+    stream.wait_event(&event, None).await.unwrap();
+    within(TIMEOUT, "the wait", async || device.info().await.unwrap().queued_commands == 1).await;
+    refusal(stream.set_fault_mode(Some(true)).await, ErrorKind::FailedPrecondition, "STREAM_BUSY");
     refusal(event.time().await, ErrorKind::FailedPrecondition, "EVENT_NOT_COMPLETE");
     daemon.stop().await;
 }

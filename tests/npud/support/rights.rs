@@ -74,7 +74,8 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
         ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics"),
         (
             "launch",
-            "LoadModule UploadModule Launch RevealAddress EnablePeerAccess GetEventTime AskCann",
+            "LoadModule UploadModule Launch RevealAddress EnablePeerAccess GetEventTime SetFaultMode \
+             AskCann",
         ),
         (
             "use",

@@ -29,9 +29,8 @@ unsafe fn copy_of(data: *const u8, len: usize) -> Result<Bytes> {
 #[unsafe(no_mangle)]
 unsafe extern "C" fn aclrtCreateBinary(data: *const u8, len: usize) -> Handle {
     // SAFETY: `data` is null or holds `len` bytes.
-    call_for_pointer("aclrtCreateBinary", || {
-        Ok(OBJECTS.add(Arc::new(unsafe { copy_of(data, len) }?)))
-    })
+    let object = unsafe { copy_of(data, len) };
+    call_for_pointer("aclrtCreateBinary", || Ok(OBJECTS.add(Arc::new(object?))))
 }
 
 exports!(

@@ -117,6 +117,11 @@ exports!(
         Ok(())
     }
 
+    /// Writes the head of `aclrtErrorInfo`, which says that no details follow. They hold the daemon's addresses.
+    fn aclrtGetErrorVerbose(device: i32, head: Out<'_, [u32; 2]>) -> Result {
+        output(head, ACL, || Session::chip(device)?.numbers(question(LastError, 0)))
+    }
+
     /// Status 0 means normal.
     fn aclrtQueryDeviceStatus(device: i32, status: Out<'_, u32>) -> Result {
         output(status, ACL, || {

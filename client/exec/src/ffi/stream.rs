@@ -46,7 +46,7 @@ exports!(
     }
 
     fn aclrtStreamAbort(handle: Handle) -> Result {
-        stream::own(handle).map(|stream| stream.queue.abort())
+        stream::own(handle)?.queue.abort_and_forget()
     }
 
     fn aclrtSetStreamFailureMode(handle: Handle, mode: u64) -> Result {

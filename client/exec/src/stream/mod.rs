@@ -51,7 +51,10 @@ impl Stream {
         let (fast_launch, fast_sync) = (flags & FAST_LAUNCH != 0, flags & FAST_SYNC != 0);
         let created =
             chip.device.create_stream_with(StreamOptions { priority, fast_launch, fast_sync });
-        let remote = call(async { created.await.or_exhausted(code::RT_NO_STREAM_RESOURCE) })?;
+        let remote = call(async {
+            let remote = created.await.or_exhausted(code::RT_NO_STREAM_RESOURCE)?;
+            remote.set_fault_mode(Some(true)).await.or_code().map(|_| remote)
+        })?;
         let (queue, handle) = (Queue::new(remote, health.clone()), STREAMS.reserve());
         let mut taken = chip.stream_ids.lock();
         let id = (0..).find(|id| !taken.contains(id)).unwrap_or_default();
@@ -81,8 +84,10 @@ impl Stream {
             RT_FEATURE_NOT_SUPPORT,
             "a stream cannot leave stop-on-failure mode"
         );
-        if stops {
+        if stops && !stopped {
             self.queue.health.stop_on_failure();
+            // In a context that has failed, no later work runs anyway.
+            let _ = self.submit(Step::StopAfterFaults);
         }
         Ok(())
     }

@@ -17,13 +17,14 @@ use tokio::task::JoinHandle;
 
 use super::step::Step;
 use crate::codes::{OrCode, from_daemon, is_lasting};
-use crate::session::{wait, wait_until};
+use crate::session::{call, wait, wait_until};
 
 /// CANN's streams also block their callers at about this many tasks.
 const BACKLOG_STEPS: usize = 2048;
 
-/// Ends when the stream has reached a point, or with the reason why it never will.
-pub type Marker = BoxFuture<'static, Result>;
+/// Ends when the stream has reached a point, or with the reason why it never will. The value says
+/// whether the daemon's stream has continued after a kernel's fault.
+pub type Marker = BoxFuture<'static, Result<bool>>;
 
 /// What the streams of a context share. After one of them was set to stop on a failure, a fault
 /// fails them all for good.
@@ -65,6 +66,10 @@ struct State {
     backlog: VecDeque<Step>,
     runner: Option<JoinHandle<()>>,
     aborts: u64,
+    /// The task is in a step other than a marker. Such a step may not have reached the daemon yet.
+    is_in_step: bool,
+    /// A kernel's fault from before the stream's mode changed.
+    passed_fault: Option<Failure>,
     /// Later work is dropped until a synchronization has reported this.
     fault: Option<Failure>,
 }
@@ -113,6 +118,8 @@ impl Queue {
             let mut state = self.state.lock();
             // After an abort, the backlog belongs to another task.
             let step = (state.aborts == aborts).then(|| state.backlog.pop_front())?;
+            // A marker's waiter may ask whether the stream is idle before this task comes back.
+            state.is_in_step = !matches!(step, None | Some(Step::Mark(..)));
             if step.is_none() {
                 state.runner = None;
             }
@@ -143,15 +150,17 @@ impl Queue {
         let fault = self.state.lock().fault.clone();
         let queued = async {
             let Some(event) = event.filter(|_| fault.is_none()) else {
-                return self.remote.checkpoint().await;
+                return self.remote.queue_fault_check().await;
             };
             self.remote.record(event).await?;
             // A program may ask for an event's state in a loop of launches, which must not slow down.
-            Ok(self.remote.checkpoint().await?.without_spinning())
+            Ok(self.remote.queue_fault_check().await?.without_spinning())
         };
         let pending = queued.await;
-        async move { async { pending?.await }.await.or_code().and(fault.map_or(Ok(()), Err)) }
-            .boxed()
+        Box::pin(async move {
+            let has_passed_a_fault = pending.or_code()?.await.or_code()?;
+            fault.map_or(Ok(has_passed_a_fault), Err)
+        })
     }
 
     /// Queues a marker. The result ends when the marker has left the backlog.
@@ -165,7 +174,7 @@ impl Queue {
     }
 
     /// Waits for everything that has been submitted.
-    pub async fn reach_end(self: &Arc<Self>) -> Result {
+    pub async fn reach_end(self: &Arc<Self>) -> Result<bool> {
         self.mark(None).await?.await?.await
     }
 
@@ -179,7 +188,15 @@ impl Queue {
     /// Reports the stream's fault, and then lets it take work again.
     pub fn synchronize(self: &Arc<Self>, deadline: Option<Instant>) -> Result {
         match wait_until(deadline, self.reach_end()) {
-            Ok(Some(())) => self.health.check(),
+            Ok(Some(has_passed_a_fault)) => {
+                if has_passed_a_fault {
+                    call(self.set_fault_mode(None))?;
+                }
+                let passed = self.state.lock().passed_fault.take();
+                passed
+                    .inspect(|fault| self.health.note(fault))
+                    .map_or_else(|| self.health.check(), Err)
+            }
             Ok(None) => {
                 Err(failure!(RT_STREAM_SYNC_TIMEOUT, "the stream is still busy after the timeout"))
             }
@@ -192,6 +209,21 @@ impl Queue {
                 Err(fault)
             }
         }
+    }
+
+    /// Also fetches the fault that the daemon's stream has passed, for the next synchronization.
+    pub(super) async fn set_fault_mode(&self, continues: Option<bool>) -> Result {
+        let passed = self.remote.set_fault_mode(continues).await.or_code()?;
+        passed
+            .into_iter()
+            .for_each(|fault| self.state.lock().passed_fault = Some(from_daemon(fault)));
+        Ok(())
+    }
+
+    /// `aclrtStreamAbort`, which also forgets a fault that the stream has passed.
+    pub fn abort_and_forget(&self) -> Result {
+        self.abort();
+        call(self.set_fault_mode(None)).map(|()| self.state.lock().passed_fault = None)
     }
 
     fn clear_fault(&self) {
@@ -207,7 +239,8 @@ impl Queue {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.state.lock().runner.is_none() && self.remote.is_idle()
+        let state = self.state.lock();
+        state.backlog.is_empty() && !state.is_in_step && self.remote.is_idle()
     }
 
     /// `aclrtStreamQuery`
@@ -217,11 +250,11 @@ impl Queue {
         self.check_usable().map(|()| is_idle)
     }
 
-    /// Stops the running work, and drops the rest and any fault.
+    /// Stops the running work, and drops the rest.
     pub fn abort(&self) {
         let _recovering = self.recovering.lock();
         let mut state = self.state.lock();
-        state.aborts += 1;
+        (state.aborts, state.is_in_step) = (state.aborts + 1, false);
         let (backlog, runner) = (std::mem::take(&mut state.backlog), state.runner.take());
         drop((state, backlog));
         self.has_room.notify_waiters();

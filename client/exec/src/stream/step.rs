@@ -54,6 +54,7 @@ pub enum Step {
     },
     Mark(Option<Event>, oneshot::Sender<Marker>),
     Trace(Vec<u8>),
+    StopAfterFaults,
     /// Work that would fault on the device.
     Fault(Failure),
 }
@@ -65,16 +66,22 @@ impl Step {
             Self::Upload { from, .. } => !from.is_shared() && !queue.remote.is_idle(),
             Self::Download { to, .. } => !to.is_shared(),
             Self::WaitEvent(record) => !record.is_sent(),
-            Self::LaunchFrom(..) | Self::Fill(Span::Host(_), _) => true,
+            Self::LaunchFrom(..) | Self::Fill(Span::Host(_), _) | Self::StopAfterFaults => true,
             Self::WaitValue(..) | Self::SetFlag(..) | Self::WaitFlag { .. } => true,
             Self::Launch(_) | Self::Copy { .. } | Self::Fill(..) | Self::WriteValue(..) => false,
             Self::Mark(..) | Self::Trace(_) | Self::Fault(_) => false,
         }
     }
 
-    /// Other streams or threads wait for these steps, so dropping them would hang the program.
+    /// These steps are no device work. Dropping most of them would hang another stream or thread.
     pub(super) fn outlives_a_fault(&self) -> bool {
-        matches!(self, Self::Mark(..) | Self::SetFlag(..) | Self::WaitFlag { resets: true, .. })
+        matches!(
+            self,
+            Self::Mark(..)
+                | Self::SetFlag(..)
+                | Self::WaitFlag { resets: true, .. }
+                | Self::StopAfterFaults
+        )
     }
 
     pub(super) async fn run(self, queue: &Queue) -> Result {
@@ -91,7 +98,7 @@ impl Step {
 
     async fn run_other(self, queue: &Queue) -> Result {
         let remote = &queue.remote;
-        let earlier_work = async || queue.mark_now(None).await.await;
+        let earlier_work = async || queue.mark_now(None).await.await.map(drop);
         match self {
             Self::Launch(_) | Self::Mark(..) => Box::pin(self.run(queue)).await,
             Self::LaunchFrom(call, args) => {
@@ -139,6 +146,9 @@ impl Step {
             Self::Trace(data) => {
                 let id = u64::from_le_bytes(data.first_chunk().copied().unwrap_or_default());
                 remote.mark(MarkKind::Instant, &hex::encode(data), id).await.or_code()
+            }
+            Self::StopAfterFaults => {
+                earlier_work().await.and(queue.set_fault_mode(Some(false)).await)
             }
             Self::Fault(fault) => Err(fault),
         }

@@ -11,11 +11,13 @@ use crate::device::chip::threads::Heartbeat;
 
 pub struct CannStream {
     pub config: StreamConfig,
-    /// Whether work may be queued behind unfinished work. That needs a stream that stops at its
-    /// first fault, and that can record markers.
+    /// Whether work may be queued behind unfinished work. That needs a stream that can record markers,
+    /// and that stops at its first fault unless its client wants it to continue.
     pub pipelined: bool,
     /// A stream with unfinished work never returns to the pool, where another lease would get it.
     pub has_work: bool,
+    /// The latest fault of a kernel that the stream has continued after.
+    pub passed_fault: Option<npud_acl::Error>,
     spare_events: Vec<(EventKind, Event)>,
     /// How many more events the stream may take, counting the spare ones.
     pub events_left: usize,
@@ -27,19 +29,32 @@ impl CannStream {
     pub fn new(device: &Arc<Device>, config: StreamConfig, events_left: usize) -> Result<Self> {
         let context = Context::new(device)?;
         let mut stream = Stream::new(&context, config)?;
-        let marker =
-            match stream.stop_on_failure().and_then(|()| Event::new(&context, EventKind::Progress))
-            {
-                Err(error) if error.is_unsupported() => None,
-                marker => Some((EventKind::Progress, marker?)),
-            };
+        let ordered = if config.continues_after_faults { Ok(()) } else { stream.stop_on_failure() };
+        let marker = match ordered.and_then(|()| Event::new(&context, EventKind::Progress)) {
+            Err(error) if error.is_unsupported() => None,
+            marker => Some((EventKind::Progress, marker?)),
+        };
         Ok(Self {
             config,
             pipelined: marker.is_some(),
             has_work: false,
+            passed_fault: None,
             spare_events: Vec::from_iter(marker),
             events_left,
             stream,
+        })
+    }
+
+    /// Returns whether all queued work has completed, or the fault that has stopped it.
+    #[inline]
+    pub fn poll(&mut self) -> Result<bool> {
+        self.stream.poll().or_else(|fault| {
+            if !(self.config.continues_after_faults && fault.is_kernel_fault()) {
+                return Err(fault);
+            }
+            self.passed_fault = Some(fault);
+            // The first poll may have failed before it learned whether the stream is idle.
+            self.stream.poll()
         })
     }
 
@@ -80,7 +95,7 @@ impl CannStream {
                 Err(error) => break error,
             }
         };
-        let mut is_running = || matches!(heartbeat.watch(|| self.stream.poll()), Ok(false));
+        let mut is_running = || matches!(heartbeat.watch(|| self.poll()), Ok(false));
         // On a chip that can never abort, each faulting kernel would otherwise cause a warning.
         if !error.is_unsupported() || is_running() {
             tracing::warn!(device, %error, "could not abort a stream; its memory stays until it ends");

@@ -93,7 +93,10 @@ impl Issuer<'_> {
             Command::WaitEvent(WaitEvent { event, timeout, .. }) => self.host_step(|this| {
                 host_step::wait_for(event.clone().wait(this.cursor.awaited_recording), *timeout)
             }),
-            Command::Synchronize => Ok(self.all_issued()),
+            Command::Synchronize => Ok(match &self.queue {
+                Some(queue) if queue.is_idle() => Step::Finished(queue.synchronized()),
+                _ => self.all_issued(),
+            }),
             Command::Refused(error) => Err(error.clone()),
         }
     }

@@ -13,7 +13,7 @@ use crate::device::command::{Command, Place, Use, in_step};
 use crate::device::exec::job::{Job, Reply};
 use crate::device::exec::queue::Suspects;
 use crate::device::memory::{BufferKind, Pin};
-use crate::error::{Because, Error, Reason};
+use crate::error::{Because, Error, Reason, Result};
 use crate::trace::Activity;
 
 /// Callers are told of a failure after its work has stopped, so that they can reuse its memory. But
@@ -100,6 +100,22 @@ impl Lane {
             cancellers,
             due,
         });
+    }
+
+    /// Returns the fault that the stream has passed. A CANN stream cannot leave its mode, so after a
+    /// change the next job takes a new one.
+    pub(super) fn set_fault_mode(&mut self, continues: Option<bool>) -> Result<Option<Error>> {
+        let super::LaneKind::Named(_, config) = &mut self.kind else { return Ok(None) };
+        let changes = continues.is_some_and(|wanted| wanted != config.continues_after_faults);
+        if changes && !(self.waiting.is_empty() && self.issued.is_empty()) {
+            return Err(Reason::StreamBusy.because("the stream has unfinished commands"));
+        }
+        let fault = self.queue.as_mut().and_then(|queue| queue.cann.passed_fault.take());
+        if changes {
+            config.continues_after_faults ^= true;
+            self.queue = None;
+        }
+        Ok(fault.map(Error::fault))
     }
 
     /// Adds to the error which step of a replay has failed. Also returns that replay's index among

@@ -152,6 +152,9 @@ impl Lane {
             LaneMessage::Identify(reply) => {
                 let _ = reply.send(self.queue.as_ref().and_then(|it| it.cann.stream.id().ok()));
             }
+            LaneMessage::SetFaultMode(continues, reply) => {
+                drop(reply.send(self.set_fault_mode(continues)))
+            }
             LaneMessage::Wake => {}
             LaneMessage::Close(cause) => {
                 self.reporter.end(cause.clone());
@@ -241,9 +244,14 @@ impl Lane {
                 Ok(Polled::Completed { jobs, mut data }) => {
                     let has_copied = data.is_some();
                     for job in self.issued.drain(..jobs) {
-                        let data =
-                            data.take_if(|_| matches!(*job.run.command, Command::Read { .. }));
-                        self.reporter.complete(job, data.map_or(Output::Nothing, Output::Data));
+                        let output = match *job.run.command {
+                            Command::Read { .. } => {
+                                data.take().map_or(Output::Nothing, Output::Data)
+                            }
+                            Command::Synchronize => queue.synchronized(),
+                            _ => Output::Nothing,
+                        };
+                        self.reporter.complete(job, output);
                     }
                     if has_copied && now.elapsed() > TURN {
                         return true;

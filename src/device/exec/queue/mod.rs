@@ -30,7 +30,7 @@ pub use steps::Suspects;
 use self::staging::StagingRing;
 use self::steps::IssuedSteps;
 use crate::device::chip::PooledStream;
-use crate::device::command::{BlockCopy, HostCopy, Launch};
+use crate::device::command::{BlockCopy, HostCopy, Launch, Output};
 use crate::device::memory::{HostBuffer, Pin, Timestamp};
 use crate::error::{Because, Error, Reason, Result};
 
@@ -188,6 +188,12 @@ impl DeviceQueue {
 
     pub fn is_idle(&self) -> bool {
         self.segments.is_empty()
+    }
+
+    /// What a `Synchronize` returns: the code of a fault that the stream has passed, or nothing.
+    pub fn synchronized(&self) -> Output {
+        let code = self.cann.passed_fault.as_ref().and_then(npud_acl::Error::code);
+        code.map_or(Output::Nothing, Output::Word)
     }
 
     pub fn has_launches(&self) -> bool {
@@ -402,14 +408,19 @@ impl DeviceQueue {
 
     /// Polls the oldest segment. An error comes from the device, and the stream cannot be used again.
     pub fn poll(&mut self, now: Instant) -> Result<Polled> {
-        let (Some(oldest), stream) = (self.segments.front(), &mut self.cann.stream) else {
+        let (Some(oldest), cann) = (self.segments.front(), &mut *self.cann) else {
             return Ok(Polled::Running);
         };
+        // Only an idle stream reports a fault that it has passed, so a marker is not enough at the end.
+        let must_be_idle = cann.config.continues_after_faults && self.segments.len() == 1;
         let complete = match (&oldest.marker, &oldest.timestamp) {
-            (None, _) => stream.poll(),
+            (None, _) => cann.poll(),
+            (Some(marker), _) if must_be_idle => {
+                cann.poll().and_then(|idle| Ok(idle && marker.poll()?))
+            }
             (Some(marker), None) => marker.poll(),
             // An event of the root context may not report the stream's fault.
-            (Some(marker), Some(_)) => stream.poll().and_then(|_| marker.poll()),
+            (Some(marker), Some(_)) => cann.poll().and_then(|_| marker.poll()),
         };
         if !complete.map_err(Error::fault)? {
             let passed = oldest.timeout.filter(|&timeout| now - self.head_since > timeout);
@@ -420,7 +431,7 @@ impl DeviceQueue {
         let mut data = None;
         if let Some((range, readback)) = &oldest.readback {
             // SAFETY: the copy into `range` has completed, and the range is still reserved.
-            let staging = unsafe { stream.staging() }?;
+            let staging = unsafe { cann.stream.staging() }?;
             match readback {
                 Readback::Output => data = Some(staging.read(range.clone())?.into()),
                 Readback::Into(host, offset) => host.unstage(*offset, staging, range.clone())?,

@@ -209,10 +209,7 @@ static void launch(void) {
     for (size_t index = 0; index < sizeof data; index++) data[index] = (char)(index * kind + path);
     if (kind < 8) return launch_by(path, 1, PROBES[0], words, 3, kind < 3 ? data : NULL);
     if (kind < 11) return words[2] = from, words[3] = draw(256), launch_by(path, 0, BASIC[0], words, 4, NULL);
-    /* Work behind a fault is a deliberate difference, so none is queued. */
-    settle();
     launch_by(path, 0, BASIC[1], words, 1, NULL);
-    settle();
 }
 
 static void use_streams(void) {

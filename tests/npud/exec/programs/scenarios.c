@@ -121,22 +121,38 @@ static void faults(void) {
     OK(aclrtCreateEvent(&event));
     OK(add(stream, sums, ones) || run(FAULT, stream, 5) || add(stream, sums, ones));
     OK(aclrtRecordEvent(event, stream) || aclrtStreamWaitEvent(waiter, event) || add(waiter, sums, ones));
-    EXPECT(507015, aclrtSynchronizeEvent(event));
+    OK(aclrtSynchronizeEvent(event) || aclrtSynchronizeStream(waiter));
     EXPECT(507015, aclrtSynchronizeStream(stream));
     EXPECT(1, strstr(aclGetRecentErrMsg(), "faulted on purpose (5)") != NULL);
-    EXPECT(507000, aclrtSynchronizeStream(waiter));
-    EXPECT(1, last_of(sums));
-    OK(add(stream, sums, ones) || aclrtSynchronizeDevice());
-    EXPECT(2, last_of(sums));
-
-    OK(run(HANG, stream, 0) || add(stream, sums, ones) || aclrtStreamAbort(stream));
-    OK(add(stream, sums, ones) || aclrtSynchronizeStream(stream));
+    OK(aclrtSynchronizeDevice());
     EXPECT(3, last_of(sums));
 
-    OK(aclrtSetStreamFailureMode(stream, 1) || run(FAULT, stream, 6));
+    OK(run(FAULT, stream, 0) || run(HANG, stream, 0) || add(stream, sums, ones) || aclrtStreamAbort(stream));
+    OK(add(stream, sums, ones) || aclrtSynchronizeStream(stream));
+    EXPECT(4, last_of(sums));
+
+    OK(aclrtSetStreamFailureMode(stream, 1) || add(stream, sums, ones) || run(FAULT, stream, 6));
+    add(stream, sums, ones);
     for (int count = 0; count < 2; count++) EXPECT(507015, aclrtSynchronizeStream(stream));
     EXPECT(507015, add(waiter, sums, ones));
+    EXPECT(5, last_of(sums));
     OK(aclrtResetDevice(0) || aclrtSetDevice(0) || run(NOP, NULL, 0) || aclrtSynchronizeStream(NULL));
+}
+
+/* A failure that is no kernel's fault drops the later work, up to the synchronization that reports it. */
+static void refusals(void) {
+    static char too_many[8192];
+    Handle stream = new_stream(), waiter = new_stream(), event;
+    float *sums = vector(0), *ones = vector(1);
+    OK(aclrtCreateEvent(&event) || add(stream, sums, ones));
+    OK(rtKernelLaunch(KERNELS[NOP], 1, too_many, sizeof too_many, NULL, stream) || add(stream, sums, ones));
+    OK(aclrtRecordEvent(event, stream) || aclrtStreamWaitEvent(waiter, event) || add(waiter, sums, ones));
+    EXPECT(107000, aclrtSynchronizeEvent(event));
+    EXPECT(107000, aclrtSynchronizeStream(stream));
+    EXPECT(1, strstr(aclGetRecentErrMsg(), "4096") != NULL);
+    EXPECT(507000, aclrtSynchronizeStream(waiter));
+    OK(add(stream, sums, ones) || aclrtSynchronizeDevice());
+    EXPECT(2, last_of(sums));
 }
 
 static void timing(void) {
@@ -260,7 +276,7 @@ int main(int count, char **arguments) {
     const struct { const char *name; void (*run)(void); } scenarios[] = {
         SCENARIO(threads), SCENARIO(copy_times), SCENARIO(frees), SCENARIO(faults), SCENARIO(timing),
         SCENARIO(sync_address), SCENARIO(groups), SCENARIO(killed), SCENARIO(forks), SCENARIO(daemon_dies),
-        SCENARIO(at_exit), SCENARIO(quota), SCENARIO(not_carried),
+        SCENARIO(at_exit), SCENARIO(quota), SCENARIO(refusals), SCENARIO(not_carried),
     };
     EXPECT(2, count);
     register_kernels("basic.o", KERNELS);

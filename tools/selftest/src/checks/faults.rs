@@ -23,6 +23,9 @@ pub const CHECKS: &[Check] = &[
     check("fault-reported", reported)
         .claims("By default, a synchronize reports a fault that came before it.")
         .needs(TO_FAULT),
+    check("fault-continues", continues)
+        .claims("By default, later tasks run after a fault, and only one synchronize reports it.")
+        .needs(TO_FAULT),
     check("fault-stops", stops)
         .claims("In stop-on-failure mode, no task runs and no event completes after a fault.")
         .needs(TO_FAULT),
@@ -166,6 +169,15 @@ fn reported(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     let (mut fault, _) = Fault::cause(rig, &root, plain_stream(&root, StreamConfig::default())?)?;
     Ok(fault.wait()?.to_string())
+}
+
+fn continues(rig: &Rig) -> Result<String> {
+    let root = rig.open()?;
+    let (mut fault, _) = Fault::cause(rig, &root, plain_stream(&root, StreamConfig::default())?)?;
+    fault.wait()?;
+    drain(&mut fault.stream).context("the fault was reported again")?;
+    ensure!(read(&fault.target, 0, 64)? != [0; 64], "the copy behind the fault did not run");
+    Ok(String::new())
 }
 
 fn stops(rig: &Rig) -> Result<String> {

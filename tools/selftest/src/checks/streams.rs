@@ -58,7 +58,8 @@ fn order(rig: &Rig) -> Result<String> {
 fn options(rig: &Rig) -> Result<String> {
     let root = rig.open()?;
     let memory = memory_with(&root, &[0; 64])?;
-    let config = StreamConfig { priority: 7, fast_launch: true, fast_sync: true };
+    let config =
+        StreamConfig { priority: 7, fast_launch: true, fast_sync: true, ..Default::default() };
     let (plain, mut configured) = (stream(&root)?, plain_stream(&root, config)?);
     configured.fill(memory.range(0, 64)?, 7)?;
     drain(&mut configured)?;
