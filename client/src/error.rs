@@ -207,13 +207,14 @@ impl From<Status> for Error {
         }
         let (reason, metadata) =
             info.map(|info| (info.reason, info.metadata.into_iter().collect())).unwrap_or_default();
-        pb::Error {
-            code: status.code().into(),
-            reason,
-            message: status.message().to_owned(),
-            metadata,
-        }
-        .into()
+        let message = match (status.code(), status.message()) {
+            (Code::Unimplemented, "") => {
+                "the daemon is an older version, which lacks this call; restart it after an upgrade"
+            }
+            (_, message) => message,
+        };
+        pb::Error { code: status.code().into(), reason, message: message.to_owned(), metadata }
+            .into()
     }
 }
 
@@ -243,6 +244,12 @@ mod tests {
             assert_eq!((error.known_reason(), error.reason()), (Some(reason), name));
             assert_eq!(error.kind(), kind);
         }
+    }
+
+    #[test]
+    fn a_call_that_an_older_daemon_lacks_has_a_message() {
+        let error = Error::from(Status::unimplemented(""));
+        assert!(error.kind() == ErrorKind::Unimplemented && error.to_string().contains("older"));
     }
 
     #[test]

@@ -39,6 +39,8 @@ fn on_permissions(socket: &Path) -> Option<String> {
     let group = group.map_or(file.gid().to_string(), |it| it.name().to_string_lossy().into_owned());
     let remedy = match file.mode() & group_bit {
         0 => "Only its owner may use it, so ask the operator to change that mode".to_owned(),
+        // Root's group gives much more than the use of npud.
+        _ if file.gid() == 0 => "Ask the operator to give it a group that you are in".to_owned(),
         _ => way_into_group(&file, &group),
     };
     Some(format!("{subject} has the group {group} and mode {:03o}. {remedy}", file.mode() & 0o777))

@@ -70,6 +70,8 @@ pub async fn permission_denied_names_the_group_of_the_socket_or_of_its_folder() 
     says(&refusal(ALICE).await, &["Permission denied", &denied, &advice]);
     set(daemon.socket(), 70_000, 0o660);
     says(&refusal(nobody().uid()).await, &["`usermod -aG 70000 nobody`"]);
+    set(daemon.socket(), 0, 0o660);
+    says(&refusal(nobody().uid()).await, &["the group root", "give it a group"]);
     set(daemon.socket(), gid, 0o600);
     says(&refusal(ALICE).await, &["mode 600", "Only its owner"]);
     set(daemon.path(""), gid, 0o750);

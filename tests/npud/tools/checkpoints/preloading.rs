@@ -179,7 +179,7 @@ async fn the_check_refuses_a_wrong_table_and_warns_of_a_wrong_checkpoint() {
         (
             table("m", "owner = 'root'"),
             true,
-            "Preload: default/m of user 0, on device 1: model.safetensors",
+            "Preload: default/m of user 0 (root), on device 1: model.safetensors",
         ),
         (table("m", "variant = 'fp16'"), true, "Warning: default/m cannot be preloaded"),
         (
