@@ -6,15 +6,18 @@
 
 mod bounds;
 mod broker;
+mod busy;
 mod checkup;
 mod cli;
 mod config;
 mod descriptors;
 mod device;
 mod error;
+mod expiry;
 mod limits;
 mod logging;
 mod metrics;
+mod names;
 mod procfs;
 mod quota;
 mod records;

@@ -21,7 +21,7 @@ PACKAGE = ".npud.v1."
 # In the order that a reader needs them.
 FILES = (
     "common lease device memory stream event kernel recording replay signal team share set trace "
-    "admin"
+    "program admin"
 )
 
 # A field of one of these names and types means the same everywhere, and needs no comment.

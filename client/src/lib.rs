@@ -65,7 +65,7 @@ pub use npud_proto::v1::{
     HolderKind, Keeper, LaunchAttributes, LocalProcess, MarkKind, MemoryKind, Name, Quorum, Quota,
     RecordKind, Satisfied, SetSummary, SharedUser, StartProfilerRequest as ProfilerOptions,
     SubscribeRequest as TraceFilter, SubscribeResponse as TraceBatch, Tensor, TraceRecord, Usage,
-    Verdict, WhoAmIResponse as Identity,
+    UserUsage, Verdict, WhoAmIResponse as Identity,
 };
 pub use share::draft::{DraftOptions, DraftSet};
 pub use share::layout::SetLayout;

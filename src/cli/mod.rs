@@ -4,6 +4,7 @@ mod cann;
 mod deadline;
 mod demo;
 mod exec;
+mod failure;
 mod keeper;
 pub mod kernels;
 mod libraries;
@@ -13,15 +14,15 @@ mod options;
 mod preload;
 mod serve;
 pub mod sets;
+mod users;
 
-use std::io;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
 use clap::{Arg, CommandFactory, FromArgMatches, Parser, Subcommand};
 use kernels::{list, run, sim};
 use npud_selftest::Program;
-use operator::{devices, doctor, kill, lifecycle, metrics, ps, top, trace, whoami};
+use operator::{devices, doctor, kill, lifecycle, metrics, ps, quotas, reload, top, trace, whoami};
 use sets::{evict, inspect, load, ls, parking, verify};
 
 use crate::checkup::symbols as check_symbols;
@@ -49,6 +50,8 @@ enum Command {
     Ps(ps::Args),
     /// Watch the chips and their clients
     Top(top::Args),
+    /// Show each user's quotas beside their use
+    Quotas(quotas::Args),
     /// End a lease: abort its work, and free its memory
     Kill(kill::Args),
     /// Stop a chip from accepting new work, and close it once it is empty
@@ -57,6 +60,8 @@ enum Command {
     Undrain(lifecycle::Chip),
     /// Close the daemon's contexts on a chip, and open it again
     Reset(lifecycle::ResetArgs),
+    /// Make the daemon read its configuration again, and wait for the outcome
+    Reload(options::Target),
     /// Check libraries, device files, namespaces and limits, and say how to fix them
     Doctor(doctor::Args),
     /// Test each assumption that the daemon makes about CANN, on this host's library and chips
@@ -105,25 +110,16 @@ fn parse() -> Cli {
         _ => arg,
     };
     let parser = Cli::command().mut_subcommands(|command| command.mut_args(skip_if_empty));
-    Cli::from_arg_matches(&parser.get_matches()).unwrap_or_else(|error| error.exit())
+    let cli = parser.try_get_matches().and_then(|matches| Cli::from_arg_matches(&matches));
+    cli.unwrap_or_else(|error| failure::exit_with_usage(&error))
 }
 
 pub fn run() -> ExitCode {
     npud_client::use_simulator(npud_sim::join);
     let command = npud_process::child::die_with_parent().map(|()| parse().command);
-    // The daemon must exit even if its stderr is blocked, so its last message goes through the log.
     let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));
     scopeguard::defer!(logging::flush());
-    let error = match command.and_then(run_subcommand) {
-        Ok(status) => return status,
-        Err(error) => error,
-    };
-    // A closed pipe needs no message, as in `npud inspect NAME | head`.
-    if error.downcast_ref().map(io::Error::kind) != Some(io::ErrorKind::BrokenPipe) {
-        let message = format!("npud: {}", npud_text::printable(&format!("{error:#}")));
-        if is_daemon { logging::fatal(&message) } else { eprintln!("{message}") }
-    }
-    ExitCode::FAILURE
+    command.and_then(run_subcommand).unwrap_or_else(|error| failure::report(&error, is_daemon))
 }
 
 fn run_subcommand(command: Command) -> anyhow::Result<ExitCode> {
@@ -137,10 +133,12 @@ fn run_subcommand(command: Command) -> anyhow::Result<ExitCode> {
         Command::Devices(args) => as_client(devices::run(args)),
         Command::Ps(args) => as_client(ps::run(args)),
         Command::Top(args) => as_client(top::run(args)),
+        Command::Quotas(args) => as_client(quotas::run(args)),
         Command::Kill(args) => as_client(kill::run(args)),
         Command::Drain(args) => as_client(lifecycle::drain(args)),
         Command::Undrain(args) => as_client(lifecycle::undrain(args)),
         Command::Reset(args) => as_client(lifecycle::reset(args)),
+        Command::Reload(daemon) => as_client(reload::run(daemon)),
         Command::Doctor(args) => as_client(doctor::run(args)),
         Command::Selftest(args) => {
             let program = Program { config_variables: config::variables(), check_symbols };

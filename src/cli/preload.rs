@@ -17,6 +17,7 @@ use tokio::task::spawn_blocking;
 use crate::broker::{Broker, Credentials, Preloaded, User};
 use crate::checkup::Check;
 use crate::config::Preload;
+use crate::names;
 use crate::rpc::OwnConnections;
 
 const CHECK: Check<'_> = Check("preload");
@@ -141,12 +142,12 @@ impl Loader {
             connections.connect(Credentials::configured(owner, &gids))
         })
         .await;
-        let client = client.with_context(|| format!("could not act as user {owner}"))?;
+        let client = client.with_context(|| format!("could not act as user {}", owner.label()))?;
         let options = LoadOptions { wait: Some(DRAFT_WAIT), ..table.options.clone() };
         let (files, mut warnings) = (checkpoint.describe_files(), checkpoint.warnings.clone());
         let state = match npud_checkpoint::load(&client, &checkpoint, &options, drop).await? {
             Outcome::Loaded { size_bytes, fingerprint } => {
-                tracing::info!(set, %owner, files, fingerprint, "preloaded");
+                tracing::info!(set, %owner, owner_name = owner.name(), files, fingerprint, "preloaded");
                 let tensors = counted(checkpoint.tensors.len(), "tensor");
                 format!(
                     "was loaded: {tensors}, {}, on device {}",
@@ -155,7 +156,7 @@ impl Loader {
                 )
             }
             Outcome::SameFingerprint(found) | Outcome::SameContents(found) => {
-                tracing::info!(set, %owner, fingerprint = found.fingerprint, "preload is up to date");
+                tracing::info!(set, %owner, owner_name = owner.name(), fingerprint = found.fingerprint, "preload is up to date");
                 if found.devices != [options.device] {
                     warnings.push(format!(
                         "it is not on device {}; move it with `npud park` and `npud restore`",
@@ -188,8 +189,5 @@ fn preloaded(table: &Preload) -> Preloaded {
 /// The groups that the user would have after a login, for the rules that name groups.
 fn groups_of(user: User) -> Vec<u32> {
     let User::Uid(uid) = user else { return Vec::new() };
-    let Some(account) = uzers::get_user_by_uid(uid) else { return Vec::new() };
-    let groups = account.groups().unwrap_or_default().into_iter().map(|group| group.gid());
-    // A primary group that has no name is not in that list.
-    groups.chain([account.primary_group_id()]).collect()
+    uzers::get_user_by_uid(uid).as_ref().map(names::groups_of).unwrap_or_default()
 }

@@ -49,8 +49,12 @@ mod execution {
 /// Starting, configuring, observing and stopping the daemon.
 mod operating {
     mod configuration;
+    mod instances;
     mod lifecycle;
+    mod monitoring;
     mod old_kernels;
+    mod refusals;
+    mod reloading;
     mod seeing;
     mod service;
     mod serving;

@@ -1,5 +1,6 @@
 //! What operators use: listings, metrics, drain and reset, keepers, the profiler, and trace subscriptions.
 
+mod configuration;
 mod controls;
 mod gauges;
 mod keepers;
@@ -8,16 +9,19 @@ mod process_info;
 mod status;
 mod subscriptions;
 mod usage_report;
+mod users;
 mod work_memory;
 
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock, Weak};
 
 use bytes::Bytes;
 use tokio::sync::{Mutex, Semaphore};
 
+pub use configuration::{Configuration, ConfigurationState};
 pub use status::Preloaded;
 
+use super::access::Accounts;
 use super::lease::Leases;
 use super::share::Shares;
 use crate::device::Host;
@@ -30,6 +34,7 @@ pub struct Folders {
 
 pub struct Admin {
     host: Arc<Host>,
+    accounts: Arc<Accounts>,
     leases: Arc<Leases>,
     shares: Arc<Shares>,
     folders: Folders,
@@ -41,17 +46,20 @@ pub struct Admin {
     unanswered: parking_lot::Mutex<Vec<npud_keeper::Files>>,
     /// The state of each `[[preload]]` table.
     preloads: parking_lot::Mutex<Vec<(npud_proto::v1::Finding, Option<Preloaded>)>>,
+    configuration: OnceLock<Weak<dyn Configuration>>,
 }
 
 impl Admin {
     pub fn new(
         host: Arc<Host>,
+        accounts: Arc<Accounts>,
         leases: Arc<Leases>,
         shares: Arc<Shares>,
         folders: Folders,
     ) -> Arc<Self> {
         Arc::new(Self {
             host,
+            accounts,
             leases,
             shares,
             folders,
@@ -59,6 +67,7 @@ impl Admin {
             following: Arc::default(),
             unanswered: Default::default(),
             preloads: Default::default(),
+            configuration: OnceLock::new(),
         })
     }
 }

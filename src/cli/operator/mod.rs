@@ -6,6 +6,8 @@ pub mod kill;
 pub mod lifecycle;
 pub mod metrics;
 pub mod ps;
+pub mod quotas;
+pub mod reload;
 mod screen;
 mod timeline;
 pub mod top;

@@ -20,8 +20,9 @@ use super::credentials::identify;
 use super::remote;
 use super::socket_file::SocketFile;
 use super::tls::CurrentTls;
-use crate::broker::Credentials;
+use crate::broker::{Credentials, User, look_up_for_rules};
 use crate::logging::Throttle;
+use crate::names::NAMES;
 use crate::rpc::caller::Api;
 use crate::rpc::rings;
 
@@ -102,8 +103,25 @@ async fn accept_local(unix: SocketFile, api: Arc<Api>, accepted: Accepted) {
         match unix.listener.accept().await.and_then(|(socket, _)| Ok((identify(&socket)?, socket)))
         {
             Ok((credentials, socket)) => {
-                if let Some(permit) = acceptor.accept(credentials, slot) {
-                    tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));
+                let ids = api.0.accounts.ids_to_look_up(&credentials);
+                let user = credentials.user();
+                // The first audit line of a user should have its name too.
+                let is_new = user.account().is_some_and(|id| NAMES.is_new(id));
+                let (acceptor, api, accepted) = (acceptor.clone(), api.clone(), accepted.clone());
+                let accept = move || {
+                    if let Some(permit) = acceptor.accept(credentials, slot) {
+                        tokio::spawn(detect_protocol(socket, permit, api, accepted));
+                    }
+                };
+                if ids.is_empty() && !is_new {
+                    accept();
+                } else {
+                    // One caller's look-up must not delay the callers behind it.
+                    tokio::spawn(async move {
+                        look_up_for_rules(&ids).await;
+                        User::look_up_names(vec![user]).await;
+                        accept();
+                    });
                 }
             }
             Err(error) => pause_after(&error).await,
@@ -118,6 +136,7 @@ async fn accept_own(
 ) {
     let acceptor = Acceptor::new(api.0.clone());
     while let Some((socket, credentials)) = sockets.recv().await {
+        look_up_for_rules(&api.0.accounts.ids_to_look_up(&credentials)).await;
         let permit = acceptor.accept(credentials, acceptor.slot().await);
         if let (Ok(socket), Some(permit)) = (UnixStream::from_std(socket), permit) {
             tokio::spawn(detect_protocol(socket, permit, api.clone(), accepted.clone()));

@@ -70,8 +70,9 @@ async fn missing_rights(channel: &Channel, methods: &[String]) -> BTreeMap<Strin
 /// Checks which right each RPC needs, for the caller that `connect` gives.
 pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> Channel) {
     // A new RPC fails this test until it is listed.
-    const NEEDS: [(&str, &str); 3] = [
-        ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics"),
+    const NEEDS: [(&str, &str); 4] = [
+        ("none", "DescribeCaller"),
+        ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics Reload"),
         (
             "launch",
             "LoadModule UploadModule Launch RevealAddress EnablePeerAccess GetEventTime SetFaultMode \
@@ -89,7 +90,7 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
              Import CreateSet ExtendSet CommitSet DiscardSet LookupSet ReadManifest ListSets \
              CreateRecording DestroyRecording Replay \
              CopyBlocks BeginSet AddHashes FindSet VerifySet ParkSet RestoreSet \
-             EvictSet Subscribe Mark StopProfiler ListHolders EndLease",
+             EvictSet Subscribe Mark StopProfiler ListHolders ListUsers EndLease",
         ),
     ];
     let needs = |method: &str| {
@@ -109,7 +110,8 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
         assert!(server.reload(&rule(allow)).await);
         let lacked = |method: &String| {
             let right = if allow == "[]" { "use" } else { needs(method) };
-            (!allow.contains(right)).then(|| (method.clone(), right.to_owned()))
+            (needs(method) != "none" && !allow.contains(right))
+                .then(|| (method.clone(), right.to_owned()))
         };
         let expected: BTreeMap<_, _> = methods.iter().filter_map(lacked).collect();
         assert_eq!(missing_rights(&channel, &methods).await, expected, "{allow}");
