@@ -1,6 +1,7 @@
 //! What `npud exec` needs to serve a program that was written for CANN. All of it needs the
 //! `launch` right.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use npud_proto::v1 as pb;
@@ -9,7 +10,8 @@ use crate::command::Command;
 use crate::connection::calls::rpc;
 use crate::connection::room::Class;
 use crate::{
-    AskCannRequest, AskCannResponse, Buffer, Device, Error, Event, Pending, Result, Stream,
+    Address, AskCannRequest, AskCannResponse, Buffer, Device, Error, Event, HostBuffer, Pending,
+    Reason, Result, Stream,
 };
 
 impl Buffer {
@@ -54,10 +56,27 @@ impl Stream {
     }
 
     /// Queues a command that ends when everything before it has. Its result says whether the stream
-    /// has passed a fault. The daemon may not know that yet if later work has been queued.
+    /// has passed a fault.
     pub async fn queue_fault_check(&self) -> Result<Pending<bool>> {
         let kind = pb::command::Kind::Synchronize(pb::SynchronizeRequest::default());
         self.queue_for(Command { kind, uses: Vec::new() }, |code| Ok(code.is_some())).await
+    }
+
+    /// Queues a copy to or from shared host memory, and nothing that waits for it.
+    pub async fn copy_shared(
+        &self,
+        device: Address<'_>,
+        host: HostBuffer,
+        to_host: bool,
+    ) -> Result<()> {
+        let private =
+            || Error::new(Reason::NoSharedMemory, "the daemon does not share this buffer");
+        self.queue(host.copy_command(device, to_host).ok_or_else(private)?).await
+    }
+
+    /// Keeps `value` until the commands that are queued now have ended or failed. This never waits.
+    pub fn keep_until_done(&self, value: Arc<dyn Send + Sync>) {
+        self.submission.keep_until_done(value);
     }
 }
 

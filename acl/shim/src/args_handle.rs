@@ -1,6 +1,7 @@
 //! The one object per thread in which `aclrtKernelArgs*` assembles arguments.
 
 use std::cell::{Cell, RefCell};
+use std::mem::ManuallyDrop;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use crate::{Handle, JUNK, Placeholder, Result, ensure, failure};
@@ -11,7 +12,18 @@ const MAX_BYTES: usize = 64 << 10;
 const STEP: usize = 16;
 
 thread_local! {
-    static OBJECT: RefCell<Option<ArgsHandle>> = const { RefCell::new(None) };
+    /// This has no destructor, so that it still works in a program's exit handlers.
+    static OBJECT: RefCell<ManuallyDrop<Option<ArgsHandle>>> = const { RefCell::new(ManuallyDrop::new(None)) };
+    static CLEANER: Cleaner = const { Cleaner };
+}
+
+/// Frees the object of a thread that ends.
+struct Cleaner;
+
+impl Drop for Cleaner {
+    fn drop(&mut self) {
+        OBJECT.with_borrow_mut(|object| **object = None);
+    }
 }
 
 #[derive(Clone, Copy, PartialEq)]
@@ -51,6 +63,7 @@ impl ArgsHandle {
 
     /// Resets the thread's object for a function, which may take the sync address first.
     pub fn init(has_sync_slot: bool) -> Handle {
+        let _ = CLEANER.try_with(|_| ());
         OBJECT.with_borrow_mut(|object| {
             let object = object.get_or_insert_with(Self::new);
             object.has_sync_slot = has_sync_slot;
@@ -62,7 +75,7 @@ impl ArgsHandle {
     }
 
     pub fn with<T>(handle: Handle, body: impl FnOnce(&mut Self) -> Result<T>) -> Result<T> {
-        OBJECT.with_borrow_mut(|object| match object {
+        OBJECT.with_borrow_mut(|object| match &mut **object {
             Some(object) if object.handle == handle => body(object),
             _ => {
                 Err(failure!(RT_INVALID_HANDLE, "{handle:#x} is not this thread's argument handle"))

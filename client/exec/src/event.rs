@@ -14,7 +14,7 @@ use crate::chip::Chip;
 use crate::codes::OrCode;
 use crate::context;
 use crate::session::{call, wait, wait_until};
-use crate::stream::{self, Flag, Health, Marker, Step};
+use crate::stream::{self, Flag, Health, Marker, RaiseOnDrop, Step};
 
 pub static EVENTS: LazyLock<Handles<Event>> = LazyLock::new(|| Handles::new("event"));
 
@@ -114,7 +114,7 @@ impl Event {
             async { chip.device.create_event().await.or_exhausted(code::RT_NO_EVENT_RESOURCE) };
         let remote = spare.map_or_else(|| call(create), Ok)?;
         if let Some(flag) = &self.shared_flag {
-            stream.submit(Step::SetFlag(flag.clone(), true))?;
+            stream.submit(Step::Raise(RaiseOnDrop(flag.clone())))?;
         }
         let marker = wait(stream.queue.mark(Some(remote.clone())))?;
         let marker: BoxFuture<'static, Result<Shared<Marker>>> =

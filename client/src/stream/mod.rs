@@ -39,7 +39,7 @@ use crate::{
 pub struct Stream {
     pub(crate) handle: Arc<Handle>,
     device: u32,
-    submission: Arc<Submission>,
+    pub(crate) submission: Arc<Submission>,
     _binding: Arc<Binding>,
 }
 
@@ -58,13 +58,6 @@ pub struct Pending<T> {
     convert: fn(Output) -> Result<T>,
     /// Taken by the first poll.
     submission: Weak<Submission>,
-}
-
-impl<T> Pending<T> {
-    /// By default the first poll busy-waits briefly for the result. This turns that off.
-    pub fn without_spinning(self) -> Self {
-        Self { submission: Weak::new(), ..self }
-    }
 }
 
 impl<T> Future for Pending<T> {
@@ -250,6 +243,18 @@ impl Stream {
     }
 
     pub async fn record(&self, event: &Event) -> Result<()> {
+        self.push_record(event, None).await
+    }
+
+    /// As [`record`](Self::record). The result comes when the stream has reached the recording, and
+    /// polling it never busy-waits.
+    pub async fn record_and_watch(&self, event: &Event) -> Result<Pending<()>> {
+        let (reply, outcome) = oneshot::channel();
+        self.push_record(event, Some(reply)).await?;
+        Ok(Pending { outcome, convert: |_| Ok(()), submission: Weak::new() })
+    }
+
+    async fn push_record(&self, event: &Event, reply: Option<Reply>) -> Result<()> {
         // The daemon would not count a recording that it refuses, and later waits would hang.
         if event.device != self.device || !event.belongs_to(&self.handle.client) {
             let message =
@@ -257,7 +262,7 @@ impl Stream {
             return Err(Error::new(Reason::WrongDevice, message));
         }
         let count = || _ = event.recordings.fetch_add(1, Ordering::Relaxed);
-        self.push(event.record_command(), None, count).await
+        self.push(event.record_command(), reply, count).await
     }
 
     /// Blocks the stream's later commands until the event's latest recording completes. If there is

@@ -44,6 +44,8 @@ struct State {
     credits: pb::Credits,
     /// The commands that have not ended. The last of them has the number `numbered`.
     unfinished: VecDeque<Unfinished>,
+    /// Each value is dropped when the command with its number has ended.
+    kept: VecDeque<(u64, Arc<dyn Send + Sync>)>,
     unfinished_bytes: u64,
     numbered: u64,
     /// The number of the newest command that waits, or 0.
@@ -68,6 +70,7 @@ impl Submission {
             link,
             credits: pb::Credits::default(),
             unfinished: VecDeque::new(),
+            kept: VecDeque::new(),
             unfinished_bytes: 0,
             numbered: 0,
             newest_wait: 0,
@@ -86,6 +89,14 @@ impl Submission {
 
     pub fn has_local_ring(&self) -> bool {
         self.state.lock().link.ring().is_some_and(|ring| !ring.is_remote())
+    }
+
+    pub fn keep_until_done(&self, value: Arc<dyn Send + Sync>) {
+        let mut state = self.state.lock();
+        if !state.unfinished.is_empty() {
+            let newest = state.numbered;
+            state.kept.push_back((newest, value));
+        }
     }
 
     pub fn is_idle(&self) -> bool {
@@ -326,6 +337,9 @@ impl State {
 
     fn receive(&mut self, response: pb::SubmitResponse) {
         self.credits = response.credits.unwrap_or(self.credits);
+        while self.kept.pop_front_if(|(number, _)| *number <= response.completed_through).is_some()
+        {
+        }
         let mut results = response.results.into_iter().peekable();
         let oldest = self.numbered + 1 - self.unfinished.len() as u64;
         for number in oldest..=response.completed_through {
@@ -347,6 +361,7 @@ impl State {
 
     /// Unsent commands are still sent. The daemon drops them, but both ends must count them.
     fn fail(&mut self, error: Error) {
+        self.kept.clear();
         // All the handles are dropped before any caller learns of the failure.
         let replies: Vec<_> = self.unfinished.drain(..).filter_map(|it| it.reply).collect();
         for reply in replies {

@@ -32,6 +32,7 @@ pub struct Golden {
     element: ElementType,
     output_element: ElementType,
     shape: Vec<u64>,
+    has_type: bool,
 }
 
 #[derive(Serialize)]
@@ -56,6 +57,7 @@ struct Element {
 impl Golden {
     /// A raw file takes its type from the other side. Two raw files are compared as bytes.
     pub fn new(file: &str, golden: Array, output: Option<&Layout>, size: u64) -> Result<Self> {
+        let has_type = output.is_some() || golden.layout.is_some();
         let bytes = Layout::parse("u8", &size.to_string())?;
         let output = output.or(golden.layout.as_ref()).unwrap_or(&bytes);
         let own = golden.layout.as_ref().unwrap_or(output);
@@ -77,7 +79,24 @@ impl Golden {
             output.shape
         );
         let shape = output.shape.clone();
-        Ok(Self { file: file.to_owned(), data: golden.data, element, output_element, shape })
+        Ok(Self {
+            file: file.to_owned(),
+            data: golden.data,
+            element,
+            output_element,
+            shape,
+            has_type,
+        })
+    }
+
+    /// A tolerance on single bytes would let a wrong float pass.
+    pub fn check_takes(&self, tolerance: &Tolerance) -> Result<()> {
+        ensure!(
+            self.has_type || tolerance.rtol.or(tolerance.atol).is_none(),
+            "--rtol and --atol need a type, but {} and its output are both raw; save one of them as .npy",
+            self.file
+        );
+        Ok(())
     }
 
     pub fn compare(&self, output: &[u8], tolerance: &Tolerance) -> Comparison {

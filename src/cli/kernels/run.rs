@@ -124,6 +124,8 @@ pub async fn run(args: Args) -> Result<()> {
     for text in &args.expect {
         arguments.expect(text).with_context(|| format!("--expect {text:?}"))?;
     }
+    let mut goldens = arguments.outputs.iter().filter_map(|output| output.golden.as_ref());
+    goldens.try_for_each(|golden| golden.check_takes(&args.tolerance))?;
     let times = client.time(args.timeout.into_iter().fold(launch, Launch::timeout)).await?;
 
     let (seconds, mut outputs) = (times.iter().map(Duration::as_secs_f64).collect(), Vec::new());

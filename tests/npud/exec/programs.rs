@@ -40,12 +40,17 @@ async fn a_queued_copy_uses_host_memory_at_its_turn() {
 
 #[tokio::test]
 async fn a_free_neither_overtakes_a_kernel_nor_waits_for_it() {
-    passes(Setup::default().env("NPUD_SIM_MEMORY", "64MiB"), &["frees"]).await;
+    let setup = Setup::default().env("NPUD_SIM_MEMORY", "64MiB").expecting_warnings();
+    passes(setup, &["frees", "prompt_frees", "frees_in_a_failed_context"]).await;
 }
 
 #[tokio::test]
 async fn a_stream_continues_after_a_kernels_fault_unless_it_is_told_to_stop() {
-    passes(Setup::default().expecting_warnings(), &["faults", "refusals"]).await;
+    passes(
+        Setup::default().expecting_warnings(),
+        &["faults", "refusals", "dropped_records", "shared_stream"],
+    )
+    .await;
 }
 
 #[tokio::test]

@@ -136,6 +136,8 @@ async fn an_output_is_compared_with_its_golden_file() {
 
     says(&refusal_of(&compare("--expect short.bin").await), &["4 bytes of f32", "16 bytes"]);
     says(&refusal_of(&compare("--expect z.bin").await), &["overwrite"]);
+    let untyped = copy(&daemon, "inout:z.bin x.bin --expect off=1.bin --rtol 0.9").await;
+    says(&refusal_of(&untyped), &["need a type", "both raw"]);
     daemon.stop().await;
 }
 

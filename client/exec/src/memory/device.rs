@@ -1,7 +1,7 @@
 //! Device memory. The program gets the daemon's real addresses, and this finds their buffers again.
 
 use std::collections::BTreeMap;
-use std::sync::LazyLock;
+use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use npud_client::{Address, Buffer};
@@ -11,7 +11,7 @@ use tokio::sync::watch;
 
 use crate::chip::Chip;
 use crate::codes::OrCode;
-use crate::session::{Session, call, wait_until};
+use crate::session::{call, wait_until};
 use crate::{context, stream};
 
 /// How long an allocation that finds no room waits for the next delayed free. The streams that delay
@@ -91,18 +91,24 @@ pub fn free(address: usize) -> Result {
     if busy.is_empty() {
         return call(async { buffer.free().await.or_code() });
     }
-    let queues: Vec<_> = busy.iter().map(|stream| stream.queue.clone()).collect();
     DELAYED_FREES.send_if_modified(|count| {
         *count += 1;
         false
     });
-    Session::get()?.runtime.spawn(async move {
-        // After a fault, the daemon itself holds the memory until the dropped work has stopped.
-        futures_util::future::join_all(queues.iter().map(|queue| queue.reach_end_quietly())).await;
-        let _ = buffer.free().await;
-        DELAYED_FREES.send_modify(|count| *count -= 1);
-    });
+    // After a failure, the daemon itself holds the memory until the dropped work has stopped.
+    let delayed = Arc::new(DelayedFree(Some(buffer)));
+    busy.iter().for_each(|stream| stream.queue.keep_until_done(delayed.clone()));
     Ok(())
+}
+
+struct DelayedFree(Option<Buffer>);
+
+impl Drop for DelayedFree {
+    /// The client's later calls wait for the release that dropping the buffer begins.
+    fn drop(&mut self) {
+        self.0 = None;
+        DELAYED_FREES.send_modify(|count| *count -= 1);
+    }
 }
 
 pub fn close_chip(chip: &Chip) {

@@ -13,7 +13,7 @@ use npud_shim::{Handle, Handles, LEAST_PRIORITY, Result, code, ensure};
 use parking_lot::Mutex;
 
 pub use self::queue::{Health, Marker, Queue};
-pub use self::step::{Flag, Step};
+pub use self::step::{Flag, RaiseOnDrop, Step};
 use crate::chip::Chip;
 use crate::codes::OrCode;
 use crate::context;
@@ -136,8 +136,9 @@ pub fn all_where(matches: impl Fn(&Stream) -> bool) -> Vec<Arc<Stream>> {
 
 /// Also drops their work.
 pub fn remove_where(matches: impl Fn(&Stream) -> bool) {
+    // A free on another thread must still find a stream whose work is running.
+    all_where(&matches).iter().for_each(|stream| stream.queue.abort());
     for stream in STREAMS.remove_where(matches) {
-        stream.queue.abort();
         stream.chip.stream_ids.lock().remove(&stream.id);
     }
 }

@@ -119,7 +119,7 @@ impl Queue {
             // After an abort, the backlog belongs to another task.
             let step = (state.aborts == aborts).then(|| state.backlog.pop_front())?;
             // A marker's waiter may ask whether the stream is idle before this task comes back.
-            state.is_in_step = !matches!(step, None | Some(Step::Mark(..)));
+            state.is_in_step = !matches!(step, None | Some(Step::Mark(..) | Step::Keep(_)));
             if step.is_none() {
                 state.runner = None;
             }
@@ -148,15 +148,15 @@ impl Queue {
     /// Marks the end of what the daemon has been sent, and records `event` there.
     pub(super) async fn mark_now(&self, event: Option<&Event>) -> Marker {
         let fault = self.state.lock().fault.clone();
-        let queued = async {
-            let Some(event) = event.filter(|_| fault.is_none()) else {
-                return self.remote.queue_fault_check().await;
+        if let Some(event) = event {
+            // This is ready at once if nothing was recorded, so that no stream waits for the event.
+            let recorded = match fault {
+                None => self.remote.record_and_watch(event).await.or_code(),
+                Some(fault) => Err(fault),
             };
-            self.remote.record(event).await?;
-            // A program may ask for an event's state in a loop of launches, which must not slow down.
-            Ok(self.remote.queue_fault_check().await?.without_spinning())
-        };
-        let pending = queued.await;
+            return Box::pin(async { recorded?.await.or_code().map(|()| false) });
+        }
+        let pending = self.remote.queue_fault_check().await;
         Box::pin(async move {
             let has_passed_a_fault = pending.or_code()?.await.or_code()?;
             fault.map_or(Ok(has_passed_a_fault), Err)
@@ -178,10 +178,12 @@ impl Queue {
         self.mark(None).await?.await?.await
     }
 
-    /// As [`reach_end`](Self::reach_end), even in a context that has failed.
-    pub async fn reach_end_quietly(self: &Arc<Self>) {
-        if self.reach_end().await.is_err() {
-            let _ = self.mark_now(None).await.await;
+    /// Keeps `value` until everything that has been submitted has ended. This never waits, and it
+    /// works in a context that has failed.
+    pub fn keep_until_done(&self, value: Arc<dyn Send + Sync>) {
+        match &mut *self.state.lock() {
+            State { runner: Some(_), backlog, .. } => backlog.push_back(Step::Keep(value)),
+            _ => self.remote.keep_until_done(value),
         }
     }
 
@@ -240,7 +242,9 @@ impl Queue {
 
     pub fn is_idle(&self) -> bool {
         let state = self.state.lock();
-        state.backlog.is_empty() && !state.is_in_step && self.remote.is_idle()
+        state.backlog.iter().all(|step| matches!(step, Step::Keep(_)))
+            && !state.is_in_step
+            && self.remote.is_idle()
     }
 
     /// `aclrtStreamQuery`
@@ -256,7 +260,7 @@ impl Queue {
         let mut state = self.state.lock();
         (state.aborts, state.is_in_step) = (state.aborts + 1, false);
         let (backlog, runner) = (std::mem::take(&mut state.backlog), state.runner.take());
-        drop((state, backlog));
+        drop(state);
         self.has_room.notify_waiters();
         let _ = wait(async {
             if let Some(runner) = runner {
@@ -270,5 +274,7 @@ impl Queue {
             Ok(())
         });
         self.clear_fault();
+        // It may hold memory that the stopped work has used.
+        drop(backlog);
     }
 }

@@ -26,6 +26,15 @@ const POLL_PAUSE: Duration = Duration::from_millis(1);
 /// What one stream sets and another waits for.
 pub type Flag = Arc<watch::Sender<bool>>;
 
+/// As in CANN, a record that an abort drops still releases the streams that wait for it.
+pub struct RaiseOnDrop(pub Flag);
+
+impl Drop for RaiseOnDrop {
+    fn drop(&mut self) {
+        self.0.send_replace(true);
+    }
+}
+
 pub enum Step {
     Launch(Launch),
     /// The arguments are in memory that earlier work may still write.
@@ -47,12 +56,16 @@ pub enum Step {
     WaitValue(DeviceSpan, u64, Comparison),
     WaitEvent(Arc<Record>),
     SetFlag(Flag, bool),
+    /// The record of an event that has a flag.
+    Raise(RaiseOnDrop),
     WaitFlag {
         flag: Flag,
         resets: bool,
         timeout: Option<Duration>,
     },
     Mark(Option<Event>, oneshot::Sender<Marker>),
+    /// Keeps a value until the earlier steps have ended.
+    Keep(Arc<dyn Send + Sync>),
     Trace(Vec<u8>),
     StopAfterFaults,
     /// Work that would fault on the device.
@@ -67,9 +80,11 @@ impl Step {
             Self::Download { to, .. } => !to.is_shared(),
             Self::WaitEvent(record) => !record.is_sent(),
             Self::LaunchFrom(..) | Self::Fill(Span::Host(_), _) | Self::StopAfterFaults => true,
-            Self::WaitValue(..) | Self::SetFlag(..) | Self::WaitFlag { .. } => true,
+            Self::WaitValue(..) | Self::SetFlag(..) | Self::Raise(_) | Self::WaitFlag { .. } => {
+                true
+            }
             Self::Launch(_) | Self::Copy { .. } | Self::Fill(..) | Self::WriteValue(..) => false,
-            Self::Mark(..) | Self::Trace(_) | Self::Fault(_) => false,
+            Self::Mark(..) | Self::Keep(_) | Self::Trace(_) | Self::Fault(_) => false,
         }
     }
 
@@ -78,7 +93,9 @@ impl Step {
         matches!(
             self,
             Self::Mark(..)
+                | Self::Keep(_)
                 | Self::SetFlag(..)
+                | Self::Raise(_)
                 | Self::WaitFlag { resets: true, .. }
                 | Self::StopAfterFaults
         )
@@ -136,6 +153,11 @@ impl Step {
                 flag.send_replace(value);
                 outcome
             }
+            Self::Raise(_raised_afterwards) => earlier_work().await,
+            Self::Keep(value) => {
+                remote.keep_until_done(value);
+                Ok(())
+            }
             Self::WaitFlag { flag, resets, timeout } => {
                 let outcome = earlier_work().await;
                 let taken =
@@ -172,7 +194,7 @@ async fn read(
 
 async fn upload(queue: &Queue, to: DeviceSpan, from: HostSpan) -> Result {
     if let Some(shared) = from.shared() {
-        return queue.remote.write_from(to.at(0), shared).await.map(drop).or_code();
+        return queue.remote.copy_shared(to.at(0), shared, false).await.or_code();
     }
     if !queue.remote.is_idle() {
         queue.mark_now(None).await.await?;
@@ -185,7 +207,7 @@ async fn upload(queue: &Queue, to: DeviceSpan, from: HostSpan) -> Result {
 
 async fn download(queue: &Queue, to: HostSpan, from: DeviceSpan) -> Result {
     if let Some(shared) = to.shared() {
-        return queue.remote.read_into(from.at(0), shared).await.map(drop).or_code();
+        return queue.remote.copy_shared(from.at(0), shared, true).await.or_code();
     }
     let (to, from) = (&to, &from);
     let copy = |piece: std::ops::Range<usize>| async move {

@@ -93,10 +93,7 @@ impl Issuer<'_> {
             Command::WaitEvent(WaitEvent { event, timeout, .. }) => self.host_step(|this| {
                 host_step::wait_for(event.clone().wait(this.cursor.awaited_recording), *timeout)
             }),
-            Command::Synchronize => Ok(match &self.queue {
-                Some(queue) if queue.is_idle() => Step::Finished(queue.synchronized()),
-                _ => self.all_issued(),
-            }),
+            Command::Synchronize => Ok(self.synchronize()),
             Command::Refused(error) => Err(error.clone()),
         }
     }
@@ -118,6 +115,18 @@ impl Issuer<'_> {
 
     fn map(&mut self, buffer: &Arc<Buffer>) -> Result<Step> {
         self.host_step(|this| host_step::map(buffer, this.group))
+    }
+
+    /// Only an idle stream reports a fault that it has passed, so later work must wait until then.
+    fn synchronize(&self) -> Step {
+        match self.queue.as_ref().filter(|queue| queue.cann.config.continues_after_faults) {
+            None => self.all_issued(),
+            Some(queue) if !queue.is_idle() => Step::Blocked,
+            Some(queue) => {
+                let code = queue.cann.passed_fault.as_ref().and_then(npud_acl::Error::code);
+                Step::Finished(code.map_or(Output::Nothing, Output::Word))
+            }
+        }
     }
 
     fn all_issued(&self) -> Step {

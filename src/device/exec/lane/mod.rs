@@ -244,14 +244,9 @@ impl Lane {
                 Ok(Polled::Completed { jobs, mut data }) => {
                     let has_copied = data.is_some();
                     for job in self.issued.drain(..jobs) {
-                        let output = match *job.run.command {
-                            Command::Read { .. } => {
-                                data.take().map_or(Output::Nothing, Output::Data)
-                            }
-                            Command::Synchronize => queue.synchronized(),
-                            _ => Output::Nothing,
-                        };
-                        self.reporter.complete(job, output);
+                        let data =
+                            data.take_if(|_| matches!(*job.run.command, Command::Read { .. }));
+                        self.reporter.complete(job, data.map_or(Output::Nothing, Output::Data));
                     }
                     if has_copied && now.elapsed() > TURN {
                         return true;

@@ -30,7 +30,7 @@ pub use steps::Suspects;
 use self::staging::StagingRing;
 use self::steps::IssuedSteps;
 use crate::device::chip::PooledStream;
-use crate::device::command::{BlockCopy, HostCopy, Launch, Output};
+use crate::device::command::{BlockCopy, HostCopy, Launch};
 use crate::device::memory::{HostBuffer, Pin, Timestamp};
 use crate::error::{Because, Error, Reason, Result};
 
@@ -188,12 +188,6 @@ impl DeviceQueue {
 
     pub fn is_idle(&self) -> bool {
         self.segments.is_empty()
-    }
-
-    /// What a `Synchronize` returns: the code of a fault that the stream has passed, or nothing.
-    pub fn synchronized(&self) -> Output {
-        let code = self.cann.passed_fault.as_ref().and_then(npud_acl::Error::code);
-        code.map_or(Output::Nothing, Output::Word)
     }
 
     pub fn has_launches(&self) -> bool {

@@ -115,6 +115,63 @@ static void frees(void) {
     EXPECT(207001, aclrtMalloc(&large, 40 * MIB, 0));
 }
 
+/* Work that is queued after a free does not delay it, and the free itself is no work. */
+static void prompt_frees(void) {
+    Handle stream = new_stream(), notify;
+    char *large;
+    int status;
+    for (int round = 0; round < 100; round++) {
+        float *unused = vector(0);
+        OK(run(NOP, stream, 0) || aclrtFree(unused) || aclrtSynchronizeStream(stream));
+        OK(aclrtStreamQuery(stream, &status) || status);
+    }
+    OK(aclrtCreateNotify(&notify, 0) || aclrtMalloc(&large, 40 * MIB, 0) || run(SLEEP, stream, 10000));
+    OK(aclrtFree(large) || aclrtWaitAndResetNotify(notify, stream, 0) || aclrtMalloc(&large, 40 * MIB, 0));
+}
+
+/* The clean-up after a fault frees memory that a sibling stream's launch, not yet sent, still uses. */
+static void frees_in_a_failed_context(void) {
+    Handle failing = new_stream(), sibling = new_stream();
+    float *word = vector(0), *sums = vector(1), *ones = vector(1);
+    uint64_t seven = 7;
+    OK(aclrtSetStreamFailureMode(failing, 1) || aclrtValueWait(word, seven, 1, sibling) || add(sibling, sums, ones));
+    OK(run(FAULT, failing, 0));
+    EXPECT(507015, aclrtSynchronizeStream(failing));
+    OK(aclrtFree(sums));
+    usleep(50000);
+    float *next = vector(5);
+    OK(aclrtMemcpy(word, 8, &seven, 8, TO_DEVICE));
+    usleep(50000);
+    EXPECT(1, next != sums && last_of(next) == 5);
+}
+
+static void dropped_records(void) {
+    Handle stream = new_stream(), waiter = new_stream(), event, module, nop;
+    OK(aclrtBinaryLoadFromFile("basic.o", NULL, &module) || aclrtBinaryGetFunction(module, "nop", &nop));
+    OK(aclrtCreateEvent(&event) || run(SLEEP, stream, 20000) || aclrtLaunchKernel(nop, 1, (void *)8, 8, stream));
+    OK(aclrtRecordEvent(event, stream) || aclrtStreamWaitEvent(waiter, event));
+    EXPECT(507000, aclrtSynchronizeStream(waiter));
+    EXPECT(507015, aclrtSynchronizeStream(stream));
+
+    OK(aclrtCreateEventWithFlag(&event, 1) || run(HANG, stream, 0) || aclrtRecordEvent(event, stream));
+    OK(aclrtStreamWaitEvent(waiter, event) || aclrtStreamAbort(stream) || aclrtSynchronizeStream(waiter));
+}
+
+static void *launch_more(void *stream) {
+    OK(aclrtSetDevice(0));
+    for (int count = 0; count < 200; count++) OK(run(SLEEP, stream, 1000) || usleep(200));
+    return NULL;
+}
+
+/* Another thread keeps the stream busy, which must not hide the fault from this synchronization. */
+static void shared_stream(void) {
+    Handle stream = new_stream();
+    pthread_t other;
+    OK(run(SLEEP, stream, 20000) || run(FAULT, stream, 0) || pthread_create(&other, NULL, launch_more, stream));
+    EXPECT(507015, aclrtSynchronizeStream(stream));
+    OK(pthread_join(other, NULL) || aclrtSynchronizeStream(stream));
+}
+
 static void faults(void) {
     Handle stream = new_stream(), waiter = new_stream(), event;
     float *sums = vector(0), *ones = vector(1);
@@ -247,13 +304,22 @@ static void daemon_dies(void) {
 }
 
 static float *freed_at_exit;
+static Handle used_at_exit;
+
 static void clean_up(void) {
+    Handle args;
+    if (aclrtKernelArgsInit(used_at_exit, &args) || aclrtKernelArgsFinalize(args)) _exit(1);
     if (add(NULL, freed_at_exit, freed_at_exit) || aclrtSynchronizeStream(NULL) || last_of(freed_at_exit) != 2) _exit(1);
     if (aclrtFree(freed_at_exit) || aclrtResetDevice(0)) _exit(1);
     puts("cleaned up");
 }
 
-static void at_exit(void) { freed_at_exit = vector(1), atexit(clean_up); }
+static void at_exit(void) {
+    Handle module, args;
+    OK(aclrtBinaryLoadFromFile("basic.o", NULL, &module) || aclrtBinaryGetFunction(module, "nop", &used_at_exit));
+    OK(aclrtKernelArgsInit(used_at_exit, &args));
+    freed_at_exit = vector(1), atexit(clean_up);
+}
 
 static void quota(void) {
     char *memory;
@@ -276,7 +342,8 @@ int main(int count, char **arguments) {
     const struct { const char *name; void (*run)(void); } scenarios[] = {
         SCENARIO(threads), SCENARIO(copy_times), SCENARIO(frees), SCENARIO(faults), SCENARIO(timing),
         SCENARIO(sync_address), SCENARIO(groups), SCENARIO(killed), SCENARIO(forks), SCENARIO(daemon_dies),
-        SCENARIO(at_exit), SCENARIO(quota), SCENARIO(refusals), SCENARIO(not_carried),
+        SCENARIO(at_exit), SCENARIO(quota), SCENARIO(refusals), SCENARIO(not_carried), SCENARIO(prompt_frees),
+        SCENARIO(frees_in_a_failed_context), SCENARIO(dropped_records), SCENARIO(shared_stream),
     };
     EXPECT(2, count);
     register_kernels("basic.o", KERNELS);
