@@ -109,6 +109,11 @@ impl Names {
         name
     }
 
+    /// As [`Self::get`], but it starts no look-up.
+    pub fn known(&self, id: Id) -> Option<Arc<str>> {
+        self.answers.entries.lock().get(&id)?.name.clone()
+    }
+
     /// Whether nobody has asked for this id yet.
     pub fn is_new(&self, id: Id) -> bool {
         !self.answers.entries.lock().contains_key(&id)

@@ -75,11 +75,11 @@ groups:
           description: "`npud quotas` shows each user's quotas."
 
       - alert: NpudCertificateExpiresSoon
-        expr: npud_certificate_expiry_time_seconds - time() < 14 * 86400
+        expr: npud_certificate_expires_soon == 1
         for: 1h
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.certificate }} on {{ $labels.instance }} expires within 14 days, or has expired"
+          summary: "{{ $labels.certificate }} on {{ $labels.instance }} expires soon, or has expired"
           description: "Renew it. For one of the daemon's own files, then run `npud reload`."
 
       - alert: NpudReloadRefused

@@ -26,7 +26,7 @@ use npud_proto::v1::{self as pb, grant_request, revoke_request};
 use tokio::sync::mpsc::UnboundedReceiver;
 
 pub use access::{
-    Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, User, audit,
+    Allowed, Chips, Credentials, Peer, Policy, Right, Rule, Selector, Unknown, User, audit,
     look_up_for_rules,
 };
 pub use admin::{Configuration, ConfigurationState, Preloaded};

@@ -1,12 +1,12 @@
 //! Loads the CANN that the operator has chosen, or the simulator.
 
 use std::fs;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::anyhow;
 use npud_acl::{Functions, LoadError};
 use npud_sim::ConfigError;
+use rustix::fs::{Mode, OFlags};
 
 use crate::config::{Misconfigured, Options};
 
@@ -62,7 +62,10 @@ impl SimulatedHost {
         })?;
         if is_own_choice {
             // An earlier version made the folder with the umask's mode, which shuts out other users.
-            let _ = fs::set_permissions(&dir, fs::Permissions::from_mode(0o755));
+            let flags = OFlags::DIRECTORY | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+            let folder = rustix::fs::open(&dir, flags, Mode::empty());
+            let _ =
+                folder.and_then(|folder| rustix::fs::fchmod(folder, Mode::from_raw_mode(0o755)));
         }
         Ok((npud_sim::functions(), Self { dir, temporary }))
     }

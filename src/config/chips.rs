@@ -18,6 +18,11 @@ pub struct ChipSelection {
 }
 
 impl ChipSelection {
+    /// The physical ids that the setting `devices` names.
+    pub fn stated_ids(&self) -> Option<&[u32]> {
+        self.stated.as_ref().map(|(ids, _)| &ids[..])
+    }
+
     pub fn of(config: &Config) -> Result<Self> {
         let stated = config.stated.get("devices").map(|setting| {
             let (ids, place) = (config.options.devices.clone(), setting.place.clone());

@@ -15,7 +15,7 @@ use std::error::Error;
 use std::ffi::{OsStr, OsString};
 use std::path::{Path, PathBuf};
 
-use accounts::Accounts;
+pub use accounts::{Accounts, key as account_key};
 use anyhow::{Context, anyhow, bail, ensure};
 pub use chips::ChipSelection;
 use clap::builder::{BoolishValueParser, ValueParser};
@@ -81,14 +81,14 @@ pub struct Access {
     pub preloads: Vec<Preload>,
     /// Likely mistakes that do not stop the daemon.
     pub warnings: Vec<String>,
-    /// The users and groups that the host does not know. Only `--check` fails because of them.
-    pub unknown_accounts: Vec<String>,
+    /// The users and groups that the file names. A start does not fail for an unknown one.
+    pub accounts: Accounts,
 }
 
 impl Access {
     /// Returns the warnings that it has logged.
     pub fn log_warnings(&self) -> Vec<String> {
-        let warnings = [&self.unknown_accounts[..], &self.warnings].concat();
+        let warnings = [&self.accounts.warnings()[..], &self.warnings].concat();
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         warnings
     }
@@ -117,8 +117,8 @@ impl Config {
         };
         let (config, (policy, preloads)) = Self::read(path, flags, read_tables)?;
         let (chips, mut warnings) = (ChipSelection::of(&config)?, misspelled_variables());
-        let (tls, unknown_accounts) = (config.load_tls(&mut warnings)?, accounts.unknown);
-        Ok((config, Access { chips, policy, tls, preloads, warnings, unknown_accounts }))
+        let tls = config.load_tls(&mut warnings)?;
+        Ok((config, Access { chips, policy, tls, preloads, warnings, accounts }))
     }
 
     /// Reads no rule and no certificate, because a keeper must start whatever is wrong with those.

@@ -4,15 +4,13 @@ use bytesize::ByteSize;
 
 use super::accounts::Accounts;
 use super::file::{Node, suggestion};
-use crate::broker::{Allowed, Chips, Policy, Right, Rule, Selector, User};
+use crate::broker::{Allowed, Chips, Policy, Right, Rule, Selector, Unknown, User};
 use crate::quota::{PerResource, Resource};
 
 pub const TABLES: [&str; 2] = ["rights", "quotas"];
 const WHOM_KEYS: [&str; 4] = ["users", "groups", "certificates", "others"];
-const IF_USER_IS_UNKNOWN: &str =
-    "Until that is fixed, a caller whose uid has no name gets no more than this rule would give.";
-const IF_GROUP_IS_UNKNOWN: &str =
-    "Until that is fixed, a caller in a group with no name gets no more than this rule would give.";
+const IF_UNKNOWN: &str =
+    "Until that is fixed, this rule can restrict the account's processes, but gives them nothing.";
 
 /// The hint for a key that belongs in a rule, but was written outside any rule.
 pub fn misplaced_key_hint(key: &str) -> Option<String> {
@@ -57,18 +55,18 @@ fn split_rule<'a>(
         match entry.key {
             "users" => {
                 for item in entry.items() {
-                    match accounts.user(item, IF_USER_IS_UNKNOWN)? {
+                    match accounts.user(item, IF_UNKNOWN)? {
                         Some(user) => selector.users.push(user),
-                        None => selector.unknown_users.push(item.text()?.to_owned()),
+                        None => selector.unknown_users.push(unknown(item)?),
                     }
                 }
             }
             "certificates" => selector.users.extend(each(entry, User::certificate)?),
             "groups" => {
                 for item in entry.items() {
-                    match accounts.group(item, IF_GROUP_IS_UNKNOWN)? {
+                    match accounts.group(item, IF_UNKNOWN)? {
                         Some(gid) => selector.gids.push(gid),
-                        None => selector.unknown_groups.push(item.text()?.to_owned()),
+                        None => selector.unknown_groups.push(unknown(item)?),
                     }
                 }
             }
@@ -80,6 +78,10 @@ fn split_rule<'a>(
         }
     }
     Ok((selector, rest))
+}
+
+fn unknown(item: Node<'_>) -> anyhow::Result<Unknown> {
+    Ok(Unknown { name: item.text()?.to_owned(), last_id: None })
 }
 
 pub fn each<T>(entry: Node<'_>, parse: fn(&str) -> Result<T, String>) -> anyhow::Result<Vec<T>> {

@@ -13,7 +13,8 @@ mod tests;
 mod turns;
 
 pub use chip::{
-    Chip, Failure as ChipFailure, KeeperEvent, KeeperSettings, OpenChip, Profiler, Session, Starter,
+    Chip, DRIVER_MARGIN_BYTES, Failure as ChipFailure, KeeperEvent, KeeperSettings, OpenChip,
+    Profiler, Session, Starter,
 };
 pub use command::*;
 pub use exec::*;

@@ -7,7 +7,7 @@ use x509_cert::der::Decode;
 use x509_cert::der::Encode;
 use x509_cert::der::asn1::{ObjectIdentifier, UintRef};
 
-pub const KEY_ADVICE: &str = "Use a P-256, P-384, Ed25519 or RSA key of 2048 to 4096 bits, as from \
+pub const KEY_ADVICE: &str = "Use a P-256, P-384, Ed25519 or RSA key (2048, 3072 or 4096 bits), as from \
     `openssl req -newkey ec -pkeyopt ec_paramgen_curve:P-256`, and issue the certificate again";
 pub const SIGNATURE_ADVICE: &str = "Issue it again with SHA-256 or SHA-384 (`-sha256`), from a CA \
     with a P-256, P-384, Ed25519 or RSA key";

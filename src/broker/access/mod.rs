@@ -12,5 +12,5 @@ mod stored;
 pub use grants::{Grantee, Grants};
 pub use identity::{Credentials, Identity, Subject, User};
 pub use peer::{Accounts, Peer};
-pub use policy::{Allowed, Chips, Policy, Right, Rule, Selector, look_up_for_rules};
+pub use policy::{Allowed, Chips, Policy, Right, Rule, Selector, Unknown, look_up_for_rules};
 pub use process::{Process, ProcessKey};

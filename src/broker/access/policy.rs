@@ -1,14 +1,18 @@
 //! The operator's rules: who has which rights on which chips, and how much they may hold.
 //!
-//! A rule may name an account that the host does not know, because it was deleted or because a name
-//! service is down. Its processes may still run, and must not escape the rule. So a caller whose id
-//! has no name gets only what it would get both with that rule and without it.
+//! A rule may name an account that the host does not know, because it was deleted or renamed, or
+//! because a name service is down. Its processes must not escape the rule, and a new account with its
+//! id must not inherit the rule. So such a caller gets only what it would get both with that rule and
+//! without it.
 
 use std::time::Duration;
 
 use super::identity::{Subject, User};
 use crate::names::{Id, NAMES};
 use crate::quota::{PerResource, Resource};
+
+/// A process may have 65,536 groups, and all callers share the thread that looks them up.
+const MOST_GROUPS_LOOKED_UP: usize = 128;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Right {
@@ -69,10 +73,16 @@ pub struct Selector {
     pub users: Vec<User>,
     pub gids: Vec<u32>,
     /// The names that the host did not know when the file was read.
-    pub unknown_users: Vec<String>,
-    pub unknown_groups: Vec<String>,
+    pub unknown_users: Vec<Unknown>,
+    pub unknown_groups: Vec<Unknown>,
     /// Whether the rule also applies to callers that no other rule names.
     pub others: bool,
+}
+
+pub struct Unknown {
+    pub name: String,
+    /// The id that the name had when the host last knew it.
+    pub last_id: Option<u32>,
 }
 
 pub struct Allowed {
@@ -85,10 +95,12 @@ pub async fn look_up_for_rules(ids: &[Id]) {
     NAMES.refresh(ids, Duration::from_secs(2)).await;
 }
 
-/// Whether the id may belong to one of these unknown names.
-fn may_be_among(unknown: &[String], id: Id) -> bool {
-    !unknown.is_empty()
-        && NAMES.get(id).is_none_or(|name| unknown.iter().any(|it| it.eq_ignore_ascii_case(&name)))
+/// Whether the id has belonged to one of these names, or does now that a name service is back.
+fn may_be_among(unknown: &[Unknown], id: Id) -> bool {
+    let (Id::User(number) | Id::Group(number)) = id;
+    let is_named =
+        |it: &Unknown| NAMES.known(id).is_some_and(|name| it.name.eq_ignore_ascii_case(&name));
+    unknown.iter().any(|it| it.last_id.map_or_else(|| is_named(it), |last| last == number))
 }
 
 /// A caller, and one guess at which unknown account is the caller's.
@@ -133,16 +145,16 @@ impl<'a> Candidate<'a> {
 }
 
 impl Policy {
-    /// The ids whose names show that the caller is none of the unknown accounts.
+    /// The ids whose names show whether the caller is an account that the host has never known.
     pub fn ids_to_look_up(&self, subject: &Subject) -> Vec<Id> {
         let rights = self.rights.iter().map(|rule| &rule.selector);
         let selectors = || rights.clone().chain(self.quotas.iter().map(|rule| &rule.selector));
-        let mut ids = Vec::new();
-        if selectors().any(|it| !it.unknown_users.is_empty()) {
+        let (mut ids, lacks_id) = (Vec::new(), |it: &Unknown| it.last_id.is_none());
+        if selectors().any(|it| it.unknown_users.iter().any(lacks_id)) {
             ids.extend(subject.user.uid().map(Id::User));
         }
-        if selectors().any(|it| !it.unknown_groups.is_empty()) {
-            ids.extend(subject.gids.iter().copied().map(Id::Group));
+        if selectors().any(|it| it.unknown_groups.iter().any(lacks_id)) {
+            ids.extend(subject.gids.iter().take(MOST_GROUPS_LOOKED_UP).copied().map(Id::Group));
         }
         ids
     }

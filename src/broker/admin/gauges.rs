@@ -17,7 +17,7 @@ use crate::metrics;
 use crate::text::{printable, table};
 
 #[rustfmt::skip]
-const GAUGES: [(&str, &[&str], &str); 24] = [
+const GAUGES: [(&str, &[&str], &str); 25] = [
     ("npud_build_info", &["version"], "Always 1"),
     ("npud_start_time_seconds", &[], "When the daemon started, in Unix time"),
     ("npud_reload_refused", &[], "1 if the daemon refused its file at the last reload"),
@@ -42,6 +42,7 @@ const GAUGES: [(&str, &[&str], &str); 24] = [
     ("npud_quota_used", &["user", "resource"], "What a user holds of a quota"),
     ("npud_quota_limit", &["user", "resource"], "The limit of that quota, if it has one"),
     ("npud_certificate_expiry_time_seconds", &["certificate"], "When it expires, in Unix time"),
+    ("npud_certificate_expires_soon", &["certificate"], "1 if it is time to renew it"),
 ];
 
 /// These grow, but are read only when they are asked for.
@@ -95,12 +96,10 @@ impl Admin {
             add("npud_settings_needing_restart", &[], state.settings_needing_restart as u64);
             certificates.extend(state.certificates);
         }
-        for Expiry { name, validity } in certificates {
-            add(
-                "npud_certificate_expiry_time_seconds",
-                &[&printable(&name)],
-                unix_seconds(validity.end),
-            );
+        for expiry @ Expiry { name, validity } in &certificates {
+            let name = &*printable(name);
+            add("npud_certificate_expiry_time_seconds", &[name], unix_seconds(validity.end));
+            add("npud_certificate_expires_soon", &[name], expiry.is_near().into());
         }
         for usage in self.users().await.unwrap_or_default() {
             let user = &*printable(&usage.user);

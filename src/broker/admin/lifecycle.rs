@@ -8,7 +8,7 @@ use npud_proto::v1 as pb;
 use super::Admin;
 use crate::broker::fields::duration;
 use crate::broker::lease::{Call, Ending, Entry, Owner};
-use crate::device::{Chip, ChipFailure};
+use crate::device::{Chip, ChipFailure, DRIVER_MARGIN_BYTES};
 use crate::error::{Because, Error, Reason, Result};
 use crate::text::table;
 
@@ -18,6 +18,8 @@ const SETTLING_TIME: Duration = Duration::from_millis(250);
 const EMPTYING_TIME: Duration = Duration::from_secs(10);
 /// Each look at a closed chip's memory opens the chip, which is slow.
 const MEASURING_PAUSE: Duration = Duration::from_secs(2);
+/// Opening a real chip can take a few seconds.
+const MEASURING_TIME: Duration = Duration::from_secs(10);
 
 impl Admin {
     pub async fn drain(
@@ -44,7 +46,16 @@ impl Admin {
                 tokio::time::sleep(Duration::from_millis(50)).await;
             }
             let outside_bytes = match request.wait_for_outside {
-                true => wait_for_outside(chip, request.allowed_outside_bytes, start, wait).await?,
+                true => {
+                    wait_for_outside(
+                        &self.host.chips,
+                        chip,
+                        request.allowed_outside_bytes,
+                        start,
+                        wait,
+                    )
+                    .await?
+                }
                 false => None,
             };
             if chip.health.is_drained() {
@@ -162,16 +173,38 @@ impl Admin {
     }
 }
 
+/// A chip that hangs while it opens must not keep the operator from resetting it.
+async fn measure(chip: &Arc<Chip>, is_reference: bool) -> Option<u64> {
+    tokio::time::timeout(MEASURING_TIME, chip.measure_outside(is_reference)).await.ok()?.ok()?
+}
+
+/// The drained chip cannot be its own reference, or whatever it holds would count as the driver's. So if
+/// no chip has been opened yet, this opens another one.
+async fn driver_bytes(chips: &[Arc<Chip>], drained: &Chip) -> u64 {
+    let known = || chips.iter().filter_map(|chip| chip.outside.driver_bytes()).min();
+    let other =
+        chips.iter().find(|it| it.id != drained.id && it.health.check_accepts_work().is_ok());
+    if let (None, Some(other)) = (known(), other) {
+        measure(other, true).await;
+    }
+    known().unwrap_or(DRIVER_MARGIN_BYTES)
+}
+
 /// Waits until no other process holds memory on a closed chip. Returns the last figure.
 async fn wait_for_outside(
+    chips: &[Arc<Chip>],
     chip: &Arc<Chip>,
     allowed: Option<u64>,
     start: Instant,
     wait: Duration,
 ) -> Result<Option<u64>> {
     while chip.health.is_drained() {
-        let Some(outside) = chip.measure_outside().await? else { break };
-        let allowed = allowed.unwrap_or_else(|| chip.outside.driver_bytes());
+        let Some(outside) = measure(chip, false).await else { break };
+        let allowed = match allowed {
+            Some(allowed) => allowed,
+            None if outside <= DRIVER_MARGIN_BYTES => DRIVER_MARGIN_BYTES,
+            None => driver_bytes(chips, chip).await,
+        };
         if outside <= allowed {
             return Ok(Some(outside));
         }

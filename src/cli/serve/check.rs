@@ -2,15 +2,16 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, ensure};
 use npud_acl::Acl;
 use npud_checkpoint::Checkpoint;
 use npud_text::table;
+use rustix::fs::Access as Permission;
 use rustix::thread::{Gid, Uid, set_thread_groups, set_thread_res_gid, set_thread_res_uid};
 
 use crate::broker::Policy;
 use crate::cli::cann;
-use crate::config::{Access, Config, Misconfigured, Preload, Stated};
+use crate::config::{Access, Config, Preload, Stated};
 use crate::names;
 
 /// Takes the identity that a service with `User=name` has. Call this before any thread starts.
@@ -31,9 +32,7 @@ pub fn become_user(name: &str) -> Result<()> {
 
 /// Prints each setting that is not left at its default, and where it came from.
 pub fn run(config: &Config, access: &Access) -> Result<()> {
-    if !access.unknown_accounts.is_empty() {
-        bail!(Misconfigured(anyhow!(access.unknown_accounts.join(" "))));
-    }
+    ensure!(access.accounts.unknown.is_empty(), "{}", access.accounts.warnings().join(" "));
     let chips = check_chips(config, access)?;
     let mut output = io::stdout().lock();
     let rows = config.stated.iter().map(|(key, Stated { values, place, .. })| {
@@ -52,10 +51,45 @@ pub fn run(config: &Config, access: &Access) -> Result<()> {
         let prefix = if expiry.is_near() { "Warning: " } else { "" };
         writeln!(output, "{prefix}{}.", expiry.describe())?;
     }
-    for warning in &access.warnings {
-        writeln!(output, "Warning: {}", table::printable(warning))?;
+    for warning in access
+        .warnings
+        .iter()
+        .cloned()
+        .chain(closed_folders(config))
+        .chain(unserved_chips(config, access))
+    {
+        writeln!(output, "Warning: {}", table::printable(&warning))?;
     }
     Ok(writeln!(output, "The configuration is valid.")?)
+}
+
+/// These are only warnings, because a unit may make a folder just before the daemon starts.
+fn closed_folders(config: &Config) -> impl Iterator<Item = String> {
+    ["socket", "lock-dir", "keeper-dir", "profile-dir"].into_iter().filter_map(|key| {
+        let Stated { values, place, .. } = config.stated.get(key)?;
+        let path = std::path::absolute(values.first()?).ok()?;
+        let folder = path.ancestors().skip(usize::from(key == "socket")).find(|it| it.exists())?;
+        let error = rustix::fs::access(folder, Permission::WRITE_OK | Permission::EXEC_OK).err()?;
+        Some(format!(
+            "{place}: for `{key}`, this user cannot write to {}: {error}",
+            folder.display()
+        ))
+    })
+}
+
+fn unserved_chips(config: &Config, access: &Access) -> Vec<String> {
+    let Some(served) = access.chips.stated_ids() else { return Vec::new() };
+    let place = &config.stated["devices"].place;
+    let preloads = access.preloads.iter().filter(|it| !served.contains(&it.options.device));
+    let preloads =
+        preloads.map(|it| format!("{} is preloaded on device {}", it.label(), it.options.device));
+    let rules = access.policy.rights.iter().map(|rule| rule.gives.chips);
+    let rules = rules.filter(|chips| !served.iter().any(|&id| chips.contains(id)));
+    let rules = rules.map(|chips| format!("a rule gives rights only on the devices {chips}"));
+    preloads
+        .chain(rules)
+        .map(|what| format!("{what}, which `devices` leaves out ({place})"))
+        .collect()
 }
 
 /// Returns a line about the chips, if the configuration names any. A shell may lack the libraries

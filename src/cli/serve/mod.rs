@@ -2,6 +2,7 @@
 
 mod check;
 mod chip_locks;
+mod known_accounts;
 mod reload;
 
 use std::os::unix::ffi::OsStrExt;
@@ -19,6 +20,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{mpsc, watch};
 
 use self::chip_locks::ChipLocks;
+use self::known_accounts::KnownAccounts;
 use self::reload::Reloader;
 use super::cann::{self, SimulatedHost};
 use super::preload::Preloader;
@@ -52,11 +54,15 @@ pub struct Args {
 
 pub fn run(args: Args) -> anyhow::Result<()> {
     args.user.as_deref().map_or(Ok(()), check::become_user)?;
-    let (config, access) =
-        Config::load(args.config.as_deref(), &args.flags).map_err(Misconfigured)?;
+    let loaded = Config::load(args.config.as_deref(), &args.flags);
     if args.check {
-        return check::run(&config, &access);
+        // A check is no start of the service, so its exit status is always that of any failure.
+        let checked = loaded.and_then(|(config, access)| check::run(&config, &access));
+        return checked.map_err(|error| {
+            error.downcast().map_or_else(|other| other, |Misconfigured(cause)| cause)
+        });
     }
+    let (config, access) = loaded.map_err(Misconfigured)?;
     logging::start(config.options.log.clone(), config.options.log_format)?;
     // Each local client takes a socket and a pidfd.
     npud_process::raise_open_file_limit();
@@ -70,7 +76,7 @@ pub fn run(args: Args) -> anyhow::Result<()> {
     outcome
 }
 
-async fn serve(args: Args, config: Config, access: Access) -> anyhow::Result<()> {
+async fn serve(args: Args, config: Config, mut access: Access) -> anyhow::Result<()> {
     let (options, warnings) = (&config.options, access.log_warnings());
     // Do this before CANN loads: CANN's signal handlers call the handlers that were there before.
     let mut stop = StopSignals::catch()?;
@@ -78,11 +84,13 @@ async fn serve(args: Args, config: Config, access: Access) -> anyhow::Result<()>
     let _deadline = deadline::enforce_on_signal()?;
     let cann =
         if options.sim { None } else { Some(cann::load_or_advise(options.cann_dir.as_deref())?) };
-    let tls = access.tls.map(|tls| watch::Sender::new(Arc::new(tls)));
+    let tls = access.tls.take().map(|tls| watch::Sender::new(Arc::new(tls)));
     tls.iter().for_each(|tls| drop(tokio::spawn(Tls::warn_of_expiry(tls.subscribe()))));
     let secure = options.listen.zip(tls.as_ref().map(watch::Sender::subscribe));
     let listeners =
         Listeners::bind(&options.socket, options.socket_mode, options.plain_tcp, secure).await?;
+    let mut accounts = KnownAccounts::beside(&options.socket);
+    accounts.adopt(&mut access);
     let monitoring = OptionFuture::from(options.metrics.map(Monitoring::bind)).await.transpose()?;
     let cann_dir = cann.as_ref().map(|(_, folder)| folder.clone());
     let (functions, simulator) = match cann {
@@ -121,7 +129,7 @@ async fn serve(args: Args, config: Config, access: Access) -> anyhow::Result<()>
         let starter = keeper::detached_starter(&folder, cann_dir.as_deref(), simulated_host);
         KeeperSettings { folder, starter, events }
     });
-    let host = Host::start_with(acl, &visible_ids, keepers.as_ref())?;
+    let host = Host::start_with(acl.clone(), &visible_ids, keepers.as_ref())?;
     let first = host.chips[0].facts.clone();
 
     let settings = Settings {
@@ -154,7 +162,8 @@ async fn serve(args: Args, config: Config, access: Access) -> anyhow::Result<()>
     let mut preloader = Preloader::new(broker.clone(), listeners.own_connections());
     preloader.apply(access.preloads);
     let source = (args.config, args.flags);
-    let reloader = Reloader::new(source, (config, warnings), broker.clone(), tls, preloader);
+    let reloader =
+        Reloader::new(source, (config, warnings, accounts), (broker.clone(), acl), tls, preloader);
     broker.admin.set_configuration(Arc::<Reloader>::downgrade(&reloader));
     let for_status = broker.clone();
     systemd::announce_ready(move || for_status.admin.status())?;

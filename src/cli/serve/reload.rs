@@ -7,15 +7,17 @@ use std::time::{Duration, SystemTime};
 use anyhow::ensure;
 use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use npud_acl::Acl;
 use npud_proto::v1::{Finding, ReloadResponse};
 use parking_lot::Mutex;
 use tokio::sync::watch;
 use tokio::task::spawn_blocking;
 
+use super::known_accounts::KnownAccounts;
 use crate::broker::{Broker, Configuration, ConfigurationState};
 use crate::checkup::Check;
 use crate::cli::preload::Preloader;
-use crate::config::{Config, Flags};
+use crate::config::{Access, Config, Flags};
 use crate::error::{Because, Error, Reason, Result};
 use crate::rpc::Tls;
 
@@ -28,7 +30,9 @@ pub struct Reloader {
     flags: Flags,
     /// The settings that the daemon started with.
     running: Config,
+    accounts: Mutex<KnownAccounts>,
     broker: Arc<Broker>,
+    acl: Arc<Acl>,
     tls: Option<watch::Sender<Arc<Tls>>>,
     /// This is `None` once the daemon stops.
     preloader: Mutex<Option<Preloader>>,
@@ -49,14 +53,25 @@ struct LastRead {
 impl Reloader {
     pub fn new(
         (path, flags): (Option<PathBuf>, Flags),
-        (running, warnings): (Config, Vec<String>),
-        broker: Arc<Broker>,
+        (running, warnings, accounts): (Config, Vec<String>, KnownAccounts),
+        (broker, acl): (Arc<Broker>, Arc<Acl>),
         tls: Option<watch::Sender<Arc<Tls>>>,
         preloader: Preloader,
     ) -> Arc<Self> {
         let (preloader, turn) = (Some(preloader).into(), Arc::default());
         let last = LastRead { warnings, ..LastRead::default() }.into();
-        Arc::new(Self { path, flags, running, broker, tls, preloader, turn, last })
+        Arc::new(Self {
+            path,
+            flags,
+            running,
+            accounts: accounts.into(),
+            broker,
+            acl,
+            tls,
+            preloader,
+            turn,
+            last,
+        })
     }
 
     /// Ends the preload that is under way. A reload that ends later changes nothing.
@@ -64,16 +79,32 @@ impl Reloader {
         self.preloader.lock().take();
     }
 
-    /// Applies the settings that can change while the daemon runs. After an error, nothing has changed.
-    async fn apply(self: &Arc<Self>) -> anyhow::Result<ReloadResponse> {
-        let this = self.clone();
-        let load = move || Config::load(this.path.as_deref(), &this.flags);
-        let (config, access) = spawn_blocking(load).await??;
+    /// Also refuses a file that the next start would refuse.
+    fn load(&self) -> anyhow::Result<(Config, Access)> {
+        let (config, mut access) = Config::load(self.path.as_deref(), &self.flags)?;
         // Otherwise the old certificates would stay in use, and a revoked caller would keep access.
         ensure!(
             self.tls.is_none() || access.tls.is_some(),
             "the daemon listens with TLS until it restarts, so `listen` must stay set"
         );
+        let changed = config.needing_restart(&self.running);
+        let has_changed = |key: &str| changed.iter().any(|it| it == key);
+        // With another CANN or another simulator, this daemon's chips say nothing about the next one's.
+        if has_changed("devices")
+            && !["sim", "sim-devices", "cann-dir"].into_iter().any(has_changed)
+        {
+            access.chips.find(&self.acl)?;
+        }
+        let mut accounts = self.accounts.lock();
+        accounts.check_new_names(&access)?;
+        accounts.adopt(&mut access);
+        Ok((config, access))
+    }
+
+    /// Applies the settings that can change while the daemon runs. After an error, nothing has changed.
+    async fn apply(self: &Arc<Self>) -> anyhow::Result<ReloadResponse> {
+        let this = self.clone();
+        let (config, access) = spawn_blocking(move || this.load()).await??;
         self.broker.look_up_callers_for(&access.policy).await;
         let mut preloader = self.preloader.lock();
         let preloader = preloader.as_mut().ok_or_else(Error::stopping)?;

@@ -19,6 +19,7 @@ pub use controls::Profiler;
 pub use import_guard::{Loss, overstated};
 pub use keeper::{KeeperEvent, KeeperSettings, Saved, Session, Starter};
 pub use open::{DropOnSideThread, OpenChip};
+pub use outside::DRIVER_MARGIN_BYTES;
 pub use state::{Chip, SharedChipState};
 pub use streams::{PooledStream, Slot};
 pub use threads::{Failure, spawn};

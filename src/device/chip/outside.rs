@@ -1,7 +1,7 @@
 //! The memory of a chip that is not in the daemon's buffers.
 //!
 //! CANN reports only a chip's free and total memory, and not who holds the rest. The driver takes
-//! some for itself, so the least that an empty daemon has ever seen there counts as the driver's.
+//! some for itself, so the least that an empty daemon has seen on any chip counts as the driver's.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -14,7 +14,7 @@ use crate::error::Result;
 /// More than this never counts as the driver's, even if it was there from the daemon's start.
 const MOST_DRIVER_BYTES: u64 = 512 << 20;
 /// The driver's own use may vary by this much.
-const DRIVER_MARGIN_BYTES: u64 = 32 << 20;
+pub const DRIVER_MARGIN_BYTES: u64 = 32 << 20;
 
 pub struct OutsideMemory {
     latest: AtomicU64,
@@ -32,10 +32,10 @@ impl OutsideMemory {
         self.latest.load(Relaxed)
     }
 
-    /// The most that the driver is assumed to take by itself.
-    pub fn driver_bytes(&self) -> u64 {
-        let least = self.least_when_empty.load(Relaxed);
-        least.saturating_add(DRIVER_MARGIN_BYTES).min(MOST_DRIVER_BYTES)
+    /// The most that the driver is assumed to take by itself, if this chip has shown that.
+    pub fn driver_bytes(&self) -> Option<u64> {
+        let least = Some(self.least_when_empty.load(Relaxed)).filter(|&least| least != u64::MAX)?;
+        Some(least.saturating_add(DRIVER_MARGIN_BYTES).min(MOST_DRIVER_BYTES))
     }
 }
 
@@ -51,8 +51,8 @@ impl Chip {
     }
 
     /// Opens a closed chip for a moment, because only a context can ask for its memory. Returns
-    /// `None` if the chip is in use, or cannot tell.
-    pub async fn measure_outside(self: &Arc<Self>) -> Result<Option<u64>> {
+    /// `None` if the chip is in use, or cannot tell. The figure of a reference may count as the driver's.
+    pub async fn measure_outside(self: &Arc<Self>, is_reference: bool) -> Result<Option<u64>> {
         let chip = self.clone();
         let measure = move || {
             // A faulty chip is the usual reason for a drain, and opening it may never return.
@@ -60,7 +60,9 @@ impl Chip {
                 return Ok(None);
             }
             let memory = chip.open_root().and_then(|root| root.memory_info()).ok();
-            Ok(memory.map(|memory| chip.note_outside(memory, true)).map(|()| chip.outside.latest()))
+            Ok(memory
+                .map(|memory| chip.note_outside(memory, is_reference))
+                .map(|()| chip.outside.latest()))
         };
         self.side.run(&self.side.daemon, measure).await
     }

@@ -16,7 +16,7 @@ use tokio_rustls::rustls::{self, ServerConfig};
 use tokio_rustls::server::TlsStream;
 use x509_cert::Certificate;
 use x509_cert::crl::CertificateList;
-use x509_cert::der::Decode;
+use x509_cert::der::{Decode, Encode};
 
 use crate::broker::User;
 use crate::expiry::{Expiry, Validity};
@@ -161,11 +161,27 @@ fn flaw_of(list: &CertificateList, authorities: &[Certificate], ca: &Path) -> Op
             ca.display()
         ));
     }
-    let algorithm = npud_tls::unusable_signature(&list.signature_algorithm)?;
-    Some(format!(
-        "`client-crl` has a list from {name:?} that is signed with {algorithm}, so each caller \
-         from that CA is refused. Make it again with `default_md = sha256`"
-    ))
+    if let Some(algorithm) = npud_tls::unusable_signature(&list.signature_algorithm) {
+        return Some(format!(
+            "`client-crl` has a list from {name:?} that is signed with {algorithm}, so each caller \
+             from that CA is refused. Make it again with `default_md = sha256`"
+        ));
+    }
+    (!authorities.iter().any(|authority| has_signed(authority, list))).then(|| {
+        format!(
+            "`client-crl` has a list from {name:?} that the CA of that name in {} did not sign, so \
+             each caller from that CA is refused. Make it again with the CA's present key",
+            ca.display()
+        )
+    })
+}
+
+fn has_signed(authority: &Certificate, list: &CertificateList) -> bool {
+    let key = authority.tbs_certificate().subject_public_key_info().subject_public_key.raw_bytes();
+    let (signed, signature) =
+        (list.tbs_cert_list.to_der().unwrap_or_default(), list.signature.raw_bytes());
+    let algorithms = npud_tls::provider().signature_verification_algorithms.all;
+    algorithms.iter().any(|algorithm| algorithm.verify_signature(key, &signed, signature).is_ok())
 }
 
 fn parse(der: &[u8]) -> anyhow::Result<Certificate> {

@@ -23,29 +23,45 @@ async fn granted(daemon: &Daemon, uid: u32) -> Option<(bool, Option<u64>)> {
 
 pub async fn a_deleted_account_gains_nothing_and_the_others_are_served() {
     let file = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&file, "rights = [{users = 'nobody', allow = 'use'}]").unwrap();
     let setup = Setup::default().expecting_warnings().env("NPUD_CONFIG", file.path().display());
-    let daemon = setup.start().await;
-    let named = as_user(nobody().uid(), Client::connect_unix(daemon.socket())).await.unwrap();
-    for key in ["users", "groups"] {
-        // ALICE has no name, as a process of a deleted account has none.
-        for (allow, streams, nameless) in [
-            ("[]", 1, None),
-            ("['use']", 1, Some((false, Some(1)))),
-            ("['launch', 'admin']", 99, Some((true, Some(8)))),
-        ] {
+    let mut daemon = setup.start().await;
+    let known = daemon.path("npud.sock.accounts");
+    assert_eq!(
+        fs::read_to_string(&known).unwrap(),
+        format!(r#"{{"user nobody":{}}}"#, nobody().uid())
+    );
+    for (key, kind) in [("users", "user"), ("groups", "group")] {
+        let rules = |name, allow, streams| {
             let text = format!(
-                "rights = [{{{key} = 'gone', allow = {allow}}}, {{others = true, allow = 'launch'}}]\n\
-                 quotas = [{{{key} = 'gone', streams = {streams}}}, {{others = true, streams = 8}}]"
+                "rights = [{{{key} = '{name}', allow = {allow}}}, {{others = true, allow = 'launch'}}]\n\
+                 quotas = [{{{key} = '{name}', streams = {streams}}}, {{others = true, streams = 8}}]"
             );
-            fs::write(&file, &text).unwrap();
+            fs::write(&file, &text).map(|()| text).unwrap()
+        };
+        // The last daemon knew `gone` by ALICE's id.
+        fs::write(&known, format!(r#"{{"{kind} gone":{ALICE}}}"#)).unwrap();
+        rules("gone", "[]", 1);
+        daemon.restart(rustix::process::Signal::TERM).await;
+        for (allow, streams, former) in [
+            ("['launch', 'admin']", 99, Some((true, Some(8)))),
+            ("['use']", 1, Some((false, Some(1)))),
+            ("[]", 1, None),
+        ] {
+            let text = rules("gone", allow, streams);
             daemon.output(&["reload"]).await;
-            assert_eq!(granted(&daemon, ALICE).await, nameless, "{text}");
-            assert_eq!(granted(&daemon, nobody().uid()).await, Some((true, Some(8))), "{text}");
-            assert!(named.who_am_i().await.unwrap().may_launch, "{text}");
+            assert_eq!(granted(&daemon, ALICE).await, former, "{text}");
+            let client = as_user(ALICE, Client::connect_unix(daemon.socket())).await;
+            assert!(!client.is_ok_and(|client| client.identity().admin), "{text}");
+            // A container's id has no name either.
+            for other in [nobody().uid(), ALICE + 1] {
+                assert_eq!(granted(&daemon, other).await, Some((true, Some(8))), "{text}");
+            }
         }
+        rules("gnoe", "[]", 1);
+        says(&daemon.error_output(&["reload"]).await, &["keeps its old", "\"gnoe\""]);
+        assert_eq!(granted(&daemon, ALICE).await, None);
     }
-    let nameless = as_user(ALICE, Client::connect_unix(daemon.socket())).await.unwrap();
-    assert!(!nameless.identity().admin);
     daemon.stop().await;
 }
 
@@ -70,6 +86,14 @@ pub async fn the_check_reads_the_files_as_the_services_user() {
     says(&check("no such").await.1, &["no user \"no such\""]);
     chown(&key, None, Some(nobody().primary_group_id())).unwrap();
     assert_eq!(check("nobody").await, (true, String::new()));
+
+    let mut command = npud();
+    let output =
+        command.args(["serve", "--check", "--user=nobody", "--lock-dir=/etc/locks"]).output().await;
+    says(
+        &String::from_utf8_lossy(&output.unwrap().stdout),
+        &["`lock-dir`", "cannot write to /etc"],
+    );
 }
 
 pub async fn another_user_attaches_simulated_memory_whatever_the_umask() {

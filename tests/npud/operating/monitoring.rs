@@ -98,7 +98,12 @@ async fn a_drain_does_not_call_a_chip_free_while_another_process_holds_memory_th
     within(TIMEOUT, "the other process", async || connect().await.is_ok()).await;
     let (client, outsider) = (daemon.client().await, connect().await.unwrap());
 
-    // The daemon has seen chip 0 empty, and has never opened chip 1.
+    // A daemon that has opened no chip must not take what it finds for the driver's own.
+    let found = outsider.physical_device(1).allocate(300 * MIB).await.unwrap();
+    says(&daemon.error_output(&["drain", "1", "--wait=1s"]).await, &["outside npud", "at most 32"]);
+    found.free().await.unwrap();
+
+    // The daemon has seen chip 0 empty, and has never used chip 1.
     let own = client.physical_device(0).allocate(8 * MIB).await.unwrap();
     let _small = outsider.physical_device(0).allocate(64 * MIB).await.unwrap();
     let _large = outsider.physical_device(1).allocate(1024 * MIB).await.unwrap();
@@ -128,6 +133,14 @@ async fn a_drain_does_not_call_a_chip_free_while_another_process_holds_memory_th
     daemon.inject("aclrtSetDevice:1:fail=507033");
     says(&daemon.output(&["drain", "1", "--wait=1s"]).await, &["is not known"]);
     daemon.stop().await;
+}
+
+#[tokio::test]
+async fn a_drain_ends_although_its_chip_hangs_while_it_opens() {
+    let daemon = Setup::default().expecting_warnings().start().await;
+    daemon.inject("aclrtSetDevice:1+:hang");
+    says(&daemon.output(&["drain", "0", "--wait=1s"]).await, &["is not known"]);
+    daemon.discard().await;
 }
 
 #[tokio::test]

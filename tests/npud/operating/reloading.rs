@@ -57,3 +57,36 @@ async fn a_deleted_account_is_a_warning_wherever_the_file_names_it() {
     says(&daemon.error_output(&check).await, &names);
     daemon.stop().await;
 }
+
+#[tokio::test]
+async fn a_reload_refuses_chips_that_the_next_start_would_refuse() {
+    let (daemon, file) = start("devices = [0]").await;
+    std::fs::write(&file, "devices = [9]").unwrap();
+    says(&daemon.error_output(&["reload"]).await, &["names chip 9"]);
+    std::fs::write(
+        &file,
+        "sim = true\ndevices = [0]\nrights = [{others = true, allow = 'use', devices = [1]}]",
+    )
+    .unwrap();
+    let check = ["serve", "--check", "--config", file.path().to_str().unwrap()];
+    says(&daemon.output(&check).await, &["only on the devices [1], which `devices` leaves out"]);
+    daemon.stop().await;
+}
+
+#[tokio::test]
+async fn the_check_finds_a_revocation_list_of_an_earlier_ca_with_the_same_name() {
+    let (authority, earlier) = (Authority::new(), Authority::new());
+    for (list, is_flawed) in [(authority.path("crl.pem"), false), (earlier.path("crl.pem"), true)] {
+        let words = "serve --check --listen 127.0.0.1:0 --server-cert server.pem \
+                     --server-key server.key --client-ca ca.pem --client-crl";
+        let mut command = npud();
+        let output = command
+            .args(words.split_whitespace())
+            .arg(list)
+            .current_dir(authority.path(""))
+            .output()
+            .await;
+        let said = String::from_utf8(output.unwrap().stdout).unwrap();
+        assert_eq!(said.contains("did not sign"), is_flawed, "{said}");
+    }
+}

@@ -42,6 +42,7 @@ impl Transport {
     }
 
     async fn connect(&self) -> Result<Client> {
+        npud_client::use_simulator(npud_sim::join);
         match self {
             Self::Ring => Client::connect().await,
             Self::Proxied => {
