@@ -13,13 +13,14 @@ mod tests;
 mod turns;
 
 pub use chip::{
-    Chip, Failure as ChipFailure, KeeperEvent, KeeperSettings, OpenChip, Profiler, Session, Starter,
+    Chip, DRIVER_MARGIN_BYTES, Failure as ChipFailure, KeeperEvent, KeeperSettings, OpenChip,
+    Profiler, Session, Starter,
 };
 pub use command::*;
 pub use exec::*;
 pub use host::Host;
 pub use memory::{
-    Buffer, BufferKind, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
-    ParkedMemory, Reused, Scan, Writer,
+    Buffer, BufferKind, Era, Event, Function, Home, HostBuffer, Importer, Kept, PIECE_BYTES,
+    ParkedMemory, Reused, Revealed, Scan, Writer,
 };
 pub use turns::WorkOwner;

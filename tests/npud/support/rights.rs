@@ -73,7 +73,11 @@ pub async fn check_the_right_of_each_rpc(connect: impl AsyncFnOnce(&Daemon) -> C
     const NEEDS: [(&str, &str); 4] = [
         ("none", "DescribeCaller"),
         ("admin", "SelectGroup StartProfiler Drain Undrain Reset Diagnose GetMetrics Reload"),
-        ("launch", "LoadModule UploadModule Launch"),
+        (
+            "launch",
+            "LoadModule UploadModule Launch RevealAddress EnablePeerAccess GetEventTime SetFaultMode \
+             AskCann",
+        ),
         (
             "use",
             "ListDevices GetMemoryInfo ListGroups Hold Release WhoAmI Allocate Free DescribeBuffer \

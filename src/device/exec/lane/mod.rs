@@ -152,6 +152,9 @@ impl Lane {
             LaneMessage::Identify(reply) => {
                 let _ = reply.send(self.queue.as_ref().and_then(|it| it.cann.stream.id().ok()));
             }
+            LaneMessage::SetFaultMode(continues, reply) => {
+                drop(reply.send(self.set_fault_mode(continues)))
+            }
             LaneMessage::Wake => {}
             LaneMessage::Close(cause) => {
                 self.reporter.end(cause.clone());
