@@ -84,7 +84,7 @@ enum Command {
     Evict(evict::Args),
     /// List the functions of a compiled kernel object; needs no daemon
     Kernels(list::Args),
-    /// Run a kernel on .npy files, and time it
+    /// Run a kernel on .npy or raw files, check its outputs, and time it
     Run(run::Args),
     /// Run an unchanged ACL program, with the daemon in the place of its CANN
     Exec(exec::Args),
