@@ -1,7 +1,7 @@
 //! Socket activation and notifications for systemd. Without systemd, these functions do nothing.
 
 use std::io;
-use std::os::fd::{FromRawFd, OwnedFd};
+use std::os::fd::{BorrowedFd, FromRawFd, OwnedFd};
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::net::{SocketAddr, UnixDatagram, UnixListener};
@@ -11,12 +11,42 @@ use std::sync::OnceLock;
 use std::time::Duration;
 
 use anyhow::{Context, ensure};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::net::{AddressFamily, SocketType, sockopt};
 use sd_notify::NotifyState;
 
 const STATUS_INTERVAL: Duration = Duration::from_secs(2);
 
 static MANAGER: OnceLock<Manager> = OnceLock::new();
+
+/// The connections that wait on the socket that systemd passed.
+pub struct WaitingCallers(OwnedFd);
+
+impl WaitingCallers {
+    /// Linux queues this many by default. The bound keeps new callers from delaying an exit.
+    const MOST: usize = 4096;
+
+    /// Call this before [`inherited_socket`].
+    #[allow(unsafe_code)]
+    pub fn of_inherited_socket() -> Option<Self> {
+        let descriptor = sd_notify::listen_fds().ok()?.next()?;
+        // SAFETY: `listen_fds` checked that the descriptor is open. Only the owner that
+        // `inherited_socket` makes can close it, and that function has not run yet.
+        unsafe { BorrowedFd::borrow_raw(descriptor) }.try_clone_to_owned().ok().map(Self)
+    }
+
+    /// Closes the connections. systemd before 247 has no `FlushPending=`, so one waiting connection
+    /// would make it start a failing unit again and again.
+    pub fn disconnect(self) {
+        for _ in 0..Self::MOST {
+            let ready =
+                poll(&mut [PollFd::new(&self.0, PollFlags::IN)], Some(&Timespec::default()));
+            if ready != Ok(1) || rustix::net::accept(&self.0).is_err() {
+                return;
+            }
+        }
+    }
+}
 
 /// The socket that systemd passed to the daemon, which must be bound to `path`. Call this once.
 #[allow(unsafe_code)]

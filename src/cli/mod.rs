@@ -119,7 +119,13 @@ pub fn run() -> ExitCode {
     let command = npud_process::child::die_with_parent().map(|()| parse().command);
     let is_daemon = matches!(command, Ok(Command::Serve(_) | Command::Keeper(_)));
     scopeguard::defer!(logging::flush());
-    command.and_then(run_subcommand).unwrap_or_else(|error| failure::report(&error, is_daemon))
+    let waiting = is_daemon.then(crate::systemd::WaitingCallers::of_inherited_socket).flatten();
+    command.and_then(run_subcommand).unwrap_or_else(|error| {
+        if let Some(waiting) = waiting {
+            waiting.disconnect();
+        }
+        failure::report(&error, is_daemon)
+    })
 }
 
 fn run_subcommand(command: Command) -> anyhow::Result<ExitCode> {

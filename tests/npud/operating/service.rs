@@ -154,3 +154,25 @@ async fn running_out_of_descriptors_neither_spins_nor_ends_the_daemon() {
     assert!((1..=1 + start.elapsed().as_secs() / 10).contains(&warnings));
     daemon.stop().await;
 }
+
+#[test]
+fn a_failed_start_leaves_no_connection_that_would_start_the_unit_again() {
+    use std::os::unix::net::{UnixListener, UnixStream};
+
+    for subcommand in ["serve", "keeper"] {
+        let folder = tempfile::tempdir().unwrap();
+        let socket = folder.path().join("npud.sock");
+        let listener = UnixListener::bind(&socket).unwrap();
+        let _callers = [(); 3].map(|()| UnixStream::connect(&socket).unwrap());
+        let activate = r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null"#;
+        let output = std::process::Command::new("sh")
+            .args(["-c", activate, "sh", env!("CARGO_BIN_EXE_npud"), subcommand, "--config"])
+            .arg(folder.path().join("absent.toml"))
+            .stdin(std::os::fd::OwnedFd::from(listener.try_clone().unwrap()))
+            .output()
+            .unwrap();
+        assert_eq!(output.status.code(), Some(78), "{output:?}");
+        listener.set_nonblocking(true).unwrap();
+        assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    }
+}
