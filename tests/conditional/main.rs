@@ -62,10 +62,12 @@ const HOST_REGISTER: Requirement = Requirement {
 };
 
 const OPENSSL: Requirement = Requirement {
-    what: "`openssl`, version 3",
+    what: "`openssl`, version 3 or later",
     is_met: || {
         let version = Command::new("openssl").arg("version").output();
-        version.is_ok_and(|output| output.stdout.starts_with(b"OpenSSL 3"))
+        version.is_ok_and(|output| {
+            matches!(output.stdout.strip_prefix(b"OpenSSL "), Some([b'3'..=b'9', ..]))
+        })
     },
 };
 
