@@ -171,7 +171,8 @@ fn a_failed_start_leaves_no_connection_that_would_start_the_unit_again() {
             .stdin(std::os::fd::OwnedFd::from(listener.try_clone().unwrap()))
             .output()
             .unwrap();
-        assert_eq!(output.status.code(), Some(78), "{output:?}");
+        assert_eq!(output.status.code(), Some(1), "{output:?}");
+        assert!(String::from_utf8_lossy(&output.stderr).contains("absent.toml"), "{output:?}");
         listener.set_nonblocking(true).unwrap();
         assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
     }
