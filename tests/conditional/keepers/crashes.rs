@@ -14,6 +14,8 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use crate::support::*;
 
+const MOST_PASSES: usize = 20;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 enum Step {
     Commit,
@@ -75,6 +77,27 @@ impl Tripwire {
         // The daemon must not see the end of this connection.
         receive::<Request>(daemon).map(drop)
     }
+}
+
+/// Calls `trial` with 1, 2, 3 and so on, until it says that no message was left to kill the daemon at.
+///
+/// One request can carry several records, so the number of messages varies, and a pass can skip a step.
+/// The passes are repeated until the trials have had `wanted` different outcomes.
+async fn sweep<T: Ord>(wanted: usize, mut trial: impl AsyncFnMut(i64) -> (T, bool)) -> Vec<T> {
+    let mut outcomes = BTreeSet::new();
+    for _ in 0..MOST_PASSES {
+        for count in 1.. {
+            let (outcome, is_last) = trial(count).await;
+            outcomes.insert(outcome);
+            if is_last {
+                break;
+            }
+        }
+        if outcomes.len() >= wanted {
+            break;
+        }
+    }
+    Vec::from_iter(outcomes)
 }
 
 /// The error is the first step that was not acknowledged.
@@ -156,8 +179,11 @@ async fn replace_park_and_restore(owner: &Client) -> usize {
 }
 
 pub async fn a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_whole_version() {
-    let ((mut daemon, tripwire), mut outcomes) = (start_with_tripwire().await, BTreeSet::new());
-    for count in 1.. {
+    let (mut daemon, tripwire) = start_with_tripwire().await;
+    let either = |steps| [(steps, 2, false), (steps, 2, true)];
+    let mut expected = [[(0, 1, false), (0, 2, false)], either(1), either(2)].concat();
+    expected.push((3, 2, false));
+    let outcomes = sweep(expected.len(), async |count| {
         let owner = daemon.client().await;
         commit_version(&owner, "model", &[0], 1).await.unwrap();
         tripwire.daemon.store(daemon.pid(), SeqCst);
@@ -169,7 +195,7 @@ pub async fn a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_who
         let owner = daemon.client().await;
         assert_eq!(owner.sets(None).await.unwrap().len(), 2);
         let is_parked = summary_of(&owner, "model").await.parked;
-        outcomes.insert((steps, whole_version(&owner, "model").await, is_parked));
+        let outcome = (steps, whole_version(&owner, "model").await, is_parked);
         // No second copy may stay behind, on a chip or in host memory.
         owner.evict_set("model", Eviction::Wait(None)).await.unwrap();
         for chip in [0, 1] {
@@ -178,21 +204,16 @@ pub async fn a_kill_at_any_step_of_replacing_parking_or_restoring_leaves_one_who
             let mut targets = files.filter_map(|file| fs::read_link(file.unwrap().path()).ok());
             assert!(!targets.any(|it| it.to_string_lossy().contains("npud-parked-set")));
         }
-        if !tripwire.has_tripped.swap(false, SeqCst) && steps == 3 {
-            break;
-        }
-    }
-    let either = |steps| [(steps, 2, false), (steps, 2, true)];
-    let expected = [[(0, 1, false), (0, 2, false)], either(1), either(2)].concat();
-    assert_eq!(Vec::from_iter(outcomes), [&expected[..], &[(3, 2, false)]].concat());
+        (outcome, !tripwire.has_tripped.swap(false, SeqCst) && steps == 3)
+    });
+    assert_eq!(outcomes.await, expected);
     daemon.stop().await;
 }
 
 pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_all() {
     let (mut daemon, tripwire) = start_with_tripwire().await;
     for (chips, eviction) in [(&[0][..], Eviction::Wait(None)), (&[0, 1], Eviction::Force)] {
-        let mut open_steps = BTreeSet::new();
-        for count in 1.. {
+        let open_steps = sweep(7, async |count| {
             let (owner, mut alice) =
                 (daemon.client().await, Actor::as_user(&daemon, ALICE, "60001").await);
             tripwire.daemon.store(daemon.pid(), SeqCst);
@@ -218,11 +239,9 @@ pub async fn a_daemon_that_is_killed_at_any_step_leaves_a_set_whole_or_not_at_al
                 within(TIMEOUT, "the count", async || allocated(&device).await == WEIGHTS_BYTES)
                     .await;
             }
-            open_steps.insert(open_step);
-            if !tripwire.has_tripped.swap(false, SeqCst) {
-                break;
-            }
-        }
+            (open_step, !tripwire.has_tripped.swap(false, SeqCst))
+        })
+        .await;
         assert_eq!(open_steps.len(), 7, "some step was never interrupted: {open_steps:?}");
     }
     assert_weights(&daemon.client().await, "other", &[1, 0]).await;
