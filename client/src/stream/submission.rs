@@ -60,7 +60,8 @@ struct State {
 
 struct Unfinished {
     bytes: u64,
-    _uses: (Vec<Arc<Handle>>, Option<Permit>),
+    uses: Vec<Arc<Handle>>,
+    permit: Option<Permit>,
     reply: Option<Reply>,
 }
 
@@ -148,8 +149,7 @@ impl Submission {
                 let permit = permit.take();
                 if has_credit && (bytes < LARGE_BYTES || permit.is_some()) {
                     state.may_spin |= reply.is_some();
-                    state.unfinished_bytes += bytes;
-                    state.unfinished.push_back(Unfinished { bytes, _uses: (uses, permit), reply });
+                    state.add(Unfinished { bytes, uses, permit, reply });
                     self.send(&mut state, ClientMessage::Command(command), bytes);
                     if is_wait {
                         state.newest_wait = state.numbered;
@@ -321,6 +321,20 @@ impl Submission {
 }
 
 impl State {
+    /// A command ends after the one before it, so only the later one must hold the handles that both
+    /// use. Releasing them here leaves less to do between the end of a burst and its reply.
+    #[inline]
+    fn add(&mut self, command: Unfinished) {
+        let later = || command.uses.iter().map(Arc::as_ptr);
+        if let Some(earlier) = self.unfinished.back_mut()
+            && earlier.uses.iter().map(Arc::as_ptr).eq(later())
+        {
+            earlier.uses = Vec::new();
+        }
+        self.unfinished_bytes += command.bytes;
+        self.unfinished.push_back(command);
+    }
+
     /// Returns whether a response arrived.
     fn exchange(&mut self) -> std::result::Result<bool, Corrupt> {
         let mut received = false;
@@ -343,11 +357,12 @@ impl State {
         let mut results = response.results.into_iter().peekable();
         let oldest = self.numbered + 1 - self.unfinished.len() as u64;
         for number in oldest..=response.completed_through {
-            let Some(Unfinished { bytes, reply, _uses }) = self.unfinished.pop_front() else {
+            let Some(Unfinished { bytes, uses, permit, reply }) = self.unfinished.pop_front()
+            else {
                 break;
             };
             self.unfinished_bytes -= bytes;
-            drop(_uses);
+            drop((uses, permit));
             let output =
                 results.next_if(|result| result.number == number).and_then(|result| result.value);
             if let Some(reply) = reply {

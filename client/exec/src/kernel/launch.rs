@@ -1,6 +1,6 @@
 //! A launch, whichever of CANN's six paths the program has used.
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use npud_client::{Argument, Launch, LaunchAttributes};
 use npud_shim::{Attribute, Handle, MAX_BLOCKS, Placeholder, Result, attribute, code, ensure};
 
@@ -61,7 +61,8 @@ impl Call {
     /// The daemon fills in the placeholders. It puts their data behind the other arguments, in order.
     pub fn with(self, block: &[u8], offsets: &[(usize, usize)]) -> Result<Launch> {
         let starts = || offsets.iter().map(|&(_, data)| data);
-        let (end, block) = (starts().min().unwrap_or(block.len()), Bytes::copy_from_slice(block));
+        let end = starts().min().unwrap_or(block.len());
+        let mut block = Bytes::copy_from_slice(block);
         let (mut launch, mut done) = (Launch::new(&self.function, self.blocks), 0);
         // One of the daemon's launch paths inserts this address itself, and so must know of it.
         if self.sync_address.is_some_and(|address| block.starts_with(&address.to_le_bytes())) {
@@ -78,7 +79,10 @@ impl Call {
             launch = launch.arg(Argument::tiling(block.slice(data..data_end)));
             done = at + POINTER_BYTES;
         }
-        let launch = launch.arg(Argument::raw(block.slice(done..end.max(done)), 1));
+        // Unlike a slice, this allocates nothing if the launch has no placeholder.
+        block.truncate(end.max(done));
+        block.advance(done);
+        let launch = launch.arg(Argument::raw(block, 1));
         Ok(self.attributes.into_iter().fold(launch, Launch::attributes))
     }
 }

@@ -4,6 +4,7 @@ mod queue;
 mod step;
 
 use std::collections::BTreeMap;
+use std::pin::pin;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, LazyLock};
 use std::time::Instant;
@@ -74,7 +75,8 @@ impl Stream {
     }
 
     pub fn submit(&self, step: Step) -> Result {
-        wait(self.queue.submit(step))
+        // The future is large, and the runtime would move it several times.
+        wait(pin!(self.queue.submit(step)))
     }
 
     pub fn set_failure_mode(&self, stops: bool) -> Result {

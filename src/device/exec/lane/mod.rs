@@ -7,6 +7,7 @@ mod copy_turns;
 mod deadlock;
 mod failure;
 mod meter;
+mod prefetch;
 mod reporter;
 #[cfg(test)]
 mod tests;
@@ -26,6 +27,7 @@ use self::copy_turns::CopyTurn;
 use self::deadlock::DeadlockCheck;
 use self::failure::{Blame, UnreportedFailure, unacknowledged};
 use self::meter::LaneMeter;
+use self::prefetch::prefetch_behind_head;
 use self::reporter::Reporter;
 use super::host_step::{HostStep, Resumed};
 use super::inbox::{Borrowed, LaneMessage, SchedulingGroup};
@@ -285,6 +287,9 @@ impl Lane {
                     steps += 1;
                 }
                 break;
+            }
+            if is_launch {
+                prefetch_behind_head(&self.waiting);
             }
             match if self.host_step.is_some() { self.resume(now) } else { self.step() } {
                 Ok(true) => steps += 1,
