@@ -4,20 +4,21 @@
 //! async task waits for the doorbell, resolves large entries and backlogs, and ends the ring.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use npud_proto::v1 as pb;
 use npud_ring::{Channel, ClientMessage, Corrupt, Doorbell, Wakeup};
 use parking_lot::Mutex;
+use rustix::thread::sched_getcpu;
 use tokio::sync::Notify;
 
 use super::streams::StreamEntry;
 use super::submission::{Received, Submission};
 use crate::bounds::{Held, Priority, Turns, wire};
 use crate::broker::lease::Call;
-use crate::device::{Feed, Workers};
+use crate::device::{Feed, Placement, Workers};
 use crate::error::{Because, Error, Reason, Result};
 
 /// Resolving a longer entry on the worker could delay other leases.
@@ -57,6 +58,8 @@ struct Ring {
     /// Whether the worker is polling the ring, or has been asked to.
     watched: AtomicBool,
     needs_task: Notify,
+    /// The core on which the worker last left entries to the task.
+    worker_core: AtomicUsize,
 }
 
 struct State {
@@ -99,6 +102,7 @@ pub async fn serve_ring(
         device: submission.device(),
         watched: AtomicBool::new(false),
         needs_task: Notify::new(),
+        worker_core: AtomicUsize::new(usize::MAX),
     });
     *ring.state.lock() = Some(State {
         submission,
@@ -152,6 +156,7 @@ impl Ring {
     }
 
     async fn run_task(self: &Arc<Self>, doorbell: &Doorbell, turns: &Turns) -> Result<()> {
+        let mut placement = Placement::default();
         loop {
             self.wake_by_ref();
             tokio::select! {
@@ -168,6 +173,8 @@ impl Ring {
                         Step::Ended => return Ok(()),
                         Step::Done => {}
                         Step::More | Step::Long => {
+                            let worker_core = self.worker_core.load(Ordering::Relaxed);
+                            placement.leave_if(Instant::now(), |core| core == worker_core);
                             self.needs_task.notify_one();
                             tokio::task::yield_now().await;
                         }
@@ -218,6 +225,7 @@ impl Feed for Ring {
             Err(error) => Some(Err(error.clone())),
         };
         if state.outcome.is_some() || (state.is_left_to_task && !was_left_to_task) {
+            self.worker_core.store(sched_getcpu(), Ordering::Relaxed);
             self.needs_task.notify_one();
         }
         moved.unwrap_or(false)

@@ -18,5 +18,6 @@ mod signals {
 pub use feeds::Feed;
 pub use inbox::{Borrowed, SchedulingGroup, Workers};
 pub use job::{Failure, Job, JobPermit, Progress, Reply};
+pub use placement::Placement;
 pub use queue::STAGING_BYTES;
 pub use stream::Stream;

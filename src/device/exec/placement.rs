@@ -1,8 +1,9 @@
-//! Keeps a worker off the core on which its client polls.
+//! Keeps a worker off the core on which its client polls, and a ring's task off its worker's core.
 //!
 //! Linux often wakes a thread on the core of the thread that woke it. Two threads that then poll and
 //! yield to each other can stay there for a long time, although another core is idle. Each round
-//! trip then takes two context switches, and three times as long.
+//! trip then takes two context switches, and three times as long. A task that resolves a backlog on
+//! the worker's core stops the worker for all that time.
 
 use std::time::{Duration, Instant};
 
@@ -25,7 +26,7 @@ impl Placement {
         let core = sched_getcpu();
         if is_taken(core) {
             self.last_move = Some(now);
-            // A sandbox may forbid these calls. The worker then stays where it is.
+            // A sandbox may forbid these calls. The thread then stays where it is.
             let _ = leave(core);
         }
     }
