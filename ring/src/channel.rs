@@ -192,6 +192,12 @@ impl Channel {
         self.wire.may_sleep(!self.is_flushed())
     }
 
+    /// Makes a remote ring's own doorbell ring once, after `delay`. Returns false if it cannot.
+    pub fn ring_after(&mut self, delay: Duration) -> bool {
+        let Wire::Socket(socket) = &mut self.wire else { return false };
+        socket.ring_after(delay).is_ok()
+    }
+
     /// Tells the other end not to ring until the next [`may_sleep`](Self::may_sleep).
     pub fn stay_awake(&self) {
         self.wire.stay_awake();

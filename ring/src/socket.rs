@@ -7,12 +7,14 @@ use std::os::fd::OwnedFd;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::Duration;
 
 use bytes::BytesMut;
 use npud_proto::v1 as pb;
 use rustix::event::Timespec;
 use rustix::event::epoll::{self, CreateFlags, EventData, EventFlags};
 use rustix::net::RecvFlags;
+use rustix::time::{self, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags};
 use tokio::io::unix::AsyncFd;
 use tokio::io::{AsyncRead, AsyncWrite, Interest};
 use tokio::sync::SetOnce;
@@ -68,8 +70,10 @@ impl Readiness {
             },
         };
         ready.clear_ready();
-        // The event only has to be taken. The next read or write finds out what has happened.
-        let _ = epoll::wait(&self.epoll, &mut [MaybeUninit::uninit()], Some(&Timespec::default()));
+        // The socket's and the timer's events only have to be taken. The next read or write finds out
+        // what has happened.
+        let mut events = [MaybeUninit::uninit(); 2];
+        let _ = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
         self.armed.store(0, SeqCst);
         Wakeup::Rang
     }
@@ -80,6 +84,8 @@ pub struct Socket {
     tls: Option<Box<rustls::Connection>>,
     pub readiness: Arc<Readiness>,
     pub position: u32,
+    /// This is made at its first use, so the daemon's end has none.
+    timer: Option<OwnedFd>,
 }
 
 impl Socket {
@@ -91,7 +97,7 @@ impl Socket {
         // SAFETY: an `OwnedFd` keeps its descriptor open until it is dropped.
         let epoll = unsafe { AsyncFd::register_with_interest(epoll, Interest::READABLE) }?;
         let readiness = Arc::new(Readiness { epoll, armed: 0.into(), closed: SetOnce::new() });
-        Ok(Self { tcp, tls: tls.map(Box::new), readiness, position: 0 })
+        Ok(Self { tcp, tls: tls.map(Box::new), readiness, position: 0, timer: None })
     }
 
     /// Appends up to `most` bytes to `output`, and returns their number.
@@ -155,6 +161,22 @@ impl Socket {
 
     pub fn stay_awake(&self) {
         self.arm(EventFlags::empty());
+    }
+
+    /// The runtime's own timers count whole milliseconds, which is too coarse for this.
+    pub fn ring_after(&mut self, delay: Duration) -> io::Result<()> {
+        let timer = match &self.timer {
+            Some(timer) => timer,
+            None => {
+                let timer = time::timerfd_create(TimerfdClockId::Monotonic, TimerfdFlags::CLOEXEC)?;
+                let events = EventFlags::IN | EventFlags::ET;
+                epoll::add(&self.readiness.epoll, &timer, EventData::new_u64(0), events)?;
+                self.timer.insert(timer)
+            }
+        };
+        let it_value = Timespec::try_from(delay).map_err(io::Error::other)?;
+        let once = Itimerspec { it_interval: Timespec::default(), it_value };
+        Ok(time::timerfd_settime(timer, TimerfdTimerFlags::empty(), &once).map(drop)?)
     }
 
     fn arm(&self, events: EventFlags) {
@@ -229,4 +251,27 @@ fn encrypt(tls: &mut rustls::Connection, tcp: &mut TcpStream, bytes: &[u8]) -> i
         }
     }
     Ok(taken)
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Instant;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn the_timer_rings_once_for_each_request_and_never_early() {
+        let listener = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+        let connection = tokio::net::TcpStream::connect(listener.local_addr().unwrap()).await;
+        let mut socket = Socket::new(connection.unwrap()).unwrap();
+        let (readiness, delay) = (socket.readiness.clone(), Duration::from_millis(5));
+        assert!(socket.may_sleep(false));
+        for _ in 0..3 {
+            let start = Instant::now();
+            socket.ring_after(delay).unwrap();
+            let rang = tokio::time::timeout(Duration::from_secs(30), readiness.wait()).await;
+            assert!(matches!(rang, Ok(Wakeup::Rang)) && start.elapsed() >= delay);
+            assert!(tokio::time::timeout(2 * delay, readiness.wait()).await.is_err());
+        }
+    }
 }

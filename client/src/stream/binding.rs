@@ -56,7 +56,7 @@ impl Binding {
             while submission.has_ring() {
                 let rang = tokio::select! {
                     rang = watch.rang() => rang,
-                    () = submission.has_unsent.notified() => Ok(()),
+                    () = submission.ending.notified() => Ok(()),
                 };
                 submission.on_doorbell();
                 rang.unwrap_or_else(|cause| submission.end(cause));

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use npud_proto::MAX_MESSAGE_BYTES;
 use npud_proto::v1::{self as pb, command::Kind};
@@ -22,6 +22,9 @@ use crate::{Error, Reason, Result};
 
 /// A remote ring sends its queued commands when they have this size, even if more are about to follow.
 const PACKET_BYTES: u64 = 8 << 10;
+/// Otherwise it sends them after this long. With no delay, a background task on another thread would
+/// send each command by itself, and the caller would wait for each of those system calls.
+const GATHERING_TIME: Duration = Duration::from_micros(50);
 /// The bytes that a batch adds to the encoding of its commands.
 const FRAMING_BYTES: u64 = 64;
 
@@ -34,8 +37,8 @@ pub(crate) struct Submission {
     state: Mutex<State>,
     /// Notified when credit returns or the stream fails.
     changed: Notify,
-    /// Asks the background task to send the commands that a remote ring has queued.
-    pub has_unsent: Notify,
+    /// Tells a ring's background task that the ring has ended.
+    pub ending: Notify,
     pub external_id: AtomicU64,
 }
 
@@ -80,8 +83,8 @@ impl Submission {
             may_spin: false,
             spinner: Spinner::default(),
         };
-        let (changed, has_unsent, external_id) = Default::default();
-        Arc::new(Self { state: Mutex::new(state), changed, has_unsent, external_id })
+        let (changed, ending, external_id) = Default::default();
+        Arc::new(Self { state: Mutex::new(state), changed, ending, external_id })
     }
 
     pub fn has_ring(&self) -> bool {
@@ -202,10 +205,9 @@ impl Submission {
         let is_gathering = |ring: &&mut Channel| {
             may_wait && ring.is_remote() && ring.unwritten_bytes() as u64 + bytes < PACKET_BYTES
         };
-        if let Some(ring) = state.link.ring().filter(is_gathering) {
-            if ring.is_flushed() {
-                self.has_unsent.notify_one();
-            }
+        if let Some(ring) = state.link.ring().filter(is_gathering)
+            && (!ring.is_flushed() || ring.ring_after(GATHERING_TIME))
+        {
             return ring.queue(&message);
         }
         match state.link.send(message, bytes, next_number) {
@@ -280,7 +282,7 @@ impl Submission {
     fn end_locked(&self, state: &mut State, cause: Error) {
         if !std::mem::replace(&mut state.ended, true) {
             state.link.end();
-            self.has_unsent.notify_one();
+            self.ending.notify_one();
             state.fail(cause);
         }
         self.changed.notify_waiters();
