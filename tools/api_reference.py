@@ -164,18 +164,19 @@ class Reference:
         services = [service for file in self.files for service in file["service"]]
         yield table(["Service", "Calls"], [[link(it), links(it["method"])] for it in services])
         for file in self.files:
-            if not file["service"]:
+            types = [it for it in file["messageType"] if it["name"] not in self.call_of]
+            if types and not file["service"]:
                 yield "## Common types"
             for service in file["service"]:
                 yield f"## {service['name']}"
                 yield self.required(service, service["name"])
                 for method in service["method"]:
                     yield from self.call(method)
-            for message in file["messageType"]:
-                if (name := message["name"]) not in self.call_of:
-                    yield f"### {self.title.get(name, name)}"
-                    yield self.required(message, name)
-                    yield table(["Field", "Type", "Meaning"], list(self.rows(message)))
+            for message in types:
+                name = message["name"]
+                yield f"### {self.title.get(name, name)}"
+                yield self.required(message, name)
+                yield table(["Field", "Type", "Meaning"], list(self.rows(message)))
             for enum in file["enumType"]:
                 yield f"### {enum['name']}"
                 yield self.required(enum, enum["name"])
