@@ -1,7 +1,7 @@
 //! Which chips a daemon serves, and how it fails at its start.
 
-use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 
 use tokio::process::Command;
 
@@ -72,7 +72,8 @@ async fn a_bad_list_of_chips_is_refused_at_the_start_and_by_the_check() {
         ("", Some(""), "must name a chip"),
     ] {
         std::fs::write(&file, line).unwrap();
-        for (words, as_service, expected) in [("", true, 78), ("--check", false, 1)] {
+        let runs = [("", true, 78), ("--check", false, 1), ("--check", true, 1)];
+        for (words, as_service, expected) in runs {
             let mut command = serve(words);
             command.env("NPUD_SIM_DEVICES", "8").env("NPUD_CONFIG", file.path());
             let (status, log) =
@@ -109,6 +110,26 @@ async fn a_chip_that_another_instance_serves_is_refused() {
     first.restart(rustix::process::Signal::KILL).await;
     assert_eq!(served(&first).await, [0]);
     first.stop().await;
+}
+
+#[tokio::test]
+async fn the_simulated_hosts_folder_is_opened_to_others_but_not_through_a_link() {
+    for (is_link, mode) in [(false, 0o755), (true, 0o700)] {
+        let folder = tempfile::tempdir().unwrap();
+        let host = folder.path().join("other.sock.sim");
+        let real = if is_link { folder.path().join("private") } else { host.clone() };
+        std::fs::create_dir(&real).unwrap();
+        std::fs::set_permissions(&real, Permissions::from_mode(0o700)).unwrap();
+        if is_link {
+            std::os::unix::fs::symlink(&real, &host).unwrap();
+        }
+        let mut daemon = serve("--log=off").current_dir(&folder).spawn().unwrap();
+        let socket = folder.path().join("other.sock");
+        let is_serving = async || npud_client::Client::connect_unix(&socket).await.is_ok();
+        within(TIMEOUT, "the daemon", is_serving).await;
+        daemon.kill().await.unwrap();
+        assert_eq!(real.metadata().unwrap().mode() & 0o777, mode);
+    }
 }
 
 #[tokio::test]
