@@ -337,8 +337,8 @@ extern "C" {
 // The library's release, such as "0.1.0".
 const char *npud_version(void);
 
-// Says why this thread's last failed call failed, or is empty if no call has failed. The text
-// stays valid until another call of this thread fails.
+// Says why this thread's last failed call failed, or is empty if no call has failed. The text,
+// the reason and the details stay valid until another call of this thread fails, or the thread ends.
 const char *npud_error_message(void);
 
 // The stable reason of that error, such as "FINGERPRINT_MISMATCH". It is empty if there is none.
@@ -483,7 +483,7 @@ npud_status npud_signal(struct npud_buffer *buffer,
 npud_status npud_fetch(struct npud_buffer *buffer, uint64_t offset, int32_t *value);
 
 // Waits until a signal word satisfies the comparison, or fails with `NPUD_DEADLINE_EXCEEDED`. A
-// timeout of 0 tests once. `seen` gets the word's value, and may be NULL.
+// timeout of 0 tests once. On success, `seen` gets the word's value. It may be NULL.
 npud_status npud_wait(struct npud_buffer *buffer,
                       uint64_t offset,
                       npud_comparison comparison,
@@ -492,7 +492,7 @@ npud_status npud_wait(struct npud_buffer *buffer,
                       int32_t *seen);
 
 // Waits for any or for all of several conditions, whose buffers come from one client. `outcomes`
-// is NULL, or has room for `count` items.
+// is NULL, or has room for `count` items. It is written only on success.
 npud_status npud_wait_many(const struct npud_condition *conditions,
                            size_t count,
                            npud_quorum quorum,

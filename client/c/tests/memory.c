@@ -1,6 +1,7 @@
 // Buffers, grants, publications and signals.
 
 #include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 
 #include "device.h"
@@ -172,6 +173,31 @@ TEST(a_withdrawal_waits_for_the_importer) {
   FAILS(npud_publication_withdraw(publication, 20), NPUD_DEADLINE_EXCEEDED, "STILL_IN_USE", "");
   store(page + READY, 2);
   OK(npud_publication_withdraw(publication, PATIENCE_MS));
+  OK(npud_publication_close(publication));
+  ACL(aclrtFree(page));
+  stop_cann();
+  finish_child(importer);
+}
+
+static void *withdraw_for_ever(void *publication) {
+  OK(npud_publication_withdraw(publication, NPUD_FOREVER));
+  return NULL;
+}
+
+TEST(a_withdrawal_delays_no_call_of_another_thread) {
+  pid_t importer = start_importer(NULL);
+  start_cann();
+  char *page = allocate_page();
+  npud_publication *publication = publish(page, 0);
+  pthread_t thread;
+  CHECK(pthread_create(&thread, NULL, withdraw_for_ever, publication) == 0);
+  // The daemon refuses a grant once the other thread's withdrawal has begun.
+  npud_grant grant = {NPUD_USER, NPUD_ATTACH, getuid()};
+  while (npud_publication_grant(publication, &grant) == NPUD_OK) usleep(1000);
+  FAILS(npud_publication_withdraw(publication, 0), NPUD_DEADLINE_EXCEEDED, "STILL_IN_USE", "");
+  store(page + READY, 2);
+  OK(npud_publication_withdraw(publication, PATIENCE_MS));
+  CHECK(pthread_join(thread, NULL) == 0);
   OK(npud_publication_close(publication));
   ACL(aclrtFree(page));
   stop_cann();

@@ -1,6 +1,7 @@
 import gc
 import os
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -64,6 +65,32 @@ def test_a_publication_is_found_by_name_and_withdrawn(client, device):
     publication.withdraw(PATIENCE)
     with pytest.raises(npud.NotFoundError):
         client.lookup(name)
+
+
+def test_a_withdrawal_delays_no_call_of_another_thread(client, device):
+    publication = client.publish(device.allocate_local(4), "word", [npud.Grant.user(os.getuid())])
+
+    def has_begun():
+        try:
+            client.lookup("word")
+        except npud.NotFoundError:
+            return True
+        return False
+
+    program = """
+        mapping = npud.connect().lookup("word").attach()
+        print("attached")
+        input()
+    """
+    with start(program) as importer, ThreadPoolExecutor() as threads:
+        assert importer.stdout.readline() == "attached\n"
+        first = threads.submit(publication.withdraw, PATIENCE)
+        eventually(has_begun)
+        with pytest.raises(npud.DeadlineExceededError):
+            publication.withdraw(timeout=0)
+        importer.communicate("\n")
+        first.result()
+    publication.withdraw(timeout=0)
 
 
 def test_borrowed_memory_keeps_its_owner_while_it_is_published(client, device):

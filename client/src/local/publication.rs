@@ -175,14 +175,22 @@ impl Publication {
     /// Refuses new importers, waits for the last importer and the last queued command, and destroys
     /// the name. After a timeout, this can be called again.
     pub async fn withdraw(&mut self, timeout: Option<Duration>) -> Result<()> {
-        let Some(export) = self.export.clone() else { return Ok(()) };
+        self.wait_until_unused(timeout).await?;
+        let Some(export) = self.export.take() else { return Ok(()) };
+        destroy(export).await
+    }
+
+    /// Refuses new importers and waits, as [`withdraw`](Self::withdraw) does, but keeps the name.
+    /// Several tasks may call this at once.
+    pub async fn wait_until_unused(&self, timeout: Option<Duration>) -> Result<()> {
+        if self.export.is_none() {
+            return Ok(());
+        }
         let buffer = self.buffer.clone();
         let wait = async move |client: crate::Client, permit| {
             client.cancellable(permit, wait_for_importers(&buffer, timeout)).await
         };
-        self.buffer.client().in_turn(Class::Wait, wait).await?;
-        self.export = None;
-        destroy(export).await
+        self.buffer.client().in_turn(Class::Wait, wait).await
     }
 
     /// Like dropping the publication, but keeps `owner` until the last importer has detached. Use

@@ -323,8 +323,8 @@ impl Submission {
 }
 
 impl State {
-    /// A command ends after the one before it, so only the later one must hold the handles that both
-    /// use. Releasing them here leaves less to do between the end of a burst and its reply.
+    /// If two consecutive commands use the same handles, only the later one must hold them, because it
+    /// ends last. That leaves less to release between the end of a burst and its reply.
     #[inline]
     fn add(&mut self, command: Unfinished) {
         let later = || command.uses.iter().map(Arc::as_ptr);

@@ -79,7 +79,7 @@ impl Tripwire {
     }
 }
 
-/// Calls `trial` with 1, 2, 3 and so on, until it says that no message was left to kill the daemon at.
+/// Calls `trial` with 1, 2, 3 and so on, until a trial ends before the daemon is killed.
 ///
 /// One request can carry several records, so the number of messages varies, and a pass can skip a step.
 /// The passes are repeated until the trials have had `wanted` different outcomes.

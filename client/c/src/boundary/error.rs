@@ -117,8 +117,8 @@ fn from_last_error(pick: impl FnOnce(&Error) -> Option<&Text>) -> Option<*const 
     LAST.try_with(|last| last.borrow().as_ref().and_then(pick).map(Text::as_ptr)).ok()?
 }
 
-/// Says why this thread's last failed call failed, or is empty if no call has failed. The text
-/// stays valid until another call of this thread fails.
+/// Says why this thread's last failed call failed, or is empty if no call has failed. The text,
+/// the reason and the details stay valid until another call of this thread fails, or the thread ends.
 #[unsafe(no_mangle)]
 pub extern "C" fn npud_error_message() -> *const c_char {
     from_last_error(|error| Some(&error.message)).unwrap_or(c"".as_ptr())

@@ -30,8 +30,25 @@ pub(crate) fn wait(milliseconds: i64) -> Result<Option<Duration>> {
 pub(crate) async fn within<T>(limit: Option<Duration>, work: impl Future<Output = T>) -> Option<T> {
     match limit {
         None => Some(work.await),
-        // A timer would take a millisecond.
-        Some(Duration::ZERO) => work.now_or_never(),
+        // A timer would take a millisecond. The runtime must not interrupt the only poll.
+        Some(Duration::ZERO) => tokio::task::coop::unconstrained(work).now_or_never(),
         Some(limit) => tokio::time::timeout(limit, work).await.ok(),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_time_of_zero_finishes_any_amount_of_work_that_is_ready() {
+        let notices = tokio::sync::watch::Sender::new(());
+        let read_all = async {
+            for _ in 0..1000 {
+                notices.subscribe().wait_for(|()| true).await.unwrap();
+            }
+        };
+        let runtime = tokio::runtime::Builder::new_current_thread().build().unwrap();
+        assert_eq!(runtime.block_on(within(Some(Duration::ZERO), read_all)), Some(()));
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use ::npud_client::{Buffer, Device, ErrorKind, LocalMemory, Publication};
-use tokio::sync::{Mutex, oneshot};
+use tokio::sync::{RwLock, oneshot};
 
 use super::buffer::npud_buffer;
 use super::mapping::npud_memory_info;
@@ -30,7 +30,7 @@ pub struct npud_publication {
     session: Session,
     buffer: Buffer,
     memory: Arc<LocalMemory>,
-    publication: Mutex<Publication>,
+    publication: RwLock<Publication>,
 }
 
 impl Object for npud_publication {
@@ -99,7 +99,7 @@ unsafe fn publish<F: Future<Output = ::npud_client::Result<LocalMemory>> + Send>
         // After an error, the program may free the memory at once, so its name must be gone.
         ::npud_client::local_releases_finished().await;
         let (session, publication) = (client.session.clone(), publication?);
-        let (buffer, publication) = (publication.buffer().clone(), Mutex::new(publication));
+        let (buffer, publication) = (publication.buffer().clone(), RwLock::new(publication));
         Ok(npud_publication { session, buffer, memory, publication })
     })
 }
@@ -185,7 +185,7 @@ pub unsafe extern "C" fn npud_publication_grant(
     report(|| {
         // SAFETY: the header's rules for pointers.
         let grant = unsafe { read_grant(grant) }?;
-        call(publication, async move |it| Ok(it.publication.lock().await.grant(grant).await?))
+        call(publication, async move |it| Ok(it.publication.read().await.grant(grant).await?))
     })
 }
 
@@ -198,7 +198,7 @@ pub extern "C" fn npud_publication_revoke(
 ) -> npud_status {
     report(|| {
         let grantee = names::grantee(grantee, id)?;
-        call(publication, async move |it| Ok(it.publication.lock().await.revoke(grantee).await?))
+        call(publication, async move |it| Ok(it.publication.read().await.revoke(grantee).await?))
     })
 }
 
@@ -211,7 +211,11 @@ pub extern "C" fn npud_publication_withdraw(
 ) -> npud_status {
     report(|| {
         let timeout = time::timeout(timeout_ms, "timeout_ms")?;
-        call(publication, async move |it| Ok(it.publication.lock().await.withdraw(timeout).await?))
+        call(publication, async move |it| {
+            // The wait shares the lock, so that it delays no other thread's call.
+            it.publication.read().await.wait_until_unused(timeout).await?;
+            Ok(it.publication.write().await.withdraw(Some(Duration::ZERO)).await?)
+        })
     })
 }
 

@@ -111,7 +111,7 @@ pub unsafe extern "C" fn npud_fetch(
 }
 
 /// Waits until a signal word satisfies the comparison, or fails with `NPUD_DEADLINE_EXCEEDED`. A
-/// timeout of 0 tests once. `seen` gets the word's value, and may be NULL.
+/// timeout of 0 tests once. On success, `seen` gets the word's value. It may be NULL.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn npud_wait(
     buffer: *mut npud_buffer,
@@ -135,7 +135,7 @@ pub unsafe extern "C" fn npud_wait(
 }
 
 /// Waits for any or for all of several conditions, whose buffers come from one client. `outcomes`
-/// is NULL, or has room for `count` items.
+/// is NULL, or has room for `count` items. It is written only on success.
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn npud_wait_many(
     conditions: *const npud_condition,

@@ -210,8 +210,15 @@ impl Publication {
 
     fn withdraw(&self, timeout: Option<Seconds>) -> Result<Call> {
         self.0.call(async move |published| {
+            {
+                // The wait shares the lock, so that it delays no other call.
+                let published = published.read().await;
+                let publication = published.publication.as_ref().ok_or(WITHDRAWN)?;
+                publication.wait_until_unused(duration(timeout)).await?;
+            }
             let mut published = published.write().await;
-            Ok(published.publication.as_mut().ok_or(WITHDRAWN)?.withdraw(duration(timeout)).await?)
+            let publication = published.publication.as_mut().ok_or(WITHDRAWN)?;
+            Ok(publication.withdraw(Some(std::time::Duration::ZERO)).await?)
         })
     }
 
