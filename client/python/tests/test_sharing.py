@@ -90,7 +90,6 @@ def test_a_withdrawal_delays_no_call_of_another_thread(client, device):
             publication.withdraw(timeout=0)
         importer.communicate("\n")
         first.result()
-    publication.withdraw(timeout=0)
 
 
 def test_borrowed_memory_keeps_its_owner_while_it_is_published(client, device):
