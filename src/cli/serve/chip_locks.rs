@@ -1,9 +1,15 @@
 //! Keeps two instances from serving one chip. Each holds a lock on a file for each of its chips.
+//!
+//! A lock ends with its process, so the file also names the instance's socket. The chip stays reserved
+//! while that socket is open, which under systemd includes a restart. Otherwise a refused instance could
+//! take the chip, and its keeper's sets, between two daemons of the rightful instance.
 
+use std::ffi::OsStr;
 use std::fs::{self, File, Permissions, TryLockError};
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::fs::{FileExt, MetadataExt, OpenOptionsExt, PermissionsExt};
+use std::os::unix::net::UnixDatagram;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
@@ -14,7 +20,7 @@ use crate::config::Options;
 
 /// A daemon that was just killed may hold its locks for this long.
 const EXIT_TIME: Duration = Duration::from_secs(3);
-const DESCRIPTION_BYTES: u64 = 1024;
+const HOLDER_BYTES: u64 = 16 * 1024;
 
 /// The locks last until this is dropped, or until the process ends.
 #[must_use]
@@ -34,28 +40,119 @@ impl ChipLocks {
         else {
             return Ok(Self { _files: Vec::new() });
         };
-        let (description, start) = (describe(&options.socket, config), Instant::now());
-        let mut files = Vec::new();
-        for chip in chips {
-            let path = folder.join(format!("{host}npu{chip}.lock"));
-            let unusable = || format!("`lock-dir` cannot be used: {}", path.display());
-            let mut file = open(folder, &path).with_context(unusable)?;
-            while let Err(error) = file.try_lock() {
-                match error {
-                    TryLockError::Error(error) => return Err(error).with_context(unusable),
-                    TryLockError::WouldBlock if start.elapsed() > EXIT_TIME => bail!(
-                        "chip {chip} is served by another instance: {}. Give each instance its own \
-                         `devices`, or stop that instance",
-                        holder(&file, &path)
-                    ),
-                    TryLockError::WouldBlock => tokio::time::sleep(EXIT_TIME / 100).await,
+        let own = Holder::this_process(&options.socket, config);
+        let paths: Vec<_> =
+            chips.iter().map(|chip| folder.join(format!("{host}npu{chip}.lock"))).collect();
+        // This comes first, so that two instances can exchange their chips.
+        end_other_reservations(folder, &paths, &own);
+
+        let (mut files, start) = (Vec::new(), Instant::now());
+        for (chip, path) in chips.iter().zip(&paths) {
+            let file = open(folder, path).with_context(|| unusable(path))?;
+            while let Some(obstacle) = lock(&file, path, &own).with_context(|| unusable(path))? {
+                if start.elapsed() > EXIT_TIME {
+                    bail!("chip {chip} {obstacle}");
                 }
+                tokio::time::sleep(EXIT_TIME / 100).await;
             }
-            let written = file.set_len(0).and_then(|()| file.write_all(description.as_bytes()));
-            written.with_context(unusable)?;
             files.push(file);
         }
+        // An instance that is refused one chip must not reserve the others.
+        for (file, path) in files.iter().zip(&paths) {
+            own.write(file).with_context(|| unusable(path))?;
+        }
         Ok(Self { _files: files })
+    }
+}
+
+fn unusable(path: &Path) -> String {
+    format!("`lock-dir` cannot be used: {}", path.display())
+}
+
+/// Takes the lock, or returns why the chip is not free.
+fn lock(file: &File, path: &Path, own: &Holder) -> io::Result<Option<String>> {
+    let advice = "Give each instance its own `devices`, or stop that instance";
+    match file.try_lock() {
+        Ok(()) => {}
+        Err(TryLockError::Error(error)) => return Err(error),
+        Err(TryLockError::WouldBlock) => {
+            let unnamed = || format!("the process that has locked {}", path.display());
+            let holder = Holder::read(file).map_or_else(unnamed, |it| it.description);
+            return Ok(Some(format!("is served by another instance: {holder}. {advice}")));
+        }
+    }
+    let Some(other) = Holder::read(file).filter(|it| it.socket != own.socket && it.may_return())
+    else {
+        return Ok(None);
+    };
+    file.unlock()?;
+    Ok(Some(format!(
+        "is reserved for another instance, which may be restarting. Its socket {} is still there. \
+         {advice} and its socket unit. If it has no such unit, remove that socket",
+        other.socket.display()
+    )))
+}
+
+/// Frees the chips that this instance served before its list changed.
+fn end_other_reservations(folder: &Path, kept: &[PathBuf], own: &Holder) {
+    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+    let is_lock = |path: &PathBuf| path.extension().is_some_and(|it| it == "lock");
+    for path in paths.filter(|path| is_lock(path) && !kept.contains(path)) {
+        let Ok(file) = open(folder, &path) else { continue };
+        let is_own = || Holder::read(&file).is_some_and(|it| it.socket == own.socket);
+        // Another instance may have taken the chip between the first look and the lock.
+        if is_own()
+            && file.try_lock().is_ok()
+            && is_own()
+            && let Err(error) = file.set_len(0)
+        {
+            tracing::warn!(%error, ?path, "a chip stays reserved for this instance");
+        }
+    }
+}
+
+/// The last daemon that served a chip. A lock file has these two fields, with a NUL between them.
+struct Holder {
+    description: String,
+    socket: PathBuf,
+}
+
+impl Holder {
+    fn this_process(socket: &Path, config: Option<&Path>) -> Self {
+        let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
+        let file = config.map(|path| format!(", with the file {}", absolute(path).display()));
+        let (pid, socket) = (std::process::id(), absolute(socket));
+        Self {
+            description: format!(
+                "process {pid}, at {}{}",
+                socket.display(),
+                file.unwrap_or_default()
+            ),
+            socket: socket.canonicalize().unwrap_or(socket),
+        }
+    }
+
+    fn read(mut file: &File) -> Option<Self> {
+        let mut bytes = Vec::new();
+        file.rewind().and_then(|()| file.take(HOLDER_BYTES).read_to_end(&mut bytes)).ok()?;
+        let mut fields = bytes.split(|byte| *byte == 0);
+        Some(Self {
+            description: String::from_utf8_lossy(fields.next()?).into_owned(),
+            socket: OsStr::from_bytes(fields.next()?).into(),
+        })
+    }
+
+    fn write(&self, file: &File) -> io::Result<()> {
+        let fields = [self.description.as_bytes(), self.socket.as_os_str().as_bytes()];
+        file.set_len(0).and_then(|()| file.write_all_at(&fields.join(&0), 0))
+    }
+
+    /// A real connection would make systemd start the other daemon. A datagram socket cannot connect
+    /// to a listener, and gets EPROTOTYPE from one that is open. The socket of another user gives EACCES
+    /// whether it is open or not, so the socket units remove their files when they stop.
+    fn may_return(&self) -> bool {
+        let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(&self.socket));
+        matches!(probe.map_err(|it| it.raw_os_error()), Err(Some(libc::EPROTOTYPE | libc::EACCES)))
     }
 }
 
@@ -67,21 +164,6 @@ fn host_prefix(acl: &Acl, simulated_host: Option<&Path>) -> Option<String> {
     let from_variable = || npud_sim::Config::from_env().ok()?.dir;
     let folder = simulated_host.map(PathBuf::from).or_else(from_variable)?.canonicalize().ok()?;
     Some(format!("sim-{:08x}-", crc32fast::hash(folder.as_os_str().as_bytes())))
-}
-
-fn describe(socket: &Path, config: Option<&Path>) -> String {
-    let absolute = |path: &Path| std::path::absolute(path).unwrap_or_else(|_| path.to_owned());
-    let file = config.map(|path| format!(", with the file {}", absolute(path).display()));
-    let (pid, socket) = (std::process::id(), absolute(socket));
-    format!("process {pid}, at {}{}\n", socket.display(), file.unwrap_or_default())
-}
-
-fn holder(file: &File, path: &Path) -> String {
-    let mut text = String::new();
-    match file.take(DESCRIPTION_BYTES).read_to_string(&mut text) {
-        Ok(1..) => text.trim_end().to_owned(),
-        _ => format!("the process that has locked {}", path.display()),
-    }
 }
 
 /// Instances may run as different users, so each of them must be able to write the file.

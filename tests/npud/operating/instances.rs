@@ -113,6 +113,52 @@ async fn a_chip_that_another_instance_serves_is_refused() {
 }
 
 #[tokio::test]
+async fn a_chip_stays_reserved_while_its_instance_restarts() {
+    let folder = tempfile::tempdir().unwrap();
+    let path = |name| folder.path().join(name);
+    // As systemd does, the test holds the socket of `blue`, and passes it to each of its daemons.
+    let listener = std::os::unix::net::UnixListener::bind(path("blue")).unwrap();
+    let instance = |name, devices| {
+        let mut command = Command::new("sh");
+        if name == "blue" {
+            command.args(["-c", r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null"#]);
+            command.stdin(std::os::fd::OwnedFd::from(listener.try_clone().unwrap()));
+        } else {
+            command.args(["-c", r#"exec "$@""#]);
+        }
+        command.args(["sh", env!("CARGO_BIN_EXE_npud"), "serve", "--sim", "--log=off"]);
+        command.args(["--sim-devices=3", "--devices", devices, "--socket"]).arg(path(name));
+        command.env("NPUD_LOCK_DIR", path("locks")).env("NPUD_SIM_DIR", path("sim"));
+        command.kill_on_drop(true);
+        command
+    };
+    let serve_and_die = async |name, devices| {
+        let mut daemon = instance(name, devices).spawn().unwrap();
+        let is_serving = async || npud_client::Client::connect_unix(path(name)).await.is_ok();
+        within(TIMEOUT, name, is_serving).await;
+        daemon.kill().await.unwrap();
+    };
+    serve_and_die("blue", "1,2").await;
+
+    let (status, log) = failure(&mut instance("green", "0,1"), true).await;
+    says(&log, &["chip 1 is reserved", path("blue").to_str().unwrap(), "socket unit"]);
+    assert_eq!(status, 78);
+    // The refused instance has made no connection, which would start the other daemon.
+    listener.set_nonblocking(true).unwrap();
+    assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+
+    // Nor has it reserved chip 0, although its own socket is open.
+    let _ = std::fs::remove_file(path("green"));
+    let green = std::os::unix::net::UnixListener::bind(path("green")).unwrap();
+    serve_and_die("blue", "0,2").await;
+    drop(green);
+    // Chip 1 is no longer in the list of `blue`.
+    serve_and_die("green", "1").await;
+    // The killed daemon has left a socket on which nothing listens.
+    serve_and_die("blue", "0,1,2").await;
+}
+
+#[tokio::test]
 async fn the_simulated_hosts_folder_is_opened_to_others_but_not_through_a_link() {
     for (is_link, mode) in [(false, 0o755), (true, 0o700)] {
         let folder = tempfile::tempdir().unwrap();
