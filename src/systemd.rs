@@ -48,6 +48,11 @@ impl WaitingCallers {
     }
 }
 
+/// Whether systemd holds the socket, which then stays open when this process ends.
+pub fn has_inherited_socket() -> bool {
+    sd_notify::listen_fds().is_ok_and(|descriptors| descriptors.len() > 0)
+}
+
 /// The socket that systemd passed to the daemon, which must be bound to `path`. Call this once.
 #[allow(unsafe_code)]
 pub fn inherited_socket(path: &Path) -> anyhow::Result<Option<UnixListener>> {

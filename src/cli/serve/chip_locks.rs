@@ -1,8 +1,8 @@
 //! Keeps two instances from serving one chip. Each holds a lock on a file for each of its chips.
 //!
-//! A lock ends with its process, so the file also names the instance's socket. The chip stays reserved
-//! while that socket is open, which under systemd includes a restart. Otherwise a refused instance could
-//! take the chip, and its keeper's sets, between two daemons of the rightful instance.
+//! A lock ends with its process, so the file also names the socket that systemd holds for the instance.
+//! The chip stays reserved while that socket is open. Otherwise a refused instance could take the chip,
+//! and its keeper's sets, during a restart of the rightful instance.
 
 use std::ffi::OsStr;
 use std::fs::{self, File, Permissions, TryLockError};
@@ -17,6 +17,7 @@ use anyhow::{Context, Result, bail};
 use npud_acl::Acl;
 
 use crate::config::Options;
+use crate::systemd;
 
 /// A daemon that was just killed may hold its locks for this long.
 const EXIT_TIME: Duration = Duration::from_secs(3);
@@ -25,7 +26,8 @@ const HOLDER_BYTES: u64 = 16 * 1024;
 /// The locks last until this is dropped, or until the process ends.
 #[must_use]
 pub struct ChipLocks {
-    _files: Vec<File>,
+    own: Holder,
+    locks: Vec<(File, PathBuf)>,
 }
 
 impl ChipLocks {
@@ -36,32 +38,50 @@ impl ChipLocks {
         (acl, simulated_host): (&Acl, Option<&Path>),
         chips: &[u32],
     ) -> Result<Self> {
+        let (own, mut locks) = (Holder::this_process(&options.socket, config), Vec::new());
         let (Some(folder), Some(host)) = (&options.lock_dir, host_prefix(acl, simulated_host))
         else {
-            return Ok(Self { _files: Vec::new() });
+            return Ok(Self { own, locks });
         };
-        let own = Holder::this_process(&options.socket, config);
-        let paths: Vec<_> =
-            chips.iter().map(|chip| folder.join(format!("{host}npu{chip}.lock"))).collect();
-        // This comes first, so that two instances can exchange their chips.
-        end_other_reservations(folder, &paths, &own);
-
-        let (mut files, start) = (Vec::new(), Instant::now());
-        for (chip, path) in chips.iter().zip(&paths) {
-            let file = open(folder, path).with_context(|| unusable(path))?;
-            while let Some(obstacle) = lock(&file, path, &own).with_context(|| unusable(path))? {
+        let start = Instant::now();
+        for chip in chips {
+            let path = folder.join(format!("{host}npu{chip}.lock"));
+            let file = open(folder, &path).with_context(|| unusable(&path))?;
+            while let Some(obstacle) = lock(&file, &path, &own).with_context(|| unusable(&path))? {
                 if start.elapsed() > EXIT_TIME {
                     bail!("chip {chip} {obstacle}");
                 }
                 tokio::time::sleep(EXIT_TIME / 100).await;
             }
-            files.push(file);
+            locks.push((file, path));
         }
-        // An instance that is refused one chip must not reserve the others.
-        for (file, path) in files.iter().zip(&paths) {
-            own.write(file).with_context(|| unusable(path))?;
+        Ok(Self { own, locks })
+    }
+
+    /// Reserves the locked chips for this instance, and no others. Call it when the daemon is ready,
+    /// so that a failed start changes no reservation.
+    pub fn reserve(&self) -> Result<()> {
+        // A socket that the daemon has made ends with the daemon, and so reserves nothing.
+        let socket = systemd::has_inherited_socket().then(|| self.own.socket.clone());
+        let holder = Holder {
+            description: self.own.description.clone(),
+            socket: socket.unwrap_or_default(),
+        };
+        for (file, path) in &self.locks {
+            holder.write(file).with_context(|| unusable(path))?;
         }
-        Ok(Self { _files: files })
+        let Some(folder) = self.locks.first().and_then(|(_, path)| path.parent()) else {
+            return Ok(());
+        };
+        let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        for path in paths.filter(|path| self.locks.iter().all(|(_, locked)| locked != path)) {
+            let Ok(file) = open(folder, &path) else { continue };
+            // This needs no lock, because no other instance writes a file that names an open socket.
+            if Holder::read(&file).is_some_and(|it| it.socket == self.own.socket) {
+                file.set_len(0).with_context(|| unusable(&path))?;
+            }
+        }
+        Ok(())
     }
 }
 
@@ -81,37 +101,33 @@ fn lock(file: &File, path: &Path, own: &Holder) -> io::Result<Option<String>> {
             return Ok(Some(format!("is served by another instance: {holder}. {advice}")));
         }
     }
-    let Some(other) = Holder::read(file).filter(|it| it.socket != own.socket && it.may_return())
-    else {
+    let socket = Holder::read(file).map(|it| it.socket).unwrap_or_default();
+    if socket == own.socket || !is_open(&socket) {
+        Holder { description: own.description.clone(), socket }.write(file)?;
         return Ok(None);
-    };
+    }
     file.unlock()?;
     Ok(Some(format!(
-        "is reserved for another instance, which may be restarting. Its socket {} is still there. \
-         {advice} and its socket unit. If it has no such unit, remove that socket",
-        other.socket.display()
+        "is reserved for another instance, which may be restarting. Its socket {} is still open. \
+         {advice} and its socket unit",
+        socket.display()
     )))
 }
 
-/// Frees the chips that this instance served before its list changed.
-fn end_other_reservations(folder: &Path, kept: &[PathBuf], own: &Holder) {
-    let paths = fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
-    let is_lock = |path: &PathBuf| path.extension().is_some_and(|it| it == "lock");
-    for path in paths.filter(|path| is_lock(path) && !kept.contains(path)) {
-        let Ok(file) = open(folder, &path) else { continue };
-        let is_own = || Holder::read(&file).is_some_and(|it| it.socket == own.socket);
-        // Another instance may have taken the chip between the first look and the lock.
-        if is_own()
-            && file.try_lock().is_ok()
-            && is_own()
-            && let Err(error) = file.set_len(0)
-        {
-            tracing::warn!(%error, ?path, "a chip stays reserved for this instance");
-        }
+/// A real connection would make systemd start the other daemon. A datagram socket cannot connect to
+/// a listener, and gets EPROTOTYPE from one that is open. The socket of another user gives EACCES
+/// whether it is open or not, so the socket units remove their files when they stop.
+fn is_open(socket: &Path) -> bool {
+    let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(socket));
+    match probe.map_err(|error| error.raw_os_error()) {
+        Err(Some(libc::EPROTOTYPE)) => true,
+        Err(Some(libc::EACCES)) => socket.exists(),
+        _ => false,
     }
 }
 
-/// The last daemon that served a chip. A lock file has these two fields, with a NUL between them.
+/// The last daemon that locked a chip, and the socket of the last one that served it. A lock file has
+/// these two fields, with a NUL between them.
 struct Holder {
     description: String,
     socket: PathBuf,
@@ -145,14 +161,6 @@ impl Holder {
     fn write(&self, file: &File) -> io::Result<()> {
         let fields = [self.description.as_bytes(), self.socket.as_os_str().as_bytes()];
         file.set_len(0).and_then(|()| file.write_all_at(&fields.join(&0), 0))
-    }
-
-    /// A real connection would make systemd start the other daemon. A datagram socket cannot connect
-    /// to a listener, and gets EPROTOTYPE from one that is open. The socket of another user gives EACCES
-    /// whether it is open or not, so the socket units remove their files when they stop.
-    fn may_return(&self) -> bool {
-        let probe = UnixDatagram::unbound().and_then(|probe| probe.connect(&self.socket));
-        matches!(probe.map_err(|it| it.raw_os_error()), Err(Some(libc::EPROTOTYPE | libc::EACCES)))
     }
 }
 

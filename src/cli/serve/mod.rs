@@ -122,7 +122,7 @@ async fn serve(args: Args, config: Config, mut access: Access) -> anyhow::Result
     let (visible_ids, devices): (Vec<_>, Vec<_>) = access.chips.find(&acl)?.into_iter().unzip();
     let simulated_host = simulator.as_ref().map(|host| &*host.dir);
     let locks = ChipLocks::take(options, args.config.as_deref(), (&acl, simulated_host), &devices);
-    let _locks = locks.await.map_err(Misconfigured)?;
+    let locks = locks.await.map_err(Misconfigured)?;
     let (events, keeper_events) = mpsc::unbounded_channel();
     let folder = options.keeper_dir.as_deref().map(std::path::absolute).transpose()?;
     let keepers = folder.map(|folder| {
@@ -165,6 +165,7 @@ async fn serve(args: Args, config: Config, mut access: Access) -> anyhow::Result
     let reloader =
         Reloader::new(source, (config, warnings, accounts), (broker.clone(), acl), tls, preloader);
     broker.admin.set_configuration(Arc::<Reloader>::downgrade(&reloader));
+    locks.reserve().map_err(Misconfigured)?;
     let for_status = broker.clone();
     systemd::announce_ready(move || for_status.admin.status())?;
     tracing::info!(%socket, tcp, listen, metrics, ?devices, soc = %first.soc_name, simulated = first.simulated, "serving");

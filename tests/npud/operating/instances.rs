@@ -1,7 +1,12 @@
 //! Which chips a daemon serves, and how it fails at its start.
 
+use std::cell::RefCell;
+use std::collections::HashMap;
 use std::fs::{File, Permissions};
+use std::io::ErrorKind;
+use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::net::UnixListener;
 
 use tokio::process::Command;
 
@@ -61,7 +66,7 @@ async fn a_bad_list_of_chips_is_refused_at_the_start_and_by_the_check() {
         ("devices = []", None, "line 1: `devices` is empty"),
         ("devices = [4, 5, 4]", None, "chip 4 twice"),
         ("devices = [4, 9]", None, "chip 9, but CANN sees only the physical ids 0,1,2,3,4,5,6,7"),
-        ("devices = '0-3'", None, "a list of physical ids"),
+        ("devices = '0-3'", None, "[4, 5, 6]"),
         ("devices = [4]", Some("0,1"), "ids 0,1, because ASCEND_RT_VISIBLE_DEVICES"),
         ("require-devices = true", None, "no chips are named"),
         ("", Some("4, 5, 6"), "stops reading at \" 5\""),
@@ -116,16 +121,13 @@ async fn a_chip_that_another_instance_serves_is_refused() {
 async fn a_chip_stays_reserved_while_its_instance_restarts() {
     let folder = tempfile::tempdir().unwrap();
     let path = |name| folder.path().join(name);
-    // As systemd does, the test holds the socket of `blue`, and passes it to each of its daemons.
-    let listener = std::os::unix::net::UnixListener::bind(path("blue")).unwrap();
+    // As systemd does, the test holds each socket, and passes it to each daemon of its instance.
+    let (blue, green) = (UnixListener::bind(path("blue")), UnixListener::bind(path("green")));
+    let sockets = RefCell::new(HashMap::from([("blue", blue.unwrap()), ("green", green.unwrap())]));
     let instance = |name, devices| {
         let mut command = Command::new("sh");
-        if name == "blue" {
-            command.args(["-c", r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null"#]);
-            command.stdin(std::os::fd::OwnedFd::from(listener.try_clone().unwrap()));
-        } else {
-            command.args(["-c", r#"exec "$@""#]);
-        }
+        command.args(["-c", r#"LISTEN_PID=$$ LISTEN_FDS=1 exec "$@" 3<&0 </dev/null"#]);
+        command.stdin(OwnedFd::from(sockets.borrow()[name].try_clone().unwrap()));
         command.args(["sh", env!("CARGO_BIN_EXE_npud"), "serve", "--sim", "--log=off"]);
         command.args(["--sim-devices=3", "--devices", devices, "--socket"]).arg(path(name));
         command.env("NPUD_LOCK_DIR", path("locks")).env("NPUD_SIM_DIR", path("sim"));
@@ -139,22 +141,24 @@ async fn a_chip_stays_reserved_while_its_instance_restarts() {
         daemon.kill().await.unwrap();
     };
     serve_and_die("blue", "1,2").await;
+    // A start that fails late neither reserves chip 0 nor frees chip 1.
+    let mut unusable = instance("blue", "0,2");
+    failure(unusable.arg("--keeper-dir=/dev/null/keepers"), true).await;
+    serve_and_die("green", "0").await;
+    // Nor does a start that is refused a chip.
+    says(&failure(&mut instance("blue", "0,2"), true).await.1, &["chip 0 is reserved"]);
 
     let (status, log) = failure(&mut instance("green", "0,1"), true).await;
     says(&log, &["chip 1 is reserved", path("blue").to_str().unwrap(), "socket unit"]);
     assert_eq!(status, 78);
     // The refused instance has made no connection, which would start the other daemon.
-    listener.set_nonblocking(true).unwrap();
-    assert_eq!(listener.accept().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
+    sockets.borrow()["blue"].set_nonblocking(true).unwrap();
+    assert_eq!(sockets.borrow()["blue"].accept().unwrap_err().kind(), ErrorKind::WouldBlock);
 
-    // Nor has it reserved chip 0, although its own socket is open.
-    let _ = std::fs::remove_file(path("green"));
-    let green = std::os::unix::net::UnixListener::bind(path("green")).unwrap();
-    serve_and_die("blue", "0,2").await;
-    drop(green);
-    // Chip 1 is no longer in the list of `blue`.
-    serve_and_die("green", "1").await;
-    // The killed daemon has left a socket on which nothing listens.
+    // A chip is free once its instance has started without it, or has lost its socket.
+    serve_and_die("blue", "2").await;
+    serve_and_die("green", "0,1").await;
+    sockets.borrow_mut().remove("green");
     serve_and_die("blue", "0,1,2").await;
 }
 
