@@ -150,6 +150,7 @@ impl Broker {
     }
 
     pub async fn grant(&self, call: &Call, request: pb::GrantRequest) -> Result<pb::GrantResponse> {
+        access::audit::look_up_grantees(request.grant.as_slice()).await;
         let target = match required(request.target, "buffer")? {
             grant_request::Target::Buffer(buffer) => self.shares.grant_target(call, buffer),
             grant_request::Target::Set(set) => self.sets.grant_target(call, set),

@@ -116,7 +116,9 @@ fn launch_paths() -> impl TypedValueParser<Value = LaunchPath> {
 }
 
 fn parse_device(text: &str) -> anyhow::Result<u32> {
-    text.trim().parse().ok().context("expected a list of physical ids, such as 4, 5 and 6")
+    text.trim().parse().ok().context(
+        "expected a list of physical ids, such as [4, 5, 6] in the file, or 4,5,6 elsewhere",
+    )
 }
 
 fn parse_mode(text: &str) -> anyhow::Result<u32> {

@@ -9,8 +9,7 @@ use crate::quota::{PerResource, Resource};
 
 pub const TABLES: [&str; 2] = ["rights", "quotas"];
 const WHOM_KEYS: [&str; 4] = ["users", "groups", "certificates", "others"];
-const IF_UNKNOWN: &str =
-    "Until that is fixed, this rule can restrict the account's processes, but gives them nothing.";
+const IF_UNKNOWN: &str = "Until that is fixed, the account gains nothing from this rule. The rule's limits still apply to it.";
 
 /// The hint for a key that belongs in a rule, but was written outside any rule.
 pub fn misplaced_key_hint(key: &str) -> Option<String> {

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 use super::identity::User;
 use super::peer::Peer;
 use crate::error::Error;
-use crate::names::Id;
+use crate::names::{DISPLAY_PATIENCE, Id, NAMES};
 
 /// At most this many refusals of one user are logged in a second, so that nobody can flood the log.
 const MOST_REFUSALS: u64 = 100;
@@ -36,7 +36,7 @@ fn line(
         event,
         act,
         user = user.map(|user| user.to_string()),
-        user_name = user.map(User::name).filter(|name| !name.is_empty()),
+        user_name = user.and_then(User::name_for_log),
         pid,
         address = address.map(|address| address.to_string()),
         detail = detail.to_string(),
@@ -74,6 +74,16 @@ fn describe(grantee: Option<pb::Grantee>) -> String {
         Some(Who::Gid(gid)) => format!("gid {}", Id::Group(gid)),
         None => "every importer".to_owned(),
     }
+}
+
+/// Waits briefly, so that the audit lines of these grants can name their users and groups.
+pub async fn look_up_grantees(grants: &[pb::Grant]) {
+    let id_of = |grant: &pb::Grant| match grant.grantee?.who? {
+        Who::Uid(uid) => Some(Id::User(uid)),
+        Who::Gid(gid) => Some(Id::Group(gid)),
+        Who::Lease(_) => None,
+    };
+    NAMES.refresh(&grants.iter().filter_map(id_of).collect::<Vec<_>>(), DISPLAY_PATIENCE).await;
 }
 
 impl Peer {

@@ -202,6 +202,11 @@ impl User {
         self.account().and_then(|id| NAMES.get(id)).as_deref().unwrap_or_default().to_owned()
     }
 
+    /// As [`Self::name`], but the log leaves out a field that is `None`.
+    pub fn name_for_log(self) -> Option<String> {
+        Some(self.name()).filter(|name| !name.is_empty())
+    }
+
     /// The user as messages name it, such as `1001 (alice)`.
     pub fn label(self) -> String {
         self.account().map_or_else(|| self.to_string(), |id| id.to_string())

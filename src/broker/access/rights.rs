@@ -50,7 +50,7 @@ impl Peer {
             _ if matches!(scope, Scope::EveryChip) => {
                 "a [[rights]] rule with no `devices` gives it"
             }
-            _ => "the daemon's [[rights]] rules give it",
+            _ => "ask the operator for a [[rights]] rule that gives it",
         };
         let (user, right) = (self.user().label(), right.name());
         let message = format!("user {user} needs the `{right}` right{place} to {act}; {advice}");
@@ -65,6 +65,11 @@ impl Peer {
         self.refused(act, Reason::NotTheOwner.because(format!("only the owner may {act}")))
     }
 
+    pub fn neither_owner_nor_admin(&self, act: &str) -> Error {
+        let message = format!("only the owner or an admin may {act}");
+        self.refused(act, Reason::NotTheOwner.because(message))
+    }
+
     pub fn is_accepted(&self) -> bool {
         self.refusal.is_none() && self.chips_with(Right::Use) != Chips::NONE
     }
@@ -77,7 +82,13 @@ impl Peer {
         if self.is_accepted() {
             return Ok(());
         }
-        Err(self.missing(Right::Use, Scope::AnyChip, &format!("call {method}")))
+        let message = format!(
+            "user {} has no rights on any chip. Ask the operator for a [[rights]] rule that gives at \
+             least the `use` right",
+            self.user().label()
+        );
+        let error = Reason::MissingRight.because(message).with("right", Right::Use.name());
+        Err(self.refused(&format!("call {method}"), error))
     }
 
     #[inline]

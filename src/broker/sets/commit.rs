@@ -14,7 +14,7 @@ use super::hashes::{self, Source};
 use super::place::{Part, Place};
 use super::resident::{Description, ResidentSet};
 use crate::bounds::wire;
-use crate::broker::access::Grants;
+use crate::broker::access::{Grants, audit};
 use crate::broker::lease::{Call, Ending, unknown_handle};
 use crate::broker::memory::BufferEntry;
 use crate::broker::share::{Listing, enforce, record_grants};
@@ -94,6 +94,7 @@ impl Sets {
         limits::METADATA_BYTES.check(npud_proto::metadata_bytes(&request.metadata))?;
         let (handle, mut metadata) = (request.set, request.metadata);
         let grants = Grants::new(&request.grants)?;
+        audit::look_up_grantees(&request.grants).await;
         let committed = loop {
             let draft = draft::find(call, handle)?;
             let prepared = prepare(call, &draft, handle).await?;

@@ -77,7 +77,7 @@ impl Sets {
         if set.name.owner == call.peer.user() || set.is_administered_by(&call.peer) {
             return Ok(());
         }
-        Err(call.peer.not_the_owner(&format!("{act}, or an admin")))
+        Err(call.peer.neither_owner_nor_admin(act))
     }
 
     /// Writes an audit line if the caller has acted on another user's set.

@@ -193,7 +193,8 @@ impl Recovery {
         let records::Set { user: owner, namespace, name, .. } = set;
         let message = format!("the keeper of device {device} no longer has its part of the set");
         let cause = Reason::KeeperGone.because(message).with("device", device);
-        tracing::error!(owner, namespace, name, %cause, "set lost");
+        let owner_name = User::from_record(owner).name_for_log();
+        tracing::error!(owner, owner_name, namespace, name, %cause, "set lost");
         for id in &set.buffers {
             let Some(share) = self.entry_of(id).and_then(|it| self.sets.shares.share_of(&it))
             else {

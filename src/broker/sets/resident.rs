@@ -203,7 +203,7 @@ impl ResidentSet {
 
     pub(super) fn log(&self, event: &str) {
         let Name { owner, namespace, name } = &self.name;
-        tracing::info!(%owner, namespace, name, "{event}");
+        tracing::info!(%owner, owner_name = owner.name_for_log(), namespace, name, "{event}");
     }
 
     pub(super) fn is_administered_by(&self, peer: &Peer) -> bool {
@@ -264,7 +264,7 @@ impl Object for ResidentSet {
         let Ending::Reset(cause) = ending else { return drop(self.finish(&Error::stopping())) };
         if cause.reason() == Reason::KeeperGone {
             let Name { owner, namespace, name } = &self.name;
-            tracing::error!(%owner, namespace, name, %cause, "set lost");
+            tracing::error!(%owner, owner_name = owner.name_for_log(), namespace, name, %cause, "set lost");
         }
         self.evict(cause, true);
         self.log("set evicted by force");

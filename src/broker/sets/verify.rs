@@ -44,7 +44,7 @@ impl ResidentSet {
             (0, _) => {}
             (_, true) => self.log("changes to a set accepted"),
             _ => {
-                tracing::warn!(%owner, namespace, name, changed_count, first_changed, "set changed")
+                tracing::warn!(%owner, owner_name = owner.name_for_log(), namespace, name, changed_count, first_changed, "set changed")
             }
         }
         self.set_hashes(match accept {

@@ -12,7 +12,7 @@ use super::claims::Claimant;
 use super::names::Name;
 use super::relay::Publication;
 use super::state::Share;
-use crate::broker::access::Grants;
+use crate::broker::access::{Grants, audit};
 use crate::broker::fields::{duration, within};
 use crate::broker::lease::{Call, Ending, Holding, Object, unknown_handle};
 use crate::broker::memory::{BufferEntry, Sharing, check_not_empty};
@@ -41,6 +41,7 @@ impl Shares {
         request: pb::PublishRequest,
         offset: u64,
     ) -> Result<u64> {
+        audit::look_up_grantees(&request.grants).await;
         let (chip, size) = (call.peer.chip(&self.host, request.device)?, request.size_bytes);
         let ipc_name = ipc_name(&request.ipc_name)?;
         check_not_empty(size)?;

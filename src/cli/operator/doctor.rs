@@ -81,8 +81,9 @@ async fn ask_daemon(daemon: &Target, findings: &mut Vec<Finding>) -> bool {
         Ok(Err(error)) => {
             findings.push(check.warning(
                 format!("{error:#}"),
-                "Start it with `systemctl start npud`, or name its socket with --socket. Its \
-                 clients must be in the socket's group, which is npud-clients for the service.",
+                "If no daemon runs, start it with `systemctl start npud`, or name its socket with \
+                 --socket. If one runs, its clients must be in the socket's group, which is \
+                 npud-clients for the service.",
             ));
             return false;
         }

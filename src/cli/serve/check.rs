@@ -32,7 +32,7 @@ pub fn become_user(name: &str) -> Result<()> {
 
 /// Prints each setting that is not left at its default, and where it came from.
 pub fn run(config: &Config, access: &Access) -> Result<()> {
-    ensure!(access.accounts.unknown.is_empty(), "{}", access.accounts.warnings().join(" "));
+    ensure!(access.accounts.unknown.is_empty(), "{}", access.accounts.warnings().join("\n"));
     let chips = check_chips(config, access)?;
     let mut output = io::stdout().lock();
     let rows = config.stated.iter().map(|(key, Stated { values, place, .. })| {

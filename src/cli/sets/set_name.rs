@@ -80,7 +80,10 @@ pub async fn or_name_others<T>(
         sets.iter().filter_map(|set| flags_for(set, name)).take(MOST_NAMESAKES).collect();
     Err(match flags.is_empty() {
         true => anyhow!("{error}. `npud ls` lists the sets that you can see"),
-        false => anyhow!("{error}. For another set of that name, give {}", flags.join(", or ")),
+        false => anyhow!(
+            "{error}. A set of that name exists under another owner or namespace: give {}",
+            flags.join(", or ")
+        ),
     })
 }
 

@@ -9,7 +9,9 @@ use npud_tls::{Authorities, Identity, Role};
 use tokio::net::TcpStream;
 use tokio::sync::watch;
 use tokio_rustls::TlsAcceptor;
+use tokio_rustls::rustls::CertRevocationListError::{ParseError, UnsupportedCrlVersion};
 use tokio_rustls::rustls::pki_types::{CertificateDer, CertificateRevocationListDer, UnixTime};
+use tokio_rustls::rustls::server::VerifierBuilderError::InvalidCrl;
 use tokio_rustls::rustls::server::danger::ClientCertVerifier;
 use tokio_rustls::rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
 use tokio_rustls::rustls::{self, ServerConfig};
@@ -69,13 +71,17 @@ impl Tls {
             // Otherwise one CA's list would block the callers of every other CA.
             .allow_unknown_revocation_status()
             .build()
-            .with_context(|| match crl {
-                Some(crl) => format!(
+            .map_err(|error| match (crl, &error) {
+                (Some(crl), InvalidCrl(ParseError | UnsupportedCrlVersion)) => anyhow!(
                     "{} cannot be used; it must be a version 2 list, which `openssl ca` makes \
                      only if its configuration has `crlnumber`",
                     crl.display()
                 ),
-                None => format!("{} cannot be used", ca.display()),
+                (Some(crl), InvalidCrl(_)) => anyhow!(
+                    "{} cannot be used: {error}. Make a plain list with `openssl ca -gencrl`",
+                    crl.display()
+                ),
+                _ => anyhow!("{} cannot be used: {error}", ca.display()),
             })?;
 
         let mut config = ServerConfig::builder_with_provider(provider)

@@ -22,6 +22,7 @@ pub async fn text_has_names_and_json_has_both_numbers_and_names() {
     let label = format!("user {uid} (nobody)");
     says(&client.metrics().await.unwrap_err().to_string(), &[&label]);
     says(&daemon.audited("grant")[0], &[&format!("user={uid} user_name=nobody")]);
+    says(&daemon.log(), &[&format!("set committed owner={uid} owner_name=nobody")]);
     let nameless = as_user(ALICE, Client::connect_unix(daemon.socket())).await.unwrap();
     commit_set(&nameless, "other", 1).await;
 
@@ -50,7 +51,8 @@ pub async fn text_has_names_and_json_has_both_numbers_and_names() {
     says(&daemon.error_output(&[&load[..], &["no such"]].concat()).await, &["no such user"]);
     daemon.output(&[&load[..], &["nobody", "--grant-group", &nobodys_group()]].concat()).await;
     let gid = nobody().primary_group_id();
-    says(&daemon.log(), &[&format!("uid {uid} (nobody) may attach"), &format!("gid {gid} ")]);
+    let group = format!("gid {gid} ({}) may attach", nobodys_group());
+    says(&daemon.log(), &[&format!("uid {uid} (nobody) may attach"), &group]);
     daemon.stop().await;
 }
 

@@ -38,7 +38,9 @@ async fn whoami_answers_a_caller_who_gets_no_lease() {
     }
     let refused =
         npud_client::Client::connect_tls(daemon.address("listen"), &server.tls("alice")).await;
-    let caller = refused.err().unwrap().caller().cloned().unwrap();
+    let refused = refused.err().unwrap();
+    says(&refused.to_string(), &["user cert:alice has no rights on any chip. Ask the operator"]);
+    let caller = refused.caller().cloned().unwrap();
     assert!(caller.daemon_version.is_empty() && caller.simulator_dir.is_empty());
     server.daemon.stop().await;
 }
