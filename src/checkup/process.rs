@@ -8,6 +8,7 @@ use bytesize::ByteSize;
 use npud_proto::v1::Finding;
 use rustix::fs::{Access, AtFlags, CWD, accessat};
 use rustix::process::{Resource, getrlimit};
+use rustix::thread::{CapabilitySet, capabilities};
 
 use super::Check;
 use crate::limits;
@@ -58,10 +59,23 @@ fn has_every_capability() -> Option<bool> {
     Some(u64::from_str_radix(Status::of("self")?.field("CapEff")?, 16).ok()?.trailing_ones() > last)
 }
 
+/// Linux honours this capability only in the host's user namespace, which maps every uid.
+fn may_lock_any_memory() -> bool {
+    let is_host = |map: String| map.split_whitespace().eq(["0", "0", "4294967295"]);
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK))
+        && fs::read_to_string("/proc/self/uid_map").map_or(true, is_host)
+}
+
 pub fn locked_memory() -> Finding {
+    judge_locked_memory(getrlimit(Resource::Memlock).current, may_lock_any_memory())
+}
+
+fn judge_locked_memory(limit: Option<u64>, is_exempt: bool) -> Finding {
     let check = Check("memlock");
-    match getrlimit(Resource::Memlock).current {
+    match limit {
         None => check.ok("unlimited"),
+        // A privileged pod has a small limit, which its manifest cannot raise.
+        Some(_) if is_exempt => check.ok("unlimited, because the process has CAP_IPC_LOCK"),
         Some(limit) => check.warning(
             format!("limited to {}, so pinning host memory may fail", ByteSize(limit)),
             "Set LimitMEMLOCK=infinity in the unit, or `ulimit -l unlimited` in the shell.",
@@ -113,4 +127,13 @@ pub fn log_folder() -> Finding {
         format!("cannot be written to {}", folder.display()),
         "Set ASCEND_PROCESS_LOG_PATH to a folder that the daemon's user can write to.",
     )
+}
+
+#[test]
+fn a_limit_on_locked_memory_is_a_warning_unless_the_process_is_exempt() {
+    use npud_proto::v1::Verdict;
+
+    let verdict = |limit, is_exempt| judge_locked_memory(limit, is_exempt).verdict();
+    assert_eq!(verdict(Some(8 << 20), false), Verdict::Warning);
+    assert_eq!([verdict(Some(8 << 20), true), verdict(None, false)], [Verdict::Ok; 2]);
 }

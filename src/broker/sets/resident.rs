@@ -265,8 +265,9 @@ impl Object for ResidentSet {
         if cause.reason() == Reason::KeeperGone {
             let Name { owner, namespace, name } = &self.name;
             tracing::error!(%owner, owner_name = owner.name_for_log(), namespace, name, %cause, "set lost");
+        } else {
+            self.log("set evicted by force");
         }
         self.evict(cause, true);
-        self.log("set evicted by force");
     }
 }

@@ -96,6 +96,7 @@ async fn when_a_keeper_dies_its_importers_are_told_and_the_other_chips_serve() {
     says(&daemon.log().replace('"', ""), &["name=both", "name=right", "keeper of device 1"]);
 
     daemon.wait_for_blocks(0, 1).await;
+    assert!(!daemon.log().contains("set evicted"));
     of_left.must("holds 1").await;
     private.read(0, 1).await.unwrap();
     commit_weights(&client, "both", &[0, 1]).await.unwrap();
